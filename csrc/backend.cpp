@@ -1,0 +1,45 @@
+#include "backend.h"
+
+#include "exchange/platform_endpoint.h"
+#include "kernels/table.h"
+#include "memory/pool.h"
+#include "platform/runtime.h"
+
+namespace ep {
+namespace {
+
+class PlatformBackend final : public Backend {
+ public:
+  std::vector<KernelShape> kernel_shapes() const override {
+    std::vector<KernelShape> shapes;
+    for (const KernelSet& kernels : kernel_table()) shapes.push_back(kernels.shape);
+    return shapes;
+  }
+  std::string architectures() const override { return platform::architectures(); }
+  bool overlaps_processes(int device) const override {
+    return platform::overlaps_processes(device);
+  }
+  std::shared_ptr<Segment> create_segment(int device, size_t bytes) const override {
+    return platform::create_segment(device, bytes, SegmentUse::kRows);
+  }
+  std::shared_ptr<Segment> open_segment(int device, const SegmentHandle& handle) const override {
+    return platform::open_segment(device, handle);
+  }
+  std::shared_ptr<Segment> pool_segment(uintptr_t pointer) const override {
+    return find_pool_segment(pointer);
+  }
+  std::unique_ptr<Endpoint> create_endpoint(const EndpointConfig& config) const override {
+    return make_platform_endpoint(config);
+  }
+  size_t endpoint_bytes(int ranks, int experts) const override {
+    return platform_endpoint_bytes(ranks, experts);
+  }
+};
+
+}  // namespace
+}  // namespace ep
+
+const ep::Backend* ep_backend() {
+  static const ep::PlatformBackend backend;
+  return &backend;
+}

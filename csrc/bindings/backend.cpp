@@ -1,0 +1,118 @@
+#include "backend.h"
+
+#include "bindings/common.h"
+
+namespace ep::bindings {
+namespace {
+
+// Runs Python's signal handlers. An exception that one raises stays pending on this thread.
+bool signal_raised() {
+  const nb::gil_scoped_acquire gil;
+  return PyErr_Occurred() != nullptr || PyErr_CheckSignals() != 0;
+}
+
+// Waits without the GIL, then raises whatever a signal handler raised meanwhile.
+template <class Wait>
+void interruptibly(Wait wait) {
+  {
+    const nb::gil_scoped_release no_gil;
+    wait();
+  }
+  if (PyErr_Occurred() != nullptr) throw nb::python_error();
+}
+
+void bind_memory(nb::module_& module) {
+  nb::class_<SegmentHandle>(module, "SegmentHandle")
+      .def(
+          "__init__",
+          [](SegmentHandle* self, size_t size, int descriptor, const nb::bytes& token) {
+            new (self) SegmentHandle{size, descriptor, {token.c_str(), token.size()}};
+          },
+          nb::arg("size"), nb::arg("descriptor"), nb::arg("token"))
+      .def_ro("size", &SegmentHandle::bytes)
+      .def_ro("descriptor", &SegmentHandle::descriptor)
+      .def_prop_ro("token", [](const SegmentHandle& self) {
+        return nb::bytes(self.token.data(), self.token.size());
+      });
+  nb::class_<Segment>(module, "Segment")
+      .def_prop_ro("pointer",
+                   [](const Segment& self) { return reinterpret_cast<uintptr_t>(self.data()); })
+      .def_prop_ro("size", &Segment::bytes)
+      .def("share", &Segment::share);
+}
+
+void bind_endpoint(nb::module_& module) {
+  nb::class_<EndpointConfig>(module, "EndpointConfig")
+      .def(nb::init<int, int, int, int, int, int, int, double, std::vector<int32_t>>(),
+           nb::kw_only(), nb::arg("device"), nb::arg("rank"), nb::arg("ranks"), nb::arg("hidden"),
+           nb::arg("top_k"), nb::arg("kernel"), nb::arg("blocks"), nb::arg("timeout"),
+           nb::arg("placement"));
+  nb::class_<PlanReport>(module, "PlanReport")
+      .def_ro("rows", &PlanReport::rows)
+      .def_ro("arrivals", &PlanReport::arrivals)
+      .def_ro("bad_slot", &PlanReport::bad_slot);
+  nb::class_<Failure>(module, "Failure")
+      .def_ro("verdict", &Failure::verdict)
+      .def_ro("phase", &Failure::phase)
+      .def_ro("ranks", &Failure::ranks)
+      .def_ro("calls", &Failure::calls);
+  nb::class_<Traffic>(module, "Traffic")
+      .def_ro("dispatched", &Traffic::dispatched)
+      .def_ro("combined", &Traffic::combined);
+
+  nb::class_<Endpoint>(module, "Endpoint")
+      .def("flags", &Endpoint::flags)
+      .def("attach", &Endpoint::attach, nb::arg("rank"), nb::arg("number"),
+           nb::arg("segment").none())
+      .def("plan",
+           [](Endpoint& self, const PlanArgs& args, Stream stream) {
+             interruptibly([&] { self.plan(args, stream, signal_raised); });
+           })
+      .def("dispatch",
+           [](Endpoint& self, const DispatchArgs& args, Stream stream) {
+             Verdict verdict;
+             interruptibly([&] { verdict = self.dispatch(args, stream, signal_raised); });
+             return verdict;
+           })
+      .def("combine",
+           [](Endpoint& self, const CombineArgs& args, Stream stream) {
+             Verdict verdict;
+             interruptibly([&] { verdict = self.combine(args, stream, signal_raised); });
+             return verdict;
+           })
+      .def("synchronize",
+           [](Endpoint& self) { interruptibly([&] { self.synchronize(signal_raised); }); })
+      .def("plan_report", &Endpoint::plan_report)
+      .def("counts", &Endpoint::counts)
+      .def("failure", &Endpoint::failure)
+      .def("traffic", &Endpoint::traffic, WithoutGil())
+      .def("mark_gone", &Endpoint::mark_gone);
+}
+
+}  // namespace
+
+void bind_backend(nb::module_& module) {
+  bind_memory(module);
+  bind_endpoint(module);
+  nb::class_<KernelShape>(module, "KernelShape")
+      .def_ro("ranks", &KernelShape::ranks)
+      .def_ro("dtype", &KernelShape::dtype)
+      .def_ro("hidden", &KernelShape::hidden);
+  nb::class_<Backend>(module, "Backend")
+      .def("kernel_shapes", &Backend::kernel_shapes)
+      .def("architectures", &Backend::architectures)
+      .def("overlaps_processes", &Backend::overlaps_processes)
+      .def("create_segment", &Backend::create_segment, WithoutGil())
+      .def("open_segment", &Backend::open_segment, WithoutGil())
+      .def("pool_segment", &Backend::pool_segment)
+      .def("create_endpoint", &Backend::create_endpoint, WithoutGil())
+      .def("endpoint_bytes", &Backend::endpoint_bytes);
+  module.def(
+      "load_backend",
+      [](const std::string& path) {
+        return load_function<decltype(ep_backend)>(path, "ep_backend")();
+      },
+      nb::rv_policy::reference);
+}
+
+}  // namespace ep::bindings

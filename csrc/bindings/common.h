@@ -1,0 +1,42 @@
+// Helpers for the binding files.
+#pragma once
+
+#include <dlfcn.h>
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/unique_ptr.h>
+#include <nanobind/stl/vector.h>
+
+#include <stdexcept>
+#include <string>
+
+namespace ep::bindings {
+
+namespace nb = nanobind;
+
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+void bind_calls(nb::module_&);
+void bind_backend(nb::module_&);
+void bind_gemm(nb::module_&);
+
+// Python passes pointers as integers.
+template <class Class, class Owner, class Pointer>
+void def_pointer(Class& bound, const char* name, Pointer Owner::* field) {
+  bound.def_prop_rw(
+      name, [field](const Owner& self) { return reinterpret_cast<uintptr_t>(self.*field); },
+      [field](Owner& self, uintptr_t value) { self.*field = reinterpret_cast<Pointer>(value); });
+}
+
+// The library is never unloaded: tensors and plans may outlive any owner.
+template <class Function>
+Function* load_function(const std::string& path, const char* name) {
+  void* const library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+  void* const symbol = library != nullptr ? dlsym(library, name) : nullptr;
+  if (symbol == nullptr) throw std::runtime_error(dlerror());
+  return reinterpret_cast<Function*>(symbol);
+}
+
+}  // namespace ep::bindings

@@ -1,0 +1,70 @@
+// One rank's side of an exchange: its flags, its view of the peers' memory, and its launches.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "exchange/calls.h"
+
+namespace ep {
+
+// Zero ranks and hidden mean that the kernel takes them at run time.
+struct KernelShape {
+  int ranks;
+  DType dtype;
+  int hidden;
+};
+
+struct EndpointConfig {
+  int device = 0;
+  int rank = 0;
+  int ranks = 1;
+  int hidden = 0;
+  int top_k = 0;
+  int kernel = 0;
+  int blocks = 1;
+  double timeout_seconds = 0;
+  std::vector<int32_t> placement;
+};
+
+// What the last plan found.
+struct PlanReport {
+  int rows;
+  int arrivals;
+  std::optional<int> bad_slot;
+};
+
+struct Failure {
+  Verdict verdict;
+  Phase phase;
+  std::vector<int> ranks;
+  std::vector<Call> calls;  // by rank; only for kMismatch
+};
+
+class Endpoint {
+ public:
+  virtual ~Endpoint() = default;
+
+  // Segment 0 of every rank. All peers' must be attached before the first call.
+  virtual std::shared_ptr<Segment> flags() const = 0;
+  // Makes a peer's segment reachable for the kernels; null takes it away.
+  virtual void attach(int rank, int number, std::shared_ptr<Segment>) = 0;
+
+  // Only launches. The dispatch that follows reports its verdict.
+  virtual void plan(const PlanArgs&, Stream, InterruptCheck) = 0;
+  // These return once the ranks have agreed on a verdict; a GPU is then still moving rows.
+  virtual Verdict dispatch(const DispatchArgs&, Stream, InterruptCheck) = 0;
+  virtual Verdict combine(const CombineArgs&, Stream, InterruptCheck) = 0;
+  virtual void synchronize(InterruptCheck) = 0;
+
+  virtual PlanReport plan_report() const = 0;
+  virtual std::vector<int32_t> counts() const = 0;
+  virtual std::optional<Failure> failure() const = 0;
+  virtual Traffic traffic() const = 0;
+
+  // Ends any wait for that rank, now or later. May be called from any thread.
+  virtual void mark_gone(int rank) = 0;
+};
+
+}  // namespace ep

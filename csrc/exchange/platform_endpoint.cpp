@@ -1,0 +1,198 @@
+#include "exchange/platform_endpoint.h"
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <map>
+#include <thread>
+
+#include "kernels/table.h"
+#include "platform/runtime.h"
+
+namespace ep {
+namespace {
+
+using platform::DeviceArray;
+
+uint64_t load(uint64_t& word) { return std::atomic_ref(word).load(std::memory_order_acquire); }
+void raise_flag(uint64_t& word) { std::atomic_ref(word).store(1, std::memory_order_release); }
+
+int tally_warps(int columns) {
+  return std::clamp(kTallyBudget / (kMaxPlanBlocks * columns), 1, platform::kBlockWarps);
+}
+
+size_t tally_entries(int columns) {
+  return size_t(Tallies::rows(tally_warps(columns))) * size_t(columns);
+}
+
+// Each expert's rank and local number, and where each rank's experts begin among all.
+struct Placement {
+  explicit Placement(const EndpointConfig& config) : first_expert(config.ranks + 1) {
+    for (const int32_t rank : config.placement) homes.push_back({rank, first_expert[rank + 1]++});
+    for (int rank = 0; rank < config.ranks; ++rank) first_expert[rank + 1] += first_expert[rank];
+  }
+  int experts_on(int rank) const { return first_expert[rank + 1] - first_expert[rank]; }
+
+  std::vector<Home> homes;
+  std::vector<int32_t> first_expert;
+};
+
+class PlatformEndpoint final : public Endpoint {
+ public:
+  PlatformEndpoint(const EndpointConfig& config, const Placement& placement, int columns)
+      : kernels_(kernel_table().at(config.kernel)),
+        device_(config.device),
+        blocks_(config.blocks),
+        local_experts_(placement.experts_on(config.rank)),
+        flags_(platform::create_segment(device_, Flags::bytes(config.ranks, columns),
+                                        SegmentUse::kFlags)),
+        state_(device_, 1),
+        segments_(device_, size_t(config.ranks) * kMaxSegments),
+        homes_(device_, placement.homes.size()),
+        first_expert_(device_, placement.first_expert.size()),
+        tallies_(device_, tally_entries(columns)),
+        mailbox_memory_(platform::allocate_shared_with_host(device_, sizeof(Mailbox) + local_experts_ * sizeof(int32_t))),
+        mailbox_(*static_cast<Mailbox*>(mailbox_memory_.get())),
+        queue_(device_, blocks_, RowList::bytes(config.top_k)) {
+    homes_.write(0, placement.homes);
+    first_expert_.write(0, placement.first_expert);
+    attach(config.rank, 0, flags_);
+    const double ticks = config.timeout_seconds * platform::ticks_per_second(device_);
+    context_ = {.rank = config.rank,
+                .ranks = config.ranks,
+                .experts = int(placement.homes.size()),
+                .top_k = config.top_k,
+                .hidden = config.hidden,
+                .row_bytes = config.hidden * element_bytes(kernels_.shape.dtype),
+                .tally_warps = tally_warps(columns),
+                .timeout_ticks = uint64_t(std::min(ticks, 1e19)),
+                .ticket = 0,
+                .state = state_.data(),
+                .mailbox = &mailbox_,
+                .segments = segments_.data(),
+                .homes = homes_.data(),
+                .first_expert = first_expert_.data(),
+                .tallies = tallies_.data()};
+    // Loading a kernel later could wait for one that is itself waiting for a peer.
+    queue_.load(kernels_.plan);
+    queue_.load(kernels_.dispatch);
+    queue_.load(kernels_.combine);
+  }
+
+  ~PlatformEndpoint() override { raise_flag(mailbox_.interrupted); }
+
+  std::shared_ptr<Segment> flags() const override { return flags_; }
+
+  void attach(int rank, int number, std::shared_ptr<Segment> segment) override {
+    const size_t index = size_t(rank) * kMaxSegments + number;
+    segments_.write(index, std::vector<char*>{segment ? segment->data() : nullptr});
+    mapped_[index] = std::move(segment);
+  }
+
+  void plan(const PlanArgs& args, Stream stream, InterruptCheck interrupt) override {
+    const int wanted = ceil_div(args.tokens * context_.top_k, kSlotsPerPlanBlock);
+    const int blocks = std::clamp(wanted, 1, std::min(blocks_, kMaxPlanBlocks));
+    queue_.launch(kernels_.plan, {context_, args}, blocks, stream, interrupt);
+  }
+
+  Verdict dispatch(const DispatchArgs& args, Stream stream, InterruptCheck interrupt) override {
+    return transfer(kernels_.dispatch, args, stream, interrupt);
+  }
+
+  Verdict combine(const CombineArgs& args, Stream stream, InterruptCheck interrupt) override {
+    return transfer(kernels_.combine, args, stream, interrupt);
+  }
+
+  void synchronize(InterruptCheck interrupt) override {
+    wait_until([this] { return queue_.idle(); }, interrupt);
+  }
+
+  PlanReport plan_report() const override {
+    PlanReport report{mailbox_.rows, mailbox_.arrivals, std::nullopt};
+    if (mailbox_.bad_slot != kNoBadSlot) report.bad_slot = mailbox_.bad_slot;
+    return report;
+  }
+
+  std::vector<int32_t> counts() const override {
+    return {mailbox_.counts(), mailbox_.counts() + local_experts_};
+  }
+
+  std::optional<Failure> failure() const override {
+    const auto verdict = Verdict(load(mailbox_.failure));
+    if (verdict == Verdict::kGo) return std::nullopt;
+    Failure failure{verdict, mailbox_.failed_phase, {}, {}};
+    for (int rank = 0; rank < context_.ranks; ++rank) {
+      if (mailbox_.blamed[rank]) failure.ranks.push_back(rank);
+      if (verdict == Verdict::kMismatch) failure.calls.push_back(mailbox_.calls[rank]);
+    }
+    return failure;
+  }
+
+  Traffic traffic() const override { return state_.read(0).traffic; }
+
+  void mark_gone(int rank) override { raise_flag(mailbox_.gone[rank]); }
+
+ private:
+  template <class Args>
+  Verdict transfer(platform::Kernel<Launch<Args>> kernel, const Args& args, Stream stream,
+                   InterruptCheck interrupt) {
+    ++context_.ticket;
+    queue_.launch(kernel, {context_, args}, blocks_, stream, interrupt);
+    if (!wait_until([this] { return load(mailbox_.ticket) == context_.ticket; }, interrupt)) {
+      return Verdict::kInterrupted;
+    }
+    return std::max(mailbox_.verdict, Verdict(load(mailbox_.failure)));
+  }
+
+  // The kernels bound their own waits, so this one needs no deadline.
+  template <class Condition>
+  bool wait_until(Condition done, InterruptCheck interrupt) {
+    using namespace std::chrono_literals;
+    const auto start = std::chrono::steady_clock::now();
+    while (!done()) {
+      if (std::chrono::steady_clock::now() - start < 20ms) {
+        std::this_thread::yield();
+        continue;
+      }
+      queue_.idle();  // throws if the device has faulted
+      if (interrupt()) {
+        raise_flag(mailbox_.interrupted);
+        return false;
+      }
+      std::this_thread::sleep_for(100us);
+    }
+    return true;
+  }
+
+  const KernelSet& kernels_;
+  const int device_;
+  const int blocks_;
+  const int local_experts_;
+  std::shared_ptr<Segment> flags_;
+  std::map<size_t, std::shared_ptr<Segment>> mapped_;
+  DeviceArray<State> state_;
+  DeviceArray<char*> segments_;
+  DeviceArray<Home> homes_;
+  DeviceArray<int32_t> first_expert_;
+  DeviceArray<int32_t> tallies_;
+  std::shared_ptr<void> mailbox_memory_;
+  Mailbox& mailbox_;
+  Context context_{};
+  platform::Queue queue_;  // last, so that it drains before any memory goes
+};
+
+}  // namespace
+
+std::unique_ptr<Endpoint> make_platform_endpoint(const EndpointConfig& config) {
+  const int columns = int(config.placement.size()) + config.ranks;
+  return std::make_unique<PlatformEndpoint>(config, Placement(config), columns);
+}
+
+size_t platform_endpoint_bytes(int ranks, int experts) {
+  const int columns = experts + ranks;
+  return round_up(Flags::bytes(ranks, columns), platform::kSegmentGranularity) + sizeof(State) +
+         size_t(ranks) * kMaxSegments * sizeof(char*) + experts * sizeof(Home) +
+         (tally_entries(columns) + ranks + 1) * sizeof(int32_t);
+}
+
+}  // namespace ep

@@ -1,0 +1,11 @@
+// The endpoint of the platform that this library is built for.
+#pragma once
+
+#include "exchange/endpoint.h"
+
+namespace ep {
+
+std::unique_ptr<Endpoint> make_platform_endpoint(const EndpointConfig&);
+size_t platform_endpoint_bytes(int ranks, int experts);
+
+}  // namespace ep

@@ -1,0 +1,146 @@
+// The memory that an exchange's kernels keep between calls, and how it is laid out.
+#pragma once
+
+#include "exchange/calls.h"
+
+namespace ep {
+
+// What a rank tells every peer at the start of a kernel. `epoch` publishes the rest.
+struct alignas(128) Header {
+  Call call;
+  Verdict status;
+  int32_t align;
+  Address rows;
+  Address staging;
+  Address notes;
+  uint64_t epoch;
+};
+
+struct alignas(128) DoneFlag {
+  uint64_t epoch;
+};
+
+// A view of segment 0 of some rank; each entry is written by one source rank. Headers and counts
+// are double-buffered by epoch, since a peer can be one kernel ahead and no more.
+// A column of counts is an expert (in order of rank, then local number) or, after those, a rank.
+struct Flags {
+  char* base;
+  int ranks;
+  int columns;
+
+  EP_ANYWHERE Header& header(uint64_t epoch, int source) const {
+    return reinterpret_cast<Header*>(base)[int(epoch % 2) * ranks + source];
+  }
+  EP_ANYWHERE uint64_t& done(int source) const {
+    return reinterpret_cast<DoneFlag*>(base + 2 * ranks * sizeof(Header))[source].epoch;
+  }
+  EP_ANYWHERE int32_t* counts(uint64_t epoch, int source) const {
+    auto* const first = reinterpret_cast<int32_t*>(base + bytes(ranks, 0));
+    return first + size_t(int(epoch % 2) * ranks + source) * columns;
+  }
+  EP_ANYWHERE static size_t bytes(int ranks, int columns) {
+    return ranks * (2 * sizeof(Header) + sizeof(DoneFlag) + 2 * columns * sizeof(int32_t));
+  }
+};
+
+// A peer's header for the running kernel, with its addresses resolved.
+struct Peer {
+  char* rows;  // null when they are not visible from here
+  char* staging;
+  char* notes;
+  int32_t align;
+};
+
+// Private to a rank, and zero at first.
+struct State {
+  uint64_t epoch;
+  Verdict verdict;
+  int32_t bad_slot_key;  // kNoBadSlot minus the first bad slot, so that zero means none
+  Traffic traffic;
+  Peer peers[kMaxRanks];
+};
+
+struct Home {
+  int32_t rank;
+  int32_t expert;
+};
+
+inline constexpr int kMaxPlanBlocks = 16;
+inline constexpr int kSlotsPerPlanBlock = 1024;
+// With many experts fewer warps count, so that the tallies stay within this many entries.
+inline constexpr int kTallyBudget = 1 << 18;
+
+// The plan kernel's work space: rows of one entry a column.
+struct Tallies {
+  int32_t* base;
+  int warps;  // per block
+  int columns;
+
+  // Counted by lower ranks; after the layout step, plus the expert's offset.
+  EP_ANYWHERE int32_t* before_rank() const { return base; }
+  EP_ANYWHERE int32_t* total() const { return base + columns; }
+  EP_ANYWHERE int32_t* of_block(int block) const { return base + (2 + block) * columns; }
+  EP_ANYWHERE int32_t* of_warp(int block, int warp) const {
+    return of_block(kMaxPlanBlocks + block * warps + warp);
+  }
+  static int rows(int warps) { return 2 + kMaxPlanBlocks * (1 + warps); }
+};
+
+// The rows that one warp copies to or sums, in memory private to it: K slots and a bias.
+struct RowList {
+  char** rows;
+  float* weights;
+  int size;
+
+  EP_ANYWHERE static int bytes(int top_k) {
+    return round_up((top_k + 1) * int(sizeof(char*) + sizeof(float)), 16);
+  }
+};
+
+struct Context {
+  int rank;
+  int ranks;
+  int experts;
+  int top_k;
+  int hidden;
+  int row_bytes;
+  int tally_warps;
+  uint64_t timeout_ticks;
+  uint64_t ticket;
+  State* state;
+  Mailbox* mailbox;
+  char* const* segments;  // [R, kMaxSegments]
+  const Home* homes;
+  const int32_t* first_expert;  // [R + 1]
+  int32_t* tallies;
+
+  EP_ANYWHERE int columns() const { return experts + ranks; }
+  EP_ANYWHERE char* resolve(int owner, Address address) const {
+    if (address == kNoAddress) return nullptr;
+    const Address offset = address & ((Address{1} << kOffsetBits) - 1);
+    return segments[owner * kMaxSegments + int(address >> kOffsetBits)] + offset;
+  }
+  EP_ANYWHERE Flags flags_of(int owner) const { return {resolve(owner, 0), ranks, columns()}; }
+  template <class Byte>
+  EP_ANYWHERE Byte* row(Byte* first, int64_t index) const {
+    return first + index * row_bytes;
+  }
+
+  // A copy in which the non-zero template values are constants that the compiler can fold.
+  template <int kRanks, int kRowBytes = 0, int kHidden = 0>
+  EP_ANYWHERE Context specialized() const {
+    Context copy = *this;
+    if (kRanks != 0) copy.ranks = kRanks;
+    if (kRowBytes != 0) copy.row_bytes = kRowBytes;
+    if (kHidden != 0) copy.hidden = kHidden;
+    return copy;
+  }
+};
+
+template <class Args>
+struct Launch {
+  Context context;
+  Args args;
+};
+
+}  // namespace ep

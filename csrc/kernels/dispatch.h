@@ -1,0 +1,144 @@
+// Dispatch: reads each token once and stores it once per destination rank, at its final row.
+// Where a rank has several experts for a token, that rank makes the other copies.
+#pragma once
+
+#include "kernels/signals.h"
+
+namespace ep {
+
+template <int kRanks, int kRowBytes>
+struct DispatchKernel {
+  using Params = Launch<DispatchArgs>;
+
+  EP_DEVICE static void run(const Team& team, const Params& launch) {
+    const Context context = launch.context.specialized<kRanks, kRowBytes>();
+    const DispatchArgs& args = launch.args;
+    if (args.plan->verdict != Verdict::kGo) {  // the same on all ranks
+      if (team.thread() == 0) report_verdict(context, args.plan->verdict);
+      return;
+    }
+    if (!begin_transfer(team, context, args, Phase::kDispatchStart, own_status(args))) return;
+    send_tokens(team, context, args);
+    if (args.align > 1) zero_padding(team, context, args);
+    end_transfer(team, context, Phase::kDispatchEnd);
+    team.sync_grid();
+    if (context.state->verdict != Verdict::kGo) return;
+    unpack_notes(team, context, args);
+    if (args.layout == Layout::kExpert || args.rows.address == kNoAddress) {
+      spread_arrivals(team, context, args);
+    }
+  }
+
+ private:
+  EP_DEVICE static Verdict own_status(const DispatchArgs& args) {
+    const Plan& plan = *args.plan;
+    const bool fits = plan.rows >= args.min_rows && plan.rows <= args.max_rows &&
+                      plan.arrivals <= args.max_arrivals;
+    return args.status == Verdict::kGo && !fits ? Verdict::kResize : args.status;
+  }
+
+  // Null when the slot needs no store from the sender.
+  EP_DEVICE static char* destination(const Context& context, const Slot& slot) {
+    if (slot.row < 0 || (slot.arrival < 0 && slot.rank != context.rank)) return nullptr;
+    const Peer& peer = context.state->peers[slot.rank];
+    return peer.rows != nullptr ? context.row(peer.rows, slot.row)
+                                : context.row(peer.staging, slot.arrival);
+  }
+
+  EP_DEVICE static void send_tokens(const Team& team, const Context& context,
+                                    const DispatchArgs& args) {
+    int crossings = 0;
+    for (int token = team.warp(); token < args.tokens; token += team.warps()) {
+      const Slot* const slots = args.plan->slots() + token * context.top_k;
+      RowList destinations = start_list(team, context);
+      for (int first = 0; first < context.top_k; first += kLanes) {
+        const int k = first + team.lane();
+        char* const row = k < context.top_k ? destination(context, slots[k]) : nullptr;
+        crossings += row != nullptr && slots[k].rank != context.rank;
+        append(team, destinations, row);
+      }
+      if (destinations.size == 0) continue;
+      send_notes(team, context, args, token, slots);
+      platform::copy_row<kRowBytes>(team, args.x + token * args.x_stride, destinations.rows,
+                                    destinations.size, context.row_bytes);
+    }
+    add_traffic(team, context.state->traffic.dispatched, crossings);
+  }
+
+  EP_DEVICE static void send_notes(const Team& team, const Context& context,
+                                   const DispatchArgs& args, int token, const Slot* slots) {
+    const int width = context.top_k + 1;
+    for (int index = team.lane(); index < context.top_k * width; index += kLanes) {
+      const Slot carrier = slots[index / width];
+      if (carrier.arrival < 0) continue;
+      const int k = index % width;
+      Note note{k == context.top_k ? token : -1, 0.0f};
+      if (k < context.top_k && slots[k].rank == carrier.rank) {
+        note.value = args.layout == Layout::kExpert ? slots[k].row : slots[k].expert;
+        if (args.weighted) note.weight = args.weights[token * context.top_k + k];
+      }
+      auto* const notes = reinterpret_cast<Note*>(context.state->peers[carrier.rank].notes);
+      notes[int64_t{carrier.arrival} * width + k] = note;
+    }
+  }
+
+  EP_DEVICE static void zero_padding(const Team& team, const Context& context,
+                                     const DispatchArgs& args) {
+    const int experts = context.first_expert[context.rank + 1] - context.first_expert[context.rank];
+    for (int index = team.warp(); index < experts * args.align; index += team.warps()) {
+      const int expert = index / args.align;
+      const int row = args.offsets[expert] + args.counts[expert] + index % args.align;
+      if (row >= args.offsets[expert + 1]) continue;
+      platform::zero_row(team, context.row(args.rows.pointer, row), context.row_bytes);
+      if (args.weighted && team.lane() == 0) args.received_weights[row] = 0.0f;
+    }
+  }
+
+  EP_DEVICE static void unpack_notes(const Team& team, const Context& context,
+                                     const DispatchArgs& args) {
+    const auto* const notes = reinterpret_cast<const Note*>(args.notes.pointer);
+    const uint32_t width = context.top_k + 1;
+    const uint32_t count = uint32_t(args.plan->arrivals) * width;
+    for (uint32_t index = team.thread(); index < count; index += team.threads()) {
+      const Note note = notes[index];
+      args.arrivals[index] = note.value;
+      const uint32_t arrival = index / width;
+      if (index - arrival * width == width - 1) continue;
+      if (args.layout == Layout::kRank) {
+        args.received_ids[index - arrival] = note.value;
+        if (args.weighted) args.received_weights[index - arrival] = note.weight;
+      } else if (args.weighted && note.value >= 0) {
+        args.received_weights[note.value] = note.weight;
+      }
+    }
+  }
+
+  // Copies each token from where its sender put it to the rest of its rows.
+  EP_DEVICE static void spread_arrivals(const Team& team, const Context& context,
+                                        const DispatchArgs& args) {
+    const Plan plan = *args.plan;
+    const bool staged = args.rows.address == kNoAddress;
+    for (int index = team.warp(); index < plan.arrivals - plan.own_arrivals;
+         index += team.warps()) {
+      const int arrival = index < plan.first_own_arrival ? index : index + plan.own_arrivals;
+      RowList rows = start_list(team, context);
+      if (args.layout == Layout::kRank) {
+        append(team, rows, team.lane() == 0 ? context.row(args.rows.pointer, arrival) : nullptr);
+      } else {
+        const Note* const notes =
+            reinterpret_cast<Note*>(args.notes.pointer) + int64_t{arrival} * (context.top_k + 1);
+        for (int first = 0; first < context.top_k; first += kLanes) {
+          const int k = first + team.lane();
+          const int row = k < context.top_k ? notes[k].value : -1;
+          append(team, rows, row >= 0 ? context.row(args.rows.pointer, row) : nullptr);
+        }
+      }
+      const char* const source =
+          staged ? context.row(args.staging.pointer, arrival) : rows.rows[--rows.size];
+      if (rows.size == 0) continue;
+      platform::copy_row<kRowBytes>(team, source, rows.rows, rows.size, context.row_bytes);
+    }
+  }
+};
+
+}  // namespace ep

@@ -1,0 +1,64 @@
+// A thread's view of a cooperative grid, for CUDA and HIP.
+#pragma once
+
+#ifdef EP_PLATFORM_CUDA
+#include "platform/cuda/intrinsics.h"
+#else
+#include "platform/hip/intrinsics.h"
+#endif
+#include "platform/gpu/queue.h"
+
+namespace ep::platform {
+
+struct Team {
+  static constexpr int kBlockThreads = platform::kBlockThreads;
+
+  EP_DEVICE int lane() const { return threadIdx.x % kLanes; }
+  EP_DEVICE int thread_in_block() const { return threadIdx.x; }
+  EP_DEVICE int warp_in_block() const { return threadIdx.x / kLanes; }
+  EP_DEVICE int block() const { return blockIdx.x; }
+  EP_DEVICE int blocks() const { return gridDim.x; }
+  EP_DEVICE int thread() const { return block() * kBlockThreads + thread_in_block(); }
+  EP_DEVICE int threads() const { return blocks() * kBlockThreads; }
+  // Numbered across blocks first, so that a few rows still spread over all multiprocessors.
+  EP_DEVICE int warp() const { return warp_in_block() * blocks() + block(); }
+  EP_DEVICE int warps() const { return blocks() * kBlockWarps; }
+
+  EP_DEVICE void sync_warp() const { warp_barrier(); }
+  EP_DEVICE void sync_block() const { __syncthreads(); }
+  EP_DEVICE void sync_grid() const { grid_barrier(); }
+
+  EP_DEVICE LaneMask ballot(bool condition) const { return warp_ballot(condition); }
+  EP_DEVICE LaneMask match(int key) const { return warp_match(key); }
+  EP_DEVICE int shuffle(int value, int from_lane) const { return warp_shuffle(value, from_lane); }
+
+  EP_DEVICE char* warp_memory(int bytes) const {
+    extern __shared__ uint4 block_memory[];
+    return reinterpret_cast<char*>(block_memory) + warp_in_block() * bytes;
+  }
+
+  // Backs off between polls. True now and then: the reasons to give up lie in host memory.
+  EP_DEVICE bool pause(uint32_t polls) const {
+    relax(polls);
+    return polls % 1024 == 1023;
+  }
+  EP_DEVICE bool interrupted() const { return false; }
+};
+
+EP_DEVICE void atomic_add(uint64_t& counter, uint64_t value) {
+  atomicAdd(reinterpret_cast<unsigned long long*>(&counter), value);
+}
+
+EP_DEVICE void atomic_max(int32_t& word, int32_t value) { atomicMax(&word, value); }
+
+template <class Body>
+__global__ __launch_bounds__(kBlockThreads, 1) void kernel(const typename Body::Params params) {
+  Body::run(Team{}, params);
+}
+
+template <class Body>
+Kernel<typename Body::Params> kernel_of() {
+  return {reinterpret_cast<const void*>(&kernel<Body>)};
+}
+
+}  // namespace ep::platform

@@ -1,0 +1,103 @@
+// Every HIP intrinsic that the kernels use. Wavefronts have 64 lanes.
+#pragma once
+
+#include <hip/hip_runtime.h>
+
+// These need the runtime's header first.
+#include <hip/hip_cooperative_groups.h>
+
+#include "types.h"
+
+namespace ep::platform {
+
+using LaneMask = uint64_t;
+
+EP_DEVICE int count_lanes(LaneMask lanes) { return __popcll(lanes); }
+EP_DEVICE LaneMask warp_ballot(bool condition) { return __ballot(condition); }
+EP_DEVICE int warp_shuffle(int value, int lane) { return __shfl(value, lane); }
+
+// Lanes run in step; only the compiler and the memory pipeline need holding back.
+EP_DEVICE void warp_barrier() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
+  __builtin_amdgcn_wave_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
+}
+
+// Peels off one key at a time.
+EP_DEVICE LaneMask warp_match(int key) {
+  LaneMask mine = 0;
+  for (LaneMask left = ~LaneMask{0}; left != 0;) {
+    const int leading_key = warp_shuffle(key, __builtin_ctzll(left));
+    const LaneMask same = warp_ballot(key == leading_key);
+    if (key == leading_key) mine = same;
+    left &= ~same;
+  }
+  return mine;
+}
+
+// Each chiplet has its own L2, so every block writes back and invalidates at system scope.
+EP_DEVICE void grid_barrier() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "");
+  cooperative_groups::this_grid().sync();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "");
+}
+
+EP_DEVICE uint64_t load_acquire(uint64_t& flag) {
+  return __hip_atomic_load(&flag, __ATOMIC_ACQUIRE, __HIP_MEMORY_SCOPE_SYSTEM);
+}
+
+EP_DEVICE void store_release(uint64_t& flag, uint64_t value) {
+  __hip_atomic_store(&flag, value, __ATOMIC_RELEASE, __HIP_MEMORY_SCOPE_SYSTEM);
+}
+
+EP_DEVICE uint64_t ticks() { return wall_clock64(); }
+
+// Polling without a sleep can starve the fabric.
+EP_DEVICE void relax(uint32_t) { __builtin_amdgcn_s_sleep(2); }
+
+struct Vector {
+  uint32_t words[4];
+};
+
+using NativeVector = uint32_t __attribute__((ext_vector_type(4)));
+using GlobalVector = __attribute__((address_space(1))) NativeVector;
+
+EP_DEVICE Vector load_vector(const char* from) {
+  const NativeVector v = __builtin_nontemporal_load((const GlobalVector*)from);
+  return {{v.x, v.y, v.z, v.w}};
+}
+
+EP_DEVICE void store_vector(char* to, const Vector& v) {
+  __builtin_nontemporal_store(NativeVector{v.words[0], v.words[1], v.words[2], v.words[3]},
+                              (GlobalVector*)to);
+}
+
+EP_DEVICE void unpack(float, uint32_t word, float (&values)[1]) {
+  values[0] = __uint_as_float(word);
+}
+EP_DEVICE uint32_t pack(float, const float (&values)[1]) { return __float_as_uint(values[0]); }
+
+EP_DEVICE void unpack(BFloat16, uint32_t word, float (&values)[2]) {
+  values[0] = __uint_as_float(word << 16);
+  values[1] = __uint_as_float(word & 0xffff0000u);
+}
+EP_DEVICE uint32_t pack(BFloat16, const float (&values)[2]) {
+  const auto nearest_even = [](float value) {
+    const uint32_t bits = __float_as_uint(value);
+    return value == value ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : 0x7fff;
+  };
+  return nearest_even(values[0]) | nearest_even(values[1]) << 16;
+}
+
+using HalfPair = _Float16 __attribute__((ext_vector_type(2)));
+
+EP_DEVICE void unpack(Float16, uint32_t word, float (&values)[2]) {
+  const auto pair = __builtin_bit_cast(HalfPair, word);
+  values[0] = pair.x;
+  values[1] = pair.y;
+}
+EP_DEVICE uint32_t pack(Float16, const float (&values)[2]) {
+  return __builtin_bit_cast(uint32_t, HalfPair{_Float16(values[0]), _Float16(values[1])});
+}
+
+}  // namespace ep::platform

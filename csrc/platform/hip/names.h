@@ -1,0 +1,20 @@
+// HIP's side of platform/gpu/vendor.h.
+#pragma once
+
+#include <hip/hip_runtime_api.h>
+
+#define EP_GPU(name) hip##name
+
+namespace ep::platform {
+
+inline constexpr int kLanes = 64;
+inline constexpr auto kMultiprocessorCount = hipDeviceAttributeMultiprocessorCount;
+
+// Without the coherent flag the host would see a kernel's writes only when it ends.
+inline hipError_t allocate_mapped(void** memory, size_t bytes) {
+  return hipHostMalloc(memory, bytes,
+                       hipHostMallocMapped | hipHostMallocPortable | hipHostMallocCoherent);
+}
+inline hipError_t free_mapped(void* memory) { return hipHostFree(memory); }
+
+}  // namespace ep::platform

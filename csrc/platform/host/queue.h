@@ -1,0 +1,50 @@
+// Runs a kernel to its end on the calling thread and a pool of helpers.
+#pragma once
+
+#include <condition_variable>
+#include <functional>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "platform/host/team.h"
+
+namespace ep::platform {
+
+inline constexpr size_t kSegmentGranularity = size_t{1} << 16;
+
+class Queue {
+ public:
+  Queue(int device, int blocks, int warp_bytes);
+
+  template <class Params>
+  void load(Kernel<Params>) {}
+
+  template <class Params>
+  void launch(Kernel<Params> kernel, const Params& params, int blocks, Stream,
+              InterruptCheck interrupt) {
+    std::barrier<> barrier(blocks);
+    run(blocks, [&](int index) {
+      kernel(Team(index, blocks, barrier, memory_[index].data(), interrupt), params);
+    });
+  }
+
+  bool idle() const { return true; }
+
+ private:
+  using Job = std::function<void(int)>;
+
+  void run(int threads, const Job& job);
+  void serve(std::stop_token stop, int index);
+
+  std::vector<std::vector<char>> memory_;
+  std::mutex mutex_;
+  std::condition_variable_any changed_;
+  const Job* job_ = nullptr;
+  uint64_t job_number_ = 0;
+  int job_threads_ = 0;
+  int busy_helpers_ = 0;
+  std::vector<std::jthread> helpers_;  // last, so that they stop first
+};
+
+}  // namespace ep::platform

@@ -1,0 +1,15 @@
+// Weighted row sums, built once for each width of vector register.
+#pragma once
+
+namespace ep::platform {
+
+struct RowSums {
+  using Function = void (*)(char* out, char* const* rows, const float* weights, int count,
+                            int hidden, bool round_terms);
+  Function by_dtype[3];
+};
+
+template <int kVectorBytes>
+const RowSums& row_sums_of_width();
+
+}  // namespace ep::platform

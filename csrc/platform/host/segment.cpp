@@ -1,0 +1,73 @@
+// Host segments are anonymous files: they need no room in /dev/shm, have no name that another
+// user could open, and vanish with their last process, however it ends.
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/sysinfo.h>
+#include <unistd.h>
+
+#include <system_error>
+
+#include "platform/runtime.h"
+
+namespace ep::platform {
+namespace {
+
+[[noreturn]] void fail(const char* call) {
+  if (errno == ENOMEM || errno == ENOSPC || errno == EFBIG) throw std::bad_alloc();
+  throw std::system_error(errno, std::generic_category(), call);
+}
+
+class HostSegment final : public Segment {
+ public:
+  ~HostSegment() override {
+    if (data_ != nullptr) munmap(data_, bytes_);
+    if (descriptor_ >= 0) close(descriptor_);
+  }
+
+  void create(size_t bytes) {
+    // The kernel would answer a hopeless request by killing a process.
+    struct sysinfo machine{};
+    if (sysinfo(&machine) == 0 && bytes / machine.mem_unit > machine.totalram) {
+      throw std::bad_alloc();
+    }
+    descriptor_ = memfd_create("ep", MFD_CLOEXEC);
+    if (descriptor_ < 0) fail("memfd_create");
+    // Taking the pages now turns a later SIGBUS into an error here.
+    while (fallocate(descriptor_, 0, 0, off_t(bytes)) != 0) {
+      if (errno != EINTR) fail("fallocate");
+    }
+    map(descriptor_, bytes);
+  }
+
+  void map(int descriptor, size_t bytes) {
+    void* const memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
+    if (memory == MAP_FAILED) fail("mmap");
+    data_ = static_cast<char*>(memory);
+    bytes_ = bytes;
+  }
+
+  SegmentHandle share() const override {
+    const int copy = fcntl(descriptor_, F_DUPFD_CLOEXEC, 0);
+    if (copy < 0) fail("duplicating a segment's descriptor");
+    return {bytes_, copy, {}};
+  }
+
+ private:
+  int descriptor_ = -1;
+};
+
+}  // namespace
+
+std::shared_ptr<Segment> create_segment(int, size_t bytes, SegmentUse) {
+  auto segment = std::make_shared<HostSegment>();
+  segment->create(round_up(bytes, kSegmentGranularity));
+  return segment;
+}
+
+std::shared_ptr<Segment> open_segment(int, const SegmentHandle& handle) {
+  auto segment = std::make_shared<HostSegment>();
+  segment->map(handle.descriptor, handle.bytes);
+  return segment;
+}
+
+}  // namespace ep::platform

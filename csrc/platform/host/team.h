@@ -1,0 +1,89 @@
+// On the host a block is one thread with one lane.
+#pragma once
+
+#include <atomic>
+#include <barrier>
+#include <chrono>
+
+#include "types.h"
+
+namespace ep::platform {
+
+inline constexpr int kLanes = 1;
+inline constexpr int kBlockWarps = 1;
+using LaneMask = uint32_t;
+
+inline int count_lanes(LaneMask lanes) { return int(lanes); }
+
+class Team {
+ public:
+  static constexpr int kBlockThreads = 1;
+
+  Team(int index, int size, std::barrier<>& barrier, char* memory, InterruptCheck interrupt)
+      : index_(index), size_(size), barrier_(barrier), memory_(memory), interrupt_(interrupt) {}
+
+  int lane() const { return 0; }
+  int thread_in_block() const { return 0; }
+  int warp_in_block() const { return 0; }
+  int thread() const { return index_; }
+  int warp() const { return index_; }
+  int block() const { return index_; }
+  int threads() const { return size_; }
+  int warps() const { return size_; }
+  int blocks() const { return size_; }
+
+  void sync_warp() const {}
+  void sync_block() const {}
+  void sync_grid() const {
+    if (size_ > 1) barrier_.arrive_and_wait();
+  }
+
+  LaneMask ballot(bool condition) const { return condition; }
+  LaneMask match(int) const { return 1; }
+  int shuffle(int value, int) const { return value; }
+  char* warp_memory(int) const { return memory_; }
+
+  // Backs off between polls. True when the wait is long enough to look for reasons to give up.
+  bool pause(uint32_t polls) const;
+  bool interrupted() const { return interrupt_(); }
+
+ private:
+  int index_;
+  int size_;
+  std::barrier<>& barrier_;
+  char* memory_;
+  InterruptCheck interrupt_;
+};
+
+inline uint64_t load_acquire(uint64_t& flag) {
+  return std::atomic_ref(flag).load(std::memory_order_acquire);
+}
+
+inline void store_release(uint64_t& flag, uint64_t value) {
+  std::atomic_ref(flag).store(value, std::memory_order_release);
+}
+
+inline void atomic_add(uint64_t& counter, uint64_t value) {
+  std::atomic_ref(counter).fetch_add(value, std::memory_order_relaxed);
+}
+
+inline void atomic_max(int32_t& word, int32_t value) {
+  const std::atomic_ref shared(word);
+  int32_t seen = shared.load(std::memory_order_relaxed);
+  while (seen < value && !shared.compare_exchange_weak(seen, value, std::memory_order_relaxed)) {
+  }
+}
+
+inline uint64_t ticks() {
+  return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
+template <class Params>
+using Kernel = void (*)(const Team&, const Params&);
+
+template <class Body>
+Kernel<typename Body::Params> kernel_of() {
+  return &Body::run;
+}
+
+}  // namespace ep::platform

@@ -1,0 +1,53 @@
+// Types and limits that the bindings, the back ends and the kernels share.
+#pragma once
+
+#include <cstdint>
+
+#include "platform/qualifiers.h"
+
+namespace ep {
+
+inline constexpr int kMaxRanks = 256;
+inline constexpr int kMaxTopK = 128;
+inline constexpr int kMaxSegments = 1024;
+
+enum class DType : int32_t { kBFloat16, kFloat32, kFloat16 };
+
+struct BFloat16 {
+  uint16_t bits;
+};
+struct Float16 {
+  uint16_t bits;
+};
+
+template <class T>
+inline constexpr DType kDTypeOf = DType::kFloat32;
+template <>
+inline constexpr DType kDTypeOf<BFloat16> = DType::kBFloat16;
+template <>
+inline constexpr DType kDTypeOf<Float16> = DType::kFloat16;
+
+constexpr int element_bytes(DType dtype) { return dtype == DType::kFloat32 ? 4 : 2; }
+
+// A vendor's stream handle. The host platform ignores it.
+using Stream = uintptr_t;
+
+// Asked now and then during a long wait; true ends the wait (Ctrl-C).
+using InterruptCheck = bool (*)();
+
+template <class T>
+EP_ANYWHERE constexpr T ceil_div(T value, T divisor) {
+  return (value + divisor - 1) / divisor;
+}
+
+template <class T>
+EP_ANYWHERE constexpr T round_up(T value, T multiple) {
+  return ceil_div(value, multiple) * multiple;
+}
+
+template <class T>
+EP_ANYWHERE constexpr T smaller(T a, T b) {
+  return b < a ? b : a;
+}
+
+}  // namespace ep

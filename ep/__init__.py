@@ -1,0 +1,20 @@
+"""An expert-parallel Mixture-of-Experts runtime for PyTorch."""
+
+from ep._core import VERSION as __version__  # noqa: F401
+from ep.errors import Error, InputError, PeerError
+from ep.exchange.batch import Batch, Route
+from ep.exchange.exchange import Exchange
+from ep.group import Group, init
+from ep.nn.experts import Experts
+
+__all__ = [
+    "Batch",
+    "Error",
+    "Exchange",
+    "Experts",
+    "Group",
+    "InputError",
+    "PeerError",
+    "Route",
+    "init",
+]

@@ -1,0 +1,73 @@
+"""Finds and loads the native libraries, each on first use."""
+
+import functools
+from pathlib import Path
+
+import torch
+
+from ep import _core
+from ep.errors import Error
+
+NATIVE_DTYPES = {
+    torch.bfloat16: _core.DType.BFLOAT16,
+    torch.float32: _core.DType.FLOAT32,
+    torch.float16: _core.DType.FLOAT16,
+}
+
+_REINSTALL = (
+    "reinstall from the source folder with `{}=ON pip install --force-reinstall --no-deps .`"
+)
+# Library name: what it is, and how to get it.
+LIBRARIES = {
+    "host": ("the CPU back end", "reinstall ep-runtime"),
+    "cuda": (
+        "the CUDA back end",
+        "install the CUDA toolkit (nvcc on PATH, or CUDA_HOME) and " + _REINSTALL.format("EP_CUDA"),
+    ),
+    "cuda_lt": (
+        "the cuBLASLt engine",
+        "`pip install nvidia-cublas` in nvcc's major version and " + _REINSTALL.format("EP_CUDA"),
+    ),
+    "hip": (
+        "the HIP back end",
+        "install ROCm (or set ROCM_PATH) and " + _REINSTALL.format("EP_HIP"),
+    ),
+    "hip_lt": ("the hipBLASLt engine", "install hipBLASLt and " + _REINSTALL.format("EP_HIP")),
+}
+
+
+def platform_of(device: torch.device) -> str:
+    if device.type == "cpu":
+        return "host"
+    return "hip" if torch.version.hip else "cuda"
+
+
+def library_path(name: str) -> Path:
+    path = Path(_core.__file__).with_name(f"libep_{name}.so")
+    if not path.exists():
+        what, remedy = LIBRARIES[name]
+        raise Error(f"this build of ep lacks {what}. To get it, {remedy}")
+    return path
+
+
+@functools.cache
+def load_backend(name: str) -> _core.Backend:
+    try:
+        backend = _core.load_backend(str(library_path(name)))
+        backend.architectures()  # rejects a bad EP_CPU_ISA now rather than inside a kernel
+    except RuntimeError as error:
+        raise Error(f"{LIBRARIES[name][0]} does not load: {error}") from error
+    return backend
+
+
+@functools.cache
+def load_gemm_engine(platform: str) -> _core.GemmEngine:
+    name = f"{platform}_lt"
+    try:
+        return _core.create_gemm_engine(str(library_path(name)))
+    except RuntimeError as error:
+        raise Error(f"{LIBRARIES[name][0]} does not load: {error}") from error
+
+
+def current_stream(device: torch.device) -> int:
+    return 0 if device.type == "cpu" else int(torch.cuda.current_stream(device).cuda_stream)

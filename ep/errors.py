@@ -1,0 +1,32 @@
+"""The errors that the library raises, and helpers for their messages."""
+
+from collections.abc import Iterable
+
+
+class Error(Exception):
+    """The base of all the library's errors."""
+
+
+class InputError(Error, ValueError):
+    """A wrong argument. In a collective call every rank raises it, and the exchange goes on."""
+
+
+class PeerError(Error):
+    """The peers in `ranks` died, came too late or made another call. The exchange is finished."""
+
+    def __init__(self, message: str, ranks: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.ranks = tuple(ranks)
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    numbers = [str(rank) for rank in ranks]
+    return f"rank {numbers[0]}" if len(numbers) == 1 else f"ranks {', '.join(numbers)}"
+
+
+def require_int(name: str, value: object, low: int, high: int) -> int:
+    """Accepts whatever stands for an integer, such as numpy's, apart from a bool."""
+    index = getattr(value, "__index__", None)
+    if index is None or isinstance(value, bool) or not low <= index() <= high:
+        raise InputError(f"{name} is {value!r}; it must be an integer from {low} to {high}")
+    return int(index())

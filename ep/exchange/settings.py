@@ -1,0 +1,140 @@
+"""An exchange's settings: their limits, their defaults, and the sizes that follow from them."""
+
+import hashlib
+import math
+import numbers
+import os
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ep import _core, backends
+from ep.errors import InputError, name_ranks, require_int
+
+MAX_EXPERTS = 1 << 16
+MAX_HIDDEN = 1 << 20
+MAX_ALIGN = 1 << 12
+_SCRATCH_ALIGNMENT = 256
+
+Placement = Sequence[int] | torch.Tensor
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What all ranks must agree on."""
+
+    ranks: int
+    num_experts: int
+    hidden: int
+    top_k: int
+    dtype: torch.dtype
+    placement: tuple[int, ...]
+
+    @classmethod
+    def checked(
+        cls,
+        ranks: int,
+        num_experts: int,
+        hidden: int,
+        top_k: int,
+        dtype: torch.dtype,
+        placement: Placement | None,
+    ) -> "Settings":
+        num_experts = require_int("num_experts", num_experts, 1, MAX_EXPERTS)
+        if not isinstance(dtype, torch.dtype) or dtype not in backends.NATIVE_DTYPES:
+            raise InputError(f"dtype is {dtype!r}; it must be torch.bfloat16, float32 or float16")
+        return cls(
+            ranks=ranks,
+            num_experts=num_experts,
+            hidden=require_int("hidden", hidden, 1, MAX_HIDDEN),
+            top_k=require_int("top_k", top_k, 1, _core.MAX_TOP_K),
+            dtype=dtype,
+            placement=_checked_placement(placement, num_experts, ranks),
+        )
+
+    @property
+    def row_bytes(self) -> int:
+        return self.hidden * self.dtype.itemsize
+
+    @property
+    def token_limit(self) -> int:
+        """Row and note numbers are 32-bit, even if every slot goes to one rank."""
+        return (2**31 - 1 - MAX_EXPERTS * MAX_ALIGN) // (self.ranks * (self.top_k + 1))
+
+    def notes_bytes(self, arrivals: int) -> int:
+        """The scratch segment holds the arrivals' notes, then a staging row for each."""
+        size = arrivals * (self.top_k + 1) * _core.NOTE_BYTES
+        return -(-size // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
+
+    def scratch_bytes(self, arrivals: int, *, staged: bool = True) -> int:
+        return self.notes_bytes(arrivals) + (arrivals * self.row_bytes if staged else 0)
+
+    def terms(self) -> dict[str, Any]:
+        return {
+            "version": _core.VERSION,
+            "num_experts": self.num_experts,
+            "hidden": self.hidden,
+            "top_k": self.top_k,
+            "dtype": str(self.dtype),
+            "placement": "#" + hashlib.sha256(repr(self.placement).encode()).hexdigest()[:8],
+        }
+
+
+def require_agreement(terms_by_rank: Sequence[dict[str, Any]]) -> None:
+    for field in terms_by_rank[0]:
+        ranks_by_value: dict[Any, list[int]] = {}
+        for rank, terms in enumerate(terms_by_rank):
+            ranks_by_value.setdefault(terms.get(field), []).append(rank)
+        if len(ranks_by_value) > 1:
+            values = (f"{value} on {name_ranks(ranks)}" for value, ranks in ranks_by_value.items())
+            raise InputError(f"the ranks disagree on {field}: {'; '.join(values)}")
+
+
+def _checked_placement(placement: Placement | None, experts: int, ranks: int) -> tuple[int, ...]:
+    if placement is None:
+        each, extra = divmod(experts, ranks)
+        return tuple(rank for rank in range(ranks) for _ in range(each + (rank < extra)))
+    values = placement.tolist() if hasattr(placement, "tolist") else placement
+    if not isinstance(values, Sequence) or len(values) != experts:
+        found = f"has {len(values)} entries" if isinstance(values, Sequence) else f"is {values!r}"
+        raise InputError(f"placement {found}; it must list a rank for each of {experts} experts")
+    return tuple(
+        require_int(f"placement[{e}]", rank, 0, ranks - 1) for e, rank in enumerate(values)
+    )
+
+
+def checked_timeout(timeout: float) -> float:
+    if not isinstance(timeout, numbers.Real) or not 0 < timeout < math.inf:
+        raise InputError(f"timeout is {timeout!r}; it must be a positive, finite number of seconds")
+    return min(float(timeout), 1e9)  # the most that the system's timers take
+
+
+def choose_blocks(num_sms: int | None, device: torch.device, ranks_on_device: int) -> int:
+    """Multiprocessors, or CPU threads. Ranks that share a GPU must all fit on it at once."""
+    if device.type == "cpu":
+        share = min(torch.get_num_threads(), len(os.sched_getaffinity(0)) // ranks_on_device)
+        return max(share, 1) if num_sms is None else require_int("num_sms", num_sms, 1, 1024)
+    total = torch.cuda.get_device_properties(device).multi_processor_count
+    share = total if ranks_on_device == 1 else max(total // 8 * 8 // ranks_on_device, 1)
+    backend = backends.load_backend(backends.platform_of(device))
+    if ranks_on_device > 1 and not backend.overlaps_processes(device.index):
+        warnings.warn(
+            f"ep: {ranks_on_device} ranks share {device} without MPS, so they take turns and each"
+            " call lasts tens of milliseconds. Start nvidia-cuda-mps-control",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+    return share if num_sms is None else min(require_int("num_sms", num_sms, 1, 1 << 20), share)
+
+
+def choose_arena_limit(wanted: int | None, device: torch.device, ranks_on_device: int) -> int:
+    if wanted is not None:
+        return require_int("max_arena_bytes", wanted, 0, 1 << _core.OFFSET_BITS)
+    if device.type == "cpu":
+        total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    else:
+        total = torch.cuda.get_device_properties(device).total_memory
+    return total // 2 // ranks_on_device

@@ -1,0 +1,1 @@
+"""Memory that peers can map."""
