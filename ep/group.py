@@ -40,7 +40,7 @@ class Group:
 
         with self._channel.all_or_none("choosing a device"):
             self.device = _choose_device(device, self.rank, keep_current=not is_ours)
-        own = [self.device.type, _device_identity(self.device)]
+        own = [self.device.type, device_identity(self.device)]
         devices = [message.value for message in self._channel.all_gather(own, "set-up")]
         kinds = [kind for kind, _ in devices]
         if len(set(kinds)) > 1:
@@ -91,7 +91,7 @@ def _choose_device(wanted: DeviceLike, rank: int, *, keep_current: bool) -> torc
     return torch.device("cuda", local_rank % count)
 
 
-def _device_identity(device: torch.device) -> str:
+def device_identity(device: torch.device) -> str:
     return "cpu" if device.type == "cpu" else str(torch.cuda.get_device_properties(device).uuid)
 
 

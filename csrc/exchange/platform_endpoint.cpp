@@ -51,7 +51,8 @@ class PlatformEndpoint final : public Endpoint {
         homes_(device_, placement.homes.size()),
         first_expert_(device_, placement.first_expert.size()),
         tallies_(device_, tally_entries(columns)),
-        mailbox_memory_(platform::allocate_shared_with_host(device_, sizeof(Mailbox) + local_experts_ * sizeof(int32_t))),
+        mailbox_memory_(platform::allocate_shared_with_host(
+            device_, sizeof(Mailbox) + local_experts_ * sizeof(int32_t))),
         mailbox_(*static_cast<Mailbox*>(mailbox_memory_.get())),
         queue_(device_, blocks_, RowList::bytes(config.top_k)) {
     homes_.write(0, placement.homes);

@@ -13,7 +13,8 @@ constexpr size_t kMostPlans = 1024;
 uint32_t common_alignment(const ExpertGemm& gemm) {
   constexpr uintptr_t kEnough = 16;
   uintptr_t bits = kEnough | uintptr_t((gemm.inputs | gemm.outputs) * element_bytes(gemm.dtype));
-  for (const char* pointer : {gemm.x, gemm.weights, gemm.bias, static_cast<const char*>(gemm.out)}) {
+  for (const char* pointer :
+       {gemm.x, gemm.weights, gemm.bias, static_cast<const char*>(gemm.out)}) {
     bits |= reinterpret_cast<uintptr_t>(pointer);
   }
   return uint32_t{1} << std::countr_zero(bits);
@@ -23,8 +24,8 @@ class Engine final : public GemmEngine {
  public:
   int run(const ExpertGemm& gemm, Stream stream) override {
     const platform::DeviceGuard guard(gemm.device);
-    PlanKey key{gemm.device, gemm.dtype,   gemm.bias != nullptr, common_alignment(gemm),
-                gemm.inputs, gemm.outputs, 0};
+    PlanKey key{gemm.device,  gemm.dtype, gemm.bias != nullptr, common_alignment(gemm), gemm.inputs,
+                gemm.outputs, 0};
     StreamState& state = state_of(key, stream);
     const std::lock_guard lock(state.mutex);
     const int64_t size = element_bytes(gemm.dtype);
@@ -62,7 +63,8 @@ class Engine final : public GemmEngine {
     const std::lock_guard lock(mutex_);
     StreamState& state = streams_[{key.device, stream}];
     // First, so that a missing device is an error: hipblasLtCreate would end the process.
-    if (!state.workspace) state.workspace = platform::allocate_on_device(key.device, kWorkspaceBytes);
+    if (!state.workspace)
+      state.workspace = platform::allocate_on_device(key.device, kWorkspaceBytes);
     Library& library = libraries_[key.device];
     if (!library) {
       EP_LT(Handle_t) raw = nullptr;

@@ -67,9 +67,9 @@ class Plan {
     const Matrix out = matrix(key.outputs, key.rows);
     EP_LT(MatmulHeuristicResult_t) best{};
     int found = 0;
-    const auto status = EP_LT(MatmulAlgoGetHeuristic)(library, operation(bias).get(),
-                                                      weights_.get(), x.get(), out.get(), out.get(),
-                                                      raw, 1, &best, &found);
+    const auto status =
+        EP_LT(MatmulAlgoGetHeuristic)(library, operation(bias).get(), weights_.get(), x.get(),
+                                      out.get(), out.get(), raw, 1, &best, &found);
     if (status == EP_BLAS_CONSTANT(STATUS_NOT_SUPPORTED)) return;
     check(status, "MatmulAlgoGetHeuristic", key_);
     if (found > 0) algorithm_ = best.algo;

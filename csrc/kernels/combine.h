@@ -13,7 +13,7 @@ struct CombineKernel {
   using Params = Launch<CombineArgs>;
 
   EP_DEVICE static void run(const Team& team, const Params& launch) {
-    const Context context = launch.context.specialized<kRanks, kHidden * int(sizeof(T)), kHidden>();
+    const Context context = launch.context.specialized<kRanks, kHidden* int(sizeof(T)), kHidden>();
     const CombineArgs& args = launch.args;
     const bool all_in_place =
         args.layout == Layout::kRank && args.rows.address != kNoAddress && !args.weighted;
@@ -48,9 +48,9 @@ struct CombineKernel {
       const bool own =
           arrival >= plan.first_own_arrival && arrival < plan.first_own_arrival + plan.own_arrivals;
       if (terms.size > 1 || (args.rows.address == kNoAddress && !own)) {
-        platform::sum_rows<T, kMaxTopK, false>(
-            team, context.row(args.staging.pointer, arrival), terms.rows, terms.weights, terms.size,
-            context.hidden);
+        platform::sum_rows<T, kMaxTopK, false>(team, context.row(args.staging.pointer, arrival),
+                                               terms.rows, terms.weights, terms.size,
+                                               context.hidden);
       } else if (args.weighted && team.lane() == 0) {
         reinterpret_cast<float*>(args.notes.pointer)[arrival] = terms.weights[0];
       }
@@ -85,9 +85,8 @@ struct CombineKernel {
         }
         append(team, terms, row, weight);
       }
-      platform::sum_rows<T, kMostTerms, true>(team, context.row(args.out, token),
-                                                       terms.rows, terms.weights, terms.size,
-                                                       context.hidden);
+      platform::sum_rows<T, kMostTerms, true>(team, context.row(args.out, token), terms.rows,
+                                              terms.weights, terms.size, context.hidden);
     }
     add_traffic(team, context.state->traffic.combined, crossings);
   }

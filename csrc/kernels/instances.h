@@ -20,7 +20,7 @@ template <class T, int kRanks, int kHidden>
 KernelSet make_kernels() {
   return {{kRanks, kDTypeOf<T>, kHidden},
           platform::kernel_of<PlanKernel<kRanks>>(),
-          platform::kernel_of<DispatchKernel<kRanks, kHidden * int(sizeof(T))>>(),
+          platform::kernel_of<DispatchKernel<kRanks, kHidden* int(sizeof(T))>>(),
           platform::kernel_of<CombineKernel<kRanks, T, kHidden>>()};
 }
 

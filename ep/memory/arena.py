@@ -18,7 +18,7 @@ _MAX_RESULT_SEGMENTS = _core.MAX_SEGMENTS - 256
 
 
 class SegmentTable:
-    """Turns pointers into addresses that peers understand, and lists what they have yet to learn."""
+    """Turns pointers into addresses for peers, and lists what they have yet to learn."""
 
     def __init__(self, flags: _core.Segment) -> None:
         self.unshared: dict[int, _core.Segment] = {_FLAGS_SEGMENT: flags}

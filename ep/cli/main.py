@@ -1,0 +1,29 @@
+"""Parses the command line and turns errors into messages."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+import ep
+from ep.cli import doctor, run
+from ep.cli.bench import command as bench
+from ep.cli.ranks import EXIT_ERROR, EXIT_INTERRUPTED, print_error
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="ep", description=ep.__doc__)
+    parser.add_argument("--version", action="version", version=f"ep {ep.__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, module in (("run", run), ("bench", bench), ("doctor", doctor)):
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(command)
+        command.set_defaults(start=module.start)
+    options = parser.parse_args(argv)
+    try:
+        return int(options.start(options))
+    except ep.Error as error:
+        print_error(error)
+        return EXIT_ERROR
+    except KeyboardInterrupt:
+        print("ep: interrupted", file=sys.stderr)
+        return EXIT_INTERRUPTED
