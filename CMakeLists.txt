@@ -1,4 +1,5 @@
-cmake_minimum_required(VERSION 3.25)
+# Early 3.25 releases cannot ask nvcc for C++20.
+cmake_minimum_required(VERSION 3.26)
 project(ep LANGUAGES CXX)
 
 set(EP_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF or AUTO")
@@ -33,4 +34,5 @@ include(cmake/hip.cmake)
 
 list(JOIN EP_BUILT ", " built)
 message(NOTICE "ep: back ends: ${built}")
-file(WRITE ${CMAKE_BINARY_DIR}/backends.txt "ep: back ends: ${built}\n")
+get_property(skipped GLOBAL PROPERTY EP_SKIPPED)
+file(WRITE ${CMAKE_BINARY_DIR}/backends.txt "${skipped}ep: back ends: ${built}\n")

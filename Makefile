@@ -9,7 +9,11 @@ CXX_FILES := $(filter %.h %.cpp %.cu %.hip,$(NATIVE))
 TORCH ?= torch==2.13.0
 WERROR ?= OFF
 
-.PHONY: build run test lint format check-cuda check-hip clean
+SETTINGS := $(WERROR) $(EP_CUDA) $(EP_HIP) $(EP_CUDA_ARCHITECTURES) $(EP_HIP_ARCHITECTURES)
+INSTALL := $(BIN)/pip install --no-build-isolation --editable . --quiet \
+  -Cbuild-dir=build/dev -Ccmake.define.EP_WERROR=$(WERROR)
+
+.PHONY: build run test lint format check-cuda check-hip clean always
 
 run: build
 	$(BIN)/ep run $(ARGS)
@@ -20,13 +24,23 @@ test: build
 build: .venv/built
 
 .venv/tools: requirements-dev.txt
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or \
+	  sys.exit("ep needs Python 3.11 or later, as in: make run PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet 'pip>=23.1'
 	$(BIN)/pip install --quiet '$(TORCH)' -r requirements-dev.txt
 	touch $@
 
-.venv/built: .venv/tools $(NATIVE)
-	$(BIN)/pip install --no-build-isolation --editable . --quiet \
-	  -Cbuild-dir=build/dev -Ccmake.define.EP_WERROR=$(WERROR)
+# Its time changes only with its text, so other settings cause a build and the same ones do not.
+.venv/settings: always | .venv/tools
+	@echo '$(SETTINGS)' | cmp -s - $@ || echo '$(SETTINGS)' >$@
+
+# cuBLASLt is a large download, so only a machine with a GPU gets it unasked.
+.venv/built: .venv/tools .venv/settings $(NATIVE)
+	@echo "Compiling ep. The first time takes a few minutes."
+	$(INSTALL)
+	@if [ -f build/dev/missing-wheels.txt ] && nvidia-smi -L >/dev/null 2>&1; then \
+	  $(BIN)/pip install --no-deps -r build/dev/missing-wheels.txt && $(INSTALL); fi
 	cp build/dev/_core.pyi ep/
 	@cat build/dev/backends.txt
 	touch $@
@@ -44,7 +58,7 @@ format: .venv/tools
 
 # Neither check needs a GPU. Each gets its own toolchain and treats warnings as errors.
 check-cuda: .venv/tools
-	scripts/check-cuda.sh
+	scripts/check-cuda.sh $(FOLDER)
 
 check-hip: .venv/tools
 	scripts/check-hip.sh

@@ -4,7 +4,7 @@ if(NOT EP_HIP)
   return()
 endif()
 
-set(EP_HIP_ARCHITECTURES gfx90a gfx942 gfx950 CACHE STRING "The GPUs to compile for")
+set(EP_HIP_ARCHITECTURES "" CACHE STRING "Default: those of gfx90a;gfx942;gfx950 that ROCm knows")
 set(EP_HIP_FLAGS "" CACHE STRING "More flags for the HIP compiler")
 option(EP_HIP_COMPILE_ONLY "Check that the HIP code compiles, without ROCm's libraries" OFF)
 
@@ -17,8 +17,27 @@ if(NOT EP_HIP_INCLUDE OR NOT EP_HIP_COMPILER OR NOT (EP_HIP_RUNTIME OR EP_HIP_CO
   return()
 endif()
 
-list(TRANSFORM EP_HIP_ARCHITECTURES PREPEND --offload-arch= OUTPUT_VARIABLE targets)
-list(JOIN EP_HIP_ARCHITECTURES " " names)
+set(architectures ${EP_HIP_ARCHITECTURES})
+if(NOT architectures)
+  foreach(architecture gfx90a gfx942 gfx950)
+    execute_process(
+      COMMAND ${EP_HIP_COMPILER} -x hip -std=c++20 --offload-arch=${architecture} ${EP_HIP_FLAGS}
+              -c ${PROJECT_SOURCE_DIR}/cmake/probe/probe.hip -o ${CMAKE_BINARY_DIR}/hip_probe.o
+      RESULT_VARIABLE failed OUTPUT_VARIABLE log ERROR_VARIABLE log)
+    if(failed)
+      message(NOTICE "ep: cannot compile for ${architecture}:\n${log}")
+    else()
+      list(APPEND architectures ${architecture})
+    endif()
+  endforeach()
+  if(NOT architectures)
+    ep_skip(EP_HIP "there is no HIP back end: ${EP_HIP_COMPILER} is broken or older than ROCm 6")
+    return()
+  endif()
+endif()
+
+list(TRANSFORM architectures PREPEND --offload-arch= OUTPUT_VARIABLE targets)
+list(JOIN architectures " " names)
 set(kernels ${CMAKE_CURRENT_BINARY_DIR}/hip_kernels.o)
 add_custom_command(
   OUTPUT ${kernels}
@@ -30,7 +49,7 @@ add_custom_command(
   VERBATIM)
 
 function(ep_add_hip_library name)
-  ep_add_library(${name} HIP "${EP_HIP_ARCHITECTURES}" ${ARGN})
+  ep_add_library(${name} HIP "${architectures}" ${ARGN})
   target_compile_definitions(${name} PRIVATE __HIP_PLATFORM_AMD__)
   target_include_directories(${name} SYSTEM PRIVATE ${EP_HIP_INCLUDE})
   if(NOT EP_HIP_COMPILE_ONLY)

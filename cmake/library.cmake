@@ -20,8 +20,10 @@ endfunction()
 
 # A missing piece stops the build only if the back end was asked for by name.
 function(ep_skip option reason)
-  if(${option} STREQUAL "AUTO")
+  string(TOUPPER "${${option}}" wish)
+  if(wish STREQUAL "AUTO")
     message(NOTICE "ep: ${reason}")
+    set_property(GLOBAL APPEND_STRING PROPERTY EP_SKIPPED "ep: ${reason}\n")
   else()
     message(FATAL_ERROR "${option} is ${${option}}, but ${reason}")
   endif()
