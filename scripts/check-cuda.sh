@@ -1,0 +1,44 @@
+#!/usr/bin/env bash
+# Compiles the CUDA back end and the cuBLASLt engine with warnings as errors. Needs no GPU.
+# What the machine lacks of the toolkit comes from NVIDIA's wheels, into build/toolchains.
+#
+# Usage: check-cuda.sh [FOLDER]
+# Naming a build folder that was made with warnings as errors saves compiling its kernels again.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+source scripts/common.sh
+
+readonly FOLDER=${1:-build/check-cuda}
+readonly NVCC_WHEELS=$PWD/build/toolchains/nvcc
+readonly CUBLAS_WHEELS=$PWD/build/toolchains/cublas
+
+has_nvcc() {
+  PATH=${CUDA_HOME:+$CUDA_HOME/bin:}${CUDA_PATH:+$CUDA_PATH/bin:}$PATH:/usr/local/cuda/bin \
+    command -v "${CUDACXX:-nvcc}" >/dev/null
+}
+
+if ! has_nvcc; then
+  toolkit=$NVCC_WHEELS/nvidia/cu13
+  if [[ ! -e $toolkit/lib64 ]]; then
+    pip install --quiet --no-deps --upgrade --target "$NVCC_WHEELS" \
+      nvidia-{cuda-nvcc,cuda-crt,cuda-runtime,cuda-cccl,nvvm}'==13.0.*'
+    # Wheels cannot hold the links that nvcc and CMake expect.
+    ln -sf libcudart.so.13 "$toolkit/lib/libcudart.so"
+    ln -s lib "$toolkit/lib64"
+  fi
+  export CUDACXX=$toolkit/bin/nvcc
+fi
+
+options=(-S . -B "$FOLDER" -DEP_WERROR=ON)
+[[ -f $FOLDER/CMakeCache.txt ]] || options+=(-G Ninja -DEP_PYTHON=OFF -DEP_HIP=OFF)
+site=$(python3 -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
+options+=("-DEP_WHEEL_FOLDERS=$site;$CUBLAS_WHEELS")
+
+# The first pass only finds out whether cuBLASLt is missing, and for which toolkit.
+cmake "${options[@]}" -DEP_CUDA=AUTO --log-level=WARNING
+if [[ -f $FOLDER/missing-wheels.txt ]]; then
+  pip install --quiet --no-deps --upgrade --target "$CUBLAS_WHEELS" -r "$FOLDER/missing-wheels.txt"
+fi
+cmake "${options[@]}" -DEP_CUDA=ON
+cmake --build "$FOLDER" --target ep_cuda ep_cuda_lt
+echo "check-cuda: ep_cuda and ep_cuda_lt compile"
