@@ -1,5 +1,6 @@
 """An expert-parallel Mixture-of-Experts runtime for PyTorch."""
 
+from ep import _locate  # noqa: F401
 from ep._core import VERSION as __version__  # noqa: F401
 from ep.errors import Error, InputError, PeerError
 from ep.exchange.batch import Batch, Route
