@@ -1,6 +1,7 @@
 """Finds the launcher that started this process, and gathers one value from each of its ranks."""
 
 import datetime
+import functools
 import itertools
 import json
 import os
@@ -65,11 +66,7 @@ def join_launcher() -> Bootstrap:
         rank, size = environment_int("SLURM_PROCID"), environment_int("SLURM_STEP_NUM_TASKS")
         return _through_store(_slurm_address(), rank, size)
     if launcher == "mpirun":
-        try:
-            from mpi4py import MPI
-        except (ImportError, RuntimeError) as error:
-            raise Error(f"under mpirun ep needs mpi4py (pip install mpi4py): {error}") from error
-        return wrap_communicator(MPI.COMM_WORLD)
+        return wrap_communicator(_mpi_world())
     if dist.is_initialized():
         return wrap_communicator(dist.group.WORLD)
     return Bootstrap(0, 1, lambda value: [value])
@@ -93,15 +90,38 @@ def wrap_communicator(comm: Any) -> Bootstrap:
     )
 
 
-def _through_store(address: str, rank: int, size: int) -> Bootstrap:
-    """Uses only torch's store, which leaves the default process group to the program."""
-    if size == 1:
-        return Bootstrap(0, 1, lambda value: [value])
+def _mpi_world() -> Any:
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        raise Error(f"under mpirun ep needs mpi4py (pip install mpi4py): {error}") from error
+    # Under another MPI's mpirun, every rank would silently run alone.
+    name = "OMPI_COMM_WORLD_SIZE" if "OMPI_COMM_WORLD_SIZE" in os.environ else "PMI_SIZE"
+    if name in os.environ and environment_int(name) != MPI.COMM_WORLD.Get_size():
+        raise Error(
+            f"mpirun started {environment_int(name)} ranks ({name}), but mpi4py sees"
+            f" {MPI.COMM_WORLD.Get_size()}. It uses {MPI.get_vendor()[0]}: start the program with"
+            " that library's mpirun, or set MPI4PY_LIBMPI to this mpirun's libmpi"
+        )
+    return MPI.COMM_WORLD
+
+
+@functools.cache
+def _open_store(address: str, rank: int, size: int) -> dist.Store:
+    """Kept for good: rank 0 may be the server, which a peer's `init_process_group` then shares."""
     timeout = datetime.timedelta(seconds=SET_UP_TIMEOUT)
     try:
         store, _, _ = next(dist.rendezvous(address, rank, size, timeout=timeout))
     except (ValueError, dist.DistError) as error:
         raise Error(f"the ranks could not meet: {error}") from error
+    return store
+
+
+def _through_store(address: str, rank: int, size: int) -> Bootstrap:
+    """Uses only torch's store, which leaves the default process group to the program."""
+    if size == 1:
+        return Bootstrap(0, 1, lambda value: [value])
+    store = _open_store(address, rank, size)
     restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
 
     def all_gather(value: Any) -> list[Any]:
