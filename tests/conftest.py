@@ -1,0 +1,39 @@
+import pytest
+from support.environment import MAX_RANKS, ON_GPU
+from support.pool import Pool
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "ends_a_rank: the last rank that the test uses dies")
+
+
+def pytest_collection_modifyitems(items):
+    """Ranks die at the very end, the highest first, so that the pool need not start again."""
+
+    def order(item):
+        dies = item.get_closest_marker("ends_a_rank") is not None
+        return (True, -item.callspec.params["ranks"]) if dies else (False, 0)
+
+    items.sort(key=order)
+
+
+def pytest_report_header():
+    return f"ep: ranks run on {'a GPU' if ON_GPU else 'the CPU'}"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_gpu():
+    if not ON_GPU:
+        yield
+        return
+    from ep.cli.mps import private_mps
+
+    with private_mps(ranks=MAX_RANKS):
+        yield
+
+
+@pytest.fixture(scope="session")
+def pool(shared_gpu):
+    pool = Pool()
+    yield pool
+    pool.close()

@@ -1,0 +1,27 @@
+"""Where the tests run.
+
+EP_TEST_DEVICE   cpu or cuda; the default is cuda if there is a GPU.
+EP_TEST_WRAPPER  a command to put before each rank's, such as a memory checker.
+"""
+
+import os
+import shlex
+
+import pytest
+import torch
+
+# Unlike is_available(), device_count() leaves CUDA uninitialised.
+DEVICE = os.environ.get("EP_TEST_DEVICE") or ("cuda" if torch.cuda.device_count() else "cpu")
+if DEVICE not in ("cpu", "cuda"):
+    raise pytest.UsageError(f"EP_TEST_DEVICE is {DEVICE!r}; it must be cpu or cuda")
+ON_GPU = DEVICE == "cuda"
+PLATFORM = "host" if not ON_GPU else "hip" if torch.version.hip else "cuda"
+WRAPPER = shlex.split(os.environ.get("EP_TEST_WRAPPER", ""))
+
+MAX_RANKS = 8
+SLOWDOWN = 10 if WRAPPER else 1
+TIMEOUT = 30.0 * SLOWDOWN  # for one wait on a peer
+JOB_TIMEOUT = 180.0 * SLOWDOWN
+
+gpu_only = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+cpu_only = pytest.mark.skipif(ON_GPU, reason="is for the CPU back end")

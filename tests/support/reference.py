@@ -1,0 +1,127 @@
+"""What dispatch and combine must give, in plain torch on the CPU. It uses nothing from ep.
+
+T tokens, H hidden, K top-k, R ranks.
+"""
+
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass
+class Case:
+    """The inputs of all ranks, each as a list by rank."""
+
+    placement: torch.Tensor
+    x: list  # [T, H]
+    ids: list  # [T, K]
+    weights: list | None  # [T, K]
+    bias: list | None  # [T, H]
+
+
+@dataclass
+class Arrival:
+    """A rank's batch, and the `y` and row weights with which it answers."""
+
+    x: torch.Tensor
+    weights: torch.Tensor | None
+    topk_idx: torch.Tensor | None
+    counts: torch.Tensor
+    offsets: torch.Tensor | None
+    rank_counts: torch.Tensor
+    source_rank: torch.Tensor
+    source_token: torch.Tensor
+    y: torch.Tensor
+    y_weights: torch.Tensor | None
+
+
+def default_placement(experts, ranks):
+    parts = torch.arange(experts).tensor_split(ranks)
+    return [rank for rank, part in enumerate(parts) for _ in part]
+
+
+def homes(case, ids):
+    return torch.where(ids >= 0, case.placement[ids.long()], -1)
+
+
+def is_last_on_its_rank(home):
+    same = home[:, :, None] == home[:, None, :]
+    return (home >= 0) & ~same.triu(1).any(2)
+
+
+def answer(x, expert, slot):
+    """A stand-in for the experts, which tells apart even two slots that name the same one."""
+    gain = 0.5 + (expert * 7 + slot * 3) % 23 / 16
+    return (x.float() * gain[:, None]).to(x.dtype)
+
+
+def dispatch(case, rank, layout, align=1):
+    """In rank layout a row's answer and its weight are those of the token's last slot here."""
+    x, ids = torch.cat(case.x), torch.cat(case.ids).long()
+    weights = None if case.weights is None else torch.cat(case.weights).float()
+    source_rank = torch.cat([torch.full((len(part),), r) for r, part in enumerate(case.x)])
+    source_token = torch.cat([torch.arange(len(part)) for part in case.x])
+    home = homes(case, ids)
+    here = home == rank
+    own_experts = case.placement == rank
+    local = (own_experts.cumsum(0) - 1)[ids]
+    counts = torch.bincount(local[here], minlength=int(own_experts.sum()))
+
+    if layout == "rank":
+        token, slot = (here & is_last_on_its_rank(home)).nonzero().T
+        offsets, row, rows = None, torch.arange(len(token)), len(token)
+    else:
+        token, slot = here.nonzero().T
+        expert, order = local[token, slot].sort(stable=True)
+        token, slot = token[order], slot[order]
+        padded = (counts + align - 1) // align * align
+        offsets = torch.cat([padded.new_zeros(1), padded.cumsum(0)])
+        row = torch.arange(len(token)) + (offsets[:-1] - (counts.cumsum(0) - counts))[expert]
+        offsets, rows = offsets.int(), int(offsets[-1])
+
+    def spread(values, padding):
+        result = values.new_full((rows, *values.shape[1:]), padding)
+        result[row] = values
+        return result
+
+    batch_weights = y_weights = None
+    if weights is not None:
+        batch_weights = y_weights = spread(weights[token, slot], 0)
+        if layout == "rank":
+            batch_weights = torch.where(here, weights, 0)[token]
+    return Arrival(
+        x=spread(x[token], 0),
+        weights=batch_weights,
+        topk_idx=torch.where(here, local, -1)[token] if layout == "rank" else None,
+        counts=counts.int(),
+        offsets=offsets,
+        rank_counts=torch.bincount(source_rank[here.any(1)], minlength=len(case.x)).int(),
+        source_rank=spread(source_rank[token], -1),
+        source_token=spread(source_token[token], -1),
+        y=spread(answer(x[token], ids[token, slot], slot), torch.nan),  # padding must not count
+        y_weights=y_weights,
+    )
+
+
+def combine(case, rank, layout):
+    """The promised order, to the bit.
+
+    Each rank adds its products in slot order in f32 and rounds. The source adds the bias, then
+    those sums in the order of each rank's last slot, in f32, and rounds once.
+    """
+    x, ids = case.x[rank], case.ids[rank].long()
+    home, tokens = homes(case, ids), torch.arange(len(x))
+    last = is_last_on_its_rank(home)
+    has_row = last if layout == "rank" else home >= 0
+    total = torch.zeros(x.shape)
+    if case.bias is not None:
+        total += case.bias[rank].float()
+    sums = torch.zeros(len(case.x), *x.shape)
+    for k in range(ids.shape[1]):
+        term = answer(x, ids[:, k], k).float()
+        if case.weights is not None:
+            term = term * case.weights[rank][:, k, None].float()
+        so_far = sums[home[:, k], tokens] + torch.where(has_row[:, k, None], term, 0)
+        sums[home[:, k], tokens] = so_far
+        total += torch.where(last[:, k, None], so_far.to(x.dtype).float(), 0)
+    return total.to(x.dtype)

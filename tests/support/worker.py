@@ -1,0 +1,81 @@
+"""One rank of a pool: runs jobs until pytest hangs up."""
+
+import contextlib
+import datetime
+import faulthandler
+import gc
+import importlib
+import inspect
+import pickle
+import signal
+import sys
+import traceback
+import warnings
+from multiprocessing.connection import Client
+
+import torch
+import torch.distributed as dist
+
+import ep
+from support import job
+from support.environment import JOB_TIMEOUT, ON_GPU
+
+
+def main(folder, rank, size):
+    faulthandler.enable()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # background shells ignore it
+    torch.set_num_threads(1)
+    job.connection = Client(f"{folder}/{rank}")
+    device = torch.device("cpu")
+    if ON_GPU:
+        device = torch.device("cuda", rank % torch.cuda.device_count())
+        torch.cuda.set_device(device)
+        torch.ones(1, device=device).sum().item()  # all ranks make their contexts at once
+
+    timeout = datetime.timedelta(seconds=JOB_TIMEOUT)
+    store = dist.FileStore(f"{folder}/store", size)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timeout)
+    for ranks in range(1, size):
+        job.subgroups[ranks] = dist.new_group(list(range(ranks)), timeout=timeout)
+    job.subgroups[size] = dist.group.WORLD
+    gc.freeze()  # makes the collection after each job cheap
+
+    with contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            job.send(*serve(device, *pickle.loads(job.connection.recv_bytes())))
+    job.subgroups.clear()
+    dist.destroy_process_group()
+
+
+def serve(device, ranks, path, module, name, args, kwargs):
+    sys.path.extend(entry for entry in path if entry not in sys.path)
+    faulthandler.dump_traceback_later(JOB_TIMEOUT - 5)
+    try:
+        function = inspect.unwrap(getattr(importlib.import_module(module), name))
+        with job.cleanup, warnings.catch_warnings():
+            warnings.filterwarnings("error", "ep: the arena is full")
+            # A group for each job, so that one that fails cannot leave the next out of step.
+            result = function(ep.Group(job.subgroups[ranks], device), *args, **kwargs)
+            if ON_GPU:
+                torch.cuda.synchronize()
+        outcome = "done", result
+    except BaseException as error:
+        outcome = "failed", describe(error)
+    faulthandler.cancel_dump_traceback_later()
+    gc.collect()
+    return outcome
+
+
+def describe(error):
+    """pytest does not rewrite a rank's asserts, so the innermost frame's values stand in."""
+    lines = traceback.format_exception(error)
+    if isinstance(error, AssertionError) and not error.args:
+        frame, _ = list(traceback.walk_tb(error.__traceback__))[-1]
+        for name, value in frame.f_locals.items():
+            with contextlib.suppress(Exception):
+                lines.append(f"    {name} = {value!r:.300}\n")
+    return "".join(lines)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]))
