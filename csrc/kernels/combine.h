@@ -27,6 +27,9 @@ struct CombineKernel {
   }
 
  private:
+  static constexpr int kUsualRanks = kRanks != 0 ? kRanks : 8;
+  static constexpr int kUsualRowsOnRank = 4;
+
   EP_DEVICE static void stage_arrivals(const Team& team, const Context& context,
                                        const CombineArgs& args) {
     const Plan plan = *args.plan;
@@ -48,9 +51,9 @@ struct CombineKernel {
       const bool own =
           arrival >= plan.first_own_arrival && arrival < plan.first_own_arrival + plan.own_arrivals;
       if (terms.size > 1 || (args.rows.address == kNoAddress && !own)) {
-        platform::sum_rows<T, kMaxTopK, false>(team, context.row(args.staging.pointer, arrival),
-                                               terms.rows, terms.weights, terms.size,
-                                               context.hidden);
+        platform::sum_rows<T, kUsualRowsOnRank, false>(
+            team, context.row(args.staging.pointer, arrival), terms.rows, terms.weights,
+            args.weighted, terms.size, context.hidden);
       } else if (args.weighted && team.lane() == 0) {
         reinterpret_cast<float*>(args.notes.pointer)[arrival] = terms.weights[0];
       }
@@ -60,7 +63,6 @@ struct CombineKernel {
   // Adds the bias, then the ranks in the order of their last slots.
   EP_DEVICE static void sum_tokens(const Team& team, const Context& context,
                                    const CombineArgs& args) {
-    constexpr int kMostTerms = (kRanks != 0 ? kRanks : kMaxTopK) + 1;
     int crossings = 0;
     for (int token = team.warp(); token < args.tokens; token += team.warps()) {
       const Slot* const slots = args.plan->slots() + token * context.top_k;
@@ -85,8 +87,9 @@ struct CombineKernel {
         }
         append(team, terms, row, weight);
       }
-      platform::sum_rows<T, kMostTerms, true>(team, context.row(args.out, token), terms.rows,
-                                              terms.weights, terms.size, context.hidden);
+      platform::sum_rows<T, kUsualRanks, true>(team, context.row(args.out, token), terms.rows,
+                                               terms.weights, args.weighted, terms.size,
+                                               context.hidden);
     }
     add_traffic(team, context.state->traffic.combined, crossings);
   }

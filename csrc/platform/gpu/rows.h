@@ -10,6 +10,13 @@ inline constexpr int kVectorBytes = sizeof(Vector);
 inline constexpr int kWarpBytes = kLanes * kVectorBytes;
 inline constexpr int kMostLoads = 8;  // what 64 registers a thread leave room for
 
+// The zeros matter: a register that might be left unset stays live around whole loops, and spills.
+EP_DEVICE Vector load_vector_if(bool wanted, const char* from) {
+  Vector values{};
+  if (wanted) values = load_vector(from);
+  return values;
+}
+
 // The most loads per pass that leave no part-filled pass in a row of known length.
 EP_DEVICE constexpr int loads_per_pass(int row_bytes) {
   if (row_bytes == 0) return kMostLoads;
@@ -35,7 +42,7 @@ EP_DEVICE void copy_row(const Team& team, const char* source, char* const* desti
     Vector values[kLoads];
     EP_UNROLL
     for (int load = 0; load < kLoads; ++load) {
-      if (inside(load)) values[load] = load_vector(source + at + load * kWarpBytes);
+      values[load] = load_vector_if(inside(load), source + at + load * kWarpBytes);
     }
     EP_NO_UNROLL
     for (int i = 0; i < count; ++i) {
@@ -66,90 +73,123 @@ struct Accumulator {
   static constexpr int kPerWord = 4 / sizeof(T);
   float sums[kWords][kPerWord] = {};
 
+  template <bool kWeighted>
   EP_DEVICE void add(const uint32_t (&words)[kWords], float weight) {
-    float values[kWords][kPerWord];
-    for (int word = 0; word < kWords; ++word) unpack(T{}, words[word], values[word]);
-    if (!kRoundTerms || weight != 1.0f) {
-      for (int word = 0; word < kWords; ++word) {
-        for (float& value : values[word]) value *= weight;
-        if (kRoundTerms) unpack(T{}, pack(T{}, values[word]), values[word]);
-      }
-    }
     for (int word = 0; word < kWords; ++word) {
-      for (int i = 0; i < kPerWord; ++i) sums[word][i] += values[word][i];
+      float values[kPerWord];
+      unpack(T{}, words[word], values);
+      if (kWeighted) {
+        for (float& value : values) value *= weight;
+        if (kRoundTerms) unpack(T{}, pack(T{}, values), values);
+      }
+      for (int i = 0; i < kPerWord; ++i) sums[word][i] += values[i];
     }
   }
   EP_DEVICE uint32_t word(int index) const { return pack(T{}, sums[index]); }
+  EP_DEVICE Vector vector() const { return {{word(0), word(1), word(2), word(3)}}; }
 };
 
+// The ways to sum a list of rows. All give the same bits.
 template <class T, bool kRoundTerms>
-EP_DEVICE void sum_elements(const Team& team, char* out, char* const* rows, const float* weights,
-                            int count, int hidden) {
-  using Bits = std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>;
-  for (int at = team.lane(); at < hidden; at += kLanes) {
-    Accumulator<T, 1, kRoundTerms> sum;
-    for (int i = 0; i < count; ++i) sum.add({reinterpret_cast<Bits*>(rows[i])[at]}, weights[i]);
-    reinterpret_cast<Bits*>(out)[at] = Bits(sum.word(0));
-  }
-}
+struct RowSum {
+  const Team& team;
+  char* out;
+  char* const* rows;
+  const float* weights;
+  bool weighted;
+  int count;
+  int bytes;
 
-// Loads kTerms rows at a time. Fewer than kMostLoads must cover the whole list, and leave room to
-// load several vectors of each row.
-template <class T, int kTerms, bool kRoundTerms>
-EP_DEVICE void sum_vectors(const Team& team, char* out, char* const* rows, const float* weights,
-                           int count, int bytes) {
-  constexpr int kDepth = kMostLoads / kTerms;
-  EP_NO_UNROLL
-  for (int at = team.lane() * kVectorBytes; at < bytes; at += kDepth * kWarpBytes) {
-    const auto inside = [&](int step) { return step == 0 || at + step * kWarpBytes < bytes; };
-    Vector values[kDepth][kTerms];
-    const auto load_terms = [&](int first) {
-      EP_UNROLL
-      for (int i = 0; i < kTerms; ++i) {
-        if (first + i >= count) break;
-        const char* const from = rows[first + i] + at;
-        EP_UNROLL
-        for (int step = 0; step < kDepth; ++step) {
-          if (inside(step)) values[step][i] = load_vector(from + step * kWarpBytes);
-        }
-      }
-    };
-    load_terms(0);
-    EP_UNROLL
-    for (int step = 0; step < kDepth; ++step) {
-      if (!inside(step)) break;
-      Accumulator<T, 4, kRoundTerms> sum;
+  EP_DEVICE void by_element() const {
+    using Bits = std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>;
+    EP_NO_UNROLL
+    for (int at = team.lane(); at < bytes / int(sizeof(T)); at += kLanes) {
+      Accumulator<T, 1, kRoundTerms> sum;
       EP_NO_UNROLL
-      for (int first = 0;;) {
-        EP_UNROLL
-        for (int i = 0; i < kTerms; ++i) {
-          if (first + i >= count) break;
-          sum.add(values[step][i].words, weights[first + i]);
-        }
-        first += kTerms;
-        if (kDepth > 1 || first >= count) break;
-        load_terms(first);
+      for (int i = 0; i < count; ++i) {
+        sum.template add<true>({reinterpret_cast<Bits*>(rows[i])[at]}, weights[i]);
       }
-      store_vector(out + at + step * kWarpBytes,
-                   {{sum.word(0), sum.word(1), sum.word(2), sum.word(3)}});
+      reinterpret_cast<Bits*>(out)[at] = Bits(sum.word(0));
     }
   }
-}
 
-template <class T, int kMostTerms, bool kRoundTerms>
+  // Exactly kTerms rows; the fewer they are, the more vectors of each are in flight.
+  template <int kTerms>
+  EP_DEVICE void all_at_once() const {
+    constexpr int kDepth = kMostLoads / kTerms;
+    EP_NO_UNROLL
+    for (int at = team.lane() * kVectorBytes; at < bytes; at += kDepth * kWarpBytes) {
+      Vector values[kDepth][kTerms];
+      EP_UNROLL
+      for (int i = 0; i < kTerms; ++i) {
+        EP_UNROLL
+        for (int step = 0; step < kDepth; ++step) {
+          values[step][i] = load_vector_if(inside(at, step), rows[i] + at + step * kWarpBytes);
+        }
+      }
+      EP_UNROLL
+      for (int step = 0; step < kDepth; ++step) {
+        Accumulator<T, 4, kRoundTerms> sum;
+        if (weighted) {
+          EP_UNROLL
+          for (int i = 0; i < kTerms; ++i)
+            sum.template add<true>(values[step][i].words, weights[i]);
+        } else {
+          EP_UNROLL
+          for (int i = 0; i < kTerms; ++i) sum.template add<false>(values[step][i].words, 1.0f);
+        }
+        if (inside(at, step)) store_vector(out + at + step * kWarpBytes, sum.vector());
+      }
+    }
+  }
+
+  EP_DEVICE void in_batches() const {
+    constexpr int kBatch = 6;
+    EP_NO_UNROLL
+    for (int at = team.lane() * kVectorBytes; at < bytes; at += kWarpBytes) {
+      Accumulator<T, 4, kRoundTerms> sum;
+      EP_NO_UNROLL
+      for (int first = 0; first < count; first += kBatch) {
+        Vector values[kBatch];
+        EP_UNROLL
+        for (int i = 0; i < kBatch; ++i) {
+          values[i] = load_vector_if(first + i < count, rows[smaller(first + i, count - 1)] + at);
+        }
+        EP_UNROLL
+        for (int i = 0; i < kBatch; ++i) {
+          if (first + i < count) sum.template add<true>(values[i].words, weights[first + i]);
+        }
+      }
+      store_vector(out + at, sum.vector());
+    }
+  }
+
+  template <int kTerms>
+  EP_DEVICE void by_count() const {
+    if constexpr (kTerms == 0) {
+      in_batches();
+    } else if (count == kTerms) {
+      all_at_once<kTerms>();
+    } else {
+      by_count<kTerms - 1>();
+    }
+  }
+
+  EP_DEVICE bool inside(int at, int step) const {
+    return step == 0 || at + step * kWarpBytes < bytes;
+  }
+};
+
+// Lists of up to kUsualTerms rows get code of their own. Without `weighted`, all weights are 1.
+template <class T, int kUsualTerms, bool kRoundTerms>
 EP_DEVICE void sum_rows(const Team& team, char* out, char* const* rows, const float* weights,
-                        int count, int hidden) {
+                        bool weighted, int count, int hidden) {
   const int bytes = hidden * int(sizeof(T));
+  const RowSum<T, kRoundTerms> sum{team, out, rows, weights, weighted, count, bytes};
   if (bytes % kVectorBytes != 0) {
-    sum_elements<T, kRoundTerms>(team, out, rows, weights, count, hidden);
-  } else if (count <= 1) {
-    sum_vectors<T, 1, kRoundTerms>(team, out, rows, weights, count, bytes);
-  } else if (count <= 2) {
-    sum_vectors<T, 2, kRoundTerms>(team, out, rows, weights, count, bytes);
-  } else if (count <= 4 || kMostTerms <= 4) {
-    sum_vectors<T, 4, kRoundTerms>(team, out, rows, weights, count, bytes);
+    sum.by_element();
   } else {
-    sum_vectors<T, kMostLoads, kRoundTerms>(team, out, rows, weights, count, bytes);
+    sum.template by_count<smaller(kUsualTerms, kMostLoads)>();
   }
 }
 

@@ -17,8 +17,8 @@ void copy_row(const Team&, const char* source, char* const* destinations, int co
 
 inline void zero_row(const Team&, char* row, int bytes) { std::memset(row, 0, bytes); }
 
-template <class T, int kMostTerms, bool kRoundTerms>
-void sum_rows(const Team&, char* out, char* const* rows, const float* weights, int count,
+template <class T, int kUsualTerms, bool kRoundTerms>
+void sum_rows(const Team&, char* out, char* const* rows, const float* weights, bool, int count,
               int hidden) {
   row_sums().by_dtype[int(kDTypeOf<T>)](out, rows, weights, count, hidden, kRoundTerms);
 }
