@@ -1,13 +1,14 @@
 """An expert-parallel Mixture-of-Experts runtime for PyTorch."""
 
 from ep import _locate  # noqa: F401
-from ep._core import VERSION as __version__  # noqa: F401
+from ep._core import VERSION as _VERSION
 from ep.errors import Error, InputError, PeerError
 from ep.exchange.batch import Batch, Route
 from ep.exchange.exchange import Exchange
 from ep.group import Group, init
 from ep.nn.experts import Experts
 
+__version__ = _VERSION
 __all__ = [
     "Batch",
     "Error",

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch.distributed as dist
+from torch.distributed.rendezvous import rendezvous
 
 from ep.errors import Error, InputError
 
@@ -107,11 +108,11 @@ def _mpi_world() -> Any:
 
 
 @functools.cache
-def _open_store(address: str, rank: int, size: int) -> dist.Store:
+def _open_store(address: str, rank: int, size: int) -> Any:
     """Kept for good: rank 0 may be the server, which a peer's `init_process_group` then shares."""
     timeout = datetime.timedelta(seconds=SET_UP_TIMEOUT)
     try:
-        store, _, _ = next(dist.rendezvous(address, rank, size, timeout=timeout))
+        store, _, _ = next(rendezvous(address, rank, size, timeout=timeout))
     except (ValueError, dist.DistError) as error:
         raise Error(f"the ranks could not meet: {error}") from error
     return store
