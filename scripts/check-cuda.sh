@@ -13,8 +13,8 @@ readonly NVCC_WHEELS=$PWD/build/toolchains/nvcc
 readonly CUBLAS_WHEELS=$PWD/build/toolchains/cublas
 
 has_nvcc() {
-  PATH=${CUDA_HOME:+$CUDA_HOME/bin:}${CUDA_PATH:+$CUDA_PATH/bin:}$PATH:/usr/local/cuda/bin \
-    command -v "${CUDACXX:-nvcc}" >/dev/null
+  local PATH=${CUDA_HOME:+$CUDA_HOME/bin:}${CUDA_PATH:+$CUDA_PATH/bin:}$PATH:/usr/local/cuda/bin
+  [[ -x $(command -v "${CUDACXX:-nvcc}") ]]
 }
 
 if ! has_nvcc; then
