@@ -123,7 +123,8 @@ def fill_scratch_with_nan(exchange):
         "data": (scratch.pointer, False),
         "version": 2,
     }
-    memory = torch.as_tensor(types.SimpleNamespace(__cuda_array_interface__=interface))
+    holder = types.SimpleNamespace(__cuda_array_interface__=interface)
+    memory = torch.as_tensor(holder, device=device)
     assert memory.data_ptr() == scratch.pointer
     memory.fill_(0xFF)
 

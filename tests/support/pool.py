@@ -11,13 +11,13 @@ import sys
 import tempfile
 import time
 from multiprocessing.connection import Connection, wait
-from pathlib import Path
 
 import pytest
 
 from support.environment import DEVICE, JOB_TIMEOUT, MAX_RANKS, TIMEOUT, WRAPPER
 
 _GRACE = TIMEOUT + 10  # by then every kernel has given up waiting
+_MOST_RESTARTS = 4  # more would spend minutes on what is likely one fault
 
 
 class Pool:
@@ -25,6 +25,8 @@ class Pool:
 
     def __init__(self, size=MAX_RANKS, device=DEVICE, environment=None):
         self._size = size
+        self._restarts = 0
+        self._wrapper = WRAPPER if device == DEVICE else []  # a GPU's checker rejects CPU ranks
         self._environment = {"EP_TEST_DEVICE": device, **(environment or {})}
         self._start()
 
@@ -32,9 +34,12 @@ class Pool:
         """Each rank's `function(group, *args, **kwargs)`; the function must be module-level."""
         __tracebackhide__ = True
         if any(process.poll() is not None for process in self._processes[:ranks]):
+            if self._restarts == _MOST_RESTARTS:
+                pytest.fail("the ranks keep dying; see the earlier failures", pytrace=False)
+            self._restarts += 1
             self._stop()
             self._start()
-        job = (ranks, sys.path, function.__module__, function.__name__, args, kwargs)
+        job = (ranks, function.__module__, function.__name__, args, kwargs)
         try:
             for rank in range(ranks):
                 self._connection(rank).send_bytes(pickle.dumps(job))
@@ -53,10 +58,9 @@ class Pool:
     def _start(self):
         self._folder = tempfile.TemporaryDirectory(prefix="ep-tests-")
         self._listeners, self._processes, self._connections = [], [], {}
-        paths = [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]
         environment = {
             **os.environ,
-            "PYTHONPATH": os.pathsep.join(filter(None, paths)),
+            "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),  # the same ep and tests
             "GLOO_SOCKET_IFNAME": "lo",
             "OMP_NUM_THREADS": "1",
             **self._environment,
@@ -76,7 +80,7 @@ class Pool:
             ]
             self._processes.append(
                 subprocess.Popen(
-                    [*WRAPPER, sys.executable, *arguments],
+                    [*self._wrapper, sys.executable, *arguments],
                     env=environment,
                     stdin=subprocess.DEVNULL,
                     process_group=0,  # a Ctrl-C must not end a rank whose kernels run

@@ -47,8 +47,7 @@ def main(folder, rank, size):
     dist.destroy_process_group()
 
 
-def serve(device, ranks, path, module, name, args, kwargs):
-    sys.path.extend(entry for entry in path if entry not in sys.path)
+def serve(device, ranks, module, name, args, kwargs):
     faulthandler.dump_traceback_later(JOB_TIMEOUT - 5)
     try:
         function = inspect.unwrap(getattr(importlib.import_module(module), name))
