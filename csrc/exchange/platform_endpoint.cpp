@@ -63,7 +63,6 @@ class PlatformEndpoint final : public Endpoint {
                 .ranks = config.ranks,
                 .experts = int(placement.homes.size()),
                 .top_k = config.top_k,
-                .hidden = config.hidden,
                 .row_bytes = config.hidden * element_bytes(kernels_.shape.dtype),
                 .tally_warps = tally_warps(columns),
                 .timeout_ticks = uint64_t(std::min(ticks, 1e19)),

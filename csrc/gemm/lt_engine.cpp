@@ -38,13 +38,15 @@ class Engine final : public GemmEngine {
                               gemm.out + first_row * gemm.outputs * size};
       if (operands.rows == 0) continue;
       first_row += operands.rows;
-      key.rows = row_bucket(operands.rows);
-      const auto plan = plans_.get(key, [&] {
-        auto made = std::make_shared<const Plan>(state.library, key, operands.bias);
-        misses += !made->found();
-        return made;
-      });
-      plan->run(operands, state.workspace.get(), stream);
+      for (const int64_t rows : {row_bucket(operands.rows), operands.rows}) {
+        key.rows = rows;
+        const auto plan = plans_.get(key, [&] {
+          auto made = std::make_shared<const Plan>(state.library, key, operands.bias);
+          misses += !made->found();
+          return made;
+        });
+        if (plan->run(operands, state.workspace.get(), stream)) break;
+      }
     }
     return misses;
   }

@@ -77,18 +77,23 @@ class Plan {
 
   bool found() const { return algorithm_.has_value(); }
 
+  // False if the algorithm turns down a row count other than its own, as some do with one row.
   // Without an algorithm the library chooses on every call.
-  void run(const Operands& operands, void* workspace, Stream stream) const {
+  bool run(const Operands& operands, void* workspace, Stream stream) const {
     const Operation product = operation(operands.bias);
     const Matrix x = matrix(key_.inputs, operands.rows);
     const Matrix out = matrix(key_.outputs, operands.rows);
     const float one = 1.0f;
     const float zero = 0.0f;
-    check(EP_LT(Matmul)(library_, product.get(), &one, operands.weights, weights_.get(), operands.x,
-                        x.get(), &zero, operands.out, out.get(), operands.out, out.get(),
-                        found() ? &*algorithm_ : nullptr, workspace, kWorkspaceBytes,
-                        reinterpret_cast<EP_GPU(Stream_t)>(stream)),
-          "Matmul", key_);
+    const auto status = EP_LT(Matmul)(
+        library_, product.get(), &one, operands.weights, weights_.get(), operands.x, x.get(), &zero,
+        operands.out, out.get(), operands.out, out.get(), found() ? &*algorithm_ : nullptr,
+        workspace, kWorkspaceBytes, reinterpret_cast<EP_GPU(Stream_t)>(stream));
+    const bool turned_down = status == EP_BLAS_CONSTANT(STATUS_NOT_SUPPORTED) ||
+                             status == EP_BLAS_CONSTANT(STATUS_INVALID_VALUE);
+    if (turned_down && operands.rows != key_.rows) return false;
+    check(status, "Matmul", key_);
+    return true;
   }
 
  private:

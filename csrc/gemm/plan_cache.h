@@ -27,7 +27,7 @@ struct PlanKey {
   uint32_t alignment;  // bytes, common to all pointers
   int64_t inputs;
   int64_t outputs;
-  int64_t rows;  // a bucket
+  int64_t rows;  // a bucket, or the exact count where the bucket's algorithm does not take it
 
   auto operator<=>(const PlanKey&) const = default;
 };

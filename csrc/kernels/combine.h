@@ -5,15 +5,17 @@
 #pragma once
 
 #include "kernels/signals.h"
+#include "kernels/work.h"
 
 namespace ep {
 
 template <int kRanks, class T, int kHidden>
 struct CombineKernel {
   using Params = Launch<CombineArgs>;
+  static constexpr int kRowBytes = kHidden * sizeof(T);
 
   EP_DEVICE static void run(const Team& team, const Params& launch) {
-    const Context context = launch.context.specialized<kRanks, kHidden* int(sizeof(T)), kHidden>();
+    const Context context = launch.context.specialized<kRanks, kRowBytes>();
     const CombineArgs& args = launch.args;
     const bool all_in_place =
         args.layout == Layout::kRank && args.rows.address != kNoAddress && !args.weighted;
@@ -33,42 +35,44 @@ struct CombineKernel {
   EP_DEVICE static void stage_arrivals(const Team& team, const Context& context,
                                        const CombineArgs& args) {
     const Plan plan = *args.plan;
-    const auto add_row = [&](RowList& list, int row) {
-      append(team, list, row >= 0 ? context.row(args.rows.pointer, row) : nullptr,
-             row >= 0 && args.weighted ? args.weights[row] : 1.0f);
-    };
-    for (int arrival = team.warp(); arrival < plan.arrivals; arrival += team.warps()) {
+    for_each_piece(team, context, context.state->taken.staging, plan.arrivals, [&](Piece piece) {
+      const int arrival = piece.index;
       RowList terms = start_list(team, context);
+      const auto add_row = [&](int row) {
+        append(team, terms, row >= 0 ? piece.in(context, args.rows.pointer, row) : nullptr,
+               row >= 0 && args.weighted ? args.weights[row] : 1.0f);
+      };
       if (args.layout == Layout::kRank) {
-        add_row(terms, team.lane() == 0 ? arrival : -1);
+        add_row(team.lane() == 0 ? arrival : -1);
       } else {
         const int32_t* const rows = args.arrivals + int64_t{arrival} * (context.top_k + 1);
         for (int first = 0; first < context.top_k; first += kLanes) {
           const int k = first + team.lane();
-          add_row(terms, k < context.top_k ? rows[k] : -1);
+          add_row(k < context.top_k ? rows[k] : -1);
         }
       }
       const bool own =
           arrival >= plan.first_own_arrival && arrival < plan.first_own_arrival + plan.own_arrivals;
       if (terms.size > 1 || (args.rows.address == kNoAddress && !own)) {
         platform::sum_rows<T, kUsualRowsOnRank, false>(
-            team, context.row(args.staging.pointer, arrival), terms.rows, terms.weights,
-            args.weighted, terms.size, context.hidden);
-      } else if (args.weighted && team.lane() == 0) {
+            team, piece.in(context, args.staging.pointer, arrival), terms.rows, terms.weights,
+            args.weighted, terms.size, piece.bytes);
+      } else if (args.weighted && piece.is_first() && team.lane() == 0) {
         reinterpret_cast<float*>(args.notes.pointer)[arrival] = terms.weights[0];
       }
-    }
+    });
   }
 
   // Adds the bias, then the ranks in the order of their last slots.
   EP_DEVICE static void sum_tokens(const Team& team, const Context& context,
                                    const CombineArgs& args) {
     int crossings = 0;
-    for (int token = team.warp(); token < args.tokens; token += team.warps()) {
+    for_each_piece(team, context, context.state->taken.crossing, args.tokens, [&](Piece piece) {
+      const int token = piece.index;
       const Slot* const slots = args.plan->slots() + token * context.top_k;
       RowList terms = start_list(team, context);
       if (args.bias != nullptr) {
-        append(team, terms, team.lane() == 0 ? context.row(args.bias, token) : nullptr);
+        append(team, terms, team.lane() == 0 ? piece.in(context, args.bias, token) : nullptr);
       }
       for (int first = 0; first < context.top_k; first += kLanes) {
         const int k = first + team.lane();
@@ -78,19 +82,19 @@ struct CombineKernel {
           const Slot slot = slots[k];
           const Peer& peer = context.state->peers[slot.rank];
           const bool in_place = slot.rows_on_rank == 1 && peer.rows != nullptr;
-          row =
-              in_place ? context.row(peer.rows, slot.row) : context.row(peer.staging, slot.arrival);
+          row = in_place ? piece.in(context, peer.rows, slot.row)
+                         : piece.in(context, peer.staging, slot.arrival);
           if (in_place && args.weighted) {
             weight = reinterpret_cast<const float*>(peer.notes)[slot.arrival];
           }
-          crossings += slot.rank != context.rank;
+          crossings += piece.is_first() && slot.rank != context.rank;
         }
         append(team, terms, row, weight);
       }
-      platform::sum_rows<T, kUsualRanks, true>(team, context.row(args.out, token), terms.rows,
+      platform::sum_rows<T, kUsualRanks, true>(team, piece.in(context, args.out, token), terms.rows,
                                                terms.weights, args.weighted, terms.size,
-                                               context.hidden);
-    }
+                                               piece.bytes);
+    });
     add_traffic(team, context.state->traffic.combined, crossings);
   }
 };

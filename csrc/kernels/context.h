@@ -51,12 +51,21 @@ struct Peer {
   int32_t align;
 };
 
+// Pieces of work handed out so far, by step. Cleared at the start of each transfer, which is
+// after its staging step and before the other two.
+struct Taken {
+  uint32_t staging;
+  uint32_t crossing;
+  uint32_t spreading;
+};
+
 // Private to a rank, and zero at first.
 struct State {
   uint64_t epoch;
   Verdict verdict;
   int32_t bad_slot_key;  // kNoBadSlot minus the first bad slot, so that zero means none
   Traffic traffic;
+  Taken taken;
   Peer peers[kMaxRanks];
 };
 
@@ -102,7 +111,6 @@ struct Context {
   int ranks;
   int experts;
   int top_k;
-  int hidden;
   int row_bytes;
   int tally_warps;
   uint64_t timeout_ticks;
@@ -127,12 +135,12 @@ struct Context {
   }
 
   // A copy in which the non-zero template values are constants that the compiler can fold.
-  template <int kRanks, int kRowBytes = 0, int kHidden = 0>
+  template <int kRanks, int kRowBytes = 0>
   EP_ANYWHERE Context specialized() const {
     Context copy = *this;
     if (kRanks != 0) copy.ranks = kRanks;
     if (kRowBytes != 0) copy.row_bytes = kRowBytes;
-    if (kHidden != 0) copy.hidden = kHidden;
+
     return copy;
   }
 };

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/signals.h"
+#include "kernels/work.h"
 
 namespace ep {
 
@@ -18,6 +19,7 @@ struct DispatchKernel {
       return;
     }
     if (!begin_transfer(team, context, args, Phase::kDispatchStart, own_status(args))) return;
+    send_notes(team, context, args);
     send_tokens(team, context, args);
     if (args.align > 1) zero_padding(team, context, args);
     end_transfer(team, context, Phase::kDispatchEnd);
@@ -30,6 +32,11 @@ struct DispatchKernel {
   }
 
  private:
+  // Stores do not wait, so a few warps fill the memory system, and more only scatter its traffic.
+  // The others send the notes meanwhile.
+  static constexpr int kRowWarps = ceil_div(platform::kBlockWarps * 3, 8);
+  static constexpr int kFirstNoteWarp = kRowWarps % platform::kBlockWarps;
+
   EP_DEVICE static Verdict own_status(const DispatchArgs& args) {
     const Plan& plan = *args.plan;
     const bool fits = plan.rows >= args.min_rows && plan.rows <= args.max_rows &&
@@ -38,35 +45,47 @@ struct DispatchKernel {
   }
 
   // Null when the slot needs no store from the sender.
-  EP_DEVICE static char* destination(const Context& context, const Slot& slot) {
+  EP_DEVICE static char* destination(const Context& context, const Slot& slot, const Piece& piece) {
     if (slot.row < 0 || (slot.arrival < 0 && slot.rank != context.rank)) return nullptr;
     const Peer& peer = context.state->peers[slot.rank];
-    return peer.rows != nullptr ? context.row(peer.rows, slot.row)
-                                : context.row(peer.staging, slot.arrival);
+    return peer.rows != nullptr ? piece.in(context, peer.rows, slot.row)
+                                : piece.in(context, peer.staging, slot.arrival);
   }
 
   EP_DEVICE static void send_tokens(const Team& team, const Context& context,
                                     const DispatchArgs& args) {
     int crossings = 0;
-    for (int token = team.warp(); token < args.tokens; token += team.warps()) {
-      const Slot* const slots = args.plan->slots() + token * context.top_k;
-      RowList destinations = start_list(team, context);
-      for (int first = 0; first < context.top_k; first += kLanes) {
-        const int k = first + team.lane();
-        char* const row = k < context.top_k ? destination(context, slots[k]) : nullptr;
-        crossings += row != nullptr && slots[k].rank != context.rank;
-        append(team, destinations, row);
-      }
-      if (destinations.size == 0) continue;
-      send_notes(team, context, args, token, slots);
-      platform::copy_row<kRowBytes>(team, args.x + token * args.x_stride, destinations.rows,
-                                    destinations.size, context.row_bytes);
-    }
+    for_each_piece<kRowWarps>(
+        team, context, context.state->taken.crossing, args.tokens, [&](Piece piece) {
+          const int token = piece.index;
+          const Slot* const slots = args.plan->slots() + token * context.top_k;
+          RowList destinations = start_list(team, context);
+          for (int first = 0; first < context.top_k; first += kLanes) {
+            const int k = first + team.lane();
+            char* const row = k < context.top_k ? destination(context, slots[k], piece) : nullptr;
+            crossings += piece.is_first() && row != nullptr && slots[k].rank != context.rank;
+            append(team, destinations, row);
+          }
+          if (destinations.size == 0) return;
+
+          platform::copy_row<kRowBytes>(team, args.x + token * args.x_stride + piece.offset,
+                                        destinations.rows, destinations.size, piece.bytes);
+        });
     add_traffic(team, context.state->traffic.dispatched, crossings);
   }
 
   EP_DEVICE static void send_notes(const Team& team, const Context& context,
-                                   const DispatchArgs& args, int token, const Slot* slots) {
+                                   const DispatchArgs& args) {
+    const int idle = team.blocks() * kFirstNoteWarp;
+    if (team.warp() < idle) return;
+    for (int token = team.warp() - idle; token < args.tokens; token += team.warps() - idle) {
+      send_notes_of(team, context, args, token);
+    }
+  }
+
+  EP_DEVICE static void send_notes_of(const Team& team, const Context& context,
+                                      const DispatchArgs& args, int token) {
+    const Slot* const slots = args.plan->slots() + token * context.top_k;
     const int width = context.top_k + 1;
     for (int index = team.lane(); index < context.top_k * width; index += kLanes) {
       const Slot carrier = slots[index / width];
@@ -97,19 +116,31 @@ struct DispatchKernel {
   EP_DEVICE static void unpack_notes(const Team& team, const Context& context,
                                      const DispatchArgs& args) {
     const auto* const notes = reinterpret_cast<const Note*>(args.notes.pointer);
-    const uint32_t width = context.top_k + 1;
-    const uint32_t count = uint32_t(args.plan->arrivals) * width;
-    for (uint32_t index = team.thread(); index < count; index += team.threads()) {
-      const Note note = notes[index];
-      args.arrivals[index] = note.value;
-      const uint32_t arrival = index / width;
-      if (index - arrival * width == width - 1) continue;
-      if (args.layout == Layout::kRank) {
-        args.received_ids[index - arrival] = note.value;
-        if (args.weighted) args.received_weights[index - arrival] = note.weight;
-      } else if (args.weighted && note.value >= 0) {
-        args.received_weights[note.value] = note.weight;
+    const uint32_t count = uint32_t(args.plan->arrivals) * (context.top_k + 1);
+    const uint32_t step = team.threads();
+    constexpr int kBatch = 12;  // loads in flight
+    for (uint32_t first = team.thread(); first < count; first += kBatch * step) {
+      Note batch[kBatch];
+      EP_UNROLL
+      for (int i = 0; i < kBatch; ++i) batch[i] = notes[smaller(first + i * step, count - 1)];
+      EP_UNROLL
+      for (int i = 0; i < kBatch; ++i) {
+        if (first + i * step < count) unpack_note(context, args, first + i * step, batch[i]);
       }
+    }
+  }
+
+  EP_DEVICE static void unpack_note(const Context& context, const DispatchArgs& args,
+                                    uint32_t index, Note note) {
+    args.arrivals[index] = note.value;
+    const uint32_t width = context.top_k + 1;
+    const uint32_t arrival = index / width;
+    if (index - arrival * width == width - 1) return;  // the token's number
+    if (args.layout == Layout::kRank) {
+      args.received_ids[index - arrival] = note.value;
+      if (args.weighted) args.received_weights[index - arrival] = note.weight;
+    } else if (args.weighted && note.value >= 0) {
+      args.received_weights[note.value] = note.weight;
     }
   }
 
@@ -118,26 +149,28 @@ struct DispatchKernel {
                                         const DispatchArgs& args) {
     const Plan plan = *args.plan;
     const bool staged = args.rows.address == kNoAddress;
-    for (int index = team.warp(); index < plan.arrivals - plan.own_arrivals;
-         index += team.warps()) {
-      const int arrival = index < plan.first_own_arrival ? index : index + plan.own_arrivals;
+    const int foreign = plan.arrivals - plan.own_arrivals;
+    for_each_piece(team, context, context.state->taken.spreading, foreign, [&](Piece piece) {
+      const int arrival =
+          piece.index + (piece.index < plan.first_own_arrival ? 0 : plan.own_arrivals);
       RowList rows = start_list(team, context);
       if (args.layout == Layout::kRank) {
-        append(team, rows, team.lane() == 0 ? context.row(args.rows.pointer, arrival) : nullptr);
+        append(team, rows,
+               team.lane() == 0 ? piece.in(context, args.rows.pointer, arrival) : nullptr);
       } else {
         const Note* const notes =
             reinterpret_cast<Note*>(args.notes.pointer) + int64_t{arrival} * (context.top_k + 1);
         for (int first = 0; first < context.top_k; first += kLanes) {
           const int k = first + team.lane();
           const int row = k < context.top_k ? notes[k].value : -1;
-          append(team, rows, row >= 0 ? context.row(args.rows.pointer, row) : nullptr);
+          append(team, rows, row >= 0 ? piece.in(context, args.rows.pointer, row) : nullptr);
         }
       }
       const char* const source =
-          staged ? context.row(args.staging.pointer, arrival) : rows.rows[--rows.size];
-      if (rows.size == 0) continue;
-      platform::copy_row<kRowBytes>(team, source, rows.rows, rows.size, context.row_bytes);
-    }
+          staged ? piece.in(context, args.staging.pointer, arrival) : rows.rows[--rows.size];
+      if (rows.size == 0) return;
+      platform::copy_row<kRowBytes>(team, source, rows.rows, rows.size, piece.bytes);
+    });
   }
 };
 

@@ -148,6 +148,7 @@ EP_DEVICE bool begin_transfer(const Team& team, const Context& context, const Tr
                   0});
     team.sync_warp();
     if (team.lane() == 0) {
+      context.state->taken = {};
       context.state->peers[context.rank] = {args.rows.pointer, args.staging.pointer,
                                             args.notes.pointer, 1};
     }

@@ -3,8 +3,8 @@
 //   kLanes, LaneMask, count_lanes   the warp
 //   Team                            a thread's place in the grid, syncs, votes, and `pause`
 //   load_acquire, store_release     flags, at system scope
-//   atomic_add, atomic_max, ticks
-//   copy_row, sum_rows, zero_row    one warp moves one row
+//   atomic_add, atomic_increment, atomic_max, ticks
+//   copy_row, sum_rows, zero_row    one warp moves one row, or `piece_bytes` of it
 //   kernel_of<Body>()               the launchable form of `Body::run(team, params)`
 //
 // `sum_rows` multiplies and adds in f32, in list order and without fusing, so that all platforms

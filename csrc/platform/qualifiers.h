@@ -9,6 +9,7 @@
 #else
 #define EP_DEVICE inline
 #define EP_ANYWHERE inline
+#define EP_UNROLL
 #endif
 
 #define EP_EXPORT __attribute__((visibility("default")))

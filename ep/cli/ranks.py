@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -103,9 +104,9 @@ def _supervise(processes: list[BaseProcess]) -> int:
 
 
 def _join_gloo(folder: str, rank: int, ranks: int) -> None:
-    store = dist.FileStore(os.path.join(folder, "store"), ranks)
+    store = Path(folder, "store").as_uri()
     timeout = datetime.timedelta(seconds=launchers.SET_UP_TIMEOUT)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks, timeout=timeout)
+    dist.init_process_group("gloo", init_method=store, rank=rank, world_size=ranks, timeout=timeout)
 
 
 def _rank_main(job: Job, device: str, rank: int, ranks: int, folder: str) -> None:

@@ -1,6 +1,7 @@
 """Allocators of peer-visible tensors: one for the CPU, one for GPUs."""
 
 import functools
+import gc
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -82,8 +83,15 @@ class GpuAllocator:
         return self._from_pool(shape, dtype)
 
     def _from_pool(self, shape: tuple[int, int], dtype: torch.dtype) -> torch.Tensor:
-        with torch.cuda.use_mem_pool(self._pool, self._device):
-            tensor = torch.empty(shape, dtype=dtype, device=self._device)
+        # A collection could destroy another pool, which torch forbids while this one is in use.
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            with torch.cuda.use_mem_pool(self._pool, self._device):
+                tensor = torch.empty(shape, dtype=dtype, device=self._device)
+        finally:
+            if collecting:
+                gc.enable()
         segment = self._backend.pool_segment(tensor.data_ptr())
         if segment is not None and segment.pointer not in self._known:
             self._known.add(segment.pointer)

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cooperative_groups.h>
-#include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
 #include "types.h"
@@ -46,10 +45,11 @@ struct Vector {
   uint32_t words[4];
 };
 
-// Rows are read once, so they stay out of L1. Not `.nc`: peers write them while the kernel runs.
+// Rows pass once, so `.cg` keeps them out of L1; `L1::no_allocate` measures 5% slower.
+// Not `.nc`: peers write them while the kernel runs.
 EP_DEVICE Vector load_vector(const char* from) {
   Vector v;
-  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+  asm volatile("ld.global.cg.v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(v.words[0]), "=r"(v.words[1]), "=r"(v.words[2]), "=r"(v.words[3])
                : "l"(from)
                : "memory");
@@ -57,7 +57,7 @@ EP_DEVICE Vector load_vector(const char* from) {
 }
 
 EP_DEVICE void store_vector(char* to, const Vector& v) {
-  asm volatile("st.global.L1::no_allocate.v4.u32 [%0], {%1, %2, %3, %4};"
+  asm volatile("st.global.cg.v4.u32 [%0], {%1, %2, %3, %4};"
                :
                : "l"(to), "r"(v.words[0]), "r"(v.words[1]), "r"(v.words[2]), "r"(v.words[3])
                : "memory");
@@ -67,14 +67,20 @@ EP_DEVICE void unpack(float, uint32_t word, float (&values)[1]) {
   values[0] = __uint_as_float(word);
 }
 EP_DEVICE uint32_t pack(float, const float (&values)[1]) { return __float_as_uint(values[0]); }
+EP_DEVICE float rounded(float, float value) { return value; }
 
 EP_DEVICE void unpack(BFloat16, uint32_t word, float (&values)[2]) {
   values[0] = __uint_as_float(word << 16);
   values[1] = __uint_as_float(word & 0xffff0000u);
 }
 EP_DEVICE uint32_t pack(BFloat16, const float (&values)[2]) {
-  const __nv_bfloat162_raw pair = __floats2bfloat162_rn(values[0], values[1]);
-  return pair.x | uint32_t{pair.y} << 16;
+  uint32_t word;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(values[1]), "f"(values[0]));
+  return word;
+}
+// With zero in its low half, a packed word is the rounded f32 itself.
+EP_DEVICE float rounded(BFloat16, float value) {
+  return __uint_as_float(pack(BFloat16{}, {0.0f, value}));
 }
 
 EP_DEVICE void unpack(Float16, uint32_t word, float (&values)[2]) {
@@ -85,5 +91,6 @@ EP_DEVICE uint32_t pack(Float16, const float (&values)[2]) {
   const __half2_raw pair = __floats2half2_rn(values[0], values[1]);
   return pair.x | uint32_t{pair.y} << 16;
 }
+EP_DEVICE float rounded(Float16, float value) { return __half2float(__float2half_rn(value)); }
 
 }  // namespace ep::platform

@@ -24,6 +24,11 @@ EP_DEVICE constexpr int loads_per_pass(int row_bytes) {
   return ceil_div(loads, ceil_div(loads, kMostLoads));
 }
 
+// The smallest part of a row that is worth a warp's while.
+EP_DEVICE int piece_bytes(int row_bytes) {
+  return row_bytes % kVectorBytes == 0 ? loads_per_pass(row_bytes) * kWarpBytes : row_bytes;
+}
+
 template <int kRowBytes>
 EP_DEVICE void copy_row(const Team& team, const char* source, char* const* destinations, int count,
                         int bytes) {
@@ -79,8 +84,8 @@ struct Accumulator {
       float values[kPerWord];
       unpack(T{}, words[word], values);
       if (kWeighted) {
-        for (float& value : values) value *= weight;
-        if (kRoundTerms) unpack(T{}, pack(T{}, values), values);
+        for (float& value : values)
+          value = kRoundTerms ? rounded(T{}, value * weight) : value * weight;
       }
       for (int i = 0; i < kPerWord; ++i) sums[word][i] += values[i];
     }
@@ -183,8 +188,7 @@ struct RowSum {
 // Lists of up to kUsualTerms rows get code of their own. Without `weighted`, all weights are 1.
 template <class T, int kUsualTerms, bool kRoundTerms>
 EP_DEVICE void sum_rows(const Team& team, char* out, char* const* rows, const float* weights,
-                        bool weighted, int count, int hidden) {
-  const int bytes = hidden * int(sizeof(T));
+                        bool weighted, int count, int bytes) {
   const RowSum<T, kRoundTerms> sum{team, out, rows, weights, weighted, count, bytes};
   if (bytes % kVectorBytes != 0) {
     sum.by_element();

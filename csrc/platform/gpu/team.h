@@ -49,6 +49,8 @@ EP_DEVICE void atomic_add(uint64_t& counter, uint64_t value) {
   atomicAdd(reinterpret_cast<unsigned long long*>(&counter), value);
 }
 
+EP_DEVICE uint32_t atomic_increment(uint32_t& counter) { return atomicAdd(&counter, 1u); }
+
 EP_DEVICE void atomic_max(int32_t& word, int32_t value) { atomicMax(&word, value); }
 
 template <class Body>

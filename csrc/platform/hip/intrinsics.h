@@ -100,4 +100,11 @@ EP_DEVICE uint32_t pack(Float16, const float (&values)[2]) {
   return __builtin_bit_cast(uint32_t, HalfPair{_Float16(values[0]), _Float16(values[1])});
 }
 
+template <class T>
+EP_DEVICE float rounded(T, float value) {
+  float values[4 / sizeof(T)] = {value};
+  unpack(T{}, pack(T{}, values), values);
+  return values[0];
+}
+
 }  // namespace ep::platform

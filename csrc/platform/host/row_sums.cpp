@@ -84,10 +84,9 @@ template <class Format, int kVectors>
 }
 
 template <class Format>
-void sum_rows(char* out, char* const* rows, const float* weights, int count, int hidden,
+void sum_rows(char* out, char* const* rows, const float* weights, int count, int bytes,
               bool round_terms) {
   constexpr int kVectors = 4;
-  const int bytes = hidden * (4 / Format::kPerWord);
   int offset = 0;
   for (; offset + kVectors * kBytes <= bytes; offset += kVectors * kBytes) {
     sum_piece<Format, kVectors>(out, rows, weights, count, offset, kVectors * kBytes, round_terms);

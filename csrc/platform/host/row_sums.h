@@ -5,7 +5,7 @@ namespace ep::platform {
 
 struct RowSums {
   using Function = void (*)(char* out, char* const* rows, const float* weights, int count,
-                            int hidden, bool round_terms);
+                            int bytes, bool round_terms);
   Function by_dtype[3];
 };
 

@@ -10,6 +10,8 @@ namespace ep::platform {
 
 const RowSums& row_sums();
 
+inline int piece_bytes(int row_bytes) { return row_bytes; }
+
 template <int kRowBytes>
 void copy_row(const Team&, const char* source, char* const* destinations, int count, int bytes) {
   for (int i = 0; i < count; ++i) std::memcpy(destinations[i], source, bytes);
@@ -19,8 +21,8 @@ inline void zero_row(const Team&, char* row, int bytes) { std::memset(row, 0, by
 
 template <class T, int kUsualTerms, bool kRoundTerms>
 void sum_rows(const Team&, char* out, char* const* rows, const float* weights, bool, int count,
-              int hidden) {
-  row_sums().by_dtype[int(kDTypeOf<T>)](out, rows, weights, count, hidden, kRoundTerms);
+              int bytes) {
+  row_sums().by_dtype[int(kDTypeOf<T>)](out, rows, weights, count, bytes, kRoundTerms);
 }
 
 }  // namespace ep::platform

@@ -67,6 +67,10 @@ inline void atomic_add(uint64_t& counter, uint64_t value) {
   std::atomic_ref(counter).fetch_add(value, std::memory_order_relaxed);
 }
 
+inline uint32_t atomic_increment(uint32_t& counter) {
+  return std::atomic_ref(counter).fetch_add(1, std::memory_order_relaxed);
+}
+
 inline void atomic_max(int32_t& word, int32_t value) {
   const std::atomic_ref shared(word);
   int32_t seen = shared.load(std::memory_order_relaxed);

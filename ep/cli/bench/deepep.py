@@ -26,8 +26,8 @@ def _obstacle(bench: Bench) -> str | None:
 def measure_deepep(bench: Bench) -> None:
     try:
         import deep_ep
-    except ImportError as error:
-        bench.skipped["DeepEP"] = f"it cannot be imported ({error})"
+    except ImportError as cause:
+        bench.skipped["DeepEP"] = f"it cannot be imported ({cause})"
         return
     if obstacle := _obstacle(bench):
         bench.skipped["DeepEP"] = obstacle
