@@ -7,7 +7,7 @@ namespace ep::bindings {
 void bind_calls(nb::module_& module) {
   module.attr("PLAN_BYTES") = sizeof(Plan);
   module.attr("SLOT_BYTES") = sizeof(Slot);
-  module.attr("NOTE_BYTES") = sizeof(Note);
+  module.def("note_bytes", [](int top_k) { return notes_per_arrival(top_k) * sizeof(Note); });
   module.attr("OFFSET_BITS") = kOffsetBits;
 
   nb::enum_<Layout>(module, "Layout").value("EXPERT", Layout::kExpert).value("RANK", Layout::kRank);
@@ -65,6 +65,7 @@ void bind_calls(nb::module_& module) {
 
   nb::class_<DispatchArgs, TransferArgs> dispatch(module, "DispatchArgs");
   dispatch.def(nb::init<>())
+      .def_rw("fresh_plan", &DispatchArgs::fresh_plan)
       .def_rw("x_stride", &DispatchArgs::x_stride)
       .def_rw("min_rows", &DispatchArgs::min_rows)
       .def_rw("max_rows", &DispatchArgs::max_rows)

@@ -1,4 +1,4 @@
-// The arguments of the three kernels, and what they report to the host.
+// The arguments of the kernels, and what they report to the host.
 //
 // T tokens, K top-k, L local experts, R ranks. An "arrival" is a token that reaches a rank:
 // one row in rank layout, one or more in expert layout.
@@ -51,6 +51,7 @@ struct alignas(16) Plan {
   int32_t arrivals;
   int32_t first_own_arrival;
   int32_t own_arrivals;
+  int32_t tokens_per_warp;  // of the plan kernel
 
   EP_ANYWHERE Slot* slots() { return reinterpret_cast<Slot*>(this + 1); }
   EP_ANYWHERE const Slot* slots() const { return reinterpret_cast<const Slot*>(this + 1); }
@@ -62,6 +63,9 @@ struct alignas(8) Note {
   int32_t value;
   float weight;
 };
+
+// Padded to whole 32-byte sectors, which memory can take without reading them first.
+EP_ANYWHERE constexpr int notes_per_arrival(int top_k) { return round_up(top_k + 1, 4); }
 
 // One of this rank's buffers, as this rank and as its peers name it.
 struct Buffer {
@@ -90,11 +94,12 @@ struct TransferArgs : CommonArgs {
   const float* weights = nullptr;  // dispatch: [T, K]; combine: one a row
   Buffer rows;                     // dispatch's result or combine's y; maybe not peer-visible
   Buffer staging;                  // a row for each arrival that cannot use `rows` directly
-  Buffer notes;                    // dispatch: [arrivals, K + 1] notes; combine: a weight each
+  Buffer notes;                    // dispatch: each arrival's notes; combine: a weight each
   int32_t* arrivals = nullptr;     // [arrivals, K + 1], the notes' values
 };
 
 struct DispatchArgs : TransferArgs {
+  bool fresh_plan = false;  // the first launch after the plan kernel, whose last step it runs
   const char* x = nullptr;
   int64_t x_stride = 0;  // bytes
   // The buffers are sized before the plan is known; outside these bounds the verdict is kResize.
@@ -111,6 +116,11 @@ struct DispatchArgs : TransferArgs {
 struct CombineArgs : TransferArgs {
   const char* bias = nullptr;  // [T, H]
   char* out = nullptr;         // [T, H]
+
+  EP_ANYWHERE bool needs_staging() const {
+    return status == Verdict::kGo &&
+           (layout == Layout::kExpert || rows.address == kNoAddress || weighted);
+  }
 };
 
 inline constexpr int32_t kNoBadSlot = INT32_MAX;

@@ -76,6 +76,7 @@ class PlatformEndpoint final : public Endpoint {
     // Loading a kernel later could wait for one that is itself waiting for a peer.
     queue_.load(kernels_.plan);
     queue_.load(kernels_.dispatch);
+    queue_.load(kernels_.stage);
     queue_.load(kernels_.combine);
   }
 
@@ -96,11 +97,17 @@ class PlatformEndpoint final : public Endpoint {
   }
 
   Verdict dispatch(const DispatchArgs& args, Stream stream, InterruptCheck interrupt) override {
-    return transfer(kernels_.dispatch, args, stream, interrupt);
+    ++context_.ticket;
+    queue_.launch(kernels_.dispatch, {context_, args}, blocks_, stream, interrupt);
+    return await_verdict(interrupt);
   }
 
   Verdict combine(const CombineArgs& args, Stream stream, InterruptCheck interrupt) override {
-    return transfer(kernels_.combine, args, stream, interrupt);
+    ++context_.ticket;
+    const int blocks = args.needs_staging() ? blocks_ : 1;
+    queue_.launch(kernels_.stage, {context_, args}, blocks, stream, interrupt);
+    queue_.launch(kernels_.combine, {context_, args}, blocks_, stream, interrupt);
+    return await_verdict(interrupt);
   }
 
   void synchronize(InterruptCheck interrupt) override {
@@ -133,11 +140,8 @@ class PlatformEndpoint final : public Endpoint {
   void mark_gone(int rank) override { raise_flag(mailbox_.gone[rank]); }
 
  private:
-  template <class Args>
-  Verdict transfer(platform::Kernel<Launch<Args>> kernel, const Args& args, Stream stream,
-                   InterruptCheck interrupt) {
-    ++context_.ticket;
-    queue_.launch(kernel, {context_, args}, blocks_, stream, interrupt);
+  Verdict await_verdict(InterruptCheck interrupt) {
+    queue_.end_call();
     if (!wait_until([this] { return load(mailbox_.ticket) == context_.ticket; }, interrupt)) {
       return Verdict::kInterrupted;
     }

@@ -9,27 +9,22 @@
 
 namespace ep {
 
-template <int kRanks, class T, int kHidden>
-struct CombineKernel {
+// The local half. It ends with the swap of headers.
+template <class T, int kHidden>
+struct StageKernel {
   using Params = Launch<CombineArgs>;
-  static constexpr int kRowBytes = kHidden * sizeof(T);
 
   EP_DEVICE static void run(const Team& team, const Params& launch) {
-    const Context context = launch.context.specialized<kRanks, kRowBytes>();
+    const Context context = launch.context.specialized<0, kHidden * sizeof(T)>();
     const CombineArgs& args = launch.args;
-    const bool all_in_place =
-        args.layout == Layout::kRank && args.rows.address != kNoAddress && !args.weighted;
-    if (args.status == Verdict::kGo && !all_in_place) {
+    if (args.needs_staging()) {
       stage_arrivals(team, context, args);
       team.sync_grid();
     }
-    if (!begin_transfer(team, context, args, Phase::kCombineStart, args.status)) return;
-    sum_tokens(team, context, args);
-    end_transfer(team, context, Phase::kCombineEnd);
+    if (team.warp() == 0) begin_transfer(team, context, args, Phase::kCombineStart, args.status);
   }
 
  private:
-  static constexpr int kUsualRanks = kRanks != 0 ? kRanks : 8;
   static constexpr int kUsualRowsOnRank = 4;
 
   EP_DEVICE static void stage_arrivals(const Team& team, const Context& context,
@@ -62,6 +57,21 @@ struct CombineKernel {
       }
     });
   }
+};
+
+template <int kRanks, class T, int kHidden>
+struct CombineKernel {
+  using Params = Launch<CombineArgs>;
+
+  EP_DEVICE static void run(const Team& team, const Params& launch) {
+    const Context context = launch.context.specialized<kRanks, kHidden * sizeof(T)>();
+    if (context.state->verdict != Verdict::kGo) return;
+    sum_tokens(team, context, launch.args);
+    end_transfer(team, context, Phase::kCombineEnd);
+  }
+
+ private:
+  static constexpr int kUsualRanks = kRanks != 0 ? kRanks : 8;
 
   // Adds the bias, then the ranks in the order of their last slots.
   EP_DEVICE static void sum_tokens(const Team& team, const Context& context,

@@ -123,6 +123,10 @@ struct Context {
   int32_t* tallies;
 
   EP_ANYWHERE int columns() const { return experts + ranks; }
+  EP_ANYWHERE int expert_column(const Slot& slot) const {
+    return first_expert[slot.rank] + slot.expert;
+  }
+  EP_ANYWHERE int rank_column(int peer) const { return experts + peer; }
   EP_ANYWHERE char* resolve(int owner, Address address) const {
     if (address == kNoAddress) return nullptr;
     const Address offset = address & ((Address{1} << kOffsetBits) - 1);

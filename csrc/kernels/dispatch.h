@@ -2,6 +2,7 @@
 // Where a rank has several experts for a token, that rank makes the other copies.
 #pragma once
 
+#include "kernels/plan.h"
 #include "kernels/signals.h"
 #include "kernels/work.h"
 
@@ -18,8 +19,11 @@ struct DispatchKernel {
       if (team.thread() == 0) report_verdict(context, args.plan->verdict);
       return;
     }
-    if (!begin_transfer(team, context, args, Phase::kDispatchStart, own_status(args))) return;
-    send_notes(team, context, args);
+    if (team.warp() == 0)
+      begin_transfer(team, context, args, Phase::kDispatchStart, own_status(args));
+    if (args.fresh_plan) finish_plan(team, context, args);
+    team.sync_grid();
+    if (context.state->verdict != Verdict::kGo) return;
     send_tokens(team, context, args);
     if (args.align > 1) zero_padding(team, context, args);
     end_transfer(team, context, Phase::kDispatchEnd);
@@ -33,9 +37,7 @@ struct DispatchKernel {
 
  private:
   // Stores do not wait, so a few warps fill the memory system, and more only scatter its traffic.
-  // The others send the notes meanwhile.
   static constexpr int kRowWarps = ceil_div(platform::kBlockWarps * 3, 8);
-  static constexpr int kFirstNoteWarp = kRowWarps % platform::kBlockWarps;
 
   EP_DEVICE static Verdict own_status(const DispatchArgs& args) {
     const Plan& plan = *args.plan;
@@ -67,6 +69,7 @@ struct DispatchKernel {
             append(team, destinations, row);
           }
           if (destinations.size == 0) return;
+          if (piece.is_first()) send_notes(team, context, args, token);
 
           platform::copy_row<kRowBytes>(team, args.x + token * args.x_stride + piece.offset,
                                         destinations.rows, destinations.size, piece.bytes);
@@ -75,18 +78,9 @@ struct DispatchKernel {
   }
 
   EP_DEVICE static void send_notes(const Team& team, const Context& context,
-                                   const DispatchArgs& args) {
-    const int idle = team.blocks() * kFirstNoteWarp;
-    if (team.warp() < idle) return;
-    for (int token = team.warp() - idle; token < args.tokens; token += team.warps() - idle) {
-      send_notes_of(team, context, args, token);
-    }
-  }
-
-  EP_DEVICE static void send_notes_of(const Team& team, const Context& context,
-                                      const DispatchArgs& args, int token) {
+                                   const DispatchArgs& args, int token) {
     const Slot* const slots = args.plan->slots() + token * context.top_k;
-    const int width = context.top_k + 1;
+    const int width = notes_per_arrival(context.top_k);
     for (int index = team.lane(); index < context.top_k * width; index += kLanes) {
       const Slot carrier = slots[index / width];
       if (carrier.arrival < 0) continue;
@@ -116,9 +110,9 @@ struct DispatchKernel {
   EP_DEVICE static void unpack_notes(const Team& team, const Context& context,
                                      const DispatchArgs& args) {
     const auto* const notes = reinterpret_cast<const Note*>(args.notes.pointer);
-    const uint32_t count = uint32_t(args.plan->arrivals) * (context.top_k + 1);
+    const uint32_t count = uint32_t(args.plan->arrivals) * notes_per_arrival(context.top_k);
     const uint32_t step = team.threads();
-    constexpr int kBatch = 12;  // loads in flight
+    constexpr int kBatch = 8;  // loads in flight
     for (uint32_t first = team.thread(); first < count; first += kBatch * step) {
       Note batch[kBatch];
       EP_UNROLL
@@ -132,13 +126,13 @@ struct DispatchKernel {
 
   EP_DEVICE static void unpack_note(const Context& context, const DispatchArgs& args,
                                     uint32_t index, Note note) {
-    args.arrivals[index] = note.value;
-    const uint32_t width = context.top_k + 1;
-    const uint32_t arrival = index / width;
-    if (index - arrival * width == width - 1) return;  // the token's number
+    const uint32_t arrival = index / notes_per_arrival(context.top_k);
+    const int k = index - arrival * notes_per_arrival(context.top_k);
+    if (k <= context.top_k) args.arrivals[arrival * (context.top_k + 1) + k] = note.value;
+    if (k >= context.top_k) return;
     if (args.layout == Layout::kRank) {
-      args.received_ids[index - arrival] = note.value;
-      if (args.weighted) args.received_weights[index - arrival] = note.weight;
+      args.received_ids[arrival * context.top_k + k] = note.value;
+      if (args.weighted) args.received_weights[arrival * context.top_k + k] = note.weight;
     } else if (args.weighted && note.value >= 0) {
       args.received_weights[note.value] = note.weight;
     }
@@ -158,8 +152,8 @@ struct DispatchKernel {
         append(team, rows,
                team.lane() == 0 ? piece.in(context, args.rows.pointer, arrival) : nullptr);
       } else {
-        const Note* const notes =
-            reinterpret_cast<Note*>(args.notes.pointer) + int64_t{arrival} * (context.top_k + 1);
+        const Note* const notes = reinterpret_cast<Note*>(args.notes.pointer) +
+                                  int64_t{arrival} * notes_per_arrival(context.top_k);
         for (int first = 0; first < context.top_k; first += kLanes) {
           const int k = first + team.lane();
           const int row = k < context.top_k ? notes[k].value : -1;

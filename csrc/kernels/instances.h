@@ -21,6 +21,7 @@ KernelSet make_kernels() {
   return {{kRanks, kDTypeOf<T>, kHidden},
           platform::kernel_of<PlanKernel<kRanks>>(),
           platform::kernel_of<DispatchKernel<kRanks, kHidden* int(sizeof(T))>>(),
+          platform::kernel_of<StageKernel<T, kHidden>>(),
           platform::kernel_of<CombineKernel<kRanks, T, kHidden>>()};
 }
 

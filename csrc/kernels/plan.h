@@ -15,9 +15,10 @@ class Planner {
         context_(context),
         args_(args),
         tallies_{context.tallies, context.tally_warps, context.columns()},
-        slots_(args.plan->slots()) {
+        slots_(args.plan->slots()),
+        tokens_per_warp_(ceil_div(args.tokens, team.blocks() * tallies_.warps)) {
     if (team.warp_in_block() >= tallies_.warps) return;
-    const int64_t run = ceil_div(args.tokens, team.blocks() * tallies_.warps);
+    const int64_t run = tokens_per_warp_;
     const int64_t first = (team.block() * tallies_.warps + team.warp_in_block()) * run;
     first_slot_ = int(smaller<int64_t>(first, args.tokens)) * context.top_k;
     end_slot_ = int(smaller<int64_t>(first + run, args.tokens)) * context.top_k;
@@ -32,18 +33,12 @@ class Planner {
     sum_over_warps();
     team_.sync_grid();
     if (team_.block() == 0) agree_with_peers();
-    team_.sync_grid();
-    if (context_.state->verdict == Verdict::kGo) finish_rows();
   }
 
  private:
   EP_DEVICE int32_t* own_tally() const {
     return tallies_.of_warp(team_.block(), team_.warp_in_block());
   }
-  EP_DEVICE int expert_column(const Slot& slot) const {
-    return context_.first_expert[slot.rank] + slot.expert;
-  }
-  EP_DEVICE int rank_column(int rank) const { return context_.experts + rank; }
 
   EP_DEVICE void find_homes() const {
     for (int column = team_.lane(); column < tallies_.columns; column += kLanes) {
@@ -87,8 +82,8 @@ class Planner {
         ++rows_on_rank;
         last = token_start + k;
       }
-      const int row = take_number(routed ? expert_column(slot) : -1);
-      const int arrival = take_number(last == index ? rank_column(slot.rank) : -1);
+      const int row = take_number(routed ? context_.expert_column(slot) : -1);
+      const int arrival = take_number(last == index ? context_.rank_column(slot.rank) : -1);
       if (!routed) continue;
       slots_[index].row = row;
       slots_[index].arrival = arrival;
@@ -134,7 +129,7 @@ class Planner {
       const Verdict verdict = swap_headers(
           team_, context_, {call, status, args_.align, kNoAddress, kNoAddress, kNoAddress, 0});
       if (team_.lane() == 0) {
-        *args_.plan = {epoch, verdict, 0, 0, 0, 0};
+        *args_.plan = {epoch, verdict, 0, 0, 0, 0, tokens_per_warp_};
         state.bad_slot_key = 0;
         context_.mailbox->bad_slot = bad_slot;
       }
@@ -197,7 +192,7 @@ class Planner {
 
   EP_DEVICE void describe_own_result(uint64_t epoch, int padded_rows) const {
     const Flags flags = context_.flags_of(context_.rank);
-    const int column = rank_column(context_.rank);
+    const int column = context_.rank_column(context_.rank);
     for (int source = team_.lane(); source < context_.ranks; source += kLanes) {
       args_.rank_counts[source] = flags.counts(epoch, source)[column];
     }
@@ -210,29 +205,35 @@ class Planner {
     plan.own_arrivals = flags.counts(epoch, context_.rank)[column];
   }
 
-  EP_DEVICE void finish_rows() const {
-    const auto before_warp = [&](int column) {
-      return tallies_.before_rank()[column] + tallies_.of_block(team_.block())[column] +
-             own_tally()[column];
-    };
-    for (int index = first_slot_ + team_.lane(); index < end_slot_; index += kLanes) {
-      Slot slot = slots_[index];
-      if (slot.rank < 0) continue;
-      if (slot.arrival >= 0) slot.arrival += before_warp(rank_column(slot.rank));
-      slot.row = args_.layout == Layout::kExpert ? slot.row + before_warp(expert_column(slot))
-                                                 : slot.arrival;
-      slots_[index] = slot;
-    }
-  }
-
   const Team& team_;
   const Context& context_;
   const PlanArgs& args_;
   const Tallies tallies_;
   Slot* const slots_;
+  const int tokens_per_warp_;
   int first_slot_ = 0;
   int end_slot_ = 0;
 };
+
+// Adds what came before each warp to its numbers. This runs at the start of the dispatch kernel,
+// so that the plan kernel's other blocks need not stay for the wait.
+EP_DEVICE void finish_plan(const Team& team, const Context& context, const CommonArgs& args) {
+  const Tallies tallies{context.tallies, context.tally_warps, context.columns()};
+  const int slots_per_warp = args.plan->tokens_per_warp * context.top_k;
+  for (int index = team.thread(); index < args.tokens * context.top_k; index += team.threads()) {
+    Slot slot = args.plan->slots()[index];
+    if (slot.rank < 0) continue;
+    const int warp = index / slots_per_warp;
+    const auto before = [&](int column) {
+      return tallies.before_rank()[column] + tallies.of_block(warp / tallies.warps)[column] +
+             tallies.of_warp(0, warp)[column];
+    };
+    if (slot.arrival >= 0) slot.arrival += before(context.rank_column(slot.rank));
+    slot.row = args.layout == Layout::kExpert ? slot.row + before(context.expert_column(slot))
+                                              : slot.arrival;
+    args.plan->slots()[index] = slot;
+  }
+}
 
 template <int kRanks>
 struct PlanKernel {

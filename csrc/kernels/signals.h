@@ -1,7 +1,11 @@
 // How ranks meet. docs/protocol.md has the memory-ordering argument.
 //
 // Only the team's first warp talks to peers. It leaves its verdict in `State`, which the others
-// read after a grid sync, so a whole grid always takes the same branch.
+// read after a grid sync or in the next kernel, so a whole grid always takes the same branch.
+//
+// A call's first wait can be long, so it comes at the end of a kernel, when the other blocks have
+// left. Ranks that share a GPU would otherwise hold the multiprocessors that a late rank's GEMM
+// needs for its clusters, and wait for it in vain.
 #pragma once
 
 #include "kernels/warp.h"
@@ -133,30 +137,19 @@ EP_DEVICE void report_verdict(const Context& context, Verdict verdict) {
   platform::store_release(context.mailbox->ticket, context.ticket);
 }
 
-// Whole grid. Publishes this rank's buffers, learns the peers', and tells the host the verdict.
-EP_DEVICE bool begin_transfer(const Team& team, const Context& context, const TransferArgs& args,
+// First warp only. Publishes this rank's buffers, learns the peers', and reports the verdict.
+EP_DEVICE void begin_transfer(const Team& team, const Context& context, const TransferArgs& args,
                               Phase phase, Verdict status) {
-  if (team.warp() == 0) {
-    const uint64_t route = args.plan != nullptr ? args.plan->id : 0;
-    swap_headers(team, context,
-                 {{phase, args.layout, args.weighted, route},
-                  status,
-                  1,
-                  args.rows.address,
-                  args.staging.address,
-                  args.notes.address,
-                  0});
-    team.sync_warp();
-    if (team.lane() == 0) {
-      context.state->taken = {};
-      context.state->peers[context.rank] = {args.rows.pointer, args.staging.pointer,
-                                            args.notes.pointer, 1};
-    }
-  }
-  team.sync_grid();
-  const Verdict verdict = context.state->verdict;
-  if (team.thread() == 0) report_verdict(context, verdict);
-  return verdict == Verdict::kGo;
+  const Call call{phase, args.layout, args.weighted, args.plan != nullptr ? args.plan->id : 0};
+  const Verdict verdict = swap_headers(
+      team, context,
+      {call, status, 1, args.rows.address, args.staging.address, args.notes.address, 0});
+  team.sync_warp();
+  if (team.lane() != 0) return;
+  context.state->taken = {};
+  context.state->peers[context.rank] = {args.rows.pointer, args.staging.pointer, args.notes.pointer,
+                                        1};
+  report_verdict(context, verdict);
 }
 
 // Whole grid. The first warp returns once every rank is done with its peers' memory.

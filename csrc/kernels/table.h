@@ -13,6 +13,7 @@ struct KernelSet {
   KernelShape shape;
   platform::Kernel<Launch<PlanArgs>> plan;
   platform::Kernel<Launch<DispatchArgs>> dispatch;
+  platform::Kernel<Launch<CombineArgs>> stage;
   platform::Kernel<Launch<CombineArgs>> combine;
 };
 

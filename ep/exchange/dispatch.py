@@ -75,9 +75,10 @@ class Dispatcher:
             link.refuse_dispatch(error)
         link.endpoint.plan(_plan_args(request), stream)
 
-        size = self._guess(request)
+        size, fresh_plan = self._guess(request), True
         while True:
             args = _dispatch_args(request)
+            args.fresh_plan, fresh_plan = fresh_plan, False
             buffers = problem = None  # frees a wrong guess first
             try:
                 buffers = self._allocate(request, size, args)

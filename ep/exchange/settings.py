@@ -62,11 +62,11 @@ class Settings:
     @property
     def token_limit(self) -> int:
         """Row and note numbers are 32-bit, even if every slot goes to one rank."""
-        return (2**31 - 1 - MAX_EXPERTS * MAX_ALIGN) // (self.ranks * (self.top_k + 1))
+        return (2**31 - 1 - MAX_EXPERTS * MAX_ALIGN) // (self.ranks * (self.top_k + 4))
 
     def notes_bytes(self, arrivals: int) -> int:
         """The scratch segment holds the arrivals' notes, then a staging row for each."""
-        size = arrivals * (self.top_k + 1) * _core.NOTE_BYTES
+        size = arrivals * _core.note_bytes(self.top_k)
         return -(-size // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
 
     def scratch_bytes(self, arrivals: int, *, staged: bool = True) -> int:

@@ -9,7 +9,7 @@ import torch
 
 from ep import _core
 from ep.errors import Error
-from ep.memory.results import GpuAllocator, HostAllocator, ResultAllocator
+from ep.memory.results import make_allocator
 
 _Made = TypeVar("_Made")
 _FLAGS_SEGMENT = 0
@@ -61,16 +61,12 @@ class Arena:
         self._warned = False
         self._scratch: _core.Segment | None = None
         self._scratch_number = 0
-        self._results: ResultAllocator = (
-            HostAllocator(backend, self.table.add_for_results)
-            if device.type == "cpu"
-            else GpuAllocator(backend, self.table.add_for_results, device)
-        )
+        self._results = make_allocator(backend, self.table.add_for_results, device)
 
     def empty(self, rows: int, hidden: int, dtype: torch.dtype) -> torch.Tensor:
         """Peer-visible while there is room, and an ordinary tensor after that."""
         size = rows * hidden * dtype.itemsize
-        if size:
+        if size and self._results is not None:
             has_numbers = self.table.result_segments < _MAX_RESULT_SEGMENTS
             room = self._limit - self.table.result_bytes if has_numbers else 0
             tensor = self._or_error(

@@ -2,7 +2,11 @@
 
 import functools
 import gc
+import os
+import warnings
+import weakref
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
@@ -11,6 +15,7 @@ from ep import _core, backends
 from ep.memory.host_heap import HostHeap
 
 _SMALL_BLOCK = 1 << 20  # torch keeps blocks up to this size in segments of their own
+_BLOCK_ROUNDING = 512
 _SMALLEST_SEGMENT = 2 << 20
 _SMALLEST_LARGE_SEGMENT = 20 << 20
 
@@ -53,6 +58,30 @@ def _pluggable_allocator(platform: str) -> Any:
     return torch.cuda.memory.CUDAPluggableAllocator(path, "ep_pool_allocate", "ep_pool_release")
 
 
+@dataclass
+class _Occupancy:
+    """The live tensors of one segment of a pool.
+
+    torch cannot be asked whether a block fits: a failed try takes 30 ms, and a snapshot of the
+    pool is slow too, and can crash torch 2.11.
+    """
+
+    start: int
+    size: int
+    kind: tuple[int, bool]
+    storages: "weakref.WeakValueDictionary[int, torch.UntypedStorage]" = field(
+        default_factory=weakref.WeakValueDictionary
+    )
+
+    def largest_gap(self) -> int:
+        largest, free_from = 0, self.start
+        for pointer, storage in sorted(self.storages.items()):
+            if storage.data_ptr() == pointer:  # not since freed by resize_(0)
+                largest = max(largest, pointer - free_from)
+                free_from = pointer + -(-storage.nbytes() // _BLOCK_ROUNDING) * _BLOCK_ROUNDING
+        return max(largest, self.start + self.size - free_from)
+
+
 class GpuAllocator:
     """A torch memory pool, so that `record_stream` and the rest work as on any tensor."""
 
@@ -65,7 +94,7 @@ class GpuAllocator:
         self._backend = backend
         self._on_segment = on_segment
         self._device = device
-        self._known: set[int] = set()
+        self._occupancy: dict[int, _Occupancy] = {}
         self._largest = 0
         with torch.cuda.device(device):
             allocator = _pluggable_allocator(backends.platform_of(device)).allocator()
@@ -93,18 +122,38 @@ class GpuAllocator:
             if collecting:
                 gc.enable()
         segment = self._backend.pool_segment(tensor.data_ptr())
-        if segment is not None and segment.pointer not in self._known:
-            self._known.add(segment.pointer)
-            self._largest = max(self._largest, segment.size)
-            self._on_segment(segment)
+        if segment is not None:
+            if segment.pointer not in self._occupancy:
+                kind = self._kind(tensor.nbytes)
+                self._occupancy[segment.pointer] = _Occupancy(segment.pointer, segment.size, kind)
+                self._largest = max(self._largest, segment.size)
+                self._on_segment(segment)
+            self._occupancy[segment.pointer].storages[tensor.data_ptr()] = tensor.untyped_storage()
         return tensor
 
+    def _kind(self, size: int) -> tuple[int, bool]:
+        """torch reuses a segment only on its own stream, and for blocks of its own class."""
+        return backends.current_stream(self._device), size <= _SMALL_BLOCK
+
     def _has_free_block(self, size: int) -> bool:
-        stream = backends.current_stream(self._device)
-        kind = "small" if size <= _SMALL_BLOCK else "large"
-        return any(
-            block["state"] == "inactive" and block["size"] >= size
-            for segment in self._pool.snapshot()
-            if segment["stream"] == stream and segment["segment_type"] == kind
-            for block in segment["blocks"]
-        )
+        kind = self._kind(size)
+        return any(o.kind == kind and o.largest_gap() >= size for o in self._occupancy.values())
+
+
+def make_allocator(
+    backend: _core.Backend, on_segment: Callable[[_core.Segment], None], device: torch.device
+) -> ResultAllocator | None:
+    if device.type == "cpu":
+        return HostAllocator(backend, on_segment)
+    uncached = any(
+        os.environ.get(f"PYTORCH_NO_{name}_MEMORY_CACHING") == "1" for name in ("CUDA", "HIP")
+    )
+    if torch.cuda.get_allocator_backend() == "native" and not uncached:
+        return GpuAllocator(backend, on_segment, device)
+    warnings.warn(
+        "ep: peer-visible results need torch's native caching allocator. Without it, all rows take a"
+        " slower path with one more copy",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+    return None

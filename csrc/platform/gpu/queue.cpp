@@ -47,7 +47,12 @@ void Queue::launch_entry(const void* entry, void* params, int blocks, Stream str
   check(EP_GPU(LaunchCooperativeKernel)(entry, dim3(blocks), dim3(kBlockThreads), &params,
                                         shared_bytes_, native),
         "launching a kernel");
-  check(EP_GPU(EventRecord)(last_launch_, native), "recording an event");
+}
+
+void Queue::end_call() {
+  const DeviceGuard guard(device_);
+  check(EP_GPU(EventRecord)(last_launch_, reinterpret_cast<EP_GPU(Stream_t)>(last_stream_)),
+        "recording an event");
 }
 
 bool Queue::idle() const {

@@ -34,6 +34,8 @@ class Queue {
     launch_entry(kernel.entry, const_cast<Params*>(&params), blocks, stream);
   }
 
+  // After a call's last launch: what `idle` and other streams wait for.
+  void end_call();
   bool idle() const;
 
  private:

@@ -29,6 +29,7 @@ class Queue {
     });
   }
 
+  void end_call() {}
   bool idle() const { return true; }
 
  private:

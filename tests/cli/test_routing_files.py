@@ -1,0 +1,70 @@
+"""Routing files, as people save them."""
+
+import numpy as np
+import pytest
+
+import ep
+from ep.cli.models import MODELS, Model
+from ep.cli.routing import GRANITE_PROSE, read_routing
+
+MODEL = Model(hidden=8, intermediate=8, experts=4, top_k=2)
+IDS = np.array([[0, 3], [2, 1], [1, 0]])
+WEIGHTS = np.array([[0.75, 0.25], [0.5, 0.5], [1.0, 0.0]])
+
+
+def test_the_recording():
+    routing = read_routing(GRANITE_PROSE, MODELS["granite-1b"])
+    assert routing.ids.shape == routing.weights.shape == (3, 4096, 8)
+    assert np.allclose(routing.weights.sum(-1), 1, atol=1e-2)
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+@pytest.mark.parametrize("id_type", ["int8", "uint8", "uint64", ">i4"])
+@pytest.mark.parametrize("arrange", [np.asarray, np.asfortranarray, lambda array: array[None]])
+def test_types_and_orders(tmp_path, save, id_type, arrange):
+    path = tmp_path / "routing.npz"
+    ids, weights = arrange(IDS.astype(id_type)), arrange(WEIGHTS.astype("float16"))
+    save(path, topk_idx=ids, topk_weights=weights, notes=np.array([{"never": "read"}]))
+    routing = read_routing(path, MODEL)
+    assert routing.ids.tolist() == [IDS.tolist()]
+    assert routing.weights.tolist() == [WEIGHTS.tolist()]
+
+
+def test_ids_alone_get_equal_weights(tmp_path):
+    np.save(tmp_path / "ids.npy", [[0, -1], [2, 3]])
+    assert read_routing(tmp_path / "ids.npy", MODEL).weights.tolist() == [[[0.5, 0], [0.5, 0.5]]]
+
+
+def test_a_layers_array_marks_the_first_axis(tmp_path):
+    np.savez(tmp_path / "r.npz", topk_idx=np.stack([IDS, IDS]), layers=[0, 5])
+    assert read_routing(tmp_path / "r.npz", MODEL).ids.shape == (2, 3, 2)
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        ({"arr_0": IDS}, r"no array topk_idx, only \['arr_0'\]"),
+        ({"topk_idx": IDS * 1.0}, "must hold integers"),
+        ({"topk_idx": IDS.T}, r"shape \[2, 3\].*tokens, 2\]"),
+        ({"topk_idx": IDS[:0]}, "at least one token"),
+        ({"topk_idx": IDS + 1}, r"topk_idx\[0, 1\] is 4.*from 0 to 3"),
+        ({"topk_idx": IDS - 2}, r"topk_idx\[0, 0\] is -2"),
+        ({"topk_idx": IDS, "topk_weights": WEIGHTS[:2]}, "topk_idx's shape"),
+        ({"topk_idx": IDS, "topk_weights": WEIGHTS + np.nan}, r"topk_weights\[0, 0\] is nan"),
+        ({"topk_idx": np.array([IDS, None], dtype=object)}, "allow_pickle"),
+    ],
+)
+def test_bad_contents(tmp_path, arrays, message):
+    np.savez(tmp_path / "bad.npz", **arrays)
+    with pytest.raises(ep.InputError, match=f"bad.npz.*{message}"):
+        read_routing(tmp_path / "bad.npz", MODEL)
+
+
+def test_files_that_are_no_routing(tmp_path):
+    path = tmp_path / "bad.npz"
+    for content in (b"", b"0,1\n2,3\n", GRANITE_PROSE.read_bytes()[:5000]):
+        path.write_bytes(content)
+        with pytest.raises(ep.InputError, match=r"not an \.npz|not a zip file"):
+            read_routing(path, MODEL)
+    with pytest.raises(ep.InputError, match="Is a directory"):
+        read_routing(tmp_path, MODEL)
