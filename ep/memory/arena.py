@@ -66,12 +66,10 @@ class Arena:
     def empty(self, rows: int, hidden: int, dtype: torch.dtype) -> torch.Tensor:
         """Peer-visible while there is room, and an ordinary tensor after that."""
         size = rows * hidden * dtype.itemsize
-        if size and self._results is not None:
+        if size and (results := self._results) is not None:
             has_numbers = self.table.result_segments < _MAX_RESULT_SEGMENTS
             room = self._limit - self.table.result_bytes if has_numbers else 0
-            tensor = self._or_error(
-                size, lambda: self._results.allocate((rows, hidden), dtype, room)
-            )
+            tensor = self._or_error(size, lambda: results.allocate((rows, hidden), dtype, room))
             if tensor is not None:
                 return tensor
             self._warn_full()

@@ -151,8 +151,8 @@ def make_allocator(
     if torch.cuda.get_allocator_backend() == "native" and not uncached:
         return GpuAllocator(backend, on_segment, device)
     warnings.warn(
-        "ep: peer-visible results need torch's native caching allocator. Without it, all rows take a"
-        " slower path with one more copy",
+        "ep: peer-visible results need torch's native caching allocator. Without it, all rows take"
+        " a slower path with one more copy",
         RuntimeWarning,
         stacklevel=2,
     )
