@@ -70,4 +70,5 @@ def load_gemm_engine(platform: str) -> _core.GemmEngine:
 
 
 def current_stream(device: torch.device) -> int:
-    return 0 if device.type == "cpu" else int(torch.cuda.current_stream(device).cuda_stream)
+    # What Triton's launcher uses too: the public call costs 10 µs more.
+    return 0 if device.type == "cpu" else torch._C._cuda_getCurrentRawStream(device.index)

@@ -43,6 +43,8 @@ struct alignas(16) Slot {
   int16_t rows_on_rank;  // how many rows the token has there
 };
 
+inline constexpr int32_t kNoBadSlot = INT32_MAX;
+
 // The head of a route's plan; [T, K] slots follow it.
 struct alignas(16) Plan {
   uint64_t id;
@@ -51,6 +53,7 @@ struct alignas(16) Plan {
   int32_t arrivals;
   int32_t first_own_arrival;
   int32_t own_arrivals;
+  int32_t bad_slot;         // the first with no valid expert
   int32_t tokens_per_warp;  // of the plan kernel
 
   EP_ANYWHERE Slot* slots() { return reinterpret_cast<Slot*>(this + 1); }
@@ -123,15 +126,11 @@ struct CombineArgs : TransferArgs {
   }
 };
 
-inline constexpr int32_t kNoBadSlot = INT32_MAX;
-
 // Host memory that the kernels can reach; [L] counts follow it.
 struct Mailbox {
-  // To the host. `ticket` publishes the fields before it.
+  // To the host. `ticket` publishes the fields before it, and the counts.
+  Plan plan;
   Verdict verdict;
-  int32_t rows;
-  int32_t arrivals;
-  int32_t bad_slot;
   uint64_t ticket;
 
   // To the host, once. `failure` publishes the fields before it.

@@ -115,8 +115,9 @@ class PlatformEndpoint final : public Endpoint {
   }
 
   PlanReport plan_report() const override {
-    PlanReport report{mailbox_.rows, mailbox_.arrivals, std::nullopt};
-    if (mailbox_.bad_slot != kNoBadSlot) report.bad_slot = mailbox_.bad_slot;
+    const Plan& plan = mailbox_.plan;
+    PlanReport report{plan.rows, plan.arrivals, std::nullopt};
+    if (plan.bad_slot != kNoBadSlot) report.bad_slot = plan.bad_slot;
     return report;
   }
 

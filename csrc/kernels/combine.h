@@ -65,7 +65,9 @@ struct CombineKernel {
 
   EP_DEVICE static void run(const Team& team, const Params& launch) {
     const Context context = launch.context.specialized<kRanks, kHidden * sizeof(T)>();
-    if (context.state->verdict != Verdict::kGo) return;
+    const Verdict verdict = context.state->verdict;
+    if (is_reporter(team)) report_verdict(team, context, verdict);
+    if (verdict != Verdict::kGo) return;
     sum_tokens(team, context, launch.args);
     end_transfer(team, context, Phase::kCombineEnd);
   }

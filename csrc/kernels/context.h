@@ -123,6 +123,9 @@ struct Context {
   int32_t* tallies;
 
   EP_ANYWHERE int columns() const { return experts + ranks; }
+  EP_ANYWHERE int experts_on(int owner) const {
+    return first_expert[owner + 1] - first_expert[owner];
+  }
   EP_ANYWHERE int expert_column(const Slot& slot) const {
     return first_expert[slot.rank] + slot.expert;
   }

@@ -16,14 +16,16 @@ struct DispatchKernel {
     const Context context = launch.context.specialized<kRanks, kRowBytes>();
     const DispatchArgs& args = launch.args;
     if (args.plan->verdict != Verdict::kGo) {  // the same on all ranks
-      if (team.thread() == 0) report_verdict(context, args.plan->verdict);
+      if (is_reporter(team)) report(team, context, args, args.plan->verdict);
       return;
     }
     if (team.warp() == 0)
       begin_transfer(team, context, args, Phase::kDispatchStart, own_status(args));
     if (args.fresh_plan) finish_plan(team, context, args);
     team.sync_grid();
-    if (context.state->verdict != Verdict::kGo) return;
+    const Verdict verdict = context.state->verdict;
+    if (is_reporter(team)) report(team, context, args, verdict);
+    if (verdict != Verdict::kGo) return;
     send_tokens(team, context, args);
     if (args.align > 1) zero_padding(team, context, args);
     end_transfer(team, context, Phase::kDispatchEnd);
@@ -44,6 +46,16 @@ struct DispatchKernel {
     const bool fits = plan.rows >= args.min_rows && plan.rows <= args.max_rows &&
                       plan.arrivals <= args.max_arrivals;
     return args.status == Verdict::kGo && !fits ? Verdict::kResize : args.status;
+  }
+
+  EP_DEVICE static void report(const Team& team, const Context& context, const DispatchArgs& args,
+                               Verdict verdict) {
+    Mailbox& mailbox = *context.mailbox;
+    if (team.lane() == 0) mailbox.plan = *args.plan;
+    const int experts = verdict == Verdict::kGo ? context.experts_on(context.rank) : 0;
+    for (int expert = team.lane(); expert < experts; expert += kLanes)
+      mailbox.counts()[expert] = args.counts[expert];
+    report_verdict(team, context, verdict);
   }
 
   // Null when the slot needs no store from the sender.
@@ -97,7 +109,7 @@ struct DispatchKernel {
 
   EP_DEVICE static void zero_padding(const Team& team, const Context& context,
                                      const DispatchArgs& args) {
-    const int experts = context.first_expert[context.rank + 1] - context.first_expert[context.rank];
+    const int experts = context.experts_on(context.rank);
     for (int index = team.warp(); index < experts * args.align; index += team.warps()) {
       const int expert = index / args.align;
       const int row = args.offsets[expert] + args.counts[expert] + index % args.align;

@@ -129,9 +129,8 @@ class Planner {
       const Verdict verdict = swap_headers(
           team_, context_, {call, status, args_.align, kNoAddress, kNoAddress, kNoAddress, 0});
       if (team_.lane() == 0) {
-        *args_.plan = {epoch, verdict, 0, 0, 0, 0, tokens_per_warp_};
+        *args_.plan = {epoch, verdict, 0, 0, 0, 0, bad_slot, tokens_per_warp_};
         state.bad_slot_key = 0;
-        context_.mailbox->bad_slot = bad_slot;
       }
     }
     team_.sync_block();
@@ -146,10 +145,14 @@ class Planner {
 
   EP_DEVICE void send_counts(uint64_t epoch) const {
     for (int column = team_.thread(); column < tallies_.columns; column += Team::kBlockThreads) {
-      const int count = scan_column(tallies_.of_block(0) + column, team_.blocks());
-      for (int peer = 0; peer < context_.ranks; ++peer) {
-        context_.flags_of(peer).counts(epoch, context_.rank)[column] = count;
-      }
+      tallies_.total()[column] = scan_column(tallies_.of_block(0) + column, team_.blocks());
+    }
+    team_.sync_block();
+    for (int index = team_.thread(); index < context_.ranks * tallies_.columns;
+         index += Team::kBlockThreads) {
+      const int column = index % tallies_.columns;
+      context_.flags_of(index / tallies_.columns).counts(epoch, context_.rank)[column] =
+          tallies_.total()[column];
     }
   }
 
@@ -170,7 +173,7 @@ class Planner {
   // Puts one rank's experts one after another, each at a multiple of that rank's `align`.
   EP_DEVICE int lay_out_experts(int rank) const {
     const int first_column = context_.first_expert[rank];
-    const int experts = context_.first_expert[rank + 1] - first_column;
+    const int experts = context_.experts_on(rank);
     const int align = context_.state->peers[rank].align;
     int end = 0;
     for (int first = 0; first < experts; first += kLanes) {
@@ -183,7 +186,7 @@ class Planner {
       if (expert >= experts) continue;
       tallies_.before_rank()[first_column + expert] += offset;
       if (rank != context_.rank) continue;
-      args_.counts[expert] = context_.mailbox->counts()[expert] = count;
+      args_.counts[expert] = count;
       args_.offsets[expert] = offset;
     }
     if (rank == context_.rank && team_.lane() == 0) args_.offsets[experts] = end;
@@ -199,8 +202,8 @@ class Planner {
     if (team_.lane() != 0) return;
     Plan& plan = *args_.plan;
     const int arrivals = tallies_.total()[column];
-    plan.arrivals = context_.mailbox->arrivals = arrivals;
-    plan.rows = context_.mailbox->rows = args_.layout == Layout::kExpert ? padded_rows : arrivals;
+    plan.arrivals = arrivals;
+    plan.rows = args_.layout == Layout::kExpert ? padded_rows : arrivals;
     plan.first_own_arrival = tallies_.before_rank()[column];
     plan.own_arrivals = flags.counts(epoch, context_.rank)[column];
   }
@@ -220,7 +223,11 @@ class Planner {
 EP_DEVICE void finish_plan(const Team& team, const Context& context, const CommonArgs& args) {
   const Tallies tallies{context.tallies, context.tally_warps, context.columns()};
   const int slots_per_warp = args.plan->tokens_per_warp * context.top_k;
-  for (int index = team.thread(); index < args.tokens * context.top_k; index += team.threads()) {
+  // Each block's first warp is left out where there are others: one of them is swapping headers.
+  const int idle = platform::kBlockWarps > 1 ? team.blocks() : 0;
+  if (team.warp() < idle) return;
+  for (int index = (team.warp() - idle) * kLanes + team.lane(); index < args.tokens * context.top_k;
+       index += (team.warps() - idle) * kLanes) {
     Slot slot = args.plan->slots()[index];
     if (slot.rank < 0) continue;
     const int warp = index / slots_per_warp;

@@ -132,24 +132,27 @@ EP_DEVICE Verdict swap_headers(const Team& team, const Context& context, Header 
   return verdict;
 }
 
-EP_DEVICE void report_verdict(const Context& context, Verdict verdict) {
+// Writes to the host are slow, so they are left to the last warp, which has the least to do.
+EP_DEVICE bool is_reporter(const Team& team) { return team.warp() == team.warps() - 1; }
+
+EP_DEVICE void report_verdict(const Team& team, const Context& context, Verdict verdict) {
+  team.sync_warp();
+  if (team.lane() != 0) return;
   context.mailbox->verdict = verdict;
   platform::store_release(context.mailbox->ticket, context.ticket);
 }
 
-// First warp only. Publishes this rank's buffers, learns the peers', and reports the verdict.
+// First warp only. Publishes this rank's buffers and learns the peers'.
 EP_DEVICE void begin_transfer(const Team& team, const Context& context, const TransferArgs& args,
                               Phase phase, Verdict status) {
   const Call call{phase, args.layout, args.weighted, args.plan != nullptr ? args.plan->id : 0};
-  const Verdict verdict = swap_headers(
-      team, context,
-      {call, status, 1, args.rows.address, args.staging.address, args.notes.address, 0});
+  swap_headers(team, context,
+               {call, status, 1, args.rows.address, args.staging.address, args.notes.address, 0});
   team.sync_warp();
   if (team.lane() != 0) return;
   context.state->taken = {};
   context.state->peers[context.rank] = {args.rows.pointer, args.staging.pointer, args.notes.pointer,
                                         1};
-  report_verdict(context, verdict);
 }
 
 // Whole grid. The first warp returns once every rank is done with its peers' memory.

@@ -14,6 +14,7 @@ class Route:
     plan: torch.Tensor  # where each of this rank's slots went
     arrivals: torch.Tensor  # [tokens received, K + 1]: each slot's place here, then the token
     exchange_id: str
+    stream: int  # on which the tensors were allocated
     layout: str
     tokens: int
     rows: int

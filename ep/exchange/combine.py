@@ -43,6 +43,9 @@ def combine(
     except Exception as error:
         link.refuse_combine(error)
 
+    if stream != route.stream:  # callers cannot be expected to protect a route's tensors
+        for tensor in (route.plan, route.arrivals):
+            tensor.record_stream(torch.cuda.current_stream(link.device))
     while True:
         args.status = link.status(None)
         verdict = link.endpoint.combine(args, stream)

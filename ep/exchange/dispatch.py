@@ -96,7 +96,7 @@ class Dispatcher:
 
         assert buffers is not None
         self._last[layout] = (x.shape[0], size)
-        return self._finish(request, buffers, size)
+        return self._finish(request, buffers, size, stream)
 
     def _prepare(
         self, x: object, ids: object, weights: torch.Tensor | None, layout: str, align: int
@@ -173,7 +173,7 @@ class Dispatcher:
             f" {self._link.settings.num_experts - 1}, or -1 to skip the slot"
         )
 
-    def _finish(self, request: _Request, buffers: _Buffers, size: Size) -> Batch:
+    def _finish(self, request: _Request, buffers: _Buffers, size: Size, stream: int) -> Batch:
         for tensor in (buffers.x, buffers.weights, buffers.ids):
             if tensor is not None:
                 tensor.resize_(size.rows, *tensor.shape[1:])
@@ -181,6 +181,7 @@ class Dispatcher:
             plan=request.plan,
             arrivals=buffers.arrivals.resize_(size.arrivals, buffers.arrivals.shape[1]),
             exchange_id=self._link.id,
+            stream=stream,
             layout=request.layout,
             tokens=request.x.shape[0],
             rows=size.rows,
