@@ -19,8 +19,9 @@ struct DispatchKernel {
       if (is_reporter(team)) report(team, context, args, args.plan->verdict);
       return;
     }
-    if (team.warp() == 0)
+    if (team.warp() == 0) {
       begin_transfer(team, context, args, Phase::kDispatchStart, own_status(args));
+    }
     if (args.fresh_plan) finish_plan(team, context, args);
     team.sync_grid();
     const Verdict verdict = context.state->verdict;
@@ -53,8 +54,9 @@ struct DispatchKernel {
     Mailbox& mailbox = *context.mailbox;
     if (team.lane() == 0) mailbox.plan = *args.plan;
     const int experts = verdict == Verdict::kGo ? context.experts_on(context.rank) : 0;
-    for (int expert = team.lane(); expert < experts; expert += kLanes)
+    for (int expert = team.lane(); expert < experts; expert += kLanes) {
       mailbox.counts()[expert] = args.counts[expert];
+    }
     report_verdict(team, context, verdict);
   }
 

@@ -75,15 +75,19 @@ class Dispatcher:
             link.refuse_dispatch(error)
         link.endpoint.plan(_plan_args(request), stream)
 
-        size, fresh_plan = self._guess(request), True
+        size, guessed = self._guess(request), True
         while True:
             args = _dispatch_args(request)
-            args.fresh_plan, fresh_plan = fresh_plan, False
+            args.fresh_plan = guessed
             buffers = problem = None  # frees a wrong guess first
             try:
                 buffers = self._allocate(request, size, args)
             except Exception as error:
+                if guessed and size.rows:  # the real size may yet fit
+                    size = Size(0, 0)
+                    continue
                 problem = error
+            guessed = False
             args.status = link.status(problem)
             verdict = link.endpoint.dispatch(args, stream)
             report = link.endpoint.plan_report()

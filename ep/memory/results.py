@@ -66,20 +66,19 @@ class _Occupancy:
     pool is slow too, and can crash torch 2.11.
     """
 
-    start: int
-    size: int
+    segment: _core.Segment  # held, so that its addresses cannot pass to one that peers do not know
     kind: tuple[int, bool]
     storages: "weakref.WeakValueDictionary[int, torch.UntypedStorage]" = field(
         default_factory=weakref.WeakValueDictionary
     )
 
     def largest_gap(self) -> int:
-        largest, free_from = 0, self.start
+        largest, free_from = 0, self.segment.pointer
         for pointer, storage in sorted(self.storages.items()):
             if storage.data_ptr() == pointer:  # not since freed by resize_(0)
                 largest = max(largest, pointer - free_from)
                 free_from = pointer + -(-storage.nbytes() // _BLOCK_ROUNDING) * _BLOCK_ROUNDING
-        return max(largest, self.start + self.size - free_from)
+        return max(largest, self.segment.pointer + self.segment.size - free_from)
 
 
 class GpuAllocator:
@@ -125,7 +124,7 @@ class GpuAllocator:
         if segment is not None:
             if segment.pointer not in self._occupancy:
                 kind = self._kind(tensor.nbytes)
-                self._occupancy[segment.pointer] = _Occupancy(segment.pointer, segment.size, kind)
+                self._occupancy[segment.pointer] = _Occupancy(segment, kind)
                 self._largest = max(self._largest, segment.size)
                 self._on_segment(segment)
             self._occupancy[segment.pointer].storages[tensor.data_ptr()] = tensor.untyped_storage()

@@ -18,6 +18,8 @@ from support.trips import (
     make_exchange,
 )
 
+import ep
+
 
 def arena_bytes(exchange):
     return exchange._link.arena.table.result_bytes
@@ -150,3 +152,24 @@ def test_memory_full_of_nan(group, max_arena_bytes):
                     fill_scratch_with_nan(exchange)
                     trip.check_result(trip.combine(batch, y=y))
                 del batch, y
+
+
+@on_ranks(2)
+def test_a_result_that_finds_no_memory(group):
+    """Only the real size is an error; a guess that does not fit is not."""
+    exchange = make_exchange(group)
+    trip = Trip(exchange, make_case(exchange, 40))
+    most_rows = len(trip.run().x)
+    arena = exchange._link.arena
+    allocate = arena._results.allocate
+
+    def short_of_memory(shape, dtype, room):
+        if group.rank == 1 and shape[0] > most_rows:
+            raise MemoryError
+        return allocate(shape, dtype, room)
+
+    arena._results.allocate = short_of_memory
+    trip.check_batch(trip.dispatch())
+    with pytest.raises(ep.Error, match=r"on rank 1: out of memory.* [\d,]+ more bytes"):
+        Trip(exchange, make_case(exchange, 200)).dispatch()
+    trip.run()
