@@ -18,6 +18,7 @@ from ep.group import device_identity
 CALLS = 10
 SAMPLES = 5
 _SLOW_CALL = 0.2  # seconds; calls this long are timed one to a sample, three times
+_VERY_SLOW_CALL = 5.0  # and these once
 
 
 def synchronize(device: torch.device) -> None:
@@ -99,8 +100,10 @@ def time_calls(device: torch.device, call: Callable[[int], object]) -> float:
             call(calls)  # lines the ranks up more closely than the barrier does
         return float(max(gather(elapsed(device, work)))) / calls
 
-    sample(1, lead_in=False)
-    if sample(1, lead_in=False) > _SLOW_CALL and sample(1, lead_in=False) > _SLOW_CALL:
+    first, second = sample(1, lead_in=False), sample(1, lead_in=False)
+    if min(first, second) > _VERY_SLOW_CALL:
+        return second
+    if second > _SLOW_CALL and sample(1, lead_in=False) > _SLOW_CALL:
         return statistics.median(sample(1, lead_in=False) for _ in range(3))
     sample(CALLS, lead_in=True)
     return statistics.median(sample(CALLS, lead_in=True) for _ in range(SAMPLES))

@@ -97,9 +97,8 @@ def _supervise(processes: list[BaseProcess]) -> int:
     for rank, process in enumerate(processes):
         if (process.exitcode or 0) < 0:
             name = signal.Signals(-(process.exitcode or 0)).name
-            raise ep.Error(
-                f"rank {rank} was ended by {name} (SIGKILL often means too little memory)"
-            )
+            hint = ", which often means too little memory" if name == "SIGKILL" else ""
+            raise ep.Error(f"rank {rank} was ended by {name}{hint}")
     return max(EXIT_ERROR if p.exitcode is None else p.exitcode for p in processes)
 
 

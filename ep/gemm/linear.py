@@ -45,7 +45,7 @@ def _with_torch(
         rows = slice(start, start + count)
         start += count
         own_bias = None if bias is None else bias[expert]
-        if count >= _WORTH_WIDENING and not _has_cpu_kernels(x.dtype):
+        if count >= _WORTH_WIDENING and not has_cpu_kernels(x.dtype):
             wide_bias = None if own_bias is None else own_bias.float()
             out[rows] = F.linear(x[rows].float(), weights[expert].float(), wide_bias)
         elif own_bias is None:
@@ -55,7 +55,7 @@ def _with_torch(
 
 
 @functools.cache
-def _has_cpu_kernels(dtype: torch.dtype) -> bool:
+def has_cpu_kernels(dtype: torch.dtype) -> bool:
     """Without them, torch's 16-bit products are several times slower than f32."""
     if dtype is torch.float32:
         return True

@@ -6,6 +6,7 @@ import torch
 
 import ep
 from ep.cli import machine
+from ep.gemm.linear import has_cpu_kernels
 
 
 def _best_rate(group: ep.Group, amount: float, work: Callable[[], object]) -> float:
@@ -27,11 +28,10 @@ def copy_rate(group: ep.Group) -> float:
 
 
 def arithmetic_rate(group: ep.Group, dtype: torch.dtype) -> float:
-    """FLOP a second in one large product. A CPU may be faster in f32 than in 16 bits."""
-    side = 8192 if group.device.type == "cuda" else 512
-
-    def rate(dtype: torch.dtype) -> float:
-        matrix = torch.randn(side, side, device=group.device).to(dtype)
-        return _best_rate(group, 2 * side**3, lambda: matrix @ matrix.T)
-
-    return max(rate(dtype), rate(torch.float32)) if group.device.type == "cpu" else rate(dtype)
+    """FLOP a second in one large product, in the type that the experts multiply in."""
+    on_cpu = group.device.type == "cpu"
+    side = 1024 if on_cpu else 8192
+    matrix = torch.randn(side, side, device=group.device)
+    if not on_cpu or has_cpu_kernels(dtype):
+        matrix = matrix.to(dtype)
+    return _best_rate(group, 2 * side**3, lambda: matrix @ matrix.T)
