@@ -4,8 +4,13 @@
 namespace ep::bindings {
 
 void bind_gemm(nb::module_& module) {
+  nb::enum_<Product>(module, "Product")
+      .value("FORWARD", Product::kForward)
+      .value("INPUT_GRADIENT", Product::kInputGradient)
+      .value("WEIGHT_GRADIENT", Product::kWeightGradient);
   nb::class_<ExpertGemm> gemm(module, "ExpertGemm");
   gemm.def(nb::init<>())
+      .def_rw("product", &ExpertGemm::product)
       .def_rw("device", &ExpertGemm::device)
       .def_rw("dtype", &ExpertGemm::dtype)
       .def_rw("inputs", &ExpertGemm::inputs)
@@ -13,8 +18,8 @@ void bind_gemm(nb::module_& module) {
       .def_rw("counts", &ExpertGemm::counts);
   def_pointer(gemm, "x", &ExpertGemm::x);
   def_pointer(gemm, "weights", &ExpertGemm::weights);
+  def_pointer(gemm, "y", &ExpertGemm::y);
   def_pointer(gemm, "bias", &ExpertGemm::bias);
-  def_pointer(gemm, "out", &ExpertGemm::out);
 
   nb::class_<GemmStatistics>(module, "GemmStatistics")
       .def_ro("plans", &GemmStatistics::plans)

@@ -8,17 +8,26 @@
 
 namespace ep {
 
-// For each expert e: out[rows of e] = x[rows of e] * weights[e]^T + bias[e]. All row-major.
+// A layer has three matrices, and each product writes one of them from the other two. In the
+// gradients, y and the matrix that is written stand for the gradients of that shape.
+enum class Product {
+  kForward,         // y[rows of e] = x[rows of e] * weights[e]^T + bias[e]
+  kInputGradient,   // x[rows of e] = y[rows of e] * weights[e]
+  kWeightGradient,  // weights[e] = y[rows of e]^T * x[rows of e]
+};
+
+// One product for each expert e that has rows; the others are left alone. All row-major.
 struct ExpertGemm {
+  Product product = Product::kForward;
   int device = 0;
   DType dtype = DType::kBFloat16;
   int64_t inputs = 0;
   int64_t outputs = 0;
-  const char* x = nullptr;        // [rows, inputs], ordered by expert
-  const char* weights = nullptr;  // [experts, outputs, inputs]
-  const char* bias = nullptr;     // [experts, outputs], or null
-  char* out = nullptr;            // [rows, outputs]
-  std::vector<int64_t> counts;    // rows of each expert
+  char* x = nullptr;            // [rows, inputs], ordered by expert
+  char* weights = nullptr;      // [experts, outputs, inputs]
+  char* y = nullptr;            // [rows, outputs]
+  char* bias = nullptr;         // [experts, outputs] in the forward product, or null
+  std::vector<int64_t> counts;  // rows of each expert
 };
 
 struct GemmStatistics {

@@ -13,8 +13,7 @@ constexpr size_t kMostPlans = 1024;
 uint32_t common_alignment(const ExpertGemm& gemm) {
   constexpr uintptr_t kEnough = 16;
   uintptr_t bits = kEnough | uintptr_t((gemm.inputs | gemm.outputs) * element_bytes(gemm.dtype));
-  for (const char* pointer :
-       {gemm.x, gemm.weights, gemm.bias, static_cast<const char*>(gemm.out)}) {
+  for (const char* pointer : {gemm.x, gemm.weights, gemm.y, gemm.bias}) {
     bits |= reinterpret_cast<uintptr_t>(pointer);
   }
   return uint32_t{1} << std::countr_zero(bits);
@@ -24,8 +23,8 @@ class Engine final : public GemmEngine {
  public:
   int run(const ExpertGemm& gemm, Stream stream) override {
     const platform::DeviceGuard guard(gemm.device);
-    PlanKey key{gemm.device,  gemm.dtype, gemm.bias != nullptr, common_alignment(gemm), gemm.inputs,
-                gemm.outputs, 0};
+    PlanKey key{gemm.product,           gemm.device, gemm.dtype,   gemm.bias != nullptr,
+                common_alignment(gemm), gemm.inputs, gemm.outputs, 0};
     StreamState& state = state_of(key, stream);
     const std::lock_guard lock(state.mutex);
     const int64_t size = element_bytes(gemm.dtype);
@@ -34,8 +33,8 @@ class Engine final : public GemmEngine {
     for (int64_t expert = 0; expert < std::ssize(gemm.counts); ++expert) {
       const Operands operands{gemm.counts[expert], gemm.x + first_row * gemm.inputs * size,
                               gemm.weights + expert * gemm.outputs * gemm.inputs * size,
-                              key.bias ? gemm.bias + expert * gemm.outputs * size : nullptr,
-                              gemm.out + first_row * gemm.outputs * size};
+                              gemm.y + first_row * gemm.outputs * size,
+                              key.bias ? gemm.bias + expert * gemm.outputs * size : nullptr};
       if (operands.rows == 0) continue;
       first_row += operands.rows;
       for (const int64_t rows : {row_bucket(operands.rows), operands.rows}) {

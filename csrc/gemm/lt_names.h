@@ -34,4 +34,13 @@ void limit_alignment([[maybe_unused]] SetPreference set, [[maybe_unused]] uint32
 #endif
 }
 
+// An algorithm that splits a long sum may otherwise round the parts to the output's type.
+// hipBLASLt has no such setting.
+template <class SetPreference>
+void keep_sums_in_f32([[maybe_unused]] SetPreference set) {
+#ifdef EP_PLATFORM_CUDA
+  set(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
+#endif
+}
+
 }  // namespace ep::lt

@@ -1,13 +1,18 @@
 // One algorithm of the Lt library, chosen for one key.
 //
-// The library is column-major, so row-major out = x * W^T is computed as out^T = W * x^T:
-// A is W (transposed), B is x, and the row count is the library's n.
+// The library computes D = op(A) * op(B) in column-major order, so it sees each of our matrices
+// transposed: X is inputs by rows, W is inputs by outputs, and Y is outputs by rows.
+//
+//   forward          Y = W^T * X    the row count is the library's n
+//   input gradient   X = W * Y      n again
+//   weight gradient  W = X * Y^T    k, the dimension that is summed over
 #pragma once
 
 #include <optional>
 #include <stdexcept>
 #include <string>
 #include <type_traits>
+#include <utility>
 
 #include "gemm/lt_names.h"
 #include "gemm/plan_cache.h"
@@ -43,16 +48,30 @@ inline void check(EP_BLAS(Status_t) status, const char* call, const PlanKey& key
 
 struct Operands {
   int64_t rows;
-  const void* x;
-  const void* weights;
+  void* x;
+  void* weights;
+  void* y;
   const void* bias;
-  void* out;
 };
+
+template <class T>
+struct Roles {
+  T a;
+  T b;
+  T d;
+};
+
+template <class T>
+Roles<T> assign_roles(Product product, T x, T weights, T y) {
+  if (product == Product::kForward) return {std::move(weights), std::move(x), std::move(y)};
+  if (product == Product::kInputGradient) return {std::move(weights), std::move(y), std::move(x)};
+  return {std::move(x), std::move(y), std::move(weights)};
+}
 
 class Plan {
  public:
   Plan(EP_LT(Handle_t) library, const PlanKey& key, const void* bias)
-      : library_(library), key_(key), weights_(matrix(key.inputs, key.outputs)) {
+      : library_(library), key_(key) {
     EP_LT(MatmulPreference_t) raw = nullptr;
     check(EP_LT(MatmulPreferenceCreate)(&raw), "MatmulPreferenceCreate", key_);
     const Preference preference(raw);
@@ -62,14 +81,13 @@ class Plan {
     };
     prefer(EP_LT_CONSTANT(MATMUL_PREF_MAX_WORKSPACE_BYTES), kWorkspaceBytes);
     limit_alignment(prefer, key.alignment);
+    keep_sums_in_f32(prefer);
 
-    const Matrix x = matrix(key.inputs, key.rows);
-    const Matrix out = matrix(key.outputs, key.rows);
+    const auto [a, b, d] = matrices(key.rows);
     EP_LT(MatmulHeuristicResult_t) best{};
     int found = 0;
-    const auto status =
-        EP_LT(MatmulAlgoGetHeuristic)(library, operation(bias).get(), weights_.get(), x.get(),
-                                      out.get(), out.get(), raw, 1, &best, &found);
+    const auto status = EP_LT(MatmulAlgoGetHeuristic)(
+        library, operation(bias).get(), a.get(), b.get(), d.get(), d.get(), raw, 1, &best, &found);
     if (status == EP_BLAS_CONSTANT(STATUS_NOT_SUPPORTED)) return;
     check(status, "MatmulAlgoGetHeuristic", key_);
     if (found > 0) algorithm_ = best.algo;
@@ -81,14 +99,14 @@ class Plan {
   // Without an algorithm the library chooses on every call.
   bool run(const Operands& operands, void* workspace, Stream stream) const {
     const Operation product = operation(operands.bias);
-    const Matrix x = matrix(key_.inputs, operands.rows);
-    const Matrix out = matrix(key_.outputs, operands.rows);
+    const auto [a, b, d] = matrices(operands.rows);
+    const auto data = assign_roles(key_.product, operands.x, operands.weights, operands.y);
     const float one = 1.0f;
     const float zero = 0.0f;
-    const auto status = EP_LT(Matmul)(
-        library_, product.get(), &one, operands.weights, weights_.get(), operands.x, x.get(), &zero,
-        operands.out, out.get(), operands.out, out.get(), found() ? &*algorithm_ : nullptr,
-        workspace, kWorkspaceBytes, reinterpret_cast<EP_GPU(Stream_t)>(stream));
+    const auto status =
+        EP_LT(Matmul)(library_, product.get(), &one, data.a, a.get(), data.b, b.get(), &zero,
+                      data.d, d.get(), data.d, d.get(), found() ? &*algorithm_ : nullptr, workspace,
+                      kWorkspaceBytes, reinterpret_cast<EP_GPU(Stream_t)>(stream));
     const bool turned_down = status == EP_BLAS_CONSTANT(STATUS_NOT_SUPPORTED) ||
                              status == EP_BLAS_CONSTANT(STATUS_INVALID_VALUE);
     if (turned_down && operands.rows != key_.rows) return false;
@@ -97,6 +115,11 @@ class Plan {
   }
 
  private:
+  Roles<Matrix> matrices(int64_t rows) const {
+    return assign_roles(key_.product, matrix(key_.inputs, rows), matrix(key_.inputs, key_.outputs),
+                        matrix(key_.outputs, rows));
+  }
+
   Matrix matrix(int64_t height, int64_t width) const {
     const auto type = key_.dtype == DType::kBFloat16  ? EP_REAL(16BF)
                       : key_.dtype == DType::kFloat16 ? EP_REAL(16F)
@@ -116,7 +139,11 @@ class Plan {
       check(EP_LT(MatmulDescSetAttribute)(raw, attribute, &value, sizeof(value)),
             "MatmulDescSetAttribute", key_);
     };
-    set(EP_LT_CONSTANT(MATMUL_DESC_TRANSA), int32_t{EP_BLAS_CONSTANT(OP_T)});
+    const auto transposed_in = [&](Product which) -> int32_t {
+      return key_.product == which ? EP_BLAS_CONSTANT(OP_T) : EP_BLAS_CONSTANT(OP_N);
+    };
+    set(EP_LT_CONSTANT(MATMUL_DESC_TRANSA), transposed_in(Product::kForward));
+    set(EP_LT_CONSTANT(MATMUL_DESC_TRANSB), transposed_in(Product::kWeightGradient));
     if (key_.bias) {
       set(EP_LT_CONSTANT(MATMUL_DESC_EPILOGUE), uint32_t{EP_LT_CONSTANT(EPILOGUE_BIAS)});
       set(EP_LT_CONSTANT(MATMUL_DESC_BIAS_POINTER), bias);
@@ -126,7 +153,6 @@ class Plan {
 
   EP_LT(Handle_t) library_;
   PlanKey key_;
-  Matrix weights_;
   std::optional<EP_LT(MatmulAlgo_t)> algorithm_;
 };
 

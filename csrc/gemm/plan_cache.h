@@ -21,6 +21,7 @@ constexpr int64_t row_bucket(int64_t rows) {
 }
 
 struct PlanKey {
+  Product product;
   int device;
   DType dtype;
   bool bias;

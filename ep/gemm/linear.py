@@ -1,93 +1,91 @@
-"""One linear layer per expert, over rows that are grouped by expert."""
+"""One linear layer per expert, over rows that are grouped by expert, and its gradients.
 
-import functools
-import warnings
+With L experts, `x` is [rows, inputs], `grad` is [rows, outputs], `weights` is [L, outputs, inputs]
+and `bias` is [L, outputs]. All are contiguous and of one dtype. Sums are in f32 and deterministic.
+Rows from `offsets[L]` on are surplus: they are neither read nor written.
+"""
+
 from collections.abc import Sequence
+from typing import NamedTuple, Protocol
 
 import torch
-import torch.nn.functional as F
 
-from ep import _core, backends
-from ep.errors import Error
+from ep.gemm.looped import LoopedEngine, has_cpu_kernels
+from ep.gemm.lt import LtEngine
 
-_WORTH_WIDENING = 16  # rows; below this, converting the weights costs more than it saves
+__all__ = [
+    "Groups",
+    "expert_bias_gradient",
+    "expert_input_gradient",
+    "expert_linear",
+    "expert_weight_gradient",
+    "has_cpu_kernels",
+]
+
+
+class Groups(NamedTuple):
+    """Which rows belong to which expert."""
+
+    # int32 [L + 1] on the rows' device, from 0: expert e has rows offsets[e]:offsets[e + 1].
+    offsets: torch.Tensor
+    # The same as counts, or None when the host must not wait (static calls, graph capture).
+    host_counts: Sequence[int] | None
 
 
 def expert_linear(
     x: torch.Tensor,
     weights: torch.Tensor,
     bias: torch.Tensor | None,
-    counts: Sequence[int],
+    groups: Groups,
     out: torch.Tensor,
 ) -> torch.Tensor:
-    """Fills `out` with `x @ weights[e].T + bias[e]` for expert e's `counts[e]` rows.
-
-    All tensors are contiguous and of one dtype; `weights` is [experts, outputs, inputs].
-    """
-    if x.device.type == "cpu":
-        _with_torch(x, weights, bias, counts, out)
-    else:
-        _with_lt(x, weights, bias, counts, out)
+    """`out[rows of e] = x[rows of e] @ weights[e].T + bias[e]`."""
+    if out.numel():
+        _engine(groups).linear(x, weights, bias, out)
     return out
 
 
-def _with_torch(
-    x: torch.Tensor,
-    weights: torch.Tensor,
-    bias: torch.Tensor | None,
-    counts: Sequence[int],
-    out: torch.Tensor,
-) -> None:
-    start = 0
-    for expert, count in enumerate(counts):
-        if count == 0:
-            continue
-        rows = slice(start, start + count)
-        start += count
-        own_bias = None if bias is None else bias[expert]
-        if count >= _WORTH_WIDENING and not has_cpu_kernels(x.dtype):
-            wide_bias = None if own_bias is None else own_bias.float()
-            out[rows] = F.linear(x[rows].float(), weights[expert].float(), wide_bias)
-        elif own_bias is None:
-            torch.mm(x[rows], weights[expert].T, out=out[rows])
-        else:
-            torch.addmm(own_bias, x[rows], weights[expert].T, out=out[rows])
+def expert_input_gradient(
+    grad: torch.Tensor, weights: torch.Tensor, groups: Groups, out: torch.Tensor
+) -> torch.Tensor:
+    """`out[rows of e] = grad[rows of e] @ weights[e]`."""
+    if out.numel():
+        _engine(groups).input_gradient(grad, weights, out)
+    return out
 
 
-@functools.cache
-def has_cpu_kernels(dtype: torch.dtype) -> bool:
-    """Without them, torch's 16-bit products are several times slower than f32."""
-    if dtype is torch.float32:
-        return True
-    query = "_is_mkldnn_bf16_supported" if dtype is torch.bfloat16 else "_is_mkldnn_fp16_supported"
-    return torch.backends.mkldnn.is_available() and bool(getattr(torch.ops.mkldnn, query)())
+def expert_weight_gradient(
+    grad: torch.Tensor, x: torch.Tensor, groups: Groups, out: torch.Tensor
+) -> torch.Tensor:
+    """`out[e] = grad[rows of e].T @ x[rows of e]`, which is zero for an empty expert."""
+    if out.numel():
+        _engine(groups).weight_gradient(grad, x, out)
+    return out
 
 
-def _with_lt(
-    x: torch.Tensor,
-    weights: torch.Tensor,
-    bias: torch.Tensor | None,
-    counts: Sequence[int],
-    out: torch.Tensor,
-) -> None:
-    gemm = _core.ExpertGemm()
-    gemm.device = x.device.index
-    gemm.dtype = backends.NATIVE_DTYPES[x.dtype]
-    gemm.outputs, gemm.inputs = weights.shape[1:]
-    gemm.x = x.data_ptr()
-    gemm.weights = weights.data_ptr()
-    gemm.bias = 0 if bias is None else bias.data_ptr()
-    gemm.out = out.data_ptr()
-    gemm.counts = counts
-    engine = backends.load_gemm_engine(backends.platform_of(x.device))
-    try:
-        misses = engine.run(gemm, backends.current_stream(x.device))
-    except RuntimeError as error:
-        raise Error(str(error)) from error
-    if misses:
-        warnings.warn(
-            f"ep: the GEMM library offers no algorithm for some row counts of {x.dtype} weights"
-            f" {list(weights.shape[1:])}, so it will choose on every call, which is slower",
-            RuntimeWarning,
-            stacklevel=2,
-        )
+def expert_bias_gradient(grad: torch.Tensor, groups: Groups, out: torch.Tensor) -> torch.Tensor:
+    """`out[e] = grad[rows of e].sum(0)`, which is zero for an empty expert."""
+    if out.numel():
+        _engine(groups).bias_gradient(grad, out)
+    return out
+
+
+class _Engine(Protocol):
+    def linear(
+        self, x: torch.Tensor, weights: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor
+    ) -> None: ...
+
+    def input_gradient(
+        self, grad: torch.Tensor, weights: torch.Tensor, out: torch.Tensor
+    ) -> None: ...
+
+    def weight_gradient(self, grad: torch.Tensor, x: torch.Tensor, out: torch.Tensor) -> None: ...
+
+    def bias_gradient(self, grad: torch.Tensor, out: torch.Tensor) -> None: ...
+
+
+def _engine(groups: Groups) -> _Engine:
+    offsets, counts = groups
+    if counts is None:
+        counts = offsets.diff().tolist()
+    return LoopedEngine(counts) if offsets.is_cpu else LtEngine(counts)

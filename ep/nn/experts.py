@@ -13,7 +13,7 @@ from ep.exchange.batch import Batch
 from ep.exchange.exchange import Exchange
 from ep.exchange.forward_only import forward_only
 from ep.exchange.tensors import require_tensor
-from ep.gemm.linear import expert_linear
+from ep.gemm.linear import Groups, expert_linear
 from ep.nn.activations import Activation, find_activation
 
 _MAX_INTERMEDIATE = 1 << 20
@@ -94,10 +94,11 @@ class Experts(nn.Module):
         return self.exchange.combine(y, batch.route, weights=batch.weights)
 
     def _feed_forward(self, batch: Batch) -> torch.Tensor:
-        rows, counts = batch.route.rows, batch.route.host_counts
+        assert batch.offsets is not None
+        rows, groups = batch.route.rows, Groups(batch.offsets, batch.route.host_counts)
         with torch.no_grad():
             gate_up = batch.x.new_empty((rows, 2 * self.intermediate))
-            self._linear("gate_up_proj", batch.x, counts, gate_up)
+            self._linear("gate_up_proj", batch.x, groups, gate_up)
             activated = require_tensor(
                 "the activation's result",
                 self.activation(gate_up),
@@ -106,18 +107,18 @@ class Experts(nn.Module):
                 gate_up.device,
             )
             activated = activated.to(gate_up.dtype).contiguous()
-            y = self._linear("down_proj", activated, counts, self.exchange.empty(batch.route))
+            y = self._linear("down_proj", activated, groups, self.exchange.empty(batch.route))
         return forward_only(y, batch.x, *self.parameters())
 
     def _linear(
-        self, name: str, x: torch.Tensor, counts: tuple[int, ...], out: torch.Tensor
+        self, name: str, x: torch.Tensor, groups: Groups, out: torch.Tensor
     ) -> torch.Tensor:
         def operand(name: str) -> torch.Tensor:
             found = require_tensor(name, getattr(self, name), self._shapes()[name], None, x.device)
             return found.to(x.dtype).contiguous()
 
         bias = None if getattr(self, f"{name}_bias") is None else operand(f"{name}_bias")
-        return expert_linear(x, operand(name), bias, counts, out)
+        return expert_linear(x, operand(name), bias, groups, out)
 
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool

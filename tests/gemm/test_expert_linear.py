@@ -10,7 +10,12 @@ from support.pool import on_ranks
 from support.trips import DTYPES, assert_same
 
 from ep import backends
-from ep.gemm.linear import expert_linear
+from ep.gemm.linear import Groups, expert_linear
+
+
+def groups_of(counts, device):
+    offsets = torch.tensor([0, *counts]).cumsum(0).to(device, torch.int32)
+    return Groups(offsets, counts)
 
 
 def small_integers(*shape, dtype, device):
@@ -50,7 +55,7 @@ def test_products(group, dtype, inputs, outputs):
             guarded = operands[0].new_full((sum(counts) + 2, outputs), torch.nan)
             out = guarded[1:-1]
             with job.noting(f"counts={counts}, bias={bias}"):
-                assert expert_linear(*operands, counts, out) is out
+                assert expert_linear(*operands, groups_of(counts, group.device), out) is out
                 assert_equal(out, reference(*operands, counts))
                 assert guarded[[0, -1]].isnan().all()
 
@@ -60,7 +65,9 @@ def test_f32_keeps_its_precision(group):
     """TF32 would lose the last bit here."""
     x = torch.full((64, 64), 1 + 2**-20, device=group.device)
     weights = torch.eye(64, device=group.device)[None]
-    assert_same(expert_linear(x, weights, None, [64], torch.empty_like(x)), x)
+    assert_same(
+        expert_linear(x, weights, None, groups_of([64], group.device), torch.empty_like(x)), x
+    )
 
 
 @gpu_only
@@ -78,7 +85,7 @@ def test_queries_are_bounded_by_the_row_buckets(group):
         checked = call % 10 == 0
         if checked:
             out.fill_(torch.nan)
-        expert_linear(x[:rows], weights, bias, [rows], out[:rows])
+        expert_linear(x[:rows], weights, bias, groups_of([rows], group.device), out[:rows])
         if checked:
             wrong |= (out[:rows] != expected[:rows]).any() | ~out[rows:].isnan().all()
     assert not wrong
@@ -99,7 +106,9 @@ def test_the_plan_cache_is_bounded(group):
     shapes = [(8 * i, 8 * o) for i in range(1, 33) for o in range(1, 35)]
     for inputs, outputs in [*shapes, shapes[0]]:
         weights = ones[: inputs * outputs].view(1, outputs, inputs)
-        result = expert_linear(ones[None, :inputs], weights, None, [1], out[None, :outputs])
+        result = expert_linear(
+            ones[None, :inputs], weights, None, groups_of([1], group.device), out[None, :outputs]
+        )
     assert result.eq(shapes[0][0]).all()  # from a plan that was dropped and made again
     after = engine.statistics()
     assert after.plans <= 1024 < after.queries - before.queries
@@ -120,7 +129,7 @@ def test_two_streams_at_once(group):
             with torch.cuda.stream(stream):
                 if repeat == 1:
                     torch.cuda._sleep(20_000_000)  # so that both queues fill, then run together
-                expert_linear(*operands, counts, out[repeat])
+                expert_linear(*operands, groups_of(counts, group.device), out[repeat])
     torch.cuda.synchronize()
     for operands, out in zip(work, outs, strict=True):
         assert_equal(out, reference(*operands, counts).expand_as(out))
