@@ -86,6 +86,10 @@ class _Engine(Protocol):
 
 def _engine(groups: Groups) -> _Engine:
     offsets, counts = groups
-    if counts is None:
-        counts = offsets.diff().tolist()
-    return LoopedEngine(counts) if offsets.is_cpu else LtEngine(counts)
+    if offsets.is_cpu:
+        return LoopedEngine(offsets.diff().tolist() if counts is None else counts)
+    if counts is not None:
+        return LtEngine(counts)
+    from ep.gemm.grouped import GroupedEngine  # Triton is optional, and slow to import
+
+    return GroupedEngine(offsets)

@@ -1,34 +1,22 @@
-"""The experts' matrix products, and on a GPU the cache of their plans."""
+"""The Lt engine's cache of plans, and its workspaces."""
 
 import random
 
-import pytest
 import torch
-from support import job
+from products import assert_equal, groups_of, small_integers
 from support.environment import PLATFORM, gpu_only
 from support.pool import on_ranks
-from support.trips import DTYPES, assert_same
 
 from ep import backends
-from ep.gemm.linear import Groups, expert_linear
+from ep.gemm.linear import expert_linear
 
 
-def groups_of(counts, device):
-    offsets = torch.tensor([0, *counts]).cumsum(0).to(device, torch.int32)
-    return Groups(offsets, counts)
-
-
-def small_integers(*shape, dtype, device):
-    """Their sums of products are exact in f32, so any algorithm must give the same bits."""
-    return torch.randint(-2, 3, shape).to(device, dtype)
-
-
-def make_operands(counts, inputs, outputs, dtype, device, bias=True):
+def make_operands(counts, inputs, outputs, dtype, device):
     options = {"dtype": dtype, "device": device}
     return (
         small_integers(sum(counts), inputs, **options),
         small_integers(len(counts), outputs, inputs, **options),
-        small_integers(len(counts), outputs, **options) if bias else None,
+        small_integers(len(counts), outputs, **options),
     )
 
 
@@ -36,38 +24,8 @@ def reference(x, weights, bias, counts):
     parts = []
     for expert, rows in enumerate(x.cpu().double().split(counts)):
         product = rows @ weights[expert].cpu().double().T
-        parts.append(product if bias is None else product + bias[expert].cpu().double())
+        parts.append(product + bias[expert].cpu().double())
     return torch.cat(parts).to(x.dtype)
-
-
-def assert_equal(found, expected):
-    assert_same(found + 0.0, expected + 0.0)  # the sign of a zero is the library's to choose
-
-
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize(("inputs", "outputs"), [(64, 96), (37, 19), (8, 1), (1, 8)])
-@on_ranks(1)
-def test_products(group, dtype, inputs, outputs):
-    torch.manual_seed(0)
-    for counts in ([0, 1, 0, 17], [15, 16, 300], [0, 0]):
-        for bias in (False, True):
-            operands = make_operands(counts, inputs, outputs, dtype, group.device, bias)
-            guarded = operands[0].new_full((sum(counts) + 2, outputs), torch.nan)
-            out = guarded[1:-1]
-            with job.noting(f"counts={counts}, bias={bias}"):
-                assert expert_linear(*operands, groups_of(counts, group.device), out) is out
-                assert_equal(out, reference(*operands, counts))
-                assert guarded[[0, -1]].isnan().all()
-
-
-@on_ranks(1)
-def test_f32_keeps_its_precision(group):
-    """TF32 would lose the last bit here."""
-    x = torch.full((64, 64), 1 + 2**-20, device=group.device)
-    weights = torch.eye(64, device=group.device)[None]
-    assert_same(
-        expert_linear(x, weights, None, groups_of([64], group.device), torch.empty_like(x)), x
-    )
 
 
 @gpu_only
@@ -122,6 +80,7 @@ def test_two_streams_at_once(group):
     counts, repeats = [16, 3, 40], 50
     work = [make_operands(counts, 16384, 64, torch.float32, group.device) for _ in range(2)]
     outs = torch.full((2, repeats, sum(counts), 64), torch.nan, device=group.device)
+    groups = groups_of(counts, group.device)
     streams = [torch.cuda.Stream(), torch.cuda.Stream()]
     torch.cuda.synchronize()
     for repeat in range(repeats):
@@ -129,7 +88,7 @@ def test_two_streams_at_once(group):
             with torch.cuda.stream(stream):
                 if repeat == 1:
                     torch.cuda._sleep(20_000_000)  # so that both queues fill, then run together
-                expert_linear(*operands, groups_of(counts, group.device), out[repeat])
+                expert_linear(*operands, groups, out[repeat])
     torch.cuda.synchronize()
     for operands, out in zip(work, outs, strict=True):
         assert_equal(out, reference(*operands, counts).expand_as(out))

@@ -1,0 +1,103 @@
+"""Operands for the four products, and their check against f64."""
+
+import itertools
+
+import torch
+from support import job
+from support.trips import assert_same
+
+from ep.gemm.linear import (
+    Groups,
+    expert_bias_gradient,
+    expert_input_gradient,
+    expert_linear,
+    expert_weight_gradient,
+)
+
+# Inputs and outputs that span several tiles and end inside one.
+ALIGNED = (272, 144)
+ODD = (37, 83)
+# Counts, and rows with the surplus. In turn they get the grouped engine's three sizes of tile.
+ROUTINGS = [
+    ([0, 1, 0, 17], 100),
+    ([0, 0], 8),
+    ([15, 16, 0, 300], 331),
+    ([130, 0, 1100], 2000),
+]
+
+
+def small_integers(*shape, dtype, device):
+    """Their sums of products are exact in f32, so any algorithm must give the same bits."""
+    return torch.randint(-2, 3, shape).to(device, dtype)
+
+
+def groups_of(counts, device, on_host=True):
+    offsets = torch.tensor([0, *itertools.accumulate(counts)], dtype=torch.int32, device=device)
+    return Groups(offsets, counts if on_host else None)
+
+
+def assert_equal(found, expected, name="the result"):
+    assert_same(found + 0.0, expected + 0.0, name)  # the sign of a zero is the library's to choose
+
+
+class Layer:
+    """Results lie between margins of NaN, which a stray write would spoil."""
+
+    def __init__(self, experts, rows, sizes, dtype, device, bias=True):
+        inputs, outputs = sizes
+        options = {"dtype": dtype, "device": device}
+        self.x = torch.empty(rows, inputs, **options)
+        self.grad = torch.empty(rows, outputs, **options)
+        self.weights = small_integers(experts, outputs, inputs, **options)
+        self.bias = small_integers(experts, outputs, **options) if bias else None
+        shapes = {
+            "y": (rows, outputs),
+            "x": (rows, inputs),
+            "weights": (experts, outputs, inputs),
+            "bias": (experts, outputs),
+        }
+        self._guarded = {
+            name: torch.empty(length + 2, *rest, **options)
+            for name, (length, *rest) in shapes.items()
+        }
+
+    def fill(self, counts):
+        for tensor in (self.x, self.grad):
+            tensor.copy_(small_integers(*tensor.shape, dtype=tensor.dtype, device="cpu"))
+            tensor[sum(counts) :] = torch.nan
+        for tensor in self._guarded.values():
+            tensor.fill_(torch.nan)
+
+    def run(self, groups):
+        y, x, weights, bias = (tensor[1:-1] for tensor in self._guarded.values())
+        assert expert_linear(self.x, self.weights, self.bias, groups, y) is y
+        assert expert_input_gradient(self.grad, self.weights, groups, x) is x
+        assert expert_weight_gradient(self.grad, self.x, groups, weights) is weights
+        assert expert_bias_gradient(self.grad, groups, bias) is bias
+
+    def check(self, counts):
+        x, grad, weights = (tensor.cpu().double() for tensor in (self.x, self.grad, self.weights))
+        expected = {
+            name: torch.full(tensor.shape, torch.nan, dtype=torch.float64)
+            for name, tensor in self._guarded.items()
+        }
+        inner = {name: tensor[1:-1] for name, tensor in expected.items()}
+        for expert, end in enumerate(itertools.accumulate(counts)):
+            rows = slice(end - counts[expert], end)
+            bias = 0 if self.bias is None else self.bias[expert].cpu().double()
+            inner["y"][rows] = x[rows] @ weights[expert].T + bias
+            inner["x"][rows] = grad[rows] @ weights[expert]
+            inner["weights"][expert] = grad[rows].T @ x[rows]
+            inner["bias"][expert] = grad[rows].sum(0)
+        for name, found in self._guarded.items():
+            assert_equal(found, expected[name].to(found.dtype), f"the result shaped like {name}")
+
+
+def check_products(routings, sizes, dtype, device, on_host, bias=True):
+    torch.manual_seed(0)
+    for counts, rows in routings:
+        with job.noting(f"counts={counts}, rows={rows}, sizes={sizes}, bias={bias}"):
+            layer = Layer(len(counts), rows, sizes, dtype, device, bias)
+            layer.fill(counts)
+            layer.run(groups_of(counts, device, on_host))
+            layer.check(counts)
