@@ -50,4 +50,9 @@ EP_ANYWHERE constexpr T smaller(T a, T b) {
   return b < a ? b : a;
 }
 
+template <class T>
+EP_ANYWHERE constexpr T larger(T a, T b) {
+  return b > a ? b : a;
+}
+
 }  // namespace ep

@@ -5,11 +5,16 @@ from ep._core import VERSION as _VERSION
 from ep.errors import Error, InputError, PeerError
 from ep.exchange.batch import Batch, Route
 from ep.exchange.exchange import Exchange
+from ep.exchange.fp8 import FP8
+from ep.exchange.ops import COMMUNICATION_OPS
+from ep.exchange.pending import Pending
 from ep.group import Group, init
 from ep.nn.experts import Experts
 
 __version__ = _VERSION
 __all__ = [
+    "COMMUNICATION_OPS",
+    "FP8",
     "Batch",
     "Error",
     "Exchange",
@@ -17,6 +22,7 @@ __all__ = [
     "Group",
     "InputError",
     "PeerError",
+    "Pending",
     "Route",
     "init",
 ]

@@ -26,6 +26,8 @@ def name_ranks(ranks: Iterable[int]) -> str:
 
 def require_int(name: str, value: object, low: int, high: int) -> int:
     """Accepts whatever stands for an integer, such as numpy's, apart from a bool."""
+    if type(value) is int and low <= value <= high:
+        return value
     index = getattr(value, "__index__", None)
     if index is None or isinstance(value, bool) or not low <= index() <= high:
         raise InputError(f"{name} is {value!r}; it must be an integer from {low} to {high}")

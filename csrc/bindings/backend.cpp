@@ -43,12 +43,13 @@ void bind_memory(nb::module_& module) {
 
 void bind_endpoint(nb::module_& module) {
   nb::class_<EndpointConfig>(module, "EndpointConfig")
-      .def(nb::init<int, int, int, int, int, int, int, double, std::vector<int32_t>>(),
+      .def(nb::init<int, int, int, int, int, int, bool, int, int, double, std::vector<int32_t>>(),
            nb::kw_only(), nb::arg("device"), nb::arg("rank"), nb::arg("ranks"), nb::arg("hidden"),
-           nb::arg("top_k"), nb::arg("kernel"), nb::arg("blocks"), nb::arg("timeout"),
-           nb::arg("placement"));
+           nb::arg("top_k"), nb::arg("max_tokens"), nb::arg("exact"), nb::arg("kernel"),
+           nb::arg("blocks"), nb::arg("timeout"), nb::arg("placement"));
   nb::class_<PlanReport>(module, "PlanReport")
       .def_ro("rows", &PlanReport::rows)
+      .def_ro("matrix_rows", &PlanReport::matrix_rows)
       .def_ro("arrivals", &PlanReport::arrivals)
       .def_ro("bad_slot", &PlanReport::bad_slot);
   nb::class_<Failure>(module, "Failure")
@@ -65,7 +66,7 @@ void bind_endpoint(nb::module_& module) {
       .def("attach", &Endpoint::attach, nb::arg("rank"), nb::arg("number"),
            nb::arg("segment").none())
       .def("plan",
-           [](Endpoint& self, const PlanArgs& args, Stream stream) {
+           [](Endpoint& self, const DispatchArgs& args, Stream stream) {
              interruptibly([&] { self.plan(args, stream, signal_raised); });
            })
       .def("dispatch",
@@ -85,6 +86,8 @@ void bind_endpoint(nb::module_& module) {
       .def("plan_report", &Endpoint::plan_report)
       .def("counts", &Endpoint::counts)
       .def("failure", &Endpoint::failure)
+      .def("take_refusal", &Endpoint::take_refusal)
+      .def("was_captured", &Endpoint::was_captured)
       .def("traffic", &Endpoint::traffic, WithoutGil())
       .def("mark_gone", &Endpoint::mark_gone);
 }

@@ -4,18 +4,30 @@
 
 namespace ep::bindings {
 
-void bind_calls(nb::module_& module) {
-  module.attr("PLAN_BYTES") = sizeof(Plan);
-  module.attr("SLOT_BYTES") = sizeof(Slot);
-  module.def("note_bytes", [](int top_k) { return notes_per_arrival(top_k) * sizeof(Note); });
-  module.attr("OFFSET_BITS") = kOffsetBits;
+namespace {
 
-  nb::enum_<Layout>(module, "Layout").value("EXPERT", Layout::kExpert).value("RANK", Layout::kRank);
+void bind_sizes(nb::module_& module) {
+  module.attr("OFFSET_BITS") = kOffsetBits;
+  module.attr("SLOT_WORDS") = sizeof(Slot) / 4;
+  module.def("plan_head_words",
+             [](int experts) { return (sizeof(Plan) + (experts + 1) * sizeof(Plan::Span)) / 4; });
+  module.def("arrival_fields", arrival_fields);
+  module.def("note_bytes", note_bytes);
+  module.def("inbox_bytes", inbox_bytes);
+  module.def("lands_by_slot", lands_by_slot);
+}
+
+void bind_enums(nb::module_& module) {
+  nb::enum_<Layout>(module, "Layout")
+      .value("EXPERT", Layout::kExpert)
+      .value("RANK", Layout::kRank)
+      .value("PADDED", Layout::kPadded);
   nb::enum_<Verdict>(module, "Verdict")
       .value("GO", Verdict::kGo)
       .value("RESIZE", Verdict::kResize)
       .value("SHARE", Verdict::kShare)
       .value("REFUSED", Verdict::kRefused)
+      .value("DEFERRED", Verdict::kDeferred)
       .value("MISMATCH", Verdict::kMismatch)
       .value("TIMEOUT", Verdict::kTimeout)
       .value("LOST", Verdict::kLost)
@@ -23,16 +35,35 @@ void bind_calls(nb::module_& module) {
   nb::enum_<Phase>(module, "Phase")
       .value("PLAN", Phase::kPlan)
       .value("DISPATCH_START", Phase::kDispatchStart)
+      .value("REDISPATCH", Phase::kRedispatch)
       .value("DISPATCH_END", Phase::kDispatchEnd)
       .value("COMBINE_START", Phase::kCombineStart)
       .value("COMBINE_END", Phase::kCombineEnd);
+  nb::enum_<Cause>(module, "Cause")
+      .value("ARGUMENT", Cause::kArgument)
+      .value("TOKENS", Cause::kTokens)
+      .value("EXPERT", Cause::kExpert)
+      .value("ROWS", Cause::kRows)
+      .value("ARRIVALS", Cause::kArrivals);
+}
 
+void bind_parts(nb::module_& module) {
   nb::class_<Call>(module, "Call")
       .def_ro("phase", &Call::phase)
       .def_ro("layout", &Call::layout)
       .def_ro("weighted", &Call::weighted)
+      .def_ro("is_static", &Call::is_static)
+      .def_ro("payload", &Call::payload)
       .def_ro("route", &Call::route);
-
+  nb::class_<Refusal>(module, "Refusal")
+      .def(nb::init<int32_t, Cause, int64_t, int64_t>())
+      .def_ro("rank", &Refusal::rank)
+      .def_ro("cause", &Refusal::cause)
+      .def_ro("value", &Refusal::value)
+      .def_ro("limit", &Refusal::limit);
+  nb::class_<Room>(module, "Room")
+      .def(nb::init<int32_t, int32_t, int32_t, int32_t>(), nb::arg("align"), nb::arg("expert_rows"),
+           nb::arg("rows"), nb::arg("arrivals"));
   nb::class_<Buffer>(module, "Buffer")
       .def(
           "__init__",
@@ -40,47 +71,70 @@ void bind_calls(nb::module_& module) {
             new (self) Buffer{reinterpret_cast<char*>(pointer), address.value_or(kNoAddress)};
           },
           nb::arg("pointer"), nb::arg("address").none())
-      .def_prop_ro("visible", [](const Buffer& self) { return self.address != kNoAddress; });
+      .def_ro("address", &Buffer::address)
+      .def_prop_ro("visible", &Buffer::visible);
+  nb::class_<Scratch>(module, "Scratch").def(nb::init<Buffer, Buffer, int64_t>());
 
-  nb::class_<CommonArgs> common(module, "CommonArgs");
-  common.def_rw("status", &CommonArgs::status)
-      .def_rw("layout", &CommonArgs::layout)
-      .def_rw("weighted", &CommonArgs::weighted)
-      .def_rw("tokens", &CommonArgs::tokens);
-  def_pointer(common, "plan", &CommonArgs::plan);
+  nb::class_<platform::Scaling>(module, "Scaling").def(nb::init<int32_t, bool>());
+  nb::class_<Scales> scales(module, "Scales");
+  scales.def_rw("words", &Scales::words)
+      .def_rw("cast", &Scales::cast)
+      .def_rw("by_column", &Scales::by_column)
+      .def_rw("pack_exponents", &Scales::pack_exponents)
+      .def_rw("scaling", &Scales::scaling);
+  def_pointer(scales, "sent", &Scales::sent);
+  def_pointer(scales, "received", &Scales::received);
+}
 
-  nb::class_<PlanArgs, CommonArgs> plan(module, "PlanArgs");
-  plan.def(nb::init<>()).def_rw("wide_ids", &PlanArgs::wide_ids).def_rw("align", &PlanArgs::align);
-  def_pointer(plan, "ids", &PlanArgs::ids);
-  def_pointer(plan, "counts", &PlanArgs::counts);
-  def_pointer(plan, "offsets", &PlanArgs::offsets);
-  def_pointer(plan, "rank_counts", &PlanArgs::rank_counts);
-
-  nb::class_<TransferArgs, CommonArgs> transfer(module, "TransferArgs");
-  transfer.def_rw("rows", &TransferArgs::rows)
-      .def_rw("staging", &TransferArgs::staging)
-      .def_rw("notes", &TransferArgs::notes);
-  def_pointer(transfer, "weights", &TransferArgs::weights);
+void bind_args(nb::module_& module) {
+  nb::class_<TransferArgs> transfer(module, "TransferArgs");
+  transfer.def_rw("status", &TransferArgs::status)
+      .def_rw("refusal", &TransferArgs::refusal)
+      .def_rw("layout", &TransferArgs::layout)
+      .def_rw("weighted", &TransferArgs::weighted)
+      .def_rw("is_static", &TransferArgs::is_static)
+      .def_rw("payload", &TransferArgs::payload)
+      .def_rw("tokens", &TransferArgs::tokens)
+      .def_rw("rows", &TransferArgs::rows)
+      .def_rw("scratch", &TransferArgs::scratch);
+  def_pointer(transfer, "plan", &TransferArgs::plan);
   def_pointer(transfer, "arrivals", &TransferArgs::arrivals);
+  def_pointer(transfer, "weights", &TransferArgs::weights);
 
   nb::class_<DispatchArgs, TransferArgs> dispatch(module, "DispatchArgs");
   dispatch.def(nb::init<>())
+      .def_rw("along_route", &DispatchArgs::along_route)
       .def_rw("fresh_plan", &DispatchArgs::fresh_plan)
       .def_rw("x_stride", &DispatchArgs::x_stride)
+      .def_rw("wide_ids", &DispatchArgs::wide_ids)
+      .def_rw("room", &DispatchArgs::room)
       .def_rw("min_rows", &DispatchArgs::min_rows)
-      .def_rw("max_rows", &DispatchArgs::max_rows)
-      .def_rw("max_arrivals", &DispatchArgs::max_arrivals)
-      .def_rw("align", &DispatchArgs::align);
+      .def_rw("scales", &DispatchArgs::scales);
   def_pointer(dispatch, "x", &DispatchArgs::x);
+  def_pointer(dispatch, "ids", &DispatchArgs::ids);
   def_pointer(dispatch, "counts", &DispatchArgs::counts);
   def_pointer(dispatch, "offsets", &DispatchArgs::offsets);
+  def_pointer(dispatch, "rank_counts", &DispatchArgs::rank_counts);
   def_pointer(dispatch, "received_weights", &DispatchArgs::received_weights);
   def_pointer(dispatch, "received_ids", &DispatchArgs::received_ids);
+  def_pointer(dispatch, "partners", &DispatchArgs::partners);
 
   nb::class_<CombineArgs, TransferArgs> combine(module, "CombineArgs");
-  combine.def(nb::init<>());
+  combine.def(nb::init<>())
+      .def_rw("sums_rows", &CombineArgs::sums_rows)
+      .def_rw("returns_values", &CombineArgs::returns_values);
   def_pointer(combine, "bias", &CombineArgs::bias);
   def_pointer(combine, "out", &CombineArgs::out);
+  def_pointer(combine, "values", &CombineArgs::values);
+}
+
+}  // namespace
+
+void bind_calls(nb::module_& module) {
+  bind_sizes(module);
+  bind_enums(module);
+  bind_parts(module);
+  bind_args(module);
 }
 
 }  // namespace ep::bindings

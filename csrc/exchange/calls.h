@@ -1,137 +1,152 @@
 // The arguments of the kernels, and what they report to the host.
 //
 // T tokens, K top-k, L local experts, R ranks. An "arrival" is a token that reaches a rank:
-// one row in rank layout, one or more in expert layout.
+// one row in rank layout, one or more in the others.
 #pragma once
 
+#include "exchange/route.h"
 #include "memory/segment.h"
-#include "types.h"
+#include "platform/fp8.h"
 
 namespace ep {
 
-enum class Layout : int32_t { kExpert, kRank };
-
-// Ordered by precedence: the verdict of a call is the highest that any rank gives.
-enum class Verdict : int32_t {
-  kGo,
-  kResize,   // a receiver's buffers do not fit what comes; nothing was moved
-  kShare,    // a rank has segments that its peers must map first; nothing was moved
-  kRefused,  // a rank has bad input or no memory; nothing was moved
-  // From here on the exchange is unusable.
-  kMismatch,
-  kTimeout,
-  kLost,
-  kInterrupted,
+enum class Phase : int32_t {
+  kPlan,
+  kDispatchStart,
+  kRedispatch,
+  kDispatchEnd,
+  kCombineStart,
+  kCombineEnd,
 };
-
-enum class Phase : int32_t { kPlan, kDispatchStart, kDispatchEnd, kCombineStart, kCombineEnd };
 
 // What all ranks must agree on in a call.
 struct Call {
   Phase phase;
   Layout layout;
-  int32_t weighted;
+  bool weighted;
+  bool is_static;
+  uint32_t payload;  // the host's code for what travels
   uint64_t route;
 };
 
-// Where one (token, slot) goes. The token travels with its last slot on each rank.
-struct alignas(16) Slot {
-  int32_t expert;        // local number on `rank`
-  int32_t row;           // in that rank's result
-  int32_t arrival;       // -1 unless this is the token's last slot on `rank`
-  int16_t rank;          // -1 for a skipped slot
-  int16_t rows_on_rank;  // how many rows the token has there
+enum class Cause : int32_t { kArgument, kTokens, kExpert, kRows, kArrivals };
+
+// Why a rank turned a static call down. No host hears of it at the time, so it travels in headers.
+struct Refusal {
+  int32_t rank = 0;
+  Cause cause = Cause::kArgument;
+  int64_t value = 0;
+  int64_t limit = 0;  // for kExpert, the slot
 };
 
-inline constexpr int32_t kNoBadSlot = INT32_MAX;
-
-// The head of a route's plan; [T, K] slots follow it.
-struct alignas(16) Plan {
-  uint64_t id;
-  Verdict verdict;
-  int32_t rows;
-  int32_t arrivals;
-  int32_t first_own_arrival;
-  int32_t own_arrivals;
-  int32_t bad_slot;         // the first with no valid expert
-  int32_t tokens_per_warp;  // of the plan kernel
-
-  EP_ANYWHERE Slot* slots() { return reinterpret_cast<Slot*>(this + 1); }
-  EP_ANYWHERE const Slot* slots() const { return reinterpret_cast<const Slot*>(this + 1); }
+// What a receiver's buffers hold.
+struct Room {
+  int32_t align = 1;
+  int32_t expert_rows = 0;  // the least rows for each expert in padded layout
+  int32_t rows = 0;
+  int32_t arrivals = 0;
 };
-
-// A sender describes each arrival to its receiver in K + 1 notes. The first K give the slot's
-// row (expert layout) or local expert (rank layout), or -1; the last gives the token's number.
-struct alignas(8) Note {
-  int32_t value;
-  float weight;
-};
-
-// Padded to whole 32-byte sectors, which memory can take without reading them first.
-EP_ANYWHERE constexpr int notes_per_arrival(int top_k) { return round_up(top_k + 1, 4); }
 
 // One of this rank's buffers, as this rank and as its peers name it.
 struct Buffer {
   char* pointer = nullptr;
   Address address = kNoAddress;
+
+  EP_ANYWHERE bool visible() const { return address != kNoAddress; }
+  EP_ANYWHERE Buffer advanced(int64_t bytes) const { return {pointer + bytes, address + bytes}; }
 };
 
-struct CommonArgs {
-  Verdict status = Verdict::kGo;  // this rank's own
-  Layout layout = Layout::kExpert;
-  bool weighted = false;
-  int32_t tokens = 0;
-  Plan* plan = nullptr;
-};
+struct Scratch {
+  Buffer notes;
+  Buffer staging;
+  int64_t copy_bytes = 0;  // from one of two copies to the other, or 0 if there is one
 
-struct PlanArgs : CommonArgs {
-  const void* ids = nullptr;  // [T, K]
-  bool wide_ids = false;      // int64 rather than int32
-  int32_t align = 1;
-  int32_t* counts = nullptr;       // [L]
-  int32_t* offsets = nullptr;      // [L + 1]
-  int32_t* rank_counts = nullptr;  // [R]
-};
-
-struct TransferArgs : CommonArgs {
-  const float* weights = nullptr;  // dispatch: [T, K]; combine: one a row
-  Buffer rows;                     // dispatch's result or combine's y; maybe not peer-visible
-  Buffer staging;                  // a row for each arrival that cannot use `rows` directly
-  Buffer notes;                    // dispatch: each arrival's notes; combine: a weight each
-  int32_t* arrivals = nullptr;     // [arrivals, K + 1], the notes' values
-};
-
-struct DispatchArgs : TransferArgs {
-  bool fresh_plan = false;  // the first launch after the plan kernel, whose last step it runs
-  const char* x = nullptr;
-  int64_t x_stride = 0;  // bytes
-  // The buffers are sized before the plan is known; outside these bounds the verdict is kResize.
-  int32_t min_rows = 0;
-  int32_t max_rows = 0;
-  int32_t max_arrivals = 0;
-  int32_t align = 1;
-  const int32_t* counts = nullptr;
-  const int32_t* offsets = nullptr;
-  float* received_weights = nullptr;
-  int64_t* received_ids = nullptr;
-};
-
-struct CombineArgs : TransferArgs {
-  const char* bias = nullptr;  // [T, H]
-  char* out = nullptr;         // [T, H]
-
-  EP_ANYWHERE bool needs_staging() const {
-    return status == Verdict::kGo &&
-           (layout == Layout::kExpert || rows.address == kNoAddress || weighted);
+  EP_ANYWHERE Scratch of_epoch(uint64_t epoch) const {
+    const int64_t bytes = epoch % 2 == 0 ? 0 : copy_bytes;
+    return {notes.advanced(bytes), staging.advanced(bytes), 0};
   }
 };
 
-// Host memory that the kernels can reach; [L] counts follow it.
+struct TransferArgs {
+  Verdict status = Verdict::kGo;  // this rank's own
+  Refusal refusal;
+  Layout layout = Layout::kExpert;
+  bool weighted = false;
+  bool is_static = false;
+  uint32_t payload = 0;
+  int32_t tokens = 0;
+  Plan* plan = nullptr;
+  int32_t* arrivals = nullptr;     // [arrivals, arrival_fields(K)]
+  const float* weights = nullptr;  // [T, K] in a first dispatch; otherwise one a row
+  Buffer rows;                     // dispatch's result or combine's y; maybe not peer-visible
+  Scratch scratch;
+
+  EP_ANYWHERE bool by_rank() const { return layout == Layout::kRank; }
+  // All ranks know that of a route, so a call along it needs no peer.
+  EP_ANYWHERE bool has_void_route() const {
+    return plan != nullptr && plan->verdict != Verdict::kGo;
+  }
+};
+
+// Rows of one byte an element, with `words` 32-bit words of scales each.
+struct Scales {
+  int32_t words = 0;  // none: the rows are in the exchange's type
+  bool cast = false;  // otherwise `x` is quantised already
+  bool by_column = false;
+  bool pack_exponents = false;  // four to a word, at the receiver
+  platform::Scaling scaling;
+  float* sent = nullptr;  // [T, words]; the cast fills it
+  uint32_t* received = nullptr;
+};
+
+struct DispatchArgs : TransferArgs {
+  bool along_route = false;  // a redispatch
+  bool fresh_plan = false;   // the first launch after the plan kernel, whose last step it runs
+  const char* x = nullptr;
+  int64_t x_stride = 0;       // bytes
+  const void* ids = nullptr;  // [T, K]
+  bool wide_ids = false;      // int64 rather than int32
+  Room room;
+  int32_t min_rows = 0;  // a guess of `room` that is far too large is a miss too
+  Scales scales;
+  int32_t* counts = nullptr;       // [L]
+  int32_t* offsets = nullptr;      // [L + 1]
+  int32_t* rank_counts = nullptr;  // [R]
+  float* received_weights = nullptr;
+  int64_t* received_ids = nullptr;
+  // A weighted redispatch puts each row's product with this one's in `received_weights`.
+  const char* partners = nullptr;
+
+  EP_ANYWHERE bool weighs_rows() const { return along_route && weighted; }
+  // Whether receivers fetch the rows from the sender's scratch.
+  EP_ANYWHERE bool is_posted() const { return is_static || weighs_rows(); }
+};
+
+struct CombineArgs : TransferArgs {
+  bool sums_rows = true;
+  bool returns_values = false;  // `weights` is shaped like a batch's, and goes to `values`
+  const char* bias = nullptr;   // [T, H]
+  char* out = nullptr;          // [T, H]
+  float* values = nullptr;      // [T, K]
+
+  EP_ANYWHERE bool stages_rows(bool exact) const {
+    return sums_rows && (!rows.visible() || (!exact && (!by_rank() || weighted)));
+  }
+  EP_ANYWHERE bool stages_values(bool exact) const { return returns_values || (exact && weighted); }
+};
+
+inline constexpr int kKeptRefusals = 64;
+
+// Host memory that the kernels can reach.
 struct Mailbox {
-  // To the host. `ticket` publishes the fields before it, and the counts.
+  // To the host. `ticket` publishes the fields before it, and the [L] counts after the mailbox.
   Plan plan;
   Verdict verdict;
   uint64_t ticket;
+
+  // To the host. A ring, which `refused_calls` publishes.
+  Refusal refusals[kKeptRefusals];
+  uint64_t refused_calls;
 
   // To the host, once. `failure` publishes the fields before it.
   Phase failed_phase;

@@ -22,6 +22,8 @@ struct EndpointConfig {
   int ranks = 1;
   int hidden = 0;
   int top_k = 0;
+  int max_tokens = 0;
+  bool exact = false;
   int kernel = 0;
   int blocks = 1;
   double timeout_seconds = 0;
@@ -31,6 +33,7 @@ struct EndpointConfig {
 // What the last plan found.
 struct PlanReport {
   int rows;
+  int matrix_rows;
   int arrivals;
   std::optional<int> bad_slot;
 };
@@ -52,8 +55,9 @@ class Endpoint {
   virtual void attach(int rank, int number, std::shared_ptr<Segment>) = 0;
 
   // Only launches. The dispatch that follows reports its verdict.
-  virtual void plan(const PlanArgs&, Stream, InterruptCheck) = 0;
+  virtual void plan(const DispatchArgs&, Stream, InterruptCheck) = 0;
   // These return once the ranks have agreed on a verdict; a GPU is then still moving rows.
+  // A static call only launches, needs no `plan`, and gives kGo.
   virtual Verdict dispatch(const DispatchArgs&, Stream, InterruptCheck) = 0;
   virtual Verdict combine(const CombineArgs&, Stream, InterruptCheck) = 0;
   virtual void synchronize(InterruptCheck) = 0;
@@ -61,6 +65,9 @@ class Endpoint {
   virtual PlanReport plan_report() const = 0;
   virtual std::vector<int32_t> counts() const = 0;
   virtual std::optional<Failure> failure() const = 0;
+  // The earliest static call refused since this was last asked, if any.
+  virtual std::optional<Refusal> take_refusal() = 0;
+  virtual bool was_captured() const = 0;
   virtual Traffic traffic() const = 0;
 
   // Ends any wait for that rank, now or later. May be called from any thread.

@@ -5,6 +5,7 @@
 #include <chrono>
 #include <map>
 #include <thread>
+#include <utility>
 
 #include "kernels/table.h"
 #include "platform/runtime.h"
@@ -41,6 +42,7 @@ class PlatformEndpoint final : public Endpoint {
  public:
   PlatformEndpoint(const EndpointConfig& config, const Placement& placement, int columns)
       : kernels_(kernel_table().at(config.kernel)),
+        combine_(config.exact ? kernels_.exact_combine : kernels_.combine),
         device_(config.device),
         blocks_(config.blocks),
         local_experts_(placement.experts_on(config.rank)),
@@ -54,7 +56,7 @@ class PlatformEndpoint final : public Endpoint {
         mailbox_memory_(platform::allocate_shared_with_host(
             device_, sizeof(Mailbox) + local_experts_ * sizeof(int32_t))),
         mailbox_(*static_cast<Mailbox*>(mailbox_memory_.get())),
-        queue_(device_, blocks_, RowList::bytes(config.top_k)) {
+        queue_(device_, blocks_, warp_bytes(config.top_k)) {
     homes_.write(0, placement.homes);
     first_expert_.write(0, placement.first_expert);
     attach(config.rank, 0, flags_);
@@ -63,10 +65,14 @@ class PlatformEndpoint final : public Endpoint {
                 .ranks = config.ranks,
                 .experts = int(placement.homes.size()),
                 .top_k = config.top_k,
+                .hidden = config.hidden,
                 .row_bytes = config.hidden * element_bytes(kernels_.shape.dtype),
+                .max_tokens = config.max_tokens,
+                .exact = config.exact,
                 .tally_warps = tally_warps(columns),
                 .timeout_ticks = uint64_t(std::min(ticks, 1e19)),
                 .ticket = 0,
+                .reported_refusals = 0,
                 .state = state_.data(),
                 .mailbox = &mailbox_,
                 .segments = segments_.data(),
@@ -74,10 +80,13 @@ class PlatformEndpoint final : public Endpoint {
                 .first_expert = first_expert_.data(),
                 .tallies = tallies_.data()};
     // Loading a kernel later could wait for one that is itself waiting for a peer.
-    queue_.load(kernels_.plan);
-    queue_.load(kernels_.dispatch);
-    queue_.load(kernels_.stage);
-    queue_.load(kernels_.combine);
+    for (const DispatchStep& step :
+         {kernels_.plan, kernels_.send, kernels_.send_scaled, kernels_.post, kernels_.collect,
+          kernels_.collect_again, kernels_.collect_weighted}) {
+      queue_.load(step);
+    }
+    queue_.load(combine_.stage);
+    queue_.load(combine_.sum);
   }
 
   ~PlatformEndpoint() override { raise_flag(mailbox_.interrupted); }
@@ -90,24 +99,30 @@ class PlatformEndpoint final : public Endpoint {
     mapped_[index] = std::move(segment);
   }
 
-  void plan(const PlanArgs& args, Stream stream, InterruptCheck interrupt) override {
+  void plan(const DispatchArgs& args, Stream stream, InterruptCheck interrupt) override {
     const int wanted = ceil_div(args.tokens * context_.top_k, kSlotsPerPlanBlock);
     const int blocks = std::clamp(wanted, 1, std::min(blocks_, kMaxPlanBlocks));
-    queue_.launch(kernels_.plan, {context_, args}, blocks, stream, interrupt);
+    queue_.begin_call(stream, interrupt);
+    queue_.launch(kernels_.plan, {context_, args}, blocks);
   }
 
   Verdict dispatch(const DispatchArgs& args, Stream stream, InterruptCheck interrupt) override {
     ++context_.ticket;
-    queue_.launch(kernels_.dispatch, {context_, args}, blocks_, stream, interrupt);
-    return await_verdict(interrupt);
+    queue_.begin_call(stream, interrupt);
+    if (args.is_posted() || args.along_route) {
+      queue_.launch(kernels_.post, {context_, args}, args.is_posted() ? blocks_ : 1);
+    }
+    queue_.launch(transfer_kernel(args), {context_, args}, blocks_);
+    return end_call(args, interrupt);
   }
 
   Verdict combine(const CombineArgs& args, Stream stream, InterruptCheck interrupt) override {
     ++context_.ticket;
-    const int blocks = args.needs_staging() ? blocks_ : 1;
-    queue_.launch(kernels_.stage, {context_, args}, blocks, stream, interrupt);
-    queue_.launch(kernels_.combine, {context_, args}, blocks_, stream, interrupt);
-    return await_verdict(interrupt);
+    const bool stages = args.stages_rows(context_.exact) || args.stages_values(context_.exact);
+    queue_.begin_call(stream, interrupt);
+    queue_.launch(combine_.stage, {context_, args}, stages ? blocks_ : 1);
+    queue_.launch(combine_.sum, {context_, args}, blocks_);
+    return end_call(args, interrupt);
   }
 
   void synchronize(InterruptCheck interrupt) override {
@@ -116,7 +131,7 @@ class PlatformEndpoint final : public Endpoint {
 
   PlanReport plan_report() const override {
     const Plan& plan = mailbox_.plan;
-    PlanReport report{plan.rows, plan.arrivals, std::nullopt};
+    PlanReport report{plan.rows, plan.matrix_rows, plan.arrivals, std::nullopt};
     if (plan.bad_slot != kNoBadSlot) report.bad_slot = plan.bad_slot;
     return report;
   }
@@ -136,13 +151,31 @@ class PlatformEndpoint final : public Endpoint {
     return failure;
   }
 
+  std::optional<Refusal> take_refusal() override {
+    const uint64_t count = load(mailbox_.refused_calls);
+    const uint64_t unreported = count - std::exchange(context_.reported_refusals, count);
+    if (unreported == 0) return std::nullopt;
+    // The oldest entries of the ring may be being overwritten.
+    const uint64_t number = count - std::min<uint64_t>(unreported, kKeptRefusals / 2);
+    return mailbox_.refusals[number % kKeptRefusals];
+  }
+
+  bool was_captured() const override { return queue_.was_captured(); }
+
   Traffic traffic() const override { return state_.read(0).traffic; }
 
   void mark_gone(int rank) override { raise_flag(mailbox_.gone[rank]); }
 
  private:
-  Verdict await_verdict(InterruptCheck interrupt) {
+  DispatchStep transfer_kernel(const DispatchArgs& args) const {
+    if (!args.is_posted()) return args.scales.words != 0 ? kernels_.send_scaled : kernels_.send;
+    if (!args.along_route) return kernels_.collect;
+    return args.weighted ? kernels_.collect_weighted : kernels_.collect_again;
+  }
+
+  Verdict end_call(const TransferArgs& args, InterruptCheck interrupt) {
     queue_.end_call();
+    if (args.is_static) return Verdict::kGo;
     if (!wait_until([this] { return load(mailbox_.ticket) == context_.ticket; }, interrupt)) {
       return Verdict::kInterrupted;
     }
@@ -170,6 +203,7 @@ class PlatformEndpoint final : public Endpoint {
   }
 
   const KernelSet& kernels_;
+  const CombineSteps& combine_;
   const int device_;
   const int blocks_;
   const int local_experts_;

@@ -9,12 +9,15 @@ namespace ep {
 struct alignas(128) Header {
   Call call;
   Verdict status;
-  int32_t align;
+  Room room;
+  Refusal refusal;
   Address rows;
   Address staging;
   Address notes;
   uint64_t epoch;
 };
+
+static_assert(sizeof(Header) == 128);
 
 struct alignas(128) DoneFlag {
   uint64_t epoch;
@@ -48,7 +51,8 @@ struct Peer {
   char* rows;  // null when they are not visible from here
   char* staging;
   char* notes;
-  int32_t align;
+  Room room;
+  int32_t rows_needed;  // filled in by the layout
 };
 
 // Pieces of work handed out so far, by step. Cleared at the start of each transfer, which is
@@ -64,8 +68,11 @@ struct State {
   uint64_t epoch;
   Verdict verdict;
   int32_t bad_slot_key;  // kNoBadSlot minus the first bad slot, so that zero means none
+  uint64_t refused_calls;
   Traffic traffic;
   Taken taken;
+  uint32_t finished_blocks;
+  bool any_rows_visible;
   Peer peers[kMaxRanks];
 };
 
@@ -99,22 +106,31 @@ struct Tallies {
 struct RowList {
   char** rows;
   float* weights;
+  float* products;
   int size;
-
-  EP_ANYWHERE static int bytes(int top_k) {
-    return round_up((top_k + 1) * int(sizeof(char*) + sizeof(float)), 16);
-  }
 };
+
+// A warp's own memory holds its list or, while it numbers slots, a tally of this many experts.
+inline constexpr int kWarpTallies = 128;
+
+EP_ANYWHERE int warp_bytes(int top_k) {
+  return larger((top_k + 1) * int(sizeof(char*) + 2 * sizeof(float)),
+                kWarpTallies * int(sizeof(int32_t)));
+}
 
 struct Context {
   int rank;
   int ranks;
   int experts;
   int top_k;
+  int hidden;
   int row_bytes;
+  int max_tokens;
+  bool exact;
   int tally_warps;
   uint64_t timeout_ticks;
   uint64_t ticket;
+  uint64_t reported_refusals;
   State* state;
   Mailbox* mailbox;
   char* const* segments;  // [R, kMaxSegments]
@@ -141,13 +157,24 @@ struct Context {
     return first + index * row_bytes;
   }
 
+  EP_ANYWHERE const Peer& self() const { return state->peers[rank]; }
+  EP_ANYWHERE int32_t* fields(const TransferArgs& args, int64_t arrival) const {
+    return args.arrivals + arrival * arrival_fields(top_k);
+  }
+
+  // A copy whose rows are those that travel.
+  EP_ANYWHERE Context carrying(const Scales& scales) const {
+    Context copy = *this;
+    if (scales.words != 0) copy.row_bytes = hidden;
+    return copy;
+  }
+
   // A copy in which the non-zero template values are constants that the compiler can fold.
   template <int kRanks, int kRowBytes = 0>
   EP_ANYWHERE Context specialized() const {
     Context copy = *this;
     if (kRanks != 0) copy.ranks = kRanks;
     if (kRowBytes != 0) copy.row_bytes = kRowBytes;
-
     return copy;
   }
 };

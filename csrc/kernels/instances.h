@@ -3,6 +3,7 @@
 
 #include <utility>
 
+#include "kernels/collect.h"
 #include "kernels/combine.h"
 #include "kernels/dispatch.h"
 #include "kernels/plan.h"
@@ -18,11 +19,20 @@ using ListedHidden = Values<2048, 2560, 4096, 5120, 7168, 8192>;
 
 template <class T, int kRanks, int kHidden>
 KernelSet make_kernels() {
-  return {{kRanks, kDTypeOf<T>, kHidden},
-          platform::kernel_of<PlanKernel<kRanks>>(),
-          platform::kernel_of<DispatchKernel<kRanks, kHidden* int(sizeof(T))>>(),
-          platform::kernel_of<StageKernel<T, kHidden>>(),
-          platform::kernel_of<CombineKernel<kRanks, T, kHidden>>()};
+  using platform::kernel_of;
+  constexpr int kRowBytes = kHidden * sizeof(T);
+  return {.shape = {kRanks, kDTypeOf<T>, kHidden},
+          .plan = kernel_of<PlanKernel<kRanks>>(),
+          .send = kernel_of<DispatchKernel<kRanks, kRowBytes>>(),
+          .send_scaled = kernel_of<DispatchKernel<0, 0, T>>(),
+          .post = kernel_of<PostKernel<T>>(),
+          .collect = kernel_of<CollectKernel<PostedArrival>>(),
+          .collect_again = kernel_of<CollectKernel<KnownArrival>>(),
+          .collect_weighted = kernel_of<CollectKernel<KnownArrival, T>>(),
+          .combine = {kernel_of<StageKernel<T, kRowBytes>>(),
+                      kernel_of<CombineKernel<kRanks, T, kHidden>>()},
+          .exact_combine = {kernel_of<StageKernel<void, 0>>(),
+                            kernel_of<CombineKernel<0, T, 0, true>>()}};
 }
 
 template <class T, int kRanks, int... kHidden>

@@ -1,6 +1,6 @@
 // How ranks meet. docs/protocol.md has the memory-ordering argument.
 //
-// Only the team's first warp talks to peers. It leaves its verdict in `State`, which the others
+// Only one warp talks to peers. It leaves its verdict in `State`, which the others
 // read after a grid sync or in the next kernel, so a whole grid always takes the same branch.
 //
 // A call's first wait can be long, so it comes at the end of a kernel, when the other blocks have
@@ -66,48 +66,88 @@ EP_DEVICE Verdict await_peers(const Team& team, const Context& context, Phase ph
   return Verdict::kGo;
 }
 
+// Leaves a static call's refusal for the host to find.
+EP_DEVICE Verdict defer(const Team& team, const Context& context, const Refusal& refusal) {
+  if (team.lane() == 0) {
+    uint64_t& count = context.state->refused_calls;
+    context.mailbox->refusals[count % kKeptRefusals] = refusal;
+    platform::store_release(context.mailbox->refused_calls, ++count);
+  }
+  return Verdict::kDeferred;
+}
+
 // Every rank reads the same headers, so every rank comes to the same verdict.
 EP_DEVICE Verdict judge_headers(const Team& team, const Context& context, const Header& own) {
   const Flags flags = context.flags_of(context.rank);
-  const auto call_of = [&](int peer) { return flags.header(own.epoch, peer).call; };
-  const auto other_phase = [&](int peer) { return call_of(peer).phase != own.call.phase; };
+  const auto header_of = [&](int peer) -> Header& { return flags.header(own.epoch, peer); };
+  const auto other_phase = [&](int peer) { return header_of(peer).call.phase != own.call.phase; };
   const auto other_call = [&](int peer) {
-    const Call call = call_of(peer);
-    return other_phase(peer) || call.layout != own.call.layout ||
-           call.weighted != own.call.weighted || call.route != own.call.route;
+    const Call call = header_of(peer).call;
+    return call.phase != own.call.phase || call.layout != own.call.layout ||
+           call.weighted != own.call.weighted || call.is_static != own.call.is_static ||
+           call.payload != own.call.payload || call.route != own.call.route;
+  };
+  const auto any_peer = [&](auto condition) {
+    return find_first(team, context.ranks, condition) < context.ranks;
   };
 
   Verdict verdict = Verdict::kGo;
-  bool phases_differ = false;
   bool calls_differ = false;
   for (int peer = team.lane(); peer < context.ranks; peer += kLanes) {
-    const Header& header = flags.header(own.epoch, peer);
-    if (header.status > verdict) verdict = header.status;
-    phases_differ |= other_phase(peer);
+    verdict = larger(verdict, header_of(peer).status);
     calls_differ |= other_call(peer);
   }
+  if (!any_lane(team, calls_differ || verdict != Verdict::kGo)) return Verdict::kGo;
   verdict = highest(team, verdict);
-  // A rank that refuses may not know the call's options.
-  if (!any_lane(team, verdict == Verdict::kRefused ? phases_differ : calls_differ)) return verdict;
 
-  for (int peer = team.lane(); peer < context.ranks; peer += kLanes) {
-    context.mailbox->calls[peer] = call_of(peer);
+  // A rank that refuses may not know the call's options.
+  if (verdict == Verdict::kRefused ? any_peer(other_phase) : any_lane(team, calls_differ)) {
+    for (int peer = team.lane(); peer < context.ranks; peer += kLanes) {
+      context.mailbox->calls[peer] = header_of(peer).call;
+    }
+    record_failure(team, context, Verdict::kMismatch, own.call.phase, other_call);
+    return Verdict::kMismatch;
   }
-  record_failure(team, context, Verdict::kMismatch, own.call.phase, other_call);
-  return Verdict::kMismatch;
+  if (!any_peer([&](int peer) { return header_of(peer).call.is_static; })) return verdict;
+  // This host has raised already.
+  if (own.status == Verdict::kRefused && own.refusal.cause == Cause::kArgument)
+    return Verdict::kDeferred;
+  const int culprit =
+      find_first(team, context.ranks, [&](int peer) { return header_of(peer).status == verdict; });
+  Refusal refusal = header_of(culprit).refusal;
+  refusal.rank = culprit;
+  return defer(team, context, refusal);
 }
 
-// First warp only. Starts a new epoch: swaps headers with all ranks and fills `State`.
-EP_DEVICE Verdict swap_headers(const Team& team, const Context& context, Header own) {
+// What this rank says of a call. Its scratch is the copy that the coming epoch uses.
+EP_DEVICE Header make_header(const Context& context, const TransferArgs& args, Phase phase) {
+  const State& state = *context.state;
+  const Scratch scratch = args.scratch.of_epoch(state.epoch + 1);
+  const uint64_t route = phase == Phase::kPlan || args.plan == nullptr ? 0 : args.plan->id;
+  // An error that this host has yet to raise stops the call on all ranks, so they stay in step.
+  const bool owes_error = !args.is_static && state.refused_calls > context.reported_refusals;
+  return {{phase, args.layout, args.weighted, args.is_static, args.payload, route},
+          owes_error ? Verdict::kRefused : args.status,
+          {},
+          args.refusal,
+          args.rows.address,
+          scratch.staging.address,
+          scratch.notes.address,
+          state.epoch + 1};
+}
+
+// One warp only. Starts a new epoch: swaps headers with all ranks and fills `State`.
+EP_DEVICE Verdict swap_headers(const Team& team, const Context& context, const TransferArgs& args,
+                               const Header& own) {
   State& state = *context.state;
   if (is_fatal(state.verdict)) return state.verdict;
-  own.epoch = state.epoch + 1;
 
   for (int peer = team.lane(); peer < context.ranks; peer += kLanes) {
     Header& header = context.flags_of(peer).header(own.epoch, context.rank);
     header.call = own.call;
     header.status = own.status;
-    header.align = own.align;
+    header.room = own.room;
+    header.refusal = own.refusal;
     header.rows = own.rows;
     header.staging = own.staging;
     header.notes = own.notes;
@@ -119,21 +159,29 @@ EP_DEVICE Verdict swap_headers(const Team& team, const Context& context, Header 
   });
   if (verdict == Verdict::kGo) verdict = judge_headers(team, context, own);
 
+  bool visible = false;
   for (int peer = team.lane(); peer < context.ranks && verdict == Verdict::kGo; peer += kLanes) {
     const Header& header = flags.header(own.epoch, peer);
-    state.peers[peer] = {context.resolve(peer, header.rows), context.resolve(peer, header.staging),
-                         context.resolve(peer, header.notes), header.align};
+    visible |= header.rows != kNoAddress;
+    state.peers[peer] = {
+        peer == context.rank ? args.rows.pointer : context.resolve(peer, header.rows),
+        context.resolve(peer, header.staging), context.resolve(peer, header.notes), header.room, 0};
   }
+  visible = any_lane(team, visible);
   team.sync_warp();
   if (team.lane() == 0) {
     state.epoch = own.epoch;
     state.verdict = verdict;
+    state.any_rows_visible = visible;
+    state.taken = {};
   }
   return verdict;
 }
 
 // Writes to the host are slow, so they are left to the last warp, which has the least to do.
-EP_DEVICE bool is_reporter(const Team& team) { return team.warp() == team.warps() - 1; }
+EP_DEVICE bool is_reporter(const Team& team, const TransferArgs& args) {
+  return !args.is_static && team.warp() == team.warps() - 1;
+}
 
 EP_DEVICE void report_verdict(const Team& team, const Context& context, Verdict verdict) {
   team.sync_warp();
@@ -142,27 +190,26 @@ EP_DEVICE void report_verdict(const Team& team, const Context& context, Verdict 
   platform::store_release(context.mailbox->ticket, context.ticket);
 }
 
-// First warp only. Publishes this rank's buffers and learns the peers'.
-EP_DEVICE void begin_transfer(const Team& team, const Context& context, const TransferArgs& args,
-                              Phase phase, Verdict status) {
-  const Call call{phase, args.layout, args.weighted, args.plan != nullptr ? args.plan->id : 0};
-  swap_headers(team, context,
-               {call, status, 1, args.rows.address, args.staging.address, args.notes.address, 0});
-  team.sync_warp();
-  if (team.lane() != 0) return;
-  context.state->taken = {};
-  context.state->peers[context.rank] = {args.rows.pointer, args.staging.pointer, args.notes.pointer,
-                                        1};
+// What the call's first kernel found, for its second.
+EP_DEVICE Verdict verdict_of(const Context& context, const TransferArgs& args) {
+  return args.has_void_route() ? args.plan->verdict : context.state->verdict;
 }
 
-// Whole grid. The first warp returns once every rank is done with its peers' memory.
-EP_DEVICE void end_transfer(const Team& team, const Context& context, Phase phase) {
-  team.sync_grid();
-  if (team.warp() != 0) return;
+// Whole grid. True in one warp, once all others have come here.
+EP_DEVICE bool is_last_warp(const Team& team, const Context& context) {
+  return team.outlasts_others(context.state->finished_blocks) && team.warp_in_block() == 0;
+}
+
+// One warp only, after the rest of the grid. Says that this rank is done with its peers' memory.
+EP_DEVICE void signal_done(const Team& team, const Context& context) {
   const uint64_t epoch = context.state->epoch;
   for (int peer = team.lane(); peer < context.ranks; peer += kLanes) {
     platform::store_release(context.flags_of(peer).done(context.rank), epoch);
   }
+}
+
+EP_DEVICE void await_done(const Team& team, const Context& context, Phase phase) {
+  const uint64_t epoch = context.state->epoch;
   const Flags flags = context.flags_of(context.rank);
   const Verdict verdict = await_peers(team, context, phase, [&](int peer) {
     return platform::load_acquire(flags.done(peer)) >= epoch;

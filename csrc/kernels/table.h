@@ -9,12 +9,25 @@
 
 namespace ep {
 
+using DispatchStep = platform::Kernel<Launch<DispatchArgs>>;
+using CombineStep = platform::Kernel<Launch<CombineArgs>>;
+
+struct CombineSteps {
+  CombineStep stage;
+  CombineStep sum;
+};
+
 struct KernelSet {
   KernelShape shape;
-  platform::Kernel<Launch<PlanArgs>> plan;
-  platform::Kernel<Launch<DispatchArgs>> dispatch;
-  platform::Kernel<Launch<CombineArgs>> stage;
-  platform::Kernel<Launch<CombineArgs>> combine;
+  DispatchStep plan;
+  DispatchStep send;
+  DispatchStep send_scaled;
+  DispatchStep post;
+  DispatchStep collect;
+  DispatchStep collect_again;
+  DispatchStep collect_weighted;
+  CombineSteps combine;
+  CombineSteps exact_combine;
 };
 
 const std::vector<KernelSet>& kernel_table();

@@ -12,8 +12,12 @@ using platform::Team;
 
 EP_DEVICE bool any_lane(const Team& team, bool condition) { return team.ballot(condition) != 0; }
 
+EP_DEVICE LaneMask lanes_before(const Team& team, LaneMask lanes) {
+  return lanes & ((LaneMask{1} << team.lane()) - 1);
+}
+
 EP_DEVICE int count_before(const Team& team, LaneMask lanes) {
-  return platform::count_lanes(lanes & ((LaneMask{1} << team.lane()) - 1));
+  return platform::count_lanes(lanes_before(team, lanes));
 }
 
 EP_DEVICE int inclusive_sum(const Team& team, int value) {
@@ -28,18 +32,44 @@ EP_DEVICE int warp_sum(const Team& team, int value) {
   return team.shuffle(inclusive_sum(team, value), kLanes - 1);
 }
 
-EP_DEVICE Verdict highest(const Team& team, Verdict verdict) {
+EP_DEVICE int warp_max(const Team& team, int value) {
   for (int distance = 1; distance < kLanes; distance *= 2) {
-    const auto other = Verdict(team.shuffle(int(verdict), team.lane() ^ distance));
-    if (other > verdict) verdict = other;
+    value = larger(value, team.shuffle(value, team.lane() ^ distance));
   }
-  return verdict;
+  return value;
+}
+
+// The lowest number below `count` that meets the condition, or `count`.
+template <class Condition>
+EP_DEVICE int find_first(const Team& team, int count, Condition condition) {
+  for (int first = 0; first < count; first += kLanes) {
+    const int index = first + team.lane();
+    const LaneMask lanes = team.ballot(index < count && condition(index));
+    if (lanes != 0) return first + platform::highest_lane(lanes & -lanes);
+  }
+  return count;
+}
+
+// The next number in `tally[column]`, handed out in lane order. Lanes with column -1 get -1.
+EP_DEVICE int take_number(const Team& team, int32_t* tally, int column) {
+  const LaneMask same = team.match(column);
+  const int place = count_before(team, same);
+  const int taken = column >= 0 ? tally[column] : 0;
+  team.sync_warp();
+  if (column >= 0 && place == 0) tally[column] = taken + platform::count_lanes(same);
+  team.sync_warp();
+  return column >= 0 ? taken + place : -1;
+}
+
+EP_DEVICE Verdict highest(const Team& team, Verdict verdict) {
+  return Verdict(warp_max(team, int(verdict)));
 }
 
 EP_DEVICE RowList start_list(const Team& team, const Context& context) {
   team.sync_warp();  // the last list may still be in use
-  auto** const rows = reinterpret_cast<char**>(team.warp_memory(RowList::bytes(context.top_k)));
-  return {rows, reinterpret_cast<float*>(rows + context.top_k + 1), 0};
+  auto** const rows = reinterpret_cast<char**>(team.warp_memory(warp_bytes(context.top_k)));
+  auto* const weights = reinterpret_cast<float*>(rows + context.top_k + 1);
+  return {rows, weights, weights + context.top_k + 1, 0};
 }
 
 // Adds the non-null rows, in lane order.
@@ -52,6 +82,14 @@ EP_DEVICE void append(const Team& team, RowList& list, const char* row, float we
   }
   list.size += platform::count_lanes(lanes);
   team.sync_warp();
+}
+
+// Calls `step(k)` with a slot for each lane, in order. Lanes past the last slot get -1.
+template <class Step>
+EP_DEVICE void over_slots(const Team& team, const Context& context, Step step) {
+  for (int first = 0; first < context.top_k; first += kLanes) {
+    step(first + team.lane() < context.top_k ? first + team.lane() : -1);
+  }
 }
 
 EP_DEVICE void add_traffic(const Team& team, uint64_t& counter, int rows_of_lane) {

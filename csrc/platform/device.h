@@ -1,10 +1,11 @@
 // What kernels may use. Each platform defines, in ep::platform:
 //
-//   kLanes, LaneMask, count_lanes   the warp
+//   kLanes, LaneMask                the warp, with count_lanes and highest_lane
 //   Team                            a thread's place in the grid, syncs, votes, and `pause`
 //   load_acquire, store_release     flags, at system scope
 //   atomic_add, atomic_increment, atomic_max, ticks
-//   copy_row, sum_rows, zero_row    one warp moves one row, or `piece_bytes` of it
+//   copy_row, sum_rows, fill_row    one warp moves one row, or `piece_bytes` of it
+//   cast_row, weigh_row             the same, with a cast to FP8 or with combine's gradients
 //   kernel_of<Body>()               the launchable form of `Body::run(team, params)`
 //
 // `sum_rows` multiplies and adds in f32, in list order and without fusing, so that all platforms
@@ -12,9 +13,12 @@
 #pragma once
 
 #ifdef EP_PLATFORM_HOST
+#include "platform/host/cast.h"
 #include "platform/host/rows.h"
 #include "platform/host/team.h"
 #else
+#include "platform/gpu/cast.h"
 #include "platform/gpu/rows.h"
 #include "platform/gpu/team.h"
+#include "platform/gpu/weigh.h"
 #endif

@@ -1,24 +1,45 @@
-"""What a dispatch returns. T tokens, H hidden, K top-k, L local experts, R ranks."""
+"""What a dispatch returns. T tokens, H hidden, K top-k, L local experts, R ranks.
+
+"rows" is one dimension, or [L, capacity] in padded layout.
+"""
 
 import dataclasses
+import math
 from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
 
+from ep.exchange import fp8
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Route:
-    """The way back for a batch's rows, for `combine` and `empty`. Its fields are internal."""
+    """The way that a batch's rows came, for the calls that follow it. Its fields are internal.
+
+    What varies from batch to batch is in tensors, so that compiled code need not be specialised.
+    """
 
     plan: torch.Tensor  # where each of this rank's slots went
-    arrivals: torch.Tensor  # [tokens received, K + 1]: each slot's place here, then the token
-    exchange_id: str
-    stream: int  # on which the tensors were allocated
+    arrivals: torch.Tensor  # [tokens received, K + 2]: each slot's place here, the token, its rank
+    # [T, rows, 0]. It holds those sizes, and makes a combine's backward pass lead to dispatch's.
+    tie: torch.Tensor
+    host_counts: torch.Tensor | None  # `counts` on the CPU; a static call has none
+    counts: torch.Tensor
+    offsets: torch.Tensor | None
+    rank_counts: torch.Tensor
+    topk_idx: torch.Tensor | None
+    exchange: str
     layout: str
-    tokens: int
-    rows: int
-    host_counts: tuple[int, ...]
+    static: bool
+
+    @property
+    def tokens(self) -> int:
+        return self.tie.shape[0]
+
+    @property
+    def rows(self) -> tuple[int, ...]:
+        return tuple(self.tie.shape[1:-1])
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -29,24 +50,36 @@ class Batch:
     weights: torch.Tensor | None  # f32; [rows], or [rows, K] in rank layout
     topk_idx: torch.Tensor | None  # rank layout: int64 [rows, K], local experts or -1
     counts: torch.Tensor  # int32 [L]
-    offsets: torch.Tensor | None  # expert layout: int32 [L + 1]
+    offsets: torch.Tensor | None  # int32 [L + 1], except in rank layout
     rank_counts: torch.Tensor  # int32 [R]
     route: Route
+    scales: torch.Tensor | None  # of an FP8 `x`
+    _stand_in: torch.Tensor | None  # takes the gradient for an FP8 `x`
+    _fp8: int
+    _dtype: torch.dtype
+
+    def dequantize(self) -> torch.Tensor:
+        """The rows in the exchange's type. Gradients pass through a cast unchanged."""
+        if self.scales is None:
+            return self.x
+        block = fp8.format_of(self._fp8).block
+        return fp8.dequantize(self.x, self.scales, block, self._dtype, self._stand_in)
 
     def source(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """Each row's source rank and token, as two int64 [rows] tensors; -1 for padding."""
-        arrivals = self.route.arrivals.long()
-        ranks = torch.repeat_interleave(self.rank_counts.long(), output_size=len(arrivals))
-        tokens = arrivals[:, -1].contiguous()
-        if self.route.layout == "rank":
-            return ranks, tokens
+        """Each row's source rank and token, as two int64 [rows] tensors; -1 for other rows."""
+        arrivals, rows = self.route.arrivals.long(), self.route.rows
+        numbers = torch.arange(arrivals.shape[0], device=arrivals.device)[:, None]
+        places = numbers if self.route.layout == "rank" else arrivals[:, :-2]
+        count = math.prod(rows)
+        # Other ranks' slots and a static call's surplus hit the spare entry.
+        places = torch.where((numbers < self.rank_counts.sum()) & (places >= 0), places, count)
 
         def by_row(values: torch.Tensor) -> torch.Tensor:
-            spread = values.new_full((self.route.rows + 1,), -1)
-            spread[arrivals[:, :-1]] = values[:, None]  # other ranks' slots hit the spare entry
-            return spread[:-1]
+            spread = values.new_full((count + 1,), -1)
+            spread[places] = values[:, None]
+            return spread[:-1].view(rows)
 
-        return by_row(ranks), by_row(tokens)
+        return by_row(arrivals[:, -1]), by_row(arrivals[:, -2])
 
 
 def _register_pytree(kind: Any) -> None:
@@ -55,7 +88,7 @@ def _register_pytree(kind: Any) -> None:
     def flatten_with_keys(value: Any) -> tuple[list[tuple[Any, Any]], Any]:
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(kind)}
         names = tuple(
-            name for name, item in fields.items() if isinstance(item, torch.Tensor | Route)
+            name for name, item in fields.items() if isinstance(item, (torch.Tensor, Route))
         )
         constants = tuple((name, item) for name, item in fields.items() if name not in names)
         return [(pytree.GetAttrKey(name), fields[name]) for name in names], (names, constants)

@@ -4,19 +4,21 @@ T tokens on this rank, H hidden, K top-k, E experts, R ranks.
 """
 
 import weakref
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple, NoReturn, Self, overload
 
 import torch
+from torch import Tensor
 
 from ep import _core, backends
 from ep.channel import Channel
 from ep.errors import InputError, require_int
 from ep.exchange import settings as rules
 from ep.exchange.batch import Batch, Route
-from ep.exchange.combine import combine, require_route
-from ep.exchange.dispatch import Dispatcher
-from ep.exchange.forward_only import forward_only
+from ep.exchange.calls import Calls
+from ep.exchange.fp8 import FP8
 from ep.exchange.link import Link
+from ep.exchange.pending import Pending, Result, SideStream
 from ep.exchange.settings import Placement, Settings
 from ep.exchange.switch import choose_kernel, switch_table
 from ep.group import Group
@@ -27,7 +29,7 @@ _CONSTRUCTION = "making the exchange"
 
 
 class Traffic(NamedTuple):
-    """Rows that this rank has sent to other ranks, and fetched from them."""
+    """Rows that this rank's kernels have moved to or from other ranks."""
 
     dispatched: int
     combined: int
@@ -37,10 +39,11 @@ class Exchange:
     """One exchange serves every layer of a model. Making it, and each call, is collective.
 
     Args:
-        max_tokens: the most tokens expected on a rank. Scratch memory for that many is taken now,
-            and grows on demand either way.
+        max_tokens: the most tokens on a rank in a static call. Scratch memory for that many is
+            taken now. Other calls may be larger.
         placement: each expert's rank. The default is contiguous ranges.
         num_sms: the most multiprocessors (on the CPU, threads) that the kernels occupy.
+        exact: makes a token's sum the same bits for any rank count, placement and batch.
         timeout: seconds to wait for a live peer.
         max_arena_bytes: the most peer-visible memory for results. The default is half the device.
     """
@@ -56,6 +59,7 @@ class Exchange:
         max_tokens: int | None = None,
         placement: Placement | None = None,
         num_sms: int | None = None,
+        exact: bool = False,
         timeout: float = 600.0,
         max_arena_bytes: int | None = None,
     ) -> None:
@@ -69,10 +73,9 @@ class Exchange:
         try:
             with channel.all_or_none(_CONSTRUCTION):
                 settings = Settings.checked(
-                    group.size, num_experts, hidden, top_k, dtype, placement
+                    group.size, num_experts, hidden, top_k, dtype, placement, exact, max_tokens
                 )
                 self.timeout = rules.checked_timeout(timeout)
-                self.max_tokens = _checked_max_tokens(max_tokens, settings)
                 self.num_sms = rules.choose_blocks(num_sms, group.device, group._ranks_on_device)
                 limit = rules.choose_arena_limit(
                     max_arena_bytes, group.device, group._ranks_on_device
@@ -87,13 +90,16 @@ class Exchange:
             raise
         self._link.watch_peers()
         self._close = weakref.finalize(self, self._link.close)
-        self._dispatcher = Dispatcher(self._link)
+        self._calls = Calls(self._link)
+        self._side_stream = SideStream(group.device)
 
         self.group = group
         self.num_experts = settings.num_experts
         self.hidden = settings.hidden
         self.top_k = settings.top_k
         self.dtype = settings.dtype
+        self.exact = settings.exact
+        self.max_tokens = settings.max_tokens
         self.placement = settings.placement
         self.local_experts = [e for e, rank in enumerate(self.placement) if rank == group.rank]
 
@@ -108,6 +114,8 @@ class Exchange:
                 ranks=group.size,
                 hidden=settings.hidden,
                 top_k=settings.top_k,
+                max_tokens=settings.max_tokens or 0,
+                exact=settings.exact,
                 kernel=switch_table(platform)[self._kernel],
                 blocks=self.num_sms,
                 timeout=self.timeout,
@@ -115,7 +123,8 @@ class Exchange:
             )
         )
         arena = Arena(backend, group.device, endpoint.flags(), limit)
-        arena.reserve_scratch(settings.scratch_bytes(group.size * (self.max_tokens or 0)))
+        if settings.max_tokens is not None:
+            arena.reserve_static_scratch(*settings.static_scratch_bytes())
         return Link(channel, endpoint, arena, settings, group.device, self.timeout)
 
     @staticmethod
@@ -127,66 +136,200 @@ class Exchange:
         top_k: int,
         max_tokens: int,
         dtype: torch.dtype = torch.bfloat16,
+        exact: bool = False,
     ) -> int:
         """The bytes that one rank holds beyond results. `group` may be a number of ranks."""
         if isinstance(group, Group):
             ranks, platform = group.size, backends.platform_of(group.device)
         else:
             ranks, platform = require_int("group", group, 1, _core.MAX_RANKS), "host"
-        settings = Settings.checked(ranks, num_experts, hidden, top_k, dtype, None)
-        scratch = settings.scratch_bytes(ranks * (_checked_max_tokens(max_tokens, settings) or 0))
-        return scratch + backends.load_backend(platform).endpoint_bytes(ranks, settings.num_experts)
+        settings = Settings.checked(
+            ranks, num_experts, hidden, top_k, dtype, None, exact, max_tokens
+        )
+        tables = backends.load_backend(platform).endpoint_bytes(ranks, settings.num_experts)
+        return settings.scratch_bytes() + tables
 
+    @overload
     def dispatch(
         self,
-        x: torch.Tensor,
-        topk_idx: torch.Tensor,
-        topk_weights: torch.Tensor | None = None,
+        x: Tensor,
+        topk_idx: Tensor,
+        topk_weights: Tensor | None = None,
         *,
         layout: str = "expert",
         align: int = 1,
-    ) -> Batch:
+        static: bool = False,
+        max_tokens: int | None = None,
+        capacity: int | None = None,
+        quantize: str | FP8 | None = None,
+        scales: Tensor | None = None,
+        async_op: Literal[False] = False,
+    ) -> Batch: ...
+    @overload
+    def dispatch(
+        self,
+        x: Tensor,
+        topk_idx: Tensor,
+        topk_weights: Tensor | None = None,
+        *,
+        layout: str = "expert",
+        align: int = 1,
+        static: bool = False,
+        max_tokens: int | None = None,
+        capacity: int | None = None,
+        quantize: str | FP8 | None = None,
+        scales: Tensor | None = None,
+        async_op: Literal[True],
+    ) -> Pending[Batch]: ...
+    def dispatch(
+        self,
+        x: Tensor,
+        topk_idx: Tensor,
+        topk_weights: Tensor | None = None,
+        *,
+        layout: str = "expert",
+        align: int = 1,
+        static: bool = False,
+        max_tokens: int | None = None,
+        capacity: int | None = None,
+        quantize: str | FP8 | None = None,
+        scales: Tensor | None = None,
+        async_op: bool = False,
+    ) -> Batch | Pending[Batch]:
         """Sends each row of `x` [T, H] to the experts in `topk_idx` [T, K]; -1 skips a slot.
 
-        In expert layout the batch has a row for each (token, slot) routed here, grouped by expert,
-        each group starting at a multiple of `align`. In rank layout it has one for each token.
+        Args:
+            layout: "expert" gives a row for each (token, slot) routed here, grouped by expert, each
+                group starting at a multiple of `align`. "padded" is the same as [L, capacity, H].
+                "rank" gives a row for each token.
+            static: shapes do not depend on the routing and the host never waits, so a graph can
+                capture the call. `max_tokens` bounds every rank's T, and `x` has `capacity` rows.
+            quantize: casts the rows to FP8 while sending them.
+            scales: [T, blocks], for an `x` that is FP8 already.
         """
-        with self._link:
-            batch = self._dispatcher.run(x, topk_idx, topk_weights, layout, align)
-        forward_only(batch.x, x)
-        if batch.weights is not None:
-            forward_only(batch.weights, topk_weights)
-        return batch
+        inputs = (
+            x,
+            topk_idx,
+            topk_weights,
+            layout,
+            align,
+            static,
+            max_tokens,
+            capacity,
+            quantize,
+            scales,
+        )
+        return self._run(self._calls.dispatch, inputs, async_op)
 
+    @overload
     def combine(
         self,
-        y: torch.Tensor,
+        y: Tensor,
         route: Route,
         *,
-        weights: torch.Tensor | None,
-        bias: torch.Tensor | None = None,
-        out: torch.Tensor | None = None,
-    ) -> torch.Tensor:
+        weights: Tensor | None,
+        bias: Tensor | None = None,
+        out: Tensor | None = None,
+        async_op: Literal[False] = False,
+    ) -> Tensor: ...
+    @overload
+    def combine(
+        self,
+        y: Tensor,
+        route: Route,
+        *,
+        weights: Tensor | None,
+        bias: Tensor | None = None,
+        out: Tensor | None = None,
+        async_op: Literal[True],
+    ) -> Pending[Tensor]: ...
+    def combine(
+        self,
+        y: Tensor,
+        route: Route,
+        *,
+        weights: Tensor | None,
+        bias: Tensor | None = None,
+        out: Tensor | None = None,
+        async_op: bool = False,
+    ) -> Tensor | Pending[Tensor]:
         """Gives each token `bias[t]` plus the sum of `weights[row] * y[row]` over its rows.
 
         `y` has a row for each row of the batch. `weights=None` is a plain sum.
         """
-        with self._link:
-            result = combine(self._link, y, route, weights, bias, out)
-        return forward_only(result, y, weights, bias)
+        return self._run(self._calls.combine, (y, route, weights, bias, out), async_op)
 
-    def empty(self, route: Route) -> torch.Tensor:
+    @overload
+    def redispatch(
+        self,
+        x: Tensor,
+        route: Route,
+        *,
+        quantize: str | FP8 | None = None,
+        scales: Tensor | None = None,
+        async_op: Literal[False] = False,
+    ) -> Batch: ...
+    @overload
+    def redispatch(
+        self,
+        x: Tensor,
+        route: Route,
+        *,
+        quantize: str | FP8 | None = None,
+        scales: Tensor | None = None,
+        async_op: Literal[True],
+    ) -> Pending[Batch]: ...
+    def redispatch(
+        self,
+        x: Tensor,
+        route: Route,
+        *,
+        quantize: str | FP8 | None = None,
+        scales: Tensor | None = None,
+        async_op: bool = False,
+    ) -> Batch | Pending[Batch]:
+        """Sends new rows [T, H] along an old route. The batch has no weights."""
+        return self._run(self._calls.redispatch, (x, route, quantize, scales), async_op)
+
+    @overload
+    def combine_weights(
+        self, w: Tensor, route: Route, *, async_op: Literal[False] = False
+    ) -> Tensor: ...
+    @overload
+    def combine_weights(
+        self, w: Tensor, route: Route, *, async_op: Literal[True]
+    ) -> Pending[Tensor]: ...
+    def combine_weights(
+        self, w: Tensor, route: Route, *, async_op: bool = False
+    ) -> Tensor | Pending[Tensor]:
+        """Returns values shaped like `batch.weights` to their slots: f32 [T, K], 0 if skipped."""
+        return self._run(self._calls.combine_weights, (w, route), async_op)
+
+    def _run(
+        self, call: Callable[..., Result], inputs: tuple[Any, ...], async_op: bool
+    ) -> Result | Pending[Result]:
+        return self._side_stream.start(call, inputs) if async_op else call(*inputs)
+
+    def _abandon(self, route: Route, problem: Exception) -> NoReturn:
+        """Stands in for a combine that this rank cannot make, or the peers would wait for it."""
+        with self._link as link:
+            link.refuse_combine(problem, route.static, route.plan)
+
+    def empty(self, route: Route) -> Tensor:
         """An uninitialised `y` that peers can read in place, which makes `combine` faster."""
-        with self._link:
-            rows = require_route(self._link, route).rows
-            return self._link.arena.empty(rows, self.hidden, self.dtype)
+        self._calls.checks.way(route)
+        if torch.compiler.is_compiling():
+            return route.tie.new_empty((*route.rows, self.hidden), dtype=self.dtype)
+        with self._link as link:
+            return link.empty((*route.rows, self.hidden))
 
     def check(self, wait: bool = True) -> None:
         """Raises a pending error; with `wait`, once the calls issued so far have finished."""
-        with self._link:
+        with self._link as link:
             if wait:
-                self._link.endpoint.synchronize()
-            self._link.check()
+                link.synchronize()
+            link.check()
+            link.raise_deferred()
 
     def traffic(self) -> Traffic:
         """What the kernels have counted since construction. Waits for them."""
@@ -213,9 +356,3 @@ class Exchange:
             f"Exchange(rank={self.group.rank}, ranks={self.group.size}, num_experts="
             f"{self.num_experts}, hidden={self.hidden}, top_k={self.top_k}, dtype={self.dtype})"
         )
-
-
-def _checked_max_tokens(max_tokens: int | None, settings: Settings) -> int | None:
-    if max_tokens is None:
-        return None
-    return require_int("max_tokens", max_tokens, 0, settings.token_limit)

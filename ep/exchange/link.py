@@ -2,9 +2,9 @@
 
 import os
 import threading
-import uuid
+from collections.abc import Callable
 from types import TracebackType
-from typing import NoReturn, Self
+from typing import NoReturn, Self, TypeVar
 
 import torch
 
@@ -12,12 +12,18 @@ from ep import _core, backends
 from ep._core import Phase, Verdict
 from ep.channel import MAX_DESCRIPTORS, Channel, Message, peers_gone, peers_late
 from ep.errors import Error, InputError, PeerError, name_ranks
+from ep.exchange import fp8
+from ep.exchange.refusals import explain_refusal
 from ep.exchange.settings import Settings
+from ep.exchange.tensors import pointer
 from ep.memory.arena import Arena
 
+COMBINE_PAYLOADS = ("rows", "rows and weights", "weights")
+_Args = TypeVar("_Args", bound=_core.TransferArgs)
 _PHASE_NAMES = {
     Phase.PLAN: "dispatch",
     Phase.DISPATCH_START: "dispatch's transfer",
+    Phase.REDISPATCH: "redispatch, or the backward pass of combine",
     Phase.DISPATCH_END: "the end of dispatch",
     Phase.COMBINE_START: "combine",
     Phase.COMBINE_END: "the end of combine",
@@ -36,19 +42,24 @@ class Link:
         device: torch.device,
         timeout: float,
     ) -> None:
-        self.id = uuid.uuid4().hex
         self.endpoint = endpoint
         self.arena = arena
         self.settings = settings
         self.device = device
         self.local_experts = settings.placement.count(channel.rank)
+        self.plan_head_words = _core.plan_head_words(self.local_experts)
+        self.arrival_fields = _core.arrival_fields(settings.top_k)
+        self.fp8_dtype = fp8.native_dtype(device)
+        # By layout: the tokens sent, and the rows and tokens received, in the last planned call.
+        self.last_sizes: dict[str, tuple[int, int, int]] = {}
+        self._on_gpu = device.type == "cuda"
         self._channel = channel
         self._timeout = timeout
         self._lock = threading.RLock()
         self._owner = os.getpid()
         self._closed = False
         self._failure: PeerError | None = None
-        self._refusal_plan = torch.empty(_core.PLAN_BYTES, dtype=torch.uint8, device=device)
+        self._refusal_plan = torch.empty(self.plan_head_words, dtype=torch.int32, device=device)
 
     def __enter__(self) -> Self:
         self._lock.acquire()
@@ -70,45 +81,114 @@ class Link:
             self._give_up(PeerError(message, [self._channel.rank]))
         self._lock.release()
 
-    def check(self) -> None:
+    def _require_open(self) -> None:
         if self._closed:
             raise InputError("the exchange is closed")
+
+    def check(self) -> None:
+        self._require_open()
         if self._failure is None and (failure := self.endpoint.failure()):
             self._give_up(self._explain(failure))
         if self._failure is not None:
             raise PeerError(str(self._failure), self._failure.ranks)
 
-    def stream(self) -> int:
-        if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            raise InputError("this call waits for its peers, so a CUDA graph cannot capture it")
+    def raise_deferred(self) -> None:
+        if refusal := self.endpoint.take_refusal():
+            raise explain_refusal(refusal, self.settings)
+
+    def synchronize(self) -> None:
+        self.endpoint.synchronize()
+        if self.endpoint.was_captured():  # a graph may be replaying on any stream
+            torch.cuda.synchronize(self.device)
+
+    def is_capturing(self) -> bool:
+        return self._on_gpu and torch.cuda.is_current_stream_capturing()
+
+    def stream(self, *, static: bool) -> int:
+        if not static and self.is_capturing():
+            raise InputError(
+                "this call waits for its peers, so a CUDA graph cannot capture it; dispatch with"
+                " static=True"
+            )
         return backends.current_stream(self.device)
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> torch.Tensor:
+        """Peer-visible where possible. Only torch's own memory can be reserved for a graph."""
+        dtype = dtype or self.settings.dtype
+        if self.is_capturing():
+            return torch.empty(shape, dtype=dtype, device=self.device)
+        with self._lock:
+            self._require_open()
+            return self.arena.empty(shape, dtype)
+
+    def receive_into(self, args: _core.DispatchArgs, rows: torch.Tensor, arrivals: int) -> None:
+        """Says where peers are to store: in `rows` if they can see it, or else in scratch."""
+        args.rows = self.arena.table.locate(rows)
+        notes = self.settings.notes_bytes(arrivals, args.scales.words)
+        staging = 0 if args.rows.visible else arrivals * rows.shape[-1] * rows.itemsize
+        args.scratch = self.arena.scratch(notes, staging)
 
     def status(self, problem: Exception | None) -> Verdict:
         if problem is not None:
             return Verdict.REFUSED
         return Verdict.SHARE if self.arena.table.unshared else Verdict.GO
 
+    def launch(self, call: Callable[[_Args, int], Verdict], args: _Args, stream: int) -> Verdict:
+        if not args.is_static:
+            args.status = self.status(None)
+        return call(args, stream)
+
     def settle(self, verdict: Verdict, phase: str, problem: Exception | None) -> None:
         """Acts on a verdict other than GO. If this returns, the kernel is to be launched again."""
         self.check()
-        if verdict is Verdict.REFUSED:
-            self._channel.vote(problem, phase)
-        elif verdict is Verdict.SHARE:
+        if verdict is Verdict.SHARE:
             self.share_segments(phase)
+        elif verdict is Verdict.DEFERRED:  # static peers hold no vote
+            if problem is None:
+                self.raise_deferred()
+            raise _in_step(problem or InputError(f"{phase} failed on another rank"))
+        elif verdict is Verdict.REFUSED:
+            try:
+                self.raise_deferred()
+            except InputError as earlier:
+                problem = problem or earlier
+            self._channel.vote(problem, phase)
 
-    def refuse_dispatch(self, problem: Exception) -> NoReturn:
-        """Takes part with nothing but a status, so that all ranks raise in this same call."""
-        plan, dispatch = _core.PlanArgs(), _core.DispatchArgs()
-        plan.status = Verdict.REFUSED
-        plan.plan = dispatch.plan = self._refusal_plan.data_ptr()
-        self.endpoint.plan(plan, self.stream())
-        self.settle(self.endpoint.dispatch(dispatch, self.stream()), "dispatch", problem)
-        raise AssertionError("a refusal always raises")
+    def refuse_dispatch(self, problem: Exception, static: bool) -> NoReturn:
+        """Takes part with nothing but a status, so that the peers hear of it in this same call."""
+        args = _core.DispatchArgs()
+        args.plan = self._refusal_plan.data_ptr()
+        if not static:
+            args.status = Verdict.REFUSED
+            self.endpoint.plan(args, self.stream(static=False))
+        self._refuse(self.endpoint.dispatch, args, static, "dispatch", problem)
 
-    def refuse_combine(self, problem: Exception) -> NoReturn:
-        combine = _core.CombineArgs()
-        combine.status = Verdict.REFUSED
-        self.settle(self.endpoint.combine(combine, self.stream()), "combine", problem)
+    def refuse_redispatch(
+        self, problem: Exception, static: bool, plan: torch.Tensor | None
+    ) -> NoReturn:
+        args = _core.DispatchArgs()
+        args.along_route = True
+        args.plan = pointer(plan)
+        self._refuse(self.endpoint.dispatch, args, static, "redispatch", problem)
+
+    def refuse_combine(
+        self, problem: Exception, static: bool, plan: torch.Tensor | None
+    ) -> NoReturn:
+        args = _core.CombineArgs()
+        args.plan = pointer(plan)
+        self._refuse(self.endpoint.combine, args, static, "combine", problem)
+
+    def _refuse(
+        self,
+        call: Callable[[_Args, int], Verdict],
+        args: _Args,
+        static: bool,
+        phase: str,
+        problem: Exception,
+    ) -> NoReturn:
+        args.status, args.is_static = Verdict.REFUSED, static
+        verdict = call(args, self.stream(static=static))
+        self.settle(Verdict.DEFERRED if static else verdict, phase, problem)
         raise AssertionError("a refusal always raises")
 
     def share_segments(self, phase: str) -> None:
@@ -135,7 +215,9 @@ class Link:
             for descriptor in (*own, *(d for message in messages for d in message.descriptors)):
                 os.close(descriptor)
         for number in numbers:
-            del table.unshared[number]
+            self.endpoint.attach(self._channel.rank, number, table.unshared.pop(number))
+        for number in table.retired:
+            self.endpoint.attach(self._channel.rank, number, None)
         table.retired.clear()
 
     def watch_peers(self) -> None:
@@ -149,7 +231,7 @@ class Link:
                 return
             self._closed = True
             try:
-                self.endpoint.synchronize()  # peers may still need the last kernel
+                self.synchronize()  # peers may still need the last kernel
             finally:
                 self._channel.close()
                 del self.endpoint, self.arena
@@ -183,8 +265,23 @@ class Link:
         )
 
 
+def _in_step(problem: Exception) -> Error:
+    """As an `Error`, which tells the link that the peers have heard of it."""
+    if isinstance(problem, Error):
+        return problem
+    error = Error(f"{type(problem).__name__}: {problem}")
+    error.__cause__ = problem
+    return error
+
+
 def _describe(call: _core.Call) -> str:
     details = [f"{call.layout.name.lower()} layout", "weights" if call.weighted else "no weights"]
+    if call.is_static:
+        details.append("static")
+    if call.payload and call.phase is Phase.COMBINE_START:
+        details.append(f"returning {COMBINE_PAYLOADS[call.payload]}")
+    elif call.payload:
+        details.append(f"FP8 {fp8.format_of(call.payload)}")
     if call.route:
         details.append(f"route {call.route}")
     return f"{_PHASE_NAMES[call.phase]} ({', '.join(details)})"

@@ -17,6 +17,7 @@ from ep.errors import InputError, name_ranks, require_int
 MAX_EXPERTS = 1 << 16
 MAX_HIDDEN = 1 << 20
 MAX_ALIGN = 1 << 12
+MAX_ROWS = 2**31 - 2
 _SCRATCH_ALIGNMENT = 256
 
 Placement = Sequence[int] | torch.Tensor
@@ -32,6 +33,9 @@ class Settings:
     top_k: int
     dtype: torch.dtype
     placement: tuple[int, ...]
+    exact: bool
+    max_tokens: int | None
+    token_limit: int
 
     @classmethod
     def checked(
@@ -42,35 +46,61 @@ class Settings:
         top_k: int,
         dtype: torch.dtype,
         placement: Placement | None,
+        exact: bool,
+        max_tokens: int | None,
     ) -> "Settings":
         num_experts = require_int("num_experts", num_experts, 1, MAX_EXPERTS)
         if not isinstance(dtype, torch.dtype) or dtype not in backends.NATIVE_DTYPES:
             raise InputError(f"dtype is {dtype!r}; it must be torch.bfloat16, float32 or float16")
+        if not isinstance(exact, bool):
+            raise InputError(f"exact is {exact!r}; it must be True or False")
+        top_k = require_int("top_k", top_k, 1, _core.MAX_TOP_K)
+        # Row and note numbers are 32-bit, even if every slot goes to one rank.
+        token_limit = (2**31 - 1 - MAX_EXPERTS * MAX_ALIGN) // (ranks * (top_k + 5))
+        if max_tokens is not None:
+            max_tokens = require_int("max_tokens", max_tokens, 0, token_limit)
         return cls(
             ranks=ranks,
             num_experts=num_experts,
             hidden=require_int("hidden", hidden, 1, MAX_HIDDEN),
-            top_k=require_int("top_k", top_k, 1, _core.MAX_TOP_K),
+            top_k=top_k,
             dtype=dtype,
             placement=_checked_placement(placement, num_experts, ranks),
+            exact=exact,
+            max_tokens=max_tokens,
+            token_limit=token_limit,
         )
 
     @property
     def row_bytes(self) -> int:
         return self.hidden * self.dtype.itemsize
 
-    @property
-    def token_limit(self) -> int:
-        """Row and note numbers are 32-bit, even if every slot goes to one rank."""
-        return (2**31 - 1 - MAX_EXPERTS * MAX_ALIGN) // (self.ranks * (self.top_k + 4))
+    def checked_rows(self, rows: int) -> int:
+        if rows > MAX_ROWS:
+            raise InputError(f"the padded layout would have {rows} rows; the limit is {MAX_ROWS}")
+        return rows
 
-    def notes_bytes(self, arrivals: int) -> int:
-        """The scratch segment holds the arrivals' notes, then a staging row for each."""
-        size = arrivals * _core.note_bytes(self.top_k)
-        return -(-size // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
+    def notes_bytes(self, arrivals: int, scale_words: int = 0) -> int:
+        """Scratch memory holds the arrivals' notes, then the rows that are staged."""
+        return _aligned(arrivals * _core.note_bytes(self.top_k, scale_words))
 
-    def scratch_bytes(self, arrivals: int, *, staged: bool = True) -> int:
-        return self.notes_bytes(arrivals) + (arrivals * self.row_bytes if staged else 0)
+    def static_scratch_bytes(self) -> tuple[int, int]:
+        """The notes and the rows of each of the two copies that `max_tokens` reserves."""
+        tokens, ranks, top_k = self.max_tokens or 0, self.ranks, self.top_k
+        notes = _aligned(ranks * tokens * _core.inbox_bytes(top_k))
+        rows = top_k if _core.lands_by_slot(ranks, top_k, self.exact) else ranks
+        if 2 * top_k > ranks:  # a little more, and other calls need no scratch of their own
+            rows = max(rows, ranks)
+        # The rest is for the scales of very short FP8 rows.
+        staging = _aligned(tokens * (rows * self.row_bytes + 4) + 16)
+        return max(notes, self.notes_bytes(ranks * tokens)), staging
+
+    def scratch_bytes(self) -> int:
+        """The most that calls of `max_tokens` need, from `exchange.empty` if they are exact."""
+        arrivals = self.ranks * (self.max_tokens or 0)
+        copy = sum(self.static_scratch_bytes())
+        other_calls = self.notes_bytes(arrivals) + arrivals * self.row_bytes
+        return 2 * copy + (other_calls if other_calls > copy else 0)
 
     def terms(self) -> dict[str, Any]:
         return {
@@ -79,8 +109,21 @@ class Settings:
             "hidden": self.hidden,
             "top_k": self.top_k,
             "dtype": str(self.dtype),
-            "placement": "#" + hashlib.sha256(repr(self.placement).encode()).hexdigest()[:8],
+            "placement": "#" + _digest(self.placement),
+            "exact": self.exact,
+            "max_tokens": self.max_tokens,
         }
+
+    def fingerprint(self) -> str:
+        return _digest((self.ranks, self.terms()))
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:8]
+
+
+def _aligned(size: int) -> int:
+    return -(-size // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
 
 
 def require_agreement(terms_by_rank: Sequence[dict[str, Any]]) -> None:

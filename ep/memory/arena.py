@@ -1,6 +1,7 @@
-"""This rank's peer-visible memory: numbered segments for results, and one for scratch."""
+"""This rank's peer-visible memory: numbered segments for results, and for scratch."""
 
 import bisect
+import math
 import warnings
 from collections.abc import Callable
 from typing import TypeVar
@@ -49,6 +50,9 @@ class SegmentTable:
                 return _core.Buffer(pointer, address + pointer - start)
         return _core.Buffer(pointer, None)
 
+    def is_shared(self, buffer: _core.Buffer) -> bool:
+        return buffer.visible and buffer.address >> _core.OFFSET_BITS not in self.unshared
+
 
 class Arena:
     def __init__(
@@ -61,37 +65,52 @@ class Arena:
         self._warned = False
         self._scratch: _core.Segment | None = None
         self._scratch_number = 0
+        self._reserved: tuple[_core.Segment, int, int] | None = None  # with number and copy size
         self._results = make_allocator(backend, self.table.add_for_results, device)
 
-    def empty(self, rows: int, hidden: int, dtype: torch.dtype) -> torch.Tensor:
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         """Peer-visible while there is room, and an ordinary tensor after that."""
-        size = rows * hidden * dtype.itemsize
+        size = math.prod(shape) * dtype.itemsize
         if size and (results := self._results) is not None:
             has_numbers = self.table.result_segments < _MAX_RESULT_SEGMENTS
             room = self._limit - self.table.result_bytes if has_numbers else 0
-            tensor = self._or_error(size, lambda: results.allocate((rows, hidden), dtype, room))
+            tensor = self._or_error(size, lambda: results.allocate(shape, dtype, room))
             if tensor is not None:
                 return tensor
             self._warn_full()
-        return torch.empty((rows, hidden), dtype=dtype, device=self._device)
+        return torch.empty(shape, dtype=dtype, device=self._device)
 
-    def reserve_scratch(self, size: int) -> None:
-        if self._scratch is not None:
-            if size <= self._scratch.size:
-                return
-            size = size * 5 // 4
-        segment = self._or_error(
-            size, lambda: self._backend.create_segment(self._device.index or 0, max(size, 1))
-        )
+    def reserve_static_scratch(self, notes: int, staging: int) -> None:
+        """Two copies. Peers write there unasked, so it must be every rank's first new segment."""
+        segment = self._create_segment(2 * (notes + staging))
+        self._reserved = segment, self.table.add(segment), notes + staging
+        self.static_scratch = self.scratch(notes, staging)
+
+    def scratch(self, notes: int, staging: int) -> _core.Scratch:
+        """In the reserved memory if it fits, and otherwise in a segment that grows."""
+        size = notes + staging
+        if self._reserved is not None and size <= self._reserved[2]:
+            segment, number, copy_bytes = self._reserved
+        else:
+            segment, number, copy_bytes = self._grow_scratch(size), self._scratch_number, 0
+        pointer, address = segment.pointer, number << _core.OFFSET_BITS
+        buffers = _core.Buffer(pointer, address), _core.Buffer(pointer + notes, address + notes)
+        return _core.Scratch(*buffers, copy_bytes)
+
+    def _grow_scratch(self, size: int) -> _core.Segment:
+        if self._scratch is not None and size <= self._scratch.size:
+            return self._scratch
+        segment = self._create_segment(size * 5 // 4)
         if self._scratch is not None:
             self.table.unshared.pop(self._scratch_number, None)
             self.table.retired[self._scratch_number] = self._scratch
         self._scratch, self._scratch_number = segment, self.table.add(segment)
+        return segment
 
-    def scratch_at(self, offset: int) -> _core.Buffer:
-        assert self._scratch is not None
-        address = (self._scratch_number << _core.OFFSET_BITS) + offset
-        return _core.Buffer(self._scratch.pointer + offset, address)
+    def _create_segment(self, size: int) -> _core.Segment:
+        return self._or_error(
+            size, lambda: self._backend.create_segment(self._device.index or 0, max(size, 1))
+        )
 
     def _or_error(self, size: int, make: Callable[[], _Made]) -> _Made:
         try:

@@ -51,7 +51,7 @@ class HostHeap:
         self._freed.append((segment.pointer, segment.size, segment))
         return segment
 
-    def allocate(self, shape: tuple[int, int], dtype: torch.dtype) -> torch.Tensor:
+    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         """The caller has made sure that there is room."""
         elements = math.prod(shape)
         size = -(-elements * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT

@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import math
 import os
 import warnings
 import weakref
@@ -22,7 +23,7 @@ _SMALLEST_LARGE_SEGMENT = 20 << 20
 
 class ResultAllocator(Protocol):
     def allocate(
-        self, shape: tuple[int, int], dtype: torch.dtype, room: int
+        self, shape: tuple[int, ...], dtype: torch.dtype, room: int
     ) -> torch.Tensor | None:
         """None if the tensor would need more than `room` bytes of new segments."""
 
@@ -39,9 +40,9 @@ class HostAllocator:
         self._largest = 0
 
     def allocate(
-        self, shape: tuple[int, int], dtype: torch.dtype, room: int
+        self, shape: tuple[int, ...], dtype: torch.dtype, room: int
     ) -> torch.Tensor | None:
-        size = shape[0] * shape[1] * dtype.itemsize
+        size = math.prod(shape) * dtype.itemsize
         if not self._heap.has_room(size):
             if size > room:
                 return None
@@ -100,9 +101,9 @@ class GpuAllocator:
             self._pool = torch.cuda.MemPool(allocator)
 
     def allocate(
-        self, shape: tuple[int, int], dtype: torch.dtype, room: int
+        self, shape: tuple[int, ...], dtype: torch.dtype, room: int
     ) -> torch.Tensor | None:
-        size = shape[0] * shape[1] * dtype.itemsize
+        size = math.prod(shape) * dtype.itemsize
         if max(size, _SMALLEST_LARGE_SEGMENT) > room:
             return self._from_pool(shape, dtype) if self._has_free_block(size) else None
         if size > max(self._largest, _SMALL_BLOCK):
@@ -110,7 +111,7 @@ class GpuAllocator:
             self._from_pool((_with_headroom(size, self._largest, room), 1), torch.uint8)
         return self._from_pool(shape, dtype)
 
-    def _from_pool(self, shape: tuple[int, int], dtype: torch.dtype) -> torch.Tensor:
+    def _from_pool(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         # A collection could destroy another pool, which torch forbids while this one is in use.
         collecting = gc.isenabled()
         gc.disable()

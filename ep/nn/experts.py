@@ -11,7 +11,6 @@ from torch import nn
 from ep.errors import InputError, require_int
 from ep.exchange.batch import Batch
 from ep.exchange.exchange import Exchange
-from ep.exchange.forward_only import forward_only
 from ep.exchange.tensors import require_tensor
 from ep.gemm.linear import Groups, expert_linear
 from ep.nn.activations import Activation, find_activation
@@ -89,13 +88,13 @@ class Experts(nn.Module):
         try:
             y = self._feed_forward(batch)
         except Exception as error:
-            with self.exchange._link as link:
-                link.refuse_combine(error)  # or the peers would wait for this rank's rows
+            self.exchange._abandon(batch.route, error)
         return self.exchange.combine(y, batch.route, weights=batch.weights)
 
     def _feed_forward(self, batch: Batch) -> torch.Tensor:
         assert batch.offsets is not None
-        rows, groups = batch.route.rows, Groups(batch.offsets, batch.route.host_counts)
+        assert batch.route.host_counts is not None
+        (rows,), groups = batch.route.rows, Groups(batch.offsets, batch.route.host_counts.tolist())
         with torch.no_grad():
             gate_up = batch.x.new_empty((rows, 2 * self.intermediate))
             self._linear("gate_up_proj", batch.x, groups, gate_up)
@@ -108,7 +107,7 @@ class Experts(nn.Module):
             )
             activated = activated.to(gate_up.dtype).contiguous()
             y = self._linear("down_proj", activated, groups, self.exchange.empty(batch.route))
-        return forward_only(y, batch.x, *self.parameters())
+        return y
 
     def _linear(
         self, name: str, x: torch.Tensor, groups: Groups, out: torch.Tensor

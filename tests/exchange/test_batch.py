@@ -39,29 +39,3 @@ def test_a_batch_cannot_be_unpacked_by_position(group):
     exchange = make_exchange(group)
     with pytest.raises(TypeError):
         _x, *_rest = Trip(exchange, make_case(exchange)).dispatch()
-
-
-@on_ranks(2)
-def test_backward_raises_rather_than_lose_gradients(group):
-    exchange = make_exchange(group)
-    trip = Trip(exchange, make_case(exchange))
-
-    def tracked(tensor):
-        return tensor.clone().requires_grad_()
-
-    batch = trip.dispatch(x=tracked(trip.x), topk_weights=tracked(trip.weights))
-    trip.check_batch(batch)
-    results = [
-        trip.combine(batch, y=tracked(trip.y)),
-        trip.combine(batch, weights=tracked(trip.y_weights)),
-        trip.combine(batch, bias=tracked(trip.bias)),
-    ]
-    for result in results:
-        trip.check_result(result)
-    for result in (batch.x, batch.weights, *results):
-        with pytest.raises(ep.Error, match="no gradients"):
-            result.sum().backward()
-
-    assert not trip.combine(batch).requires_grad
-    with torch.no_grad():
-        assert not trip.dispatch(x=tracked(trip.x)).x.requires_grad

@@ -9,7 +9,7 @@ import pytest
 import torch
 from support import job
 from support.pool import on_ranks
-from support.trips import check_both_layouts, make_case, make_exchange
+from support.trips import Trip, check_both_layouts, make_case, make_exchange
 
 import ep
 
@@ -84,15 +84,17 @@ def test_attributes(group):
 
 
 @on_ranks(2)
-def test_too_little_memory_on_one_rank(group):
+def test_too_little_memory(group):
     if group.device.type == "cuda":
         total = torch.cuda.get_device_properties(group.device).total_memory
     else:
         total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     hidden = 1 << 16
     tokens = total // (2 * hidden)  # from each of two ranks: twice the memory there is
-    with pytest.raises(ep.Error, match=r"on rank 1: out of memory .* bytes are needed") as caught:
-        make_exchange(group, hidden=hidden, max_tokens=tokens if group.rank == 1 else 1)
+    with pytest.raises(
+        ep.Error, match=r"on ranks 0, 1: out of memory .* bytes are needed"
+    ) as caught:
+        make_exchange(group, hidden=hidden, max_tokens=tokens)
     needed = re.search(r"([\d,]+) more bytes", str(caught.value))[1]
     assert int(needed.replace(",", "")) > total
     exchange = make_exchange(group)
@@ -106,19 +108,21 @@ def test_memory_needed_does_not_grow_with_experts():
         )
 
     rows = 16 * 2048 * 5120 * 2
-    assert rows < needed(16) <= needed(448) < 1.02 * rows
+    assert 2 * rows < needed(16) <= needed(448) < 2.04 * rows
     assert needed(448, tokens=4096) == pytest.approx(2 * needed(448), rel=0.02)
-    assert needed(448, dtype=torch.float32) == needed(448) + rows
+    assert needed(448, dtype=torch.float32) == needed(448) + 2 * rows
     with pytest.raises(ep.InputError, match="max_tokens is -1"):
         needed(448, tokens=-1)
 
 
 @on_ranks(4)
 def test_memory_needed_covers_the_worst_routing(group):
-    settings = {"num_experts": 16, "hidden": 2048, "top_k": 2, "max_tokens": 200}
+    settings = {"num_experts": 16, "hidden": 2048, "top_k": 3, "max_tokens": 200}
     exchange = make_exchange(group, **settings)
-    scratch = exchange._link.arena._scratch
+    scratch = exchange._link.arena._reserved[0]
     needed = ep.Exchange.memory_needed(group, **settings)
     assert abs(needed - scratch.size) < 4 << 20  # segments come in whole pages
-    check_both_layouts(exchange, make_case(exchange, ids=[[0, 1] * 200] * 4))
-    assert exchange._link.arena._scratch is scratch
+    case = make_case(exchange, ids=[[0, 1, 2] * 200] * 4)
+    check_both_layouts(exchange, case)
+    Trip(exchange, case, static=True).check_gradients()
+    assert exchange._link.arena._scratch is None

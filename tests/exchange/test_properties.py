@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 from support.environment import MAX_RANKS, ON_GPU
 from support.trips import DTYPES, LAYOUTS, Trip, make_case, make_exchange
 
+import ep
+
 
 def by_rank(values, ranks):
     return st.lists(values, min_size=ranks, max_size=ranks)
@@ -16,10 +18,18 @@ def by_rank(values, ranks):
 
 @st.composite
 def calls(draw, ranks):
-    layout = draw(st.sampled_from(LAYOUTS))
-    aligns = st.sampled_from([1, 2, 3, 16, 128] if layout == "expert" else [1])
+    layout = draw(st.sampled_from([*LAYOUTS, "padded"]))
+    aligns = st.sampled_from([1] if layout == "rank" else [1, 2, 3, 16, 128])
+    formats = st.builds(
+        ep.FP8,
+        block=st.sampled_from([128, 16, 32, 8, 24]),
+        pow2=st.booleans(),
+        scale_layout=st.sampled_from(["row", "column", "ue8m0"]),
+    )
     return {
         "layout": layout,
+        "static": draw(st.booleans()),
+        "fp8": draw(formats),
         "align": draw(by_rank(aligns, ranks)),
         "id_dtype": draw(by_rank(st.sampled_from([torch.int64, torch.int32]), ranks)),
         "tokens": draw(by_rank(st.integers(0, 12) | st.integers(0, 200), ranks)),
@@ -41,10 +51,11 @@ def exchanges(draw, ranks):
         "top_k": draw(st.integers(1, 9) | st.sampled_from([31, 32, 40])),
         "dtype": draw(st.sampled_from(DTYPES)),
         "placement": draw(placements | st.none()),
+        "exact": draw(st.sampled_from([False, False, True])),
+        "max_tokens": draw(st.sampled_from([200, 200, None, 12])),
     }
     own = {
         "num_sms": st.sampled_from([None, 1, 2, 3]),
-        "max_tokens": st.sampled_from([None, 1, 64]),
         "max_arena_bytes": st.sampled_from([None, None, 0]),
     }
     return [shared | options for options in draw(by_rank(st.fixed_dictionaries(own), ranks))]
@@ -61,7 +72,20 @@ def run_calls(group, settings_by_rank, calls):
             torch.where(torch.rand(ids.shape) < call["repeat"], ids[:, :1], ids).to(dtype)
             for ids, dtype in zip(case.ids, call["id_dtype"], strict=True)
         ]
-        Trip(exchange, case, call["layout"], call["align"][group.rank]).run()
+        layout = "expert" if exchange.exact and call["layout"] == "rank" else call["layout"]
+        align, most = call["align"][group.rank], max(call["tokens"])
+        options = {}
+        if call["static"] and exchange.max_tokens is not None and most <= exchange.max_tokens:
+            options = {"static": True, "max_tokens": most}
+            if layout == "padded":  # the default leaves no room for an expert that is named twice
+                busiest = torch.cat(case.ids).flatten().add(1).bincount(minlength=2)[1:].max()
+                options["capacity"] = (int(busiest) // align + 1) * align
+        trip = Trip(exchange, case, layout, align, **options)
+        with torch.set_grad_enabled(call["seed"] % 2 == 0):
+            trip.run()
+            trip.check_fp8(call["fp8"])
+        trip.check_gradients()
+    exchange.check()
 
 
 @pytest.mark.parametrize("ranks", range(1, MAX_RANKS + 1))

@@ -3,9 +3,11 @@
 T tokens, H hidden, K top-k, R ranks.
 """
 
+import math
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 
 
 @dataclass
@@ -17,6 +19,7 @@ class Case:
     ids: list  # [T, K]
     weights: list | None  # [T, K]
     bias: list | None  # [T, H]
+    exact: bool = False
 
 
 @dataclass
@@ -33,6 +36,7 @@ class Arrival:
     source_token: torch.Tensor
     y: torch.Tensor
     y_weights: torch.Tensor | None
+    defined: torch.Tensor  # false for surplus rows, which hold anything
 
 
 def default_placement(experts, ranks):
@@ -55,7 +59,7 @@ def answer(x, expert, slot):
     return (x.float() * gain[:, None]).to(x.dtype)
 
 
-def dispatch(case, rank, layout, align=1):
+def dispatch(case, rank, layout, align=1, capacity=None, static=False):
     """In rank layout a row's answer and its weight are those of the token's last slot here."""
     x, ids = torch.cat(case.x), torch.cat(case.ids).long()
     weights = None if case.weights is None else torch.cat(case.weights).float()
@@ -75,24 +79,33 @@ def dispatch(case, rank, layout, align=1):
         expert, order = local[token, slot].sort(stable=True)
         token, slot = token[order], slot[order]
         padded = (counts + align - 1) // align * align
+        if layout == "padded":
+            capacity = max([0, *padded.tolist()]) if capacity is None else capacity
+            padded = torch.full_like(counts, capacity)
         offsets = torch.cat([padded.new_zeros(1), padded.cumsum(0)])
         row = torch.arange(len(token)) + (offsets[:-1] - (counts.cumsum(0) - counts))[expert]
         offsets, rows = offsets.int(), int(offsets[-1])
 
+    shape = (len(counts), capacity) if layout == "padded" else (capacity if static else rows,)
+
     def spread(values, padding):
-        result = values.new_full((rows, *values.shape[1:]), padding)
+        result = values.new_full((math.prod(shape), *values.shape[1:]), padding)
         result[row] = values
-        return result
+        return result.view(*shape, *values.shape[1:])
+
+    defined = torch.arange(math.prod(shape)).view(shape) < rows
+    if static and layout == "padded":
+        defined = spread(torch.ones(len(row), dtype=torch.bool), False)
 
     batch_weights = y_weights = None
     if weights is not None:
         batch_weights = y_weights = spread(weights[token, slot], 0)
         if layout == "rank":
-            batch_weights = torch.where(here, weights, 0)[token]
+            batch_weights = spread(torch.where(here, weights, 0)[token], 0)
     return Arrival(
         x=spread(x[token], 0),
         weights=batch_weights,
-        topk_idx=torch.where(here, local, -1)[token] if layout == "rank" else None,
+        topk_idx=spread(torch.where(here, local, -1)[token], -1) if layout == "rank" else None,
         counts=counts.int(),
         offsets=offsets,
         rank_counts=torch.bincount(source_rank[here.any(1)], minlength=len(case.x)).int(),
@@ -100,6 +113,7 @@ def dispatch(case, rank, layout, align=1):
         source_token=spread(source_token[token], -1),
         y=spread(answer(x[token], ids[token, slot], slot), torch.nan),  # padding must not count
         y_weights=y_weights,
+        defined=defined,
     )
 
 
@@ -107,7 +121,8 @@ def combine(case, rank, layout):
     """The promised order, to the bit.
 
     Each rank adds its products in slot order in f32 and rounds. The source adds the bias, then
-    those sums in the order of each rank's last slot, in f32, and rounds once.
+    those sums in the order of each rank's last slot, in f32, and rounds once. In an exact case
+    it adds the products themselves, in slot order.
     """
     x, ids = case.x[rank], case.ids[rank].long()
     home, tokens = homes(case, ids), torch.arange(len(x))
@@ -121,7 +136,29 @@ def combine(case, rank, layout):
         term = answer(x, ids[:, k], k).float()
         if case.weights is not None:
             term = term * case.weights[rank][:, k, None].float()
+        if case.exact:
+            total += torch.where(has_row[:, k, None], term, 0)
+            continue
         so_far = sums[home[:, k], tokens] + torch.where(has_row[:, k, None], term, 0)
         sums[home[:, k], tokens] = so_far
         total += torch.where(last[:, k, None], so_far.to(x.dtype).float(), 0)
     return total.to(x.dtype)
+
+
+def quantize(x, block=128, pow2=False):
+    """OCP e4m3 rows and their f32 scales."""
+    hidden = x.shape[-1]
+    blocks = F.pad(x.float(), (0, -hidden % block)).unflatten(-1, (-(-hidden // block), block))
+    scales = blocks.abs().nan_to_num(0, torch.inf).amax(-1).clamp(min=1e-4) / 448
+    if pow2:
+        scales = scales.double().log2().ceil().exp2().float()
+    values = (blocks * (1 / scales)[..., None]).clamp(-448, 448).flatten(-2)[..., :hidden]
+    return values.to(torch.float8_e4m3fn), scales
+
+
+def pack_exponents(scales):
+    """Powers of two as biased exponents, four to an int32, the first in the lowest byte."""
+    exponents = (scales.contiguous().view(torch.int32) >> 23).to(torch.uint8)
+    padded = F.pad(exponents, (0, -scales.shape[-1] % 4))
+    words = torch.from_numpy(padded.numpy().reshape(-1).view("<i4"))
+    return words.view(*scales.shape[:-1], padded.shape[-1] // 4)

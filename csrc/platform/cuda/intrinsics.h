@@ -3,8 +3,9 @@
 
 #include <cooperative_groups.h>
 #include <cuda_fp16.h>
+#include <cuda_fp8.h>
 
-#include "types.h"
+#include "platform/fp8.h"
 
 namespace ep::platform {
 
@@ -12,6 +13,7 @@ using LaneMask = uint32_t;
 inline constexpr LaneMask kAllLanes = ~LaneMask{0};
 
 EP_DEVICE int count_lanes(LaneMask lanes) { return __popc(lanes); }
+EP_DEVICE int highest_lane(LaneMask lanes) { return 31 - __clz(lanes); }
 EP_DEVICE void warp_barrier() { __syncwarp(); }
 EP_DEVICE LaneMask warp_ballot(bool condition) { return __ballot_sync(kAllLanes, condition); }
 EP_DEVICE LaneMask warp_match(int key) { return __match_any_sync(kAllLanes, key); }
@@ -20,6 +22,16 @@ EP_DEVICE int warp_shuffle(int value, int lane) { return __shfl_sync(kAllLanes, 
 // Causality order is transitive in PTX's memory model, so this barrier and one system-scope
 // release or acquire together cover the whole grid's accesses.
 EP_DEVICE void grid_barrier() { cooperative_groups::this_grid().sync(); }
+
+// Counts a block in, after its accesses and before the last block's. The counter wraps to zero.
+EP_DEVICE bool check_in(uint32_t& counter, uint32_t blocks) {
+  uint32_t before;
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+               : "=r"(before)
+               : "l"(&counter), "r"(blocks - 1)
+               : "memory");
+  return before == blocks - 1;
+}
 
 EP_DEVICE uint64_t load_acquire(uint64_t& flag) {
   uint64_t value;
@@ -56,11 +68,22 @@ EP_DEVICE Vector load_vector(const char* from) {
   return v;
 }
 
+// For this rank's own input, where a lane's next load needs the rest of the sector.
+EP_DEVICE Vector load_input_vector(const char* from) {
+  const uint4 v = __ldg(reinterpret_cast<const uint4*>(from));
+  return {{v.x, v.y, v.z, v.w}};
+}
+
 EP_DEVICE void store_vector(char* to, const Vector& v) {
   asm volatile("st.global.cg.v4.u32 [%0], {%1, %2, %3, %4};"
                :
                : "l"(to), "r"(v.words[0]), "r"(v.words[1]), "r"(v.words[2]), "r"(v.words[3])
                : "memory");
+}
+
+// Stops the compiler from unpacking a vector ahead of a loop, which would double its registers.
+EP_DEVICE void keep_packed(Vector& v) {
+  for (uint32_t& word : v.words) asm volatile("" : "+r"(word));
 }
 
 EP_DEVICE void unpack(float, uint32_t word, float (&values)[1]) {
@@ -92,5 +115,11 @@ EP_DEVICE uint32_t pack(Float16, const float (&values)[2]) {
   return pair.x | uint32_t{pair.y} << 16;
 }
 EP_DEVICE float rounded(Float16, float value) { return __half2float(__float2half_rn(value)); }
+
+using Fp8 = E4m3;
+
+EP_DEVICE uint32_t pack_fp8(float low, float high) {
+  return __nv_cvt_float2_to_fp8x2({low, high}, __NV_SATFINITE, __NV_E4M3);
+}
 
 }  // namespace ep::platform

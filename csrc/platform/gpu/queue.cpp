@@ -4,24 +4,26 @@
 
 namespace ep::platform {
 
-Queue::Queue(int device, int blocks, int warp_bytes)
-    : device_(device), blocks_(blocks), shared_bytes_(warp_bytes * kBlockWarps) {
+Queue::Queue(int device, int blocks, int bytes_per_warp)
+    : device_(device), blocks_(blocks), shared_bytes_(bytes_per_warp * kBlockWarps) {
   const DeviceGuard guard(device_);
-  check(EP_GPU(EventCreateWithFlags)(&last_launch_, EP_GPU(EventDisableTiming)),
-        "creating an event");
+  for (LastCall* call : {&eager_, &captured_}) {
+    check(EP_GPU(EventCreateWithFlags)(&call->end, EP_GPU(EventDisableTiming)),
+          "creating an event");
+  }
 }
 
 Queue::~Queue() {
   const DeviceGuard guard(device_);
-  ignore(EP_GPU(EventSynchronize)(last_launch_));
-  ignore(EP_GPU(EventDestroy)(last_launch_));
+  ignore(was_captured() ? EP_GPU(DeviceSynchronize)() : EP_GPU(EventSynchronize)(eager_.end));
+  for (LastCall* call : {&eager_, &captured_}) ignore(EP_GPU(EventDestroy)(call->end));
 }
 
 void Queue::load_entry(const void* entry) {
   const DeviceGuard guard(device_);
   // The attribute belongs to the kernel, which other exchanges may share: allow for any of them.
   check(EP_GPU(FuncSetAttribute)(entry, EP_GPU(FuncAttributeMaxDynamicSharedMemorySize),
-                                 RowList::bytes(kMaxTopK) * kBlockWarps),
+                                 warp_bytes(kMaxTopK) * kBlockWarps),
         "loading the kernels (built for " EP_ARCHITECTURES ")");
   int per_multiprocessor = 0;
   int multiprocessors = 0;
@@ -37,27 +39,41 @@ void Queue::load_entry(const void* entry) {
   }
 }
 
-void Queue::launch_entry(const void* entry, void* params, int blocks, Stream stream) {
+void Queue::begin_call(Stream stream, InterruptCheck) {
   const DeviceGuard guard(device_);
   const auto native = reinterpret_cast<EP_GPU(Stream_t)>(stream);
-  if (stream != last_stream_) {
-    check(EP_GPU(StreamWaitEvent)(native, last_launch_, 0), "ordering streams");
-    last_stream_ = stream;
+  auto status = EP_GPU(StreamCaptureStatusNone);
+  unsigned long long capture = 0;
+  check(EP_GPU(StreamGetCaptureInfo)(native, &status, &capture), "asking about graph capture");
+  // From 1, whatever the vendor's first number is.
+  capture = status == EP_GPU(StreamCaptureStatusNone) ? 0 : capture + 1;
+  current_ = capture == 0 ? &eager_ : &captured_;
+  if (native != current_->stream && capture == current_->capture) {
+    check(EP_GPU(StreamWaitEvent)(native, current_->end, 0), "ordering streams");
   }
-  check(EP_GPU(LaunchCooperativeKernel)(entry, dim3(blocks), dim3(kBlockThreads), &params,
-                                        shared_bytes_, native),
+  current_->stream = native;
+  current_->capture = capture;
+}
+
+void Queue::launch_entry(const void* entry, bool cooperative, void* params, int blocks) {
+  const DeviceGuard guard(device_);
+  const dim3 grid(blocks);
+  const dim3 block(kBlockThreads);
+  const auto stream = current_->stream;
+  check(cooperative
+            ? EP_GPU(LaunchCooperativeKernel)(entry, grid, block, &params, shared_bytes_, stream)
+            : EP_GPU(LaunchKernel)(entry, grid, block, &params, shared_bytes_, stream),
         "launching a kernel");
 }
 
 void Queue::end_call() {
   const DeviceGuard guard(device_);
-  check(EP_GPU(EventRecord)(last_launch_, reinterpret_cast<EP_GPU(Stream_t)>(last_stream_)),
-        "recording an event");
+  check(EP_GPU(EventRecord)(current_->end, current_->stream), "recording an event");
 }
 
 bool Queue::idle() const {
   const DeviceGuard guard(device_);
-  const auto status = EP_GPU(EventQuery)(last_launch_);
+  const auto status = EP_GPU(EventQuery)(eager_.end);
   if (status == EP_GPU(ErrorNotReady)) {
     ignore(EP_GPU(GetLastError)());
     return false;

@@ -1,4 +1,4 @@
-// Launches an exchange's kernels cooperatively, in issue order whatever their streams.
+// Launches an exchange's kernels in issue order whatever their streams.
 #pragma once
 
 #include "platform/gpu/vendor.h"
@@ -13,11 +13,12 @@ inline constexpr size_t kSegmentGranularity = size_t{2} << 20;
 template <class Params>
 struct Kernel {
   const void* entry;
+  bool cooperative;
 };
 
 class Queue {
  public:
-  Queue(int device, int blocks, int warp_bytes);
+  Queue(int device, int blocks, int bytes_per_warp);
   Queue(const Queue&) = delete;
   Queue& operator=(const Queue&) = delete;
   ~Queue();
@@ -28,25 +29,37 @@ class Queue {
     load_entry(kernel.entry);
   }
 
+  // Makes the stream wait for the previous call.
+  void begin_call(Stream, InterruptCheck);
+
   template <class Params>
-  void launch(Kernel<Params> kernel, const Params& params, int blocks, Stream stream,
-              InterruptCheck) {
-    launch_entry(kernel.entry, const_cast<Params*>(&params), blocks, stream);
+  void launch(Kernel<Params> kernel, const Params& params, int blocks) {
+    launch_entry(kernel.entry, kernel.cooperative, const_cast<Params*>(&params), blocks);
   }
 
   // After a call's last launch: what `idle` and other streams wait for.
   void end_call();
   bool idle() const;
+  // If so, a graph may be running calls that `idle` knows nothing of.
+  bool was_captured() const { return captured_.capture != 0; }
 
  private:
+  // The last call outside graphs, or inside one. No event may be waited for across that border.
+  struct LastCall {
+    EP_GPU(Stream_t) stream = nullptr;
+    EP_GPU(Event_t) end = nullptr;
+    unsigned long long capture = 0;
+  };
+
   void load_entry(const void* entry);
-  void launch_entry(const void* entry, void* params, int blocks, Stream stream);
+  void launch_entry(const void* entry, bool cooperative, void* params, int blocks);
 
   int device_;
   int blocks_;
   int shared_bytes_;
-  Stream last_stream_ = 0;
-  EP_GPU(Event_t) last_launch_ = nullptr;
+  LastCall eager_;
+  LastCall captured_;
+  LastCall* current_ = &eager_;
 };
 
 }  // namespace ep::platform

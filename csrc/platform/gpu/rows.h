@@ -24,19 +24,27 @@ EP_DEVICE constexpr int loads_per_pass(int row_bytes) {
   return ceil_div(loads, ceil_div(loads, kMostLoads));
 }
 
-// The smallest part of a row that is worth a warp's while.
+// The part of a row that keeps all of a warp's loads in flight.
 EP_DEVICE int piece_bytes(int row_bytes) {
   return row_bytes % kVectorBytes == 0 ? loads_per_pass(row_bytes) * kWarpBytes : row_bytes;
+}
+
+// The smallest part that `sum_rows` takes.
+EP_DEVICE int finest_piece_bytes(int row_bytes) {
+  return row_bytes % kVectorBytes == 0 ? kWarpBytes : row_bytes;
 }
 
 template <int kRowBytes>
 EP_DEVICE void copy_row(const Team& team, const char* source, char* const* destinations, int count,
                         int bytes) {
   if (bytes % kVectorBytes != 0) {
-    for (int at = team.lane(); at < bytes / 2; at += kLanes) {
-      const uint16_t value = reinterpret_cast<const uint16_t*>(source)[at];
-      for (int i = 0; i < count; ++i) reinterpret_cast<uint16_t*>(destinations[i])[at] = value;
-    }
+    const auto by_element = [&]<class Bits>(Bits) {
+      for (int at = team.lane(); at < bytes / int(sizeof(Bits)); at += kLanes) {
+        const Bits value = reinterpret_cast<const Bits*>(source)[at];
+        for (int i = 0; i < count; ++i) reinterpret_cast<Bits*>(destinations[i])[at] = value;
+      }
+    };
+    kRowBytes != 0 || bytes % 2 == 0 ? by_element(uint16_t{}) : by_element(uint8_t{});
     return;
   }
   constexpr int kLoads = loads_per_pass(kRowBytes);
@@ -60,16 +68,25 @@ EP_DEVICE void copy_row(const Team& team, const char* source, char* const* desti
   }
 }
 
-EP_DEVICE void zero_row(const Team& team, char* row, int bytes) {
+EP_DEVICE void fill_row(const Team& team, char* row, int bytes, uint8_t byte) {
   if (bytes % kVectorBytes != 0) {
-    for (int at = team.lane(); at < bytes / 2; at += kLanes) {
-      reinterpret_cast<uint16_t*>(row)[at] = 0;
-    }
+    for (int at = team.lane(); at < bytes; at += kLanes) row[at] = char(byte);
     return;
   }
+  const uint32_t word = byte * 0x01010101u;
   for (int at = team.lane() * kVectorBytes; at < bytes; at += kWarpBytes) {
-    store_vector(row + at, Vector{});
+    store_vector(row + at, {{word, word, word, word}});
   }
+}
+
+template <class T>
+using BitsOf = std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>;
+
+template <class T>
+EP_DEVICE float load_element(const char* row, int index) {
+  float values[4 / sizeof(T)];
+  unpack(T{}, reinterpret_cast<const BitsOf<T>*>(row)[index], values);
+  return values[0];
 }
 
 // Sums the elements of T in `kWords` 32-bit words.
@@ -106,7 +123,7 @@ struct RowSum {
   int bytes;
 
   EP_DEVICE void by_element() const {
-    using Bits = std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>;
+    using Bits = BitsOf<T>;
     EP_NO_UNROLL
     for (int at = team.lane(); at < bytes / int(sizeof(T)); at += kLanes) {
       Accumulator<T, 1, kRoundTerms> sum;

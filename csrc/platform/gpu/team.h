@@ -1,4 +1,4 @@
-// A thread's view of a cooperative grid, for CUDA and HIP.
+// A thread's view of its grid, for CUDA and HIP.
 #pragma once
 
 #ifdef EP_PLATFORM_CUDA
@@ -26,11 +26,21 @@ struct Team {
 
   EP_DEVICE void sync_warp() const { warp_barrier(); }
   EP_DEVICE void sync_block() const { __syncthreads(); }
+  // Needs a cooperative launch.
   EP_DEVICE void sync_grid() const { grid_barrier(); }
+  // True in one block, once all have come here. The others do not wait.
+  EP_DEVICE bool outlasts_others(uint32_t& counter) const {
+    sync_block();
+    return blocks() == 1 || __syncthreads_or(thread_in_block() == 0 && check_in(counter, blocks()));
+  }
 
   EP_DEVICE LaneMask ballot(bool condition) const { return warp_ballot(condition); }
   EP_DEVICE LaneMask match(int key) const { return warp_match(key); }
   EP_DEVICE int shuffle(int value, int from_lane) const { return warp_shuffle(value, from_lane); }
+
+  EP_DEVICE float swap(float value, int distance) const {
+    return __int_as_float(shuffle(__float_as_int(value), lane() ^ distance));
+  }
 
   EP_DEVICE char* warp_memory(int bytes) const {
     extern __shared__ uint4 block_memory[];
@@ -60,7 +70,7 @@ __global__ __launch_bounds__(kBlockThreads, 1) void kernel(const typename Body::
 
 template <class Body>
 Kernel<typename Body::Params> kernel_of() {
-  return {reinterpret_cast<const void*>(&kernel<Body>)};
+  return {reinterpret_cast<const void*>(&kernel<Body>), Body::kSyncsGrid};
 }
 
 }  // namespace ep::platform

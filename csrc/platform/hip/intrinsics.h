@@ -6,13 +6,14 @@
 // These need the runtime's header first.
 #include <hip/hip_cooperative_groups.h>
 
-#include "types.h"
+#include "platform/fp8.h"
 
 namespace ep::platform {
 
 using LaneMask = uint64_t;
 
 EP_DEVICE int count_lanes(LaneMask lanes) { return __popcll(lanes); }
+EP_DEVICE int highest_lane(LaneMask lanes) { return 63 - __builtin_clzll(lanes); }
 EP_DEVICE LaneMask warp_ballot(bool condition) { return __ballot(condition); }
 EP_DEVICE int warp_shuffle(int value, int lane) { return __shfl(value, lane); }
 
@@ -42,6 +43,14 @@ EP_DEVICE void grid_barrier() {
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "");
 }
 
+// Counts a block in, after its accesses and before the last block's. The counter wraps to zero.
+EP_DEVICE bool check_in(uint32_t& counter, uint32_t blocks) {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "");
+  const uint32_t before = atomicInc(&counter, blocks - 1);
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "");
+  return before == blocks - 1;
+}
+
 EP_DEVICE uint64_t load_acquire(uint64_t& flag) {
   return __hip_atomic_load(&flag, __ATOMIC_ACQUIRE, __HIP_MEMORY_SCOPE_SYSTEM);
 }
@@ -67,9 +76,20 @@ EP_DEVICE Vector load_vector(const char* from) {
   return {{v.x, v.y, v.z, v.w}};
 }
 
+// For this rank's own input, where a lane's next load needs the rest of the cache line.
+EP_DEVICE Vector load_input_vector(const char* from) {
+  const NativeVector v = *(const GlobalVector*)from;
+  return {{v.x, v.y, v.z, v.w}};
+}
+
 EP_DEVICE void store_vector(char* to, const Vector& v) {
   __builtin_nontemporal_store(NativeVector{v.words[0], v.words[1], v.words[2], v.words[3]},
                               (GlobalVector*)to);
+}
+
+// Stops the compiler from unpacking a vector ahead of a loop, which would double its registers.
+EP_DEVICE void keep_packed(Vector& v) {
+  for (uint32_t& word : v.words) asm volatile("" : "+v"(word));
 }
 
 EP_DEVICE void unpack(float, uint32_t word, float (&values)[1]) {
@@ -105,6 +125,16 @@ EP_DEVICE float rounded(T, float value) {
   float values[4 / sizeof(T)] = {value};
   unpack(T{}, pack(T{}, values), values);
   return values[0];
+}
+
+#ifdef __gfx942__
+using Fp8 = E4m3Fnuz;
+#else
+using Fp8 = E4m3;
+#endif
+
+EP_DEVICE uint32_t pack_fp8(float low, float high) {
+  return encode_fp8<Fp8>(low) | encode_fp8<Fp8>(high) << 8;
 }
 
 }  // namespace ep::platform

@@ -21,15 +21,16 @@ class Queue {
   void load(Kernel<Params>) {}
 
   template <class Params>
-  void launch(Kernel<Params> kernel, const Params& params, int blocks, Stream,
-              InterruptCheck interrupt) {
+  void launch(Kernel<Params> kernel, const Params& params, int blocks) {
     std::barrier<> barrier(blocks);
     run(blocks, [&](int index) {
-      kernel(Team(index, blocks, barrier, memory_[index].data(), interrupt), params);
+      kernel(Team(index, blocks, barrier, memory_[index].data(), interrupt_), params);
     });
   }
 
+  void begin_call(Stream, InterruptCheck interrupt) { interrupt_ = interrupt; }
   void end_call() {}
+  bool was_captured() const { return false; }
   bool idle() const { return true; }
 
  private:
@@ -38,6 +39,7 @@ class Queue {
   void run(int threads, const Job& job);
   void serve(std::stop_token stop, int index);
 
+  InterruptCheck interrupt_ = nullptr;
   std::vector<std::vector<char>> memory_;
   std::mutex mutex_;
   std::condition_variable_any changed_;

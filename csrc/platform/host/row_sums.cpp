@@ -97,11 +97,39 @@ void sum_rows(char* out, char* const* rows, const float* weights, int count, int
   }
 }
 
+// Keeps the same running sums at every vector width, so that all processors give the same bits.
+template <class Format>
+float dot(const char* first, const char* second, int bytes) {
+  constexpr int kStep = 128;
+  Floats sums[kStep / kBytes] = {};
+  const auto add = [&](int offset, int size) __attribute__((always_inline)) {
+    Words left[kStep / kBytes] = {};
+    Words right[kStep / kBytes] = {};
+    __builtin_memcpy(left, first + offset, size);
+    __builtin_memcpy(right, second + offset, size);
+    for (int vector = 0; vector < kStep / kBytes; ++vector) {
+      for (int shift = 0; shift < 16 * Format::kPerWord; shift += 16) {
+        sums[vector] +=
+            Format::decode(left[vector] >> shift) * Format::decode(right[vector] >> shift);
+      }
+    }
+  };
+  int offset = 0;
+  for (; offset + kStep <= bytes; offset += kStep) add(offset, kStep);
+  if (offset < bytes) add(offset, bytes - offset);
+  float total = 0;
+  for (const Floats& vector : sums) {
+    for (int lane = 0; lane < kBytes / 4; ++lane) total += vector[lane];
+  }
+  return total;
+}
+
 }  // namespace
 
 template <>
 const RowSums& row_sums_of_width<kBytes>() {
-  static constexpr RowSums kSums{{sum_rows<BF16>, sum_rows<F32>, sum_rows<F16>}};
+  static constexpr RowSums kSums{{sum_rows<BF16>, sum_rows<F32>, sum_rows<F16>},
+                                 {dot<BF16>, dot<F32>, dot<F16>}};
   return kSums;
 }
 

@@ -1,4 +1,4 @@
-// Weighted row sums, built once for each width of vector register.
+// Weighted row sums and dot products, built once for each width of vector register.
 #pragma once
 
 namespace ep::platform {
@@ -6,7 +6,9 @@ namespace ep::platform {
 struct RowSums {
   using Function = void (*)(char* out, char* const* rows, const float* weights, int count,
                             int bytes, bool round_terms);
+  using Dot = float (*)(const char* first, const char* second, int bytes);
   Function by_dtype[3];
+  Dot dot_by_dtype[3];
 };
 
 template <int kVectorBytes>

@@ -11,18 +11,32 @@ namespace ep::platform {
 const RowSums& row_sums();
 
 inline int piece_bytes(int row_bytes) { return row_bytes; }
+inline int finest_piece_bytes(int row_bytes) { return row_bytes; }
 
 template <int kRowBytes>
 void copy_row(const Team&, const char* source, char* const* destinations, int count, int bytes) {
   for (int i = 0; i < count; ++i) std::memcpy(destinations[i], source, bytes);
 }
 
-inline void zero_row(const Team&, char* row, int bytes) { std::memset(row, 0, bytes); }
+inline void fill_row(const Team&, char* row, int bytes, uint8_t byte) {
+  std::memset(row, byte, bytes);
+}
 
 template <class T, int kUsualTerms, bool kRoundTerms>
 void sum_rows(const Team&, char* out, char* const* rows, const float* weights, bool, int count,
               int bytes) {
   row_sums().by_dtype[int(kDTypeOf<T>)](out, rows, weights, count, bytes, kRoundTerms);
+}
+
+template <class T>
+void weigh_row(const Team& team, const char* source, char* const* rows, const float* weights,
+               int count, int bytes, float* products, ptrdiff_t to_partner) {
+  char* const terms[] = {const_cast<char*>(source)};
+  for (int i = 0; i < count; ++i) {
+    sum_rows<T, 1, false>(team, rows[i], terms, weights + i, true, 1, bytes);
+    if (products == nullptr) continue;
+    products[i] = row_sums().dot_by_dtype[int(kDTypeOf<T>)](source, rows[i] + to_partner, bytes);
+  }
 }
 
 }  // namespace ep::platform

@@ -14,6 +14,7 @@ inline constexpr int kBlockWarps = 1;
 using LaneMask = uint32_t;
 
 inline int count_lanes(LaneMask lanes) { return int(lanes); }
+inline int highest_lane(LaneMask) { return 0; }
 
 class Team {
  public:
@@ -36,6 +37,12 @@ class Team {
   void sync_block() const {}
   void sync_grid() const {
     if (size_ > 1) barrier_.arrive_and_wait();
+  }
+
+  // The calling thread stays, since only it can notice Ctrl-C.
+  bool outlasts_others(uint32_t&) const {
+    sync_grid();
+    return index_ == 0;
   }
 
   LaneMask ballot(bool condition) const { return condition; }

@@ -1,0 +1,97 @@
+// What a dispatch leaves for later calls along its route: a plan, and a table of arrivals.
+// Both protocols leave the same.
+#pragma once
+
+#include "types.h"
+
+namespace ep {
+
+enum class Layout : int32_t { kExpert, kRank, kPadded };
+
+// Ordered by precedence: the verdict of a call is the highest that any rank gives.
+enum class Verdict : int32_t {
+  kGo,
+  kResize,    // a receiver's buffers do not fit what comes; nothing was moved
+  kShare,     // a rank has segments that its peers must map first; nothing was moved
+  kRefused,   // a rank has bad input or no memory; nothing was moved
+  kDeferred,  // the same in a static call, whose hosts hear of it later
+  // From here on the exchange is unusable.
+  kMismatch,
+  kTimeout,
+  kLost,
+  kInterrupted,
+};
+
+// Where one (token, slot) goes. The token travels with its last slot on each rank.
+struct alignas(16) Slot {
+  int32_t expert;        // local number on `rank`
+  int32_t row;           // in that rank's result
+  int32_t arrival;       // -1 unless this is the token's last slot on `rank`
+  int16_t rank;          // -1 for a skipped slot
+  int16_t rows_on_rank;  // how many rows the token has there
+};
+
+inline constexpr int32_t kNoBadSlot = INT32_MAX;
+
+// The head of a plan. [T, K] slots follow it, then a span for each local expert and one for the
+// end.
+struct alignas(16) Plan {
+  uint64_t id;
+  Verdict verdict;
+  int32_t rows;
+  int32_t matrix_rows;  // of the result, surplus included; in padded layout, of one expert
+  int32_t widest_padding;
+  int32_t arrivals;
+  int32_t first_own_arrival;
+  int32_t own_arrivals;
+  int32_t bad_slot;         // the first with no valid expert
+  int32_t tokens_per_warp;  // of the plan kernel
+  int32_t slot_count;
+
+  // An expert's rows. Padding lies between them and the next span.
+  struct Span {
+    int32_t first;
+    int32_t count;
+  };
+
+  EP_ANYWHERE Slot* slots() { return reinterpret_cast<Slot*>(this + 1); }
+  EP_ANYWHERE Span* spans() { return reinterpret_cast<Span*>(slots() + slot_count); }
+};
+
+// An arrival's first K fields give each slot's row (in rank layout its local expert), or -1.
+// The token's number and its rank follow.
+EP_ANYWHERE constexpr int arrival_fields(int top_k) { return top_k + 2; }
+
+// In the planned protocol a sender describes each arrival in one note for each field.
+struct alignas(8) Note {
+  int32_t value;
+  float weight;
+};
+
+// Padded to whole 32-byte sectors, which memory can take without reading them first.
+EP_ANYWHERE constexpr int notes_per_arrival(int top_k) {
+  return round_up(arrival_fields(top_k), 4);
+}
+// The arrival's scales come after its notes.
+EP_ANYWHERE constexpr int note_bytes(int top_k, int scale_words) {
+  return notes_per_arrival(top_k) * int(sizeof(Note)) + round_up(scale_words * 4, 32);
+}
+
+// In the one-pass protocol it describes each of its slots to each rank, before rows are known.
+struct alignas(16) PostedSlot {
+  int32_t expert;  // -1 if the slot goes elsewhere
+  int32_t number;  // among the sender's slots for that expert
+  float weight;
+};
+
+// For each token that a rank may send: its slots, and its place in the list of those that come.
+EP_ANYWHERE constexpr int inbox_bytes(int top_k) {
+  return top_k * int(sizeof(PostedSlot)) + int(sizeof(int32_t));
+}
+
+// Whether a static combine's rows land by slot or by rank. The first needs K rows a token.
+EP_ANYWHERE constexpr bool lands_by_slot(int ranks, int top_k, bool exact) {
+  return exact || top_k < ranks;
+}
+
+}  // namespace ep

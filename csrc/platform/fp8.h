@@ -1,0 +1,49 @@
+// The e4m3 formats and their block scales, in plain arithmetic that every platform can run.
+#pragma once
+
+#include "types.h"
+
+namespace ep::platform {
+
+struct E4m3 {
+  static constexpr uint32_t kBias = 7;
+  static constexpr float kLargest = 448.0f;
+  static constexpr uint32_t kNaN = 0x7f;
+};
+
+// NaN takes the place of negative zero.
+struct E4m3Fnuz {
+  static constexpr uint32_t kBias = 8;
+  static constexpr float kLargest = 240.0f;
+  static constexpr uint32_t kNaN = 0x80;
+};
+
+EP_ANYWHERE uint32_t bits_of(float value) { return __builtin_bit_cast(uint32_t, value); }
+EP_ANYWHERE float float_of(uint32_t bits) { return __builtin_bit_cast(float, bits); }
+
+// To nearest even, saturating.
+template <class Format>
+EP_ANYWHERE uint32_t encode_fp8(float value) {
+  constexpr uint32_t kRebias = (127 - Format::kBias) << 23;
+  const float magnitude = smaller(float_of(bits_of(value) & 0x7fffffff), float{Format::kLargest});
+  const uint32_t bits = bits_of(magnitude);
+  // Beside this number an f32's last place is worth one subnormal step, so the adder rounds.
+  const uint32_t subnormal = bits_of(magnitude + float_of(kRebias + (21 << 23))) & 0xf;
+  const uint32_t normal = (bits - kRebias + 0x7ffff + (bits >> 20 & 1)) >> 20;
+  const uint32_t code = bits < kRebias + (1 << 23) ? subnormal : normal;
+  const uint32_t with_sign = code | (bits_of(value) >> 24 & 0x80);
+  return value != value ? Format::kNaN : with_sign == Format::kNaN ? 0 : with_sign;
+}
+
+struct Scaling {
+  int32_t block = 0;  // elements that share a scale
+  bool pow2 = false;
+
+  template <class Format>
+  EP_ANYWHERE float scale(float largest_magnitude) const {
+    const float exact = larger(largest_magnitude, 1e-4f) / Format::kLargest;
+    return pow2 ? float_of((bits_of(exact) + 0x7fffff) & 0x7f800000) : exact;
+  }
+};
+
+}  // namespace ep::platform

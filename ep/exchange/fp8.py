@@ -1,0 +1,155 @@
+"""Rows of 8-bit floats, with one scale for each block of a row."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any, NamedTuple, cast
+
+import torch
+
+from ep import _core
+from ep.errors import InputError, require_int
+
+SCALE_LAYOUTS = ("row", "column", "ue8m0")
+MIN_BLOCK = 8
+_MAX_BLOCK = 1 << 20
+
+
+@dataclass(frozen=True)
+class FP8:
+    """How `dispatch` quantises.
+
+    Args:
+        block: the elements that share a scale. A row's last block may be shorter.
+        pow2: rounds each scale up to a power of two.
+        scale_layout: "row", "column" (stored transposed) or "ue8m0" (like "column", but four
+            exponents to an int32; it implies `pow2`).
+    """
+
+    block: int = 128
+    pow2: bool = False
+    scale_layout: str = "row"
+
+    def __post_init__(self) -> None:
+        require_int("block", self.block, MIN_BLOCK, _MAX_BLOCK)
+        if self.scale_layout not in SCALE_LAYOUTS:
+            raise InputError(
+                f"scale_layout is {self.scale_layout!r}; it must be 'row', 'column' or 'ue8m0'"
+            )
+
+
+class Format(NamedTuple):
+    """What a call sends as FP8. Ops and headers carry it as one number; 0 is no FP8."""
+
+    block: int
+    pow2: bool
+    scale_layout: str
+    cast: bool  # otherwise the caller has quantised the rows
+
+    @property
+    def packed(self) -> bool:
+        return self.scale_layout == "ue8m0"
+
+    def code(self) -> int:
+        layout = SCALE_LAYOUTS.index(self.scale_layout)
+        return self.block * 16 + layout * 4 + (2 if self.pow2 else 0) + (1 if self.cast else 0)
+
+    def received_words(self, hidden: int) -> int:
+        return -(-hidden // (self.block * (4 if self.packed else 1)))
+
+    def sent_words(self, hidden: int) -> int:
+        """A cast's scales travel as f32, whatever their layout."""
+        return -(-hidden // self.block) if self.cast else self.received_words(hidden)
+
+    @property
+    def scale_dtype(self) -> torch.dtype:
+        return torch.int32 if self.packed else torch.float32
+
+    def scale_geometry(
+        self, rows: tuple[int, ...], hidden: int
+    ) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Sizes and strides. Columns start at multiples of four rows, as TMA needs."""
+        words = self.received_words(hidden)
+        if self.scale_layout == "row":
+            strides = (rows[-1] * words, words, 1)
+        else:
+            step = (rows[-1] + 3) // 4 * 4
+            strides = (step * words, 1, step)
+        return (*rows, words), strides[-len(rows) - 1 :]
+
+    def new_scales(self, rows: tuple[int, ...], hidden: int, device: torch.device) -> torch.Tensor:
+        sizes, strides = self.scale_geometry(rows, hidden)
+        return torch.empty_strided(sizes, strides, dtype=self.scale_dtype, device=device)
+
+    def describe(self, scales: _core.Scales, hidden: int) -> None:
+        scales.words = self.sent_words(hidden)
+        scales.cast = self.cast
+        scales.by_column = self.scale_layout != "row"
+        scales.pack_exponents = self.packed and self.cast
+        scales.scaling = _core.Scaling(self.block, self.pow2)
+
+
+def format_of(code: int) -> Format:
+    return Format(code // 16, code & 2 != 0, SCALE_LAYOUTS[code // 4 % 4], code & 1 != 0)
+
+
+def choose_format(quantize: object, scales: torch.Tensor | None, hidden: int) -> Format:
+    """Without `quantize`, the caller's scales tell their own block and layout."""
+    if quantize is None and scales is not None:
+        packed = scales.dtype is torch.int32
+        words, block = scales.shape[1], 128
+        if not packed and words and words != -(-hidden // block) and hidden % words == 0:
+            block = max(hidden // words, MIN_BLOCK)
+        return Format(block, packed, "ue8m0" if packed else "row", False)
+    if isinstance(quantize, str) and quantize == "fp8":
+        return Format(128, False, "row", scales is None)
+    if not isinstance(quantize, FP8):
+        raise InputError(f"quantize is {quantize!r}; it must be None, 'fp8' or an ep.FP8")
+    pow2 = bool(quantize.pow2) or quantize.scale_layout == "ue8m0"
+    return Format(int(quantize.block), pow2, quantize.scale_layout, scales is None)
+
+
+@functools.cache
+def native_dtype(device: torch.device) -> torch.dtype | None:
+    """The device's own e4m3 format, if it has one."""
+    if device.type == "cpu" or not torch.version.hip:
+        return torch.float8_e4m3fn
+    architecture = torch.cuda.get_device_properties(device).gcnArchName.split(":")[0]
+    formats = {"gfx90a": None, "gfx942": torch.float8_e4m3fnuz}
+    return formats.get(architecture, torch.float8_e4m3fn)
+
+
+def _values(x: torch.Tensor, scales: torch.Tensor, block: int, dtype: torch.dtype) -> torch.Tensor:
+    hidden = x.shape[-1]
+    if scales.dtype is torch.int32:
+        shifts = torch.arange(0, 32, 8, dtype=torch.int32, device=x.device)
+        exponents = (scales[..., None] >> shifts & 0xFF).flatten(-2)[..., : -(-hidden // block)]
+        scales = (exponents << 23).view(torch.float32)
+    if hidden % block:
+        return (x.float() * scales.repeat_interleave(block, -1)[..., :hidden]).to(dtype)
+    blocks = x.float().unflatten(-1, (hidden // block, block))
+    return cast(torch.Tensor, blocks).mul_(scales[..., None]).flatten(-2).to(dtype)
+
+
+class _StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, stand_in: torch.Tensor, x: torch.Tensor, scales: torch.Tensor, block: int
+    ) -> torch.Tensor:
+        return _values(x, scales, block, stand_in.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
+        return gradient, None, None, None
+
+
+def dequantize(
+    x: torch.Tensor,
+    scales: torch.Tensor,
+    block: int,
+    dtype: torch.dtype,
+    stand_in: torch.Tensor | None,
+) -> torch.Tensor:
+    """`stand_in` takes the gradient that FP8 rows cannot carry."""
+    if stand_in is None:
+        return _values(x, scales, block, dtype)
+    return cast(torch.Tensor, _StraightThrough.apply(stand_in, x, scales, block))

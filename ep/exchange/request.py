@@ -1,0 +1,181 @@
+"""A dispatch's options, the sizes that follow from them, and the tensors that it makes."""
+
+from typing import NamedTuple
+
+import torch
+
+from ep import _core
+from ep.exchange import fp8
+from ep.exchange.link import Link
+from ep.exchange.tensors import as_f32, kernel_ready, pointer
+
+LAYOUTS = {"expert": _core.Layout.EXPERT, "rank": _core.Layout.RANK, "padded": _core.Layout.PADDED}
+
+
+class Options(NamedTuple):
+    """Checked already. A static call has both of its bounds."""
+
+    layout: str
+    align: int
+    static: bool
+    max_tokens: int | None
+    capacity: int | None
+    fp8: int
+
+
+class Received(NamedTuple):
+    """The results of the dispatch op, in its order."""
+
+    x: torch.Tensor
+    scales: torch.Tensor | None
+    stand_in: torch.Tensor | None
+    weights: torch.Tensor | None
+    topk_idx: torch.Tensor | None
+    counts: torch.Tensor
+    offsets: torch.Tensor | None
+    rank_counts: torch.Tensor
+    plan: torch.Tensor
+    arrivals: torch.Tensor
+    tie: torch.Tensor
+    host_counts: torch.Tensor | None
+
+
+class Tables(NamedTuple):
+    """What a dispatch makes whose size does not depend on the routing."""
+
+    plan: torch.Tensor
+    counts: torch.Tensor
+    offsets: torch.Tensor | None
+    rank_counts: torch.Tensor
+
+
+class Buffers(NamedTuple):
+    """The rest."""
+
+    x: torch.Tensor
+    scales: torch.Tensor | None
+    weights: torch.Tensor | None
+    topk_idx: torch.Tensor | None
+    arrivals: torch.Tensor
+
+
+def row_shape(link: Link, layout: str, matrix_rows: int) -> tuple[int, ...]:
+    return (link.local_experts, matrix_rows) if layout == "padded" else (matrix_rows,)
+
+
+def new_tables(link: Link, tokens: int, layout: str) -> Tables:
+    settings, device, experts = link.settings, link.device, link.local_experts
+    words = link.plan_head_words + tokens * settings.top_k * _core.SLOT_WORDS
+    return Tables(
+        torch.empty(words, dtype=torch.int32, device=device),
+        torch.empty(experts, dtype=torch.int32, device=device),
+        None if layout == "rank" else torch.empty(experts + 1, dtype=torch.int32, device=device),
+        torch.empty(settings.ranks, dtype=torch.int32, device=device),
+    )
+
+
+def new_rows(
+    link: Link, rows: tuple[int, ...], code: int, *, visible: bool
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """A result's rows, and their scales if `code` names an FP8 format."""
+    hidden, device = link.settings.hidden, link.device
+    dtype = link.fp8_dtype if code else link.settings.dtype
+    if visible:
+        x = link.empty((*rows, hidden), dtype)
+    else:
+        x = torch.empty((*rows, hidden), dtype=dtype, device=device)
+    return x, fp8.format_of(code).new_scales(rows, hidden, device) if code else None
+
+
+def new_buffers(
+    link: Link,
+    options: Options,
+    rows: tuple[int, ...],
+    arrivals: int,
+    *,
+    weighted: bool,
+    visible: bool,
+) -> Buffers:
+    device, top_k = link.device, link.settings.top_k
+    by_rank = options.layout == "rank"
+    slots = (*rows, top_k) if by_rank else rows
+    x, scales = new_rows(link, rows, options.fp8, visible=visible)
+    return Buffers(
+        x,
+        scales,
+        torch.empty(slots, dtype=torch.float32, device=device) if weighted else None,
+        torch.empty(slots, dtype=torch.int64, device=device) if by_rank else None,
+        torch.empty((arrivals, link.arrival_fields), dtype=torch.int32, device=device),
+    )
+
+
+def new_tie(link: Link, tokens: int, rows: tuple[int, ...]) -> torch.Tensor:
+    return torch.empty((tokens, *rows, 0), dtype=torch.float32, device=link.device)
+
+
+def new_stand_in(link: Link, x: torch.Tensor, code: int) -> torch.Tensor | None:
+    """Shaped like the rows of a cast, and one element in size."""
+    if not code or not fp8.format_of(code).cast:
+        return None
+    return torch.zeros((), dtype=link.settings.dtype, device=link.device).expand(x.shape)
+
+
+def describe_rows(
+    link: Link, args: _core.DispatchArgs, x: torch.Tensor, scales: torch.Tensor | None, code: int
+) -> tuple[torch.Tensor | None, ...]:
+    """Points `args` at the rows to send. The caller keeps the result until it has launched."""
+    x = kernel_ready(x, gaps=True)
+    args.x = x.data_ptr()
+    args.x_stride = x.stride(0) * x.itemsize
+    args.tokens = x.shape[0]
+    if code:
+        format = fp8.format_of(code)
+        args.payload = code
+        format.describe(args.scales, link.settings.hidden)
+        if scales is not None:
+            scales = scales.resolve_neg().contiguous()
+        elif not args.is_static:  # which casts straight into its scratch
+            scales = x.new_empty((x.shape[0], args.scales.words), dtype=torch.float32)
+        args.scales.sent = pointer(scales)
+    return x, scales
+
+
+def describe_routing(
+    args: _core.DispatchArgs, ids: torch.Tensor, weights: torch.Tensor | None, tables: Tables
+) -> tuple[torch.Tensor | None, ...]:
+    """The same for the ids and weights."""
+    ids = ids.contiguous()
+    args.ids = ids.data_ptr()
+    args.wide_ids = ids.dtype is torch.int64
+    if weights is not None:
+        weights = as_f32(weights)
+        args.weighted = True
+        args.weights = weights.data_ptr()
+    args.plan = tables.plan.data_ptr()
+    args.counts = tables.counts.data_ptr()
+    args.offsets = pointer(tables.offsets)
+    args.rank_counts = tables.rank_counts.data_ptr()
+    return ids, weights
+
+
+def describe_buffers(args: _core.DispatchArgs, buffers: Buffers) -> None:
+    args.received_weights = pointer(buffers.weights)
+    args.received_ids = pointer(buffers.topk_idx)
+    args.arrivals = buffers.arrivals.data_ptr()
+    if buffers.scales is not None:
+        args.scales.received = buffers.scales.data_ptr()
+
+
+def assemble(
+    buffers: Buffers,
+    tables: Tables,
+    tie: torch.Tensor,
+    stand_in: torch.Tensor | None = None,
+    host_counts: torch.Tensor | None = None,
+) -> Received:
+    x, scales, weights, topk_idx, arrivals = buffers
+    plan, counts, offsets, rank_counts = tables
+    return Received(
+        x, scales, stand_in, weights, topk_idx, counts, offsets, rank_counts, plan, arrivals, tie,
+        host_counts,
+    )  # fmt: skip
