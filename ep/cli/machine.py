@@ -6,7 +6,7 @@ import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -15,6 +15,7 @@ import ep
 from ep.cli.ranks import gather
 from ep.group import device_identity
 
+_Result = TypeVar("_Result")
 CALLS = 10
 SAMPLES = 5
 _SLOW_CALL = 0.2  # seconds; calls this long are timed one to a sample, three times
@@ -107,3 +108,25 @@ def time_calls(device: torch.device, call: Callable[[int], object]) -> float:
         return statistics.median(sample(1, lead_in=False) for _ in range(3))
     sample(CALLS, lead_in=True)
     return statistics.median(sample(CALLS, lead_in=True) for _ in range(SAMPLES))
+
+
+def time_captured(device: torch.device, call: Callable[[int], object]) -> float:
+    """The same for static calls, which a GPU runs from a graph."""
+    if device.type == "cpu":
+        return time_calls(device, call)
+
+    def work() -> None:
+        for number in range(CALLS):
+            call(number)
+
+    graph, _ = capture(work)
+    return time_calls(device, lambda _: graph.replay()) / CALLS
+
+
+def capture(work: Callable[[], _Result]) -> tuple[torch.cuda.CUDAGraph, _Result]:
+    """The result is valid once the graph has been replayed."""
+    work()  # libraries set themselves up on first use, which cannot be captured
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = work()
+    return graph, result

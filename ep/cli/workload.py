@@ -57,15 +57,15 @@ class Workload:
             "routing": self.routing_name,
         }
 
-    def exchange(self, group: ep.Group, num_sms: int | None = None) -> ep.Exchange:
+    def exchange(self, group: ep.Group, **settings: Any) -> ep.Exchange:
         return ep.Exchange(
             group,
             num_experts=self.model.experts,
             hidden=self.model.hidden,
             top_k=self.model.top_k,
             dtype=self.dtype,
-            num_sms=num_sms,
             timeout=120,
+            **settings,
         )
 
     def inputs(self, group: ep.Group, variant: int = 0) -> Inputs:

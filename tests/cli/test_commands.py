@@ -79,6 +79,9 @@ def test_bench(tmp_path):
     ours = crossing["ep", "expert", "dispatch"]
     assert 0 < ours <= 2 * 8 * 72 * 2
     assert ours == crossing["ep", "rank", "combine"] == crossing["ep", "rank", "round trip"] / 2
+    assert ours == crossing["ep", "expert", "combine's backward, weights"]
+    assert crossing["ep", "expert", "exact combine"] > ours
+    assert crossing["ep", "expert", "FP8 dispatch, scales by row"] == pytest.approx(ours * 76 / 144)
     assert ours < next(size for name, size in crossing.items() if name[0].startswith("torch"))
     assert chart.read_bytes().startswith(b"\x89PNG")
 

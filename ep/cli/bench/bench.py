@@ -2,16 +2,18 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
+import torch.nn.functional as F
 
 import ep
 from ep.cli import machine
 from ep.cli.ranks import gather
-from ep.cli.workload import Inputs, Workload, relative_error
+from ep.cli.workload import TOLERANCE, Inputs, Workload, relative_error
 
 VARIANTS = 3  # successive calls differ in data and routing, as a model's layers do
+DECODE_TOKENS = 128  # batches up to this size are static by default
 _Result = TypeVar("_Result")
 
 
@@ -23,8 +25,15 @@ class Measurement:
     microseconds: float
     floor_microseconds: float
     error: float
+    tolerance: float
     # Over all ranks. ep's kernels count them; for the others they follow from the routing.
     bytes_across_ranks: float
+
+
+class Answer(NamedTuple):
+    y: torch.Tensor
+    route: ep.Route
+    weights: torch.Tensor | None
 
 
 def stand_in_factor(experts: torch.Tensor) -> torch.Tensor:
@@ -38,8 +47,10 @@ class Bench:
     exchange: ep.Exchange
     copy_rate: float  # bytes read plus written a second, over all devices
     step: Callable[[str], None]
+    static: bool  # for the exchange's own rows and the layer
     measurements: list[Measurement] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)
+    findings: dict[str, dict[str, float]] = field(default_factory=dict)  # those with no floor
 
     def __post_init__(self) -> None:
         self.group = self.exchange.group
@@ -47,9 +58,39 @@ class Bench:
         self.placement = torch.tensor(self.exchange.placement, device=self.group.device)
         self.local_experts = self.placement.new_tensor(self.exchange.local_experts)
 
-    def time(self, call: Callable[[int], object]) -> float:
+    def time(self, call: Callable[[int], object], *, static: bool = False) -> float:
         """`call` gets the number of a variant."""
-        return machine.time_calls(self.group.device, lambda number: call(number % VARIANTS))
+        timer = machine.time_captured if static else machine.time_calls
+        return timer(self.group.device, lambda number: call(number % VARIANTS))
+
+    def as_timed(self, call: Callable[[int], _Result]) -> Callable[[int], _Result]:
+        """So that the results that are checked come from a graph, if the times do."""
+
+        def replay(variant: int) -> _Result:
+            graph, result = machine.capture(lambda: call(variant))
+            graph.replay()
+            machine.synchronize(self.group.device)
+            return result
+
+        return replay if self.static and self.group.device.type == "cuda" else call
+
+    def options(self, layout: str) -> dict[str, Any]:
+        """For `dispatch`. Room for any routing would be too much for a large static batch."""
+        options: dict[str, Any] = {"layout": layout, "static": self.static}
+        if self.static and self.workload.tokens > DECODE_TOKENS:
+            batches = (self.exchange.dispatch(*inputs, layout=layout) for inputs in self.inputs)
+            options["capacity"] = max(len(batch.x) for batch in batches)
+        return options
+
+    def counted_rows(self, call: Callable[[int], object]) -> float:
+        """The rows that cross between ranks in a timed call, as the kernels count them."""
+
+        def count(variant: int) -> int:
+            before = sum(self.exchange.traffic())
+            call(variant)
+            return sum(self.exchange.traffic()) - before
+
+        return self.mean_over_timed_calls(self.each_variant(count))
 
     def each_variant(self, make: Callable[[int], _Result]) -> list[_Result]:
         return [make(variant) for variant in range(VARIANTS)]
@@ -77,8 +118,30 @@ class Bench:
         self, rows: torch.Tensor, local_ids: torch.Tensor, weights: torch.Tensor
     ) -> torch.Tensor:
         """The stand-in experts in rank layout, weights included."""
-        factors = torch.cat([stand_in_factor(self.local_experts), weights.new_zeros(1)])
-        return scale_rows(rows, (factors[local_ids] * weights).sum(1))
+        return scale_rows(rows, (self._factors()[local_ids] * weights).sum(1))
+
+    def run_experts(self, batch: ep.Batch, rows: torch.Tensor | None = None) -> Answer:
+        """The stand-in experts, on the batch's rows or on others like them."""
+        rows = batch.dequantize() if rows is None else rows
+        assert batch.weights is not None
+        if batch.topk_idx is not None:
+            return Answer(
+                self.scale_rank_rows(rows, batch.topk_idx, batch.weights), batch.route, None
+            )
+        assert batch.offsets is not None
+        numbers = torch.arange(len(rows), dtype=torch.int32, device=rows.device)
+        experts = torch.searchsorted(batch.offsets[1:], numbers, right=True)
+        return Answer(scale_rows(rows, self._factors()[experts]), batch.route, batch.weights)
+
+    def combine(self, answer: Answer) -> torch.Tensor:
+        return self.exchange.combine(answer.y, answer.route, weights=answer.weights)
+
+    def visible(self, answer: Answer) -> Answer:
+        return answer._replace(y=self.exchange.empty(answer.route).copy_(answer.y))
+
+    def _factors(self) -> torch.Tensor:
+        """By local expert, and then a zero for the rows and slots that have none."""
+        return F.pad(stand_in_factor(self.local_experts), (0, 1))
 
     def error(self, combine: Callable[[int], torch.Tensor]) -> float:
         """The worst over ranks and variants, for sums of the stand-in experts' rows."""
@@ -98,10 +161,13 @@ class Bench:
         floor: float,
         error: float,
         crossing_rows: float,
+        row_bytes: int | None = None,
+        tolerance: float | None = None,
     ) -> None:
-        crossing_bytes = crossing_rows * self.workload.row_bytes
+        crossing_bytes = crossing_rows * (row_bytes or self.workload.row_bytes)
+        tolerance = tolerance or TOLERANCE[self.workload.dtype]
         self.measurements.append(
-            Measurement(*name, seconds * 1e6, floor * 1e6, error, crossing_bytes)
+            Measurement(*name, seconds * 1e6, floor * 1e6, error, tolerance, crossing_bytes)
         )
 
 

@@ -10,18 +10,25 @@ import torch
 
 import ep
 from ep.cli import machine, output
-from ep.cli.bench import ceilings, ours
+from ep.cli.bench import ceilings, host, ours
 from ep.cli.bench.all_to_all import measure_all_to_all
-from ep.cli.bench.bench import Bench
+from ep.cli.bench.backward import measure_backward
+from ep.cli.bench.bench import DECODE_TOKENS, Bench
 from ep.cli.bench.deepep import measure_deepep
+from ep.cli.bench.overlap import measure_overlap
 from ep.cli.bench.plot import check_plot_file, plot
 from ep.cli.options import add_rank_arguments, add_workload_arguments, output_file, whole_number
 from ep.cli.ranks import choose_device, default_ranks, run_on_ranks
-from ep.cli.workload import TOLERANCE, Workload
+from ep.cli.workload import Workload
 
 _PARTS: dict[str, Callable[[Bench], None]] = {
     "rank": functools.partial(ours.measure_exchange, layout="rank"),
     "expert": functools.partial(ours.measure_exchange, layout="expert"),
+    "exact": functools.partial(ours.measure_exchange, layout="expert"),
+    "fp8": ours.measure_fp8,
+    "backward": measure_backward,
+    "host": host.measure_host_time,
+    "overlap": measure_overlap,
     "layer": ours.measure_layer,
     "deepep": measure_deepep,
     "torch": measure_all_to_all,
@@ -41,7 +48,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=_PARTS,
         default=list(_PARTS),
         metavar="PART",
-        help="rank or expert (ep's two layouts), layer, deepep, torch (default: all)",
+        help=f"{', '.join(_PARTS)} (default: all)",
+    )
+    parser.add_argument(
+        "--static",
+        action=argparse.BooleanOptionalAction,
+        help=f"static calls, in a graph on a GPU (default: up to {DECODE_TOKENS} tokens)",
     )
     parser.add_argument("--plot", type=output_file, metavar="FILE", help="also draw a chart")
 
@@ -63,24 +75,32 @@ def start(options: argparse.Namespace) -> int:
 def _bench(workload: Workload, options: argparse.Namespace, group: ep.Group) -> bool:
     measurements: list[dict[str, Any]] = []
     skipped: dict[str, str] = {}
-    with output.progress(group) as step:
+    findings: dict[str, dict[str, float]] = {}
+    static = workload.tokens <= DECODE_TOKENS if options.static is None else options.static
+    with output.progress(group) as step, torch.no_grad():
         step("the copy rate")
         copy_rate = ceilings.copy_rate(group)
         for part in (part for part in _PARTS if part in options.only):
             torch.cuda.empty_cache()  # with a new exchange, each part has the whole device
-            with workload.exchange(group, options.sms) as exchange:
-                bench = Bench(workload, exchange, copy_rate, step)
+            max_tokens = workload.tokens if static or part == "host" else None
+            with workload.exchange(
+                group, num_sms=options.sms, max_tokens=max_tokens, exact=part == "exact"
+            ) as exchange:
+                bench = Bench(workload, exchange, copy_rate, step, static)
                 _PARTS[part](bench)
                 summary = machine.summary(exchange)
             measurements += map(dataclasses.asdict, bench.measurements)
             skipped |= bench.skipped
+            findings |= bench.findings
     report = {
         "workload": workload.summary(),
         "machine": summary,
         "copy_bytes_per_second": copy_rate,
         "measurements": measurements,
+        "static": static,
+        **findings,
         "skipped": skipped,
-        "right": all(row["error"] <= TOLERANCE[workload.dtype] for row in measurements),
+        "right": all(row["error"] <= row["tolerance"] for row in measurements),
     }
     if group.rank == 0:
         _show(report)
@@ -111,7 +131,20 @@ def _show(report: dict[str, Any]) -> None:
         )
         for row in report["measurements"]
     ]
-    console.print(output.table(headers, rows, text_columns=3))
+    if rows:
+        console.print(output.table(headers, rows, text_columns=3))
+    if rows and report["static"]:
+        console.print("ep's forward calls are static; on a GPU they run from a graph.")
+    if times := report.get("host_microseconds"):
+        listed = ", ".join(f"{call} {time:.0f}" for call, time in times.items())
+        console.print(f"Host time of an eager static call, in µs: {listed}")
+    if overlap := report.get("overlap"):
+        console.print(
+            "Dispatch takes {dispatch:,.0f} µs and a GEMM {gemm:,.0f}; in turn {in_turn:,.0f}, and"
+            " with async_op {together:,.0f}: {hidden:.0%} of the dispatch is hidden".format(
+                **overlap
+            )
+        )
     for name, reason in report["skipped"].items():
         console.print(f"Not measured: {name}, because {reason}.")
     if hardware["device"] == "cuda" and hardware["devices"] < hardware["ranks"]:

@@ -7,65 +7,85 @@ import torch
 import ep
 from ep.cli import machine
 from ep.cli.bench import ceilings
-from ep.cli.bench.bench import Bench, scale_rows, stand_in_factor
+from ep.cli.bench.bench import Answer, Bench
 from ep.cli.ranks import gather
 from ep.cli.workload import Inputs, relative_error
 
 _CHECKED_TOKENS = 256  # of the layer, on each rank
-
-
-def _counted_rows(bench: Bench, call: Callable[[int], object]) -> float:
-    def count(variant: int) -> int:
-        before = sum(bench.exchange.traffic())
-        call(variant)
-        return sum(bench.exchange.traffic()) - before
-
-    return bench.mean_over_timed_calls(bench.each_variant(count))
+_FP8_TOLERANCE = 2**-4  # half a step of three mantissa bits
 
 
 def measure_exchange(bench: Bench, layout: str) -> None:
-    exchange, floor = bench.exchange, bench.floor(layout)
+    exchange, floor, options = bench.exchange, bench.floor(layout), bench.options(layout)
 
     def dispatch(variant: int) -> ep.Batch:
-        return exchange.dispatch(*bench.inputs[variant], layout=layout)
+        batch: ep.Batch = exchange.dispatch(*bench.inputs[variant], **options)
+        return batch
 
-    def run_experts(variant: int) -> tuple[torch.Tensor, ep.Route, torch.Tensor | None]:
-        batch = dispatch(variant)
-        assert batch.weights is not None
-        if batch.topk_idx is not None:
-            return bench.scale_rank_rows(batch.x, batch.topk_idx, batch.weights), batch.route, None
-        factors = stand_in_factor(bench.local_experts).repeat_interleave(batch.counts)
-        return scale_rows(batch.x, factors), batch.route, batch.weights
+    batches = bench.each_variant(bench.as_timed(dispatch))
+    ordinary = [bench.run_experts(batch) for batch in batches]
+    del batches
+    visible = [bench.visible(answer) for answer in ordinary]
+    exchange.dispatch(*bench.inputs[0])  # not static, so the peers map the new memory
 
-    ordinary, routes, weights = zip(*bench.each_variant(run_experts), strict=True)
-    visible = bench.each_variant(lambda v: exchange.empty(routes[v]).copy_(ordinary[v]))
+    def combine(answers: list[Answer]) -> Callable[[int], torch.Tensor]:
+        return lambda variant: bench.combine(answers[variant])
 
-    def combine(variant: int) -> torch.Tensor:
-        return exchange.combine(visible[variant], routes[variant], weights=weights[variant])
-
-    def combine_ordinary(variant: int) -> torch.Tensor:
-        return exchange.combine(ordinary[variant], routes[variant], weights=weights[variant])
-
-    def round_trip(variant: int) -> torch.Tensor:
-        route = dispatch(variant).route
-        return exchange.combine(visible[variant], route, weights=weights[variant])
+    def round_trip(answers: list[Answer]) -> Callable[[int], torch.Tensor]:
+        return lambda v: bench.combine(answers[v]._replace(route=dispatch(v).route))
 
     # Each call, how many floors it has, and the result that proves it right.
     calls = {
-        "dispatch": (dispatch, 1, combine),
-        "combine from empty()": (combine, 1, combine),
-        "combine": (combine_ordinary, 1, combine_ordinary),
-        "round trip": (round_trip, 2, round_trip),
+        "dispatch": (dispatch, 1, combine(visible)),
+        "combine from empty()": (combine(visible), 1, combine(visible)),
+        "combine": (combine(ordinary), 1, combine(ordinary)),
+        "round trip from empty()": (round_trip(visible), 2, round_trip(visible)),
+        "round trip": (round_trip(ordinary), 2, round_trip(ordinary)),
     }
     for name, (call, floors, proof) in calls.items():
+        if exchange.exact and not name.startswith("combine"):
+            continue
         bench.step(f"{name} in {layout} layout")
         bench.record(
-            ("ep", layout, name),
-            seconds=bench.time(call),
+            ("ep", layout, f"exact {name}" if exchange.exact else name),
+            seconds=bench.time(call, static=bench.static),
             floor=floors * floor,
-            error=bench.error(proof),
-            crossing_rows=_counted_rows(bench, call),
+            error=bench.error(bench.as_timed(proof)),
+            crossing_rows=bench.counted_rows(call),
         )
+
+
+def measure_fp8(bench: Bench) -> None:
+    if bench.exchange._link.fp8_dtype is None:
+        bench.skipped["FP8"] = "this GPU has none"
+        return
+    for layout in ("rank", "expert"):
+        for scale_layout in ("row", "column"):
+            _measure_fp8(bench, layout, scale_layout)
+
+
+def _measure_fp8(bench: Bench, layout: str, scale_layout: str) -> None:
+    workload, format = bench.workload, ep.FP8(scale_layout=scale_layout)
+    options = bench.options(layout)
+    row_bytes = workload.model.hidden + 4 * -(-workload.model.hidden // format.block)
+    moved = bench.group.size * workload.tokens * workload.row_bytes + bench.rows(layout) * row_bytes
+
+    def dispatch(variant: int) -> ep.Batch:
+        batch: ep.Batch = bench.exchange.dispatch(
+            *bench.inputs[variant], quantize=format, **options
+        )
+        return batch
+
+    bench.step(f"FP8 dispatch in {layout} layout")
+    bench.record(
+        ("ep", layout, f"FP8 dispatch, scales by {scale_layout}"),
+        seconds=bench.time(dispatch, static=bench.static),
+        floor=moved / bench.copy_rate,
+        error=bench.error(lambda v: bench.combine(bench.run_experts(bench.as_timed(dispatch)(v)))),
+        crossing_rows=bench.counted_rows(dispatch),
+        row_bytes=row_bytes,
+        tolerance=_FP8_TOLERANCE,
+    )
 
 
 def measure_layer(bench: Bench) -> None:
@@ -92,5 +112,5 @@ def measure_layer(bench: Bench) -> None:
         seconds=seconds,
         floor=max(arithmetic, workload.weight_bytes / bench.copy_rate),
         error=max(gather(relative_error(layer(0)[some], expected))),
-        crossing_rows=_counted_rows(bench, layer),
+        crossing_rows=bench.counted_rows(layer),
     )
