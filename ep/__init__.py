@@ -9,7 +9,9 @@ from ep.exchange.fp8 import FP8
 from ep.exchange.ops import COMMUNICATION_OPS
 from ep.exchange.pending import Pending
 from ep.group import Group, init
-from ep.nn.experts import Experts
+from ep.nn.experts import Experts, expert_parameters
+from ep.nn.moe import MoE
+from ep.nn.router import Router
 
 __version__ = _VERSION
 __all__ = [
@@ -21,8 +23,11 @@ __all__ = [
     "Experts",
     "Group",
     "InputError",
+    "MoE",
     "PeerError",
     "Pending",
     "Route",
+    "Router",
+    "expert_parameters",
     "init",
 ]

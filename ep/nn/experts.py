@@ -3,19 +3,23 @@
 T tokens, H hidden, I intermediate, E experts, L experts on this rank, K top-k.
 """
 
-from typing import Any
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from ep.errors import InputError, require_int
+from ep.errors import InputError
 from ep.exchange.batch import Batch
 from ep.exchange.exchange import Exchange
+from ep.exchange.fp8 import FP8, choose_format
 from ep.exchange.tensors import require_tensor
-from ep.gemm.linear import Groups, expert_linear
-from ep.nn.activations import Activation, find_activation
-
-_MAX_INTERMEDIATE = 1 << 20
+from ep.nn import arguments, data_parallel
+from ep.nn.activations import Activation, activate, find_activation
+from ep.nn.failures import refusing_combine
+from ep.nn.linear import linear
+from ep.nn.numbering import numbered_key, stack_own_experts
 
 
 class Experts(nn.Module):
@@ -23,7 +27,8 @@ class Experts(nn.Module):
 
     The parameters are `gate_up_proj` [L, 2I, H] (gate first) and `down_proj` [L, H, I]; with `bias`
     also `gate_up_proj_bias` [L, 2I] and `down_proj_bias` [L, H]. `activation` is "swiglu", "geglu"
-    or a function from [rows, 2I] to [rows, I].
+    or a function from [rows, 2I] to [rows, I] that treats each row on its own. With `quantize`,
+    tokens travel to the experts as FP8, as in `Exchange.dispatch`.
     """
 
     gate_up_proj: nn.Parameter
@@ -38,23 +43,22 @@ class Experts(nn.Module):
         *,
         activation: str | Activation = "swiglu",
         bias: bool = False,
-        device: torch.device | str | None = None,
+        quantize: str | FP8 | None = None,
+        device: arguments.Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        if not isinstance(exchange, Exchange):
-            raise InputError(f"exchange is a {type(exchange).__name__}; it must be an ep.Exchange")
-        self.exchange = exchange
-        self.intermediate = require_int("intermediate", intermediate, 1, _MAX_INTERMEDIATE)
+        self.exchange = arguments.require_exchange(exchange)
+        self.intermediate = arguments.require_intermediate("intermediate", intermediate)
         self.activation = find_activation(activation)
-        if device is None:
-            device = "meta" if torch.get_default_device().type == "meta" else exchange.group.device
+        if quantize is not None:
+            choose_format(quantize, None, exchange.hidden)  # to refuse a wrong one now
+        self.quantize = quantize
+        arguments.require_bool("bias", bias)
         for name, shape in self._shapes().items():
             parameter = None
             if bias or not name.endswith("_bias"):
-                parameter = nn.Parameter(
-                    torch.empty(shape, device=device, dtype=dtype or exchange.dtype)
-                )
+                parameter = arguments.empty_parameter(exchange, shape, device, dtype)
             self.register_parameter(name, parameter)
         self.reset_parameters()
 
@@ -73,51 +77,84 @@ class Experts(nn.Module):
         seed = int(torch.randint(1 << 31, (), device="cpu"))
         if self.gate_up_proj.is_meta:
             return
-        generator = torch.Generator(self.gate_up_proj.device)
-        for local, expert in enumerate(self.exchange.local_experts):
-            generator.manual_seed(seed + expert)
-            for name, parameter in self.named_parameters(recurse=False):
-                inputs = self.intermediate if name.startswith("down") else self.exchange.hidden
-                parameter[local].uniform_(-(inputs**-0.5), inputs**-0.5, generator=generator)
+        device = self.gate_up_proj.device
+        generators = [
+            torch.Generator(device).manual_seed(seed + expert)
+            for expert in self.exchange.local_experts
+        ]
+        for name, parameter in self.named_parameters(recurse=False):
+            bound = (self.intermediate if name.startswith("down") else self.exchange.hidden) ** -0.5
+            with data_parallel.filling(parameter) as stacked:
+                for local, generator in enumerate(generators):
+                    stacked[local].uniform_(-bound, bound, generator=generator)
 
     def forward(
-        self, x: torch.Tensor, topk_idx: torch.Tensor, topk_weights: torch.Tensor | None
-    ) -> torch.Tensor:
-        """[T, H] to [T, H]: each token's sum of its experts' outputs, weighted. Collective."""
-        batch = self.exchange.dispatch(x, topk_idx, topk_weights)
-        try:
+        self,
+        x: Tensor,
+        topk_idx: Tensor,
+        topk_weights: Tensor | None,
+        *,
+        static: bool | None = None,
+        max_tokens: int | None = None,
+        capacity: int | None = None,
+        shared: Callable[[Tensor], Tensor] | None = None,
+    ) -> Tensor:
+        """[T, H] to [T, H]: each token's sum of its experts' outputs, weighted. Collective.
+
+        Args:
+            static: as in `Exchange.dispatch`. None means while capturing or compiling.
+            max_tokens, capacity: as there. They make a static call smaller.
+            shared: runs on `x` while the tokens travel, and its result joins the sum.
+        """
+        exchange = self.exchange
+        if not torch.compiler.is_compiling():
+            data_parallel.refuse_mixing_by_ddp(self, exchange)
+        if static is None:
+            static = arguments.static_by_default(exchange)
+            if not static:
+                max_tokens = capacity = None
+        x = _autocast(x, exchange.dtype)
+        options: dict[str, Any] = {
+            "static": static,
+            "max_tokens": max_tokens,
+            "capacity": capacity,
+            "quantize": self.quantize,
+        }
+
+        if shared is None:  # with nothing to overlap, a second stream would only add latency
+            batch, bias = exchange.dispatch(x, topk_idx, topk_weights, **options), None
+        else:
+            pending = exchange.dispatch(x, topk_idx, topk_weights, **options, async_op=True)
+            with refusing_combine(exchange, pending.wait):
+                bias = require_tensor("shared's result", shared(x), x.shape, None, x.device)
+                bias = bias.to(exchange.dtype)
+            batch = pending.wait()
+        with refusing_combine(exchange, lambda: batch):
             y = self._feed_forward(batch)
-        except Exception as error:
-            self.exchange._abandon(batch.route, error)
-        return self.exchange.combine(y, batch.route, weights=batch.weights)
+        return exchange.combine(y, batch.route, weights=batch.weights, bias=bias)
 
-    def _feed_forward(self, batch: Batch) -> torch.Tensor:
+    def _feed_forward(self, batch: Batch) -> Tensor:
         assert batch.offsets is not None
-        assert batch.route.host_counts is not None
-        (rows,), groups = batch.route.rows, Groups(batch.offsets, batch.route.host_counts.tolist())
-        with torch.no_grad():
-            gate_up = batch.x.new_empty((rows, 2 * self.intermediate))
-            self._linear("gate_up_proj", batch.x, groups, gate_up)
-            activated = require_tensor(
-                "the activation's result",
-                self.activation(gate_up),
-                (rows, self.intermediate),
-                None,
-                gate_up.device,
-            )
-            activated = activated.to(gate_up.dtype).contiguous()
-            y = self._linear("down_proj", activated, groups, self.exchange.empty(batch.route))
-        return y
+        offsets, counts = batch.offsets, batch.route.host_counts
+        static = batch.route.static
+        # A captured graph could not keep its hold on peer-visible memory.
+        combiner = None if static else batch.route.exchange
+        x = batch.dequantize()
+        gate_up = linear(x, *self._operands("gate_up_proj"), offsets, counts, None, combiner)
+        inner = activate(self.activation, gate_up, offsets[-1] if static else None)
+        return linear(inner, *self._operands("down_proj"), offsets, counts, combiner, None)
 
-    def _linear(
-        self, name: str, x: torch.Tensor, groups: Groups, out: torch.Tensor
-    ) -> torch.Tensor:
-        def operand(name: str) -> torch.Tensor:
-            found = require_tensor(name, getattr(self, name), self._shapes()[name], None, x.device)
-            return found.to(x.dtype).contiguous()
+    def _operands(self, name: str) -> tuple[Tensor, Tensor | None]:
+        """A projection's weights and bias in the exchange's dtype. Autograd casts back."""
+        exchange, shapes = self.exchange, self._shapes()
 
-        bias = None if getattr(self, f"{name}_bias") is None else operand(f"{name}_bias")
-        return expert_linear(x, operand(name), bias, groups, out)
+        def checked(name: str) -> Tensor:
+            value = getattr(self, name)
+            value = require_tensor(name, value, shapes[name], None, exchange.group.device)
+            return value.to(exchange.dtype)
+
+        bias = f"{name}_bias"
+        return checked(name), None if getattr(self, bias) is None else checked(bias)
 
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
@@ -126,7 +163,7 @@ class Experts(nn.Module):
         for name, parameter in self.named_parameters(recurse=False):
             stacked = parameter if keep_vars else parameter.detach()
             for local, expert in enumerate(self.exchange.local_experts):
-                destination[f"{prefix}{expert}.{name}"] = stacked[local]
+                destination[numbered_key(prefix + name, expert)] = stacked[local]
 
     def _load_from_state_dict(
         self,
@@ -139,30 +176,34 @@ class Experts(nn.Module):
         error_msgs: list[str],
     ) -> None:
         """Rewrites this module's copy of the dictionary to hold shards, and lets torch load it."""
-        experts, total = self.exchange.local_experts, self.exchange.num_experts
+        exchange = self.exchange
+        own, total = exchange.local_experts, exchange.num_experts
         for name, parameter in self.named_parameters(recurse=False):
             key = prefix + name
-            numbered = {e: state_dict.pop(f"{prefix}{e}.{name}", None) for e in range(total)}
-            whole = state_dict.get(key)
-            if whole is not None and len(whole) != total:
-                error_msgs.append(f"{key} has {len(whole)} experts; it must have all {total}")
-                state_dict[key] = parameter
-            elif whole is not None:
-                state_dict[key] = whole[experts]
-            elif absent := [f"{prefix}{e}.{name}" for e in experts if numbered[e] is None]:
-                missing_keys.extend(absent)
-                kept = [
-                    parameter[i] if numbered[e] is None else numbered[e]
-                    for i, e in enumerate(experts)
-                ]
-                state_dict[key] = torch.stack([row.detach().to(parameter) for row in kept])
-            else:
-                state_dict[key] = (
-                    torch.stack([numbered[e] for e in experts]) if experts else parameter
-                )
+            shard = stack_own_experts(
+                state_dict, key, parameter, own, total, missing_keys, error_msgs
+            )
+            if shard.is_meta and not own:  # `assign=True` must take this rank off meta too
+                shard = torch.empty_like(shard, device=exchange.group.device)
+            state_dict[key] = shard
         super()._load_from_state_dict(
             state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            """torch.distributed.checkpoint follows each key of `state_dict()` as attributes."""
+            if name.isdecimal() and int(name) in self.exchange.local_experts:
+                local = self.exchange.local_experts.index(int(name))
+                parameters = self.named_parameters(recurse=False)
+                return SimpleNamespace(**{key: value.detach()[local] for key, value in parameters})
+            return super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, nn.Parameter):
+            data_parallel.refuse_mixing_by_fsdp(name, value, self.exchange)
+        super().__setattr__(name, value)
 
     def extra_repr(self) -> str:
         exchange = self.exchange
@@ -170,3 +211,21 @@ class Experts(nn.Module):
             f"{len(exchange.local_experts)} of {exchange.num_experts} experts,"
             f" hidden={exchange.hidden}, intermediate={self.intermediate}"
         )
+
+
+def expert_parameters(module: nn.Module) -> list[nn.Parameter]:
+    """The parameters that differ from rank to rank, which DDP and FSDP must leave alone.
+
+    Their gradients are sums over the exchange's ranks, where DDP and FSDP give means.
+    """
+    if not isinstance(module, nn.Module):
+        raise InputError(f"module is a {type(module).__name__}; it must be a torch.nn.Module")
+    layers = (layer for layer in module.modules() if isinstance(layer, Experts))
+    return list(dict.fromkeys(p for layer in layers for p in layer.parameters(recurse=False)))
+
+
+def _autocast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Anything but a float tensor is left for the exchange, which refuses it on all ranks."""
+    if isinstance(x, Tensor) and x.is_floating_point() and torch.is_autocast_enabled(x.device.type):
+        return x.to(dtype)
+    return x

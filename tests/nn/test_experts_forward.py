@@ -2,8 +2,9 @@
 
 import pytest
 import torch
+from layer_steps import make_layer
 from support import job
-from support.layers import ACTIVATIONS, assert_near, feed_forward, make_weights
+from support.layers import ACTIVATIONS, assert_near, feed_forward
 from support.pool import on_ranks
 from support.trips import DTYPES, assert_same, make_case, make_exchange
 
@@ -15,17 +16,9 @@ def own_inputs(case, rank):
     return case.x[rank], case.ids[rank], weights
 
 
-def call(experts, inputs):
+def call(experts, inputs, **options):
     device = experts.exchange.group.device
-    return experts(*(None if tensor is None else tensor.to(device) for tensor in inputs))
-
-
-def make_layer(exchange, intermediate=48, bias=False, seed=0, **options):
-    shape = (exchange.num_experts, exchange.hidden, intermediate)
-    weights = make_weights(*shape, options.get("dtype", exchange.dtype), bias=bias, seed=seed)
-    experts = ep.Experts(exchange, intermediate, bias=bias, **options)
-    experts.load_state_dict(weights)
-    return experts, weights
+    return experts(*(None if tensor is None else tensor.to(device) for tensor in inputs), **options)
 
 
 def check_layer(experts, weights, case, activation=ACTIVATIONS["swiglu"]):
@@ -100,14 +93,32 @@ def test_one_exchange_serves_several_layers(group):
 
 
 @on_ranks(2)
-def test_backward_raises(group):
-    exchange = make_exchange(group)
-    experts, _ = make_layer(exchange)
-    inputs = own_inputs(make_case(exchange), group.rank)
-    with pytest.raises(ep.Error, match="no gradients"):
-        call(experts, inputs).sum().backward()
-    with torch.no_grad():
-        assert not call(experts, inputs).requires_grad
+def test_static_calls_can_be_smaller_and_report_overflow(group):
+    exchange = make_exchange(group, max_tokens=40)
+    rows = []
+
+    def recording(gate_up):
+        rows.append(len(gate_up))
+        return ACTIVATIONS["swiglu"](*gate_up.chunk(2, 1))
+
+    experts, weights = make_layer(exchange, activation=recording)
+    case = make_case(exchange, ids=[[[0, 1, 8, 9]] * 5] * 2)  # 20 rows for each rank
+    inputs = own_inputs(case, group.rank)
+    for options in (
+        {"static": True},
+        {"static": True, "max_tokens": 5},
+        {"static": True, "capacity": 21},
+        {"max_tokens": 5, "capacity": 21},  # as in the eager calls of code that is also captured
+    ):
+        assert_near(
+            call(experts, inputs, **options), feed_forward(weights, *inputs), exchange.dtype
+        )
+    assert rows == [320, 40, 21, 20]
+
+    assert call(experts, inputs, static=True, capacity=19).isnan().all()
+    with pytest.raises(ep.InputError, match="capacity"):
+        exchange.check()
+    check_layer(experts, weights, case)
 
 
 @on_ranks(3)
@@ -141,3 +152,9 @@ def test_wrong_arguments(group):
         ep.Experts(exchange, 0)
     with pytest.raises(ep.InputError, match="activation is 'tanh'; it must be 'swiglu'"):
         ep.Experts(exchange, 8, activation="tanh")
+    with pytest.raises(ep.InputError, match="bias is 'no'; it must be True or False"):
+        ep.Experts(exchange, 8, bias="no")
+    with pytest.raises(ep.InputError, match=r"dtype is torch\.int8; it must be a torch float type"):
+        ep.Experts(exchange, 8, dtype=torch.int8)
+    with pytest.raises(ep.InputError, match="quantize is 'int4'"):
+        ep.Experts(exchange, 8, quantize="int4")

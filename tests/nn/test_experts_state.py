@@ -126,11 +126,13 @@ def test_loading_reports_missing_and_unexpected_experts(group):
     assert (report.missing_keys, report.unexpected_keys) == ([absent], ["4.down_proj"])
     del state["4.down_proj"]
     assert_same_state(on_cpu(experts), before | state)
+    with pytest.raises(RuntimeError, match=rf"{absent} has shape \[3\]; it must be \[64, 12\]"):
+        experts.load_state_dict(state | {absent: torch.ones(3)})
 
 
-@on_ranks(2)
+@on_ranks(3)
 def test_meta_then_real(group):
-    exchange = make_exchange(group)
+    exchange = make_exchange(group, num_experts=4, placement=[2, 0, 0, 2])
     real = seeded(exchange)
     with torch.device("meta"):
         by_context = seeded(exchange)

@@ -1,4 +1,4 @@
-"""Expert layers in f64, in one process. It uses nothing from ep."""
+"""Expert layers and routers in f64, in one process. It uses nothing from ep."""
 
 import torch
 import torch.nn.functional as F
@@ -37,6 +37,56 @@ def feed_forward(weights, x, ids, topk_weights, activation=ACTIVATIONS["swiglu"]
         share = (ids == expert).double() * (1 if topk_weights is None else topk_weights.double())
         out += share.sum(1, keepdim=True) * y
     return out
+
+
+def route(
+    weight,
+    x,
+    top_k,
+    *,
+    score="softmax",
+    normalize=True,
+    scale=1.0,
+    groups=1,
+    top_groups=1,
+    group_score="top2",
+    bias=0.0,
+):
+    """Ids, weights and all experts' probabilities. The choice is made token by token."""
+    logits = x.double() @ weight.double().T
+    scores = logits.softmax(1) if score == "softmax" else logits.sigmoid()
+    size, rated = len(weight) // groups, {"top2": 2, "max": 1}[group_score]
+    chosen = []
+    for row in (scores + bias).tolist():
+        ratings = [sum(sorted(row[g * size : (g + 1) * size])[-rated:]) for g in range(groups)]
+        best = sorted(range(groups), key=ratings.__getitem__)[-top_groups:]
+        allowed = [expert for expert in range(len(row)) if expert // size in best]
+        chosen.append(sorted(allowed, key=row.__getitem__, reverse=True)[:top_k])
+    ids = torch.tensor(chosen, dtype=torch.int64).reshape(-1, top_k)
+    weights = scores.gather(1, ids)
+    if normalize:
+        weights = weights / weights.sum(1, keepdim=True)
+    return ids, weights * scale, scores / scores.sum(1, keepdim=True)
+
+
+def balance_loss(ids, probabilities):
+    experts = probabilities.shape[1]
+    shares = torch.bincount(ids.flatten(), minlength=experts).double() / max(ids.numel(), 1)
+    return experts * shares @ probabilities.sum(0) / max(len(ids), 1)
+
+
+def leaf(tensor):
+    return tensor.detach().to("cpu", torch.float64, copy=True).requires_grad_()
+
+
+def assert_near_overall(found, expected, dtype, name="the gradient"):
+    """For sums over many rows, whose errors follow the largest terms and not their own size."""
+    assert found is not None, f"{name} is None"
+    assert found.shape == expected.shape, f"{name} has shape {found.shape}, not {expected.shape}"
+    if expected.numel():
+        error = (found.detach().to(expected) - expected).abs().max()
+        bound = TOLERANCES[dtype] * expected.abs().max()
+        assert error <= bound, f"{name} is off by {error:.3g}; the bound is {bound:.3g}"
 
 
 def assert_near(found, expected, dtype):

@@ -1,0 +1,117 @@
+"""A whole Mixture-of-Experts layer. T tokens, H hidden, K top-k."""
+
+import torch
+from torch import Tensor, nn
+
+from ep.errors import InputError
+from ep.exchange.exchange import Exchange
+from ep.exchange.fp8 import FP8
+from ep.nn import arguments
+from ep.nn.activations import Activation
+from ep.nn.experts import Experts
+from ep.nn.failures import refusing_dispatch
+from ep.nn.router import Router
+from ep.nn.shared import SharedExpert
+
+
+class MoE(nn.Module):
+    """A `router`, this rank's `experts`, and optionally a `shared` expert that sees every token.
+
+    Args:
+        router: an `ep.Router`, or any module that maps [T, H] to ids and weights, both [T, K]. The
+            default is `ep.Router(exchange)`.
+        shared: the intermediate size of a shared expert, or any module from [T, H] to [T, H].
+
+    The other arguments are those of `ep.Experts`.
+    """
+
+    def __init__(
+        self,
+        exchange: Exchange,
+        intermediate: int,
+        *,
+        router: nn.Module | None = None,
+        shared: nn.Module | int | None = None,
+        activation: str | Activation = "swiglu",
+        bias: bool = False,
+        quantize: str | FP8 | None = None,
+        device: arguments.Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.exchange = arguments.require_exchange(exchange)
+        if router is None:
+            router = Router(exchange, device=device, dtype=dtype)
+        self.router = _checked_router(router, exchange)
+        self.experts = Experts(
+            exchange,
+            intermediate,
+            activation=activation,
+            bias=bias,
+            quantize=quantize,
+            device=device,
+            dtype=dtype,
+        )
+        if shared is not None and not isinstance(shared, nn.Module):
+            size = arguments.require_intermediate("shared, if it is no module,", shared)
+            shared = SharedExpert(
+                exchange, size, activation=activation, bias=bias, device=device, dtype=dtype
+            )
+        self.shared = shared
+
+    def forward(
+        self,
+        x: Tensor,
+        mask: Tensor | None = None,
+        *,
+        static: bool | None = None,
+        max_tokens: int | None = None,
+        capacity: int | None = None,
+    ) -> Tensor:
+        """[..., H] to [..., H]. Collective. Tokens whose `mask` [...] is false give zeros.
+
+        The options are those of `ep.Experts.forward`.
+        """
+        with refusing_dispatch(self.exchange, static):
+            arguments.require_tokens(self.exchange, x, mask)
+            if mask is not None:
+                x = torch.where(mask[..., None], x, 0)  # padding may hold NaN
+            tokens = x.reshape(-1, self.exchange.hidden)
+            ids, weights = self._route(x, tokens, mask)
+        out: Tensor = self.experts(
+            tokens,
+            ids,
+            weights,
+            shared=self.shared,
+            static=static,
+            max_tokens=max_tokens,
+            capacity=capacity,
+        ).view(x.shape)
+        if mask is not None and self.shared is not None:
+            out = torch.where(mask[..., None], out, 0)
+        return out
+
+    def _route(self, x: Tensor, tokens: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+        if isinstance(self.router, Router):  # it needs the sequences and the mask for its loss
+            ids, weights = self.router(x, mask)
+            return ids.reshape(-1, self.exchange.top_k), weights.reshape(-1, self.exchange.top_k)
+        routing = self.router(tokens)
+        if not isinstance(routing, tuple | list) or len(routing) != 2:
+            size = f" of {len(routing)}" if isinstance(routing, tuple | list) else ""
+            raise InputError(
+                f"the router's result is a {type(routing).__name__}{size}; it must be a pair:"
+                " ids and weights"
+            )
+        ids, weights = routing
+        return ids if mask is None else torch.where(mask.reshape(-1, 1), ids, -1), weights
+
+
+def _checked_router(router: object, exchange: Exchange) -> nn.Module:
+    if not isinstance(router, nn.Module):
+        raise InputError(f"router is a {type(router).__name__}; it must be a torch.nn.Module")
+    if isinstance(router, Router):
+        for name in ("num_experts", "hidden", "top_k"):
+            found, wanted = getattr(router.exchange, name), getattr(exchange, name)
+            if found != wanted:
+                raise InputError(f"router has {name} {found}; it must be the exchange's {wanted}")
+    return router
