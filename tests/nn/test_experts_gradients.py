@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import ep
+from ep.exchange.fp8 import native_dtype
 from ep.nn import linear
 
 both_kinds = pytest.mark.parametrize("static", [False, True], ids=["dynamic", "static"])
@@ -110,7 +111,7 @@ def test_frozen_weights_pass_gradients_on(group):
 @on_ranks(2)
 def test_fp8_tokens_carry_gradients_straight_through(group, static):
     exchange = make_exchange(group, hidden=128, dtype=torch.float32, max_tokens=20)
-    fp8 = torch.float8_e4m3fn
+    fp8 = native_dtype(group.device)
 
     def travel(x):
         scales = x.abs().amax(1, keepdim=True).float() / torch.finfo(fp8).max

@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from layer_steps import ExpertsStep, MoEStep, make_layer, make_moe, steer
+from layer_steps import ExpertsStep, MoEStep, make_layer, make_moe, normal, steer
 from support import job
 from support.environment import gpu_only
 from support.layers import assert_near_overall
@@ -63,6 +63,22 @@ def test_calls_that_are_not_static(group):
     for case in (make_case(exchange, 6), make_case(exchange, ids=[[[0, 1, 2, 3]] * 6] * 2)):
         step = ExpertsStep(experts, weights, case, lambda *halves: geglu(torch.cat(halves, 1)))
         step.run(compiled, static=False)
+
+
+@on_ranks(2)
+def test_masks_fp8_and_any_number_of_tokens(group):
+    moe = make_moe(make_exchange(group, dtype=F32, max_tokens=12), quantize="fp8")
+    compiled = compile_once(moe)
+    for seed, tokens in enumerate((7, 12, 3)):
+        x, mask = (normal(shape, seed).to(group.device) for shape in ((tokens, 64), (tokens,)))
+        mask, results = mask > 0, []
+        for tensor in (x, mask):
+            torch._dynamo.mark_dynamic(tensor, 0)
+        for call in (moe, compiled):
+            out = call(x, mask, static=True)
+            results.append((out.detach(), *torch.autograd.grad(out.sum(), [*moe.parameters()])))
+        for expected, found in zip(*results, strict=True):
+            assert_near_overall(found, expected, F32)
 
 
 @on_ranks(2)
