@@ -17,6 +17,8 @@ def set_up(group, **settings):
     job.cleanup.callback(torch.compiler.reset)
     # A cached graph would keep an older backward pass, and each rank would start its own pool.
     job.cleanup.enter_context(config.patch(fx_graph_cache=False, compile_threads=1))
+    # Probing for vector instructions, and parsing their headers, is most of a first CPU compile.
+    job.cleanup.enter_context(config.patch({"cpp.vec_isa_ok": False}))
     return make_small_exchange(group, timeout=JOB_TIMEOUT - 30, **settings)
 
 
@@ -121,6 +123,28 @@ def test_inductor_keeps_calls_whose_results_are_unused(group):
         assert_same(slots, torch.where(trip.ids >= 0, trip.weights, 0))
     trip.run()
     exchange.check()
+
+
+@on_ranks(2)
+def test_inductor_keeps_independent_calls_in_their_order(group):
+    """Only rank 0 compiles. No data ties one micro-batch's calls to the other's."""
+    exchange = set_up(group)
+    trips = [Trip(exchange, make_case(exchange, 9 - n, seed=n), static=True) for n in range(3)]
+
+    def forward(inputs):
+        batches = [trip.dispatch(x=x) for trip, x in zip(trips, inputs, strict=True)]
+        return [
+            exchange.combine(batch.x, batch.route, weights=batch.weights) for batch in batches[::-1]
+        ][::-1]
+
+    inputs = [tracked(trip.x) for trip in trips]
+    results = (torch.compile(forward, fullgraph=True) if group.rank == 0 else forward)(inputs)
+    torch.autograd.backward(results, [trip.bias for trip in trips])
+    exchange.check()
+    for trip, x, result in zip(trips, inputs, results, strict=True):
+        total = (trip.weights * (trip.ids >= 0)).sum(1, keepdim=True)
+        assert_close(result, trip.x * total)
+        assert_close(x.grad, trip.bias * total, "x.grad")
 
 
 @pytest.mark.parametrize("static", [False, True], ids=["planned", "static"])
