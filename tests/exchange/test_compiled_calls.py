@@ -96,6 +96,19 @@ def test_inductor_keeps_the_calls_of_an_idle_rank(group):
 
 
 @on_ranks(2)
+def test_a_rank_with_a_plain_empty_x_still_serves_its_peer(group):
+    chain = Chain(set_up(group))
+    case = make_case(chain.exchange, ids=[[[0, 5, 2], [1, 6, 7]], []])
+    forward = torch.compile(chain.forward, fullgraph=True, backend="aot_eager")
+    if group.rank == 0:
+        chain.run(case, forward)
+    else:
+        x, ids, weights, gain, upstream = chain.inputs(case)
+        forward(x, ids, weights, gain.requires_grad_()).backward(upstream)
+        assert_close(gain.grad, chain.expected(case).gain_grad)
+
+
+@on_ranks(2)
 @torch.no_grad()
 def test_inductor_keeps_calls_whose_results_are_unused(group):
     exchange = set_up(group)
