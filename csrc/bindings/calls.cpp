@@ -13,7 +13,7 @@ void bind_sizes(nb::module_& module) {
              [](int experts) { return (sizeof(Plan) + (experts + 1) * sizeof(Plan::Span)) / 4; });
   module.def("arrival_fields", arrival_fields);
   module.def("note_bytes", note_bytes);
-  module.def("inbox_bytes", inbox_bytes);
+  module.def("posted_notes_bytes", posted_notes_bytes);
   module.def("lands_by_slot", lands_by_slot);
 }
 
@@ -96,7 +96,15 @@ void bind_args(nb::module_& module) {
       .def_rw("payload", &TransferArgs::payload)
       .def_rw("tokens", &TransferArgs::tokens)
       .def_rw("rows", &TransferArgs::rows)
+      .def_rw("room", &TransferArgs::room)
       .def_rw("scratch", &TransferArgs::scratch);
+  // `rows` when peers cannot see them, without the cost of making a Buffer.
+  transfer.def_prop_rw(
+      "own_rows",
+      [](const TransferArgs& self) { return reinterpret_cast<uintptr_t>(self.rows.pointer); },
+      [](TransferArgs& self, uintptr_t pointer) {
+        self.rows = {reinterpret_cast<char*>(pointer)};
+      });
   def_pointer(transfer, "plan", &TransferArgs::plan);
   def_pointer(transfer, "arrivals", &TransferArgs::arrivals);
   def_pointer(transfer, "weights", &TransferArgs::weights);
@@ -107,7 +115,7 @@ void bind_args(nb::module_& module) {
       .def_rw("fresh_plan", &DispatchArgs::fresh_plan)
       .def_rw("x_stride", &DispatchArgs::x_stride)
       .def_rw("wide_ids", &DispatchArgs::wide_ids)
-      .def_rw("room", &DispatchArgs::room)
+
       .def_rw("min_rows", &DispatchArgs::min_rows)
       .def_rw("scales", &DispatchArgs::scales);
   def_pointer(dispatch, "x", &DispatchArgs::x);

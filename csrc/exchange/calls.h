@@ -79,6 +79,7 @@ struct TransferArgs {
   int32_t* arrivals = nullptr;     // [arrivals, arrival_fields(K)]
   const float* weights = nullptr;  // [T, K] in a first dispatch; otherwise one a row
   Buffer rows;                     // dispatch's result or combine's y; maybe not peer-visible
+  Room room;
   Scratch scratch;
 
   EP_ANYWHERE bool by_rank() const { return layout == Layout::kRank; }
@@ -106,8 +107,7 @@ struct DispatchArgs : TransferArgs {
   int64_t x_stride = 0;       // bytes
   const void* ids = nullptr;  // [T, K]
   bool wide_ids = false;      // int64 rather than int32
-  Room room;
-  int32_t min_rows = 0;  // a guess of `room` that is far too large is a miss too
+  int32_t min_rows = 0;       // a guess of `room` that is far too large is a miss too
   Scales scales;
   int32_t* counts = nullptr;       // [L]
   int32_t* offsets = nullptr;      // [L + 1]

@@ -7,6 +7,7 @@
 #include <thread>
 #include <utility>
 
+#include "exchange/shares.h"
 #include "kernels/table.h"
 #include "platform/runtime.h"
 
@@ -18,12 +19,8 @@ using platform::DeviceArray;
 uint64_t load(uint64_t& word) { return std::atomic_ref(word).load(std::memory_order_acquire); }
 void raise_flag(uint64_t& word) { std::atomic_ref(word).store(1, std::memory_order_release); }
 
-int tally_warps(int columns) {
-  return std::clamp(kTallyBudget / (kMaxPlanBlocks * columns), 1, platform::kBlockWarps);
-}
-
 size_t tally_entries(int columns) {
-  return size_t(Tallies::rows(tally_warps(columns))) * size_t(columns);
+  return size_t(Tallies::rows(kMaxPlanBlocks, tally_warps(columns))) * size_t(columns);
 }
 
 // Each expert's rank and local number, and where each rank's experts begin among all.
@@ -33,6 +30,12 @@ struct Placement {
     for (int rank = 0; rank < config.ranks; ++rank) first_expert[rank + 1] += first_expert[rank];
   }
   int experts_on(int rank) const { return first_expert[rank + 1] - first_expert[rank]; }
+
+  int most_experts() const {
+    int most = 0;
+    for (const Home& home : homes) most = std::max(most, home.expert + 1);
+    return most;
+  }
 
   std::vector<Home> homes;
   std::vector<int32_t> first_expert;
@@ -56,7 +59,7 @@ class PlatformEndpoint final : public Endpoint {
         mailbox_memory_(platform::allocate_shared_with_host(
             device_, sizeof(Mailbox) + local_experts_ * sizeof(int32_t))),
         mailbox_(*static_cast<Mailbox*>(mailbox_memory_.get())),
-        queue_(device_, blocks_, warp_bytes(config.top_k)) {
+        queue_(device_, blocks_) {
     homes_.write(0, placement.homes);
     first_expert_.write(0, placement.first_expert);
     attach(config.rank, 0, flags_);
@@ -64,25 +67,30 @@ class PlatformEndpoint final : public Endpoint {
     context_ = {.rank = config.rank,
                 .ranks = config.ranks,
                 .experts = int(placement.homes.size()),
+                .local_experts = local_experts_,
+                .most_local_experts = placement.most_experts(),
                 .top_k = config.top_k,
+                .by_top_k = Divisor(config.top_k),
                 .hidden = config.hidden,
                 .row_bytes = config.hidden * element_bytes(kernels_.shape.dtype),
                 .max_tokens = config.max_tokens,
                 .exact = config.exact,
-                .tally_warps = tally_warps(columns),
+
                 .timeout_ticks = uint64_t(std::min(ticks, 1e19)),
                 .ticket = 0,
                 .reported_refusals = 0,
                 .state = state_.data(),
                 .mailbox = &mailbox_,
+                .flags = flags_->data(),
                 .segments = segments_.data(),
                 .homes = homes_.data(),
                 .first_expert = first_expert_.data(),
                 .tallies = tallies_.data()};
     // Loading a kernel later could wait for one that is itself waiting for a peer.
     for (const DispatchStep& step :
-         {kernels_.plan, kernels_.send, kernels_.send_scaled, kernels_.post, kernels_.collect,
-          kernels_.collect_again, kernels_.collect_weighted}) {
+         {kernels_.plan, kernels_.send, kernels_.send_scaled, kernels_.post, kernels_.post_scaled,
+          kernels_.post_again, kernels_.collect, kernels_.collect_scaled, kernels_.collect_again,
+          kernels_.collect_weighted}) {
       queue_.load(step);
     }
     queue_.load(combine_.stage);
@@ -100,26 +108,31 @@ class PlatformEndpoint final : public Endpoint {
   }
 
   void plan(const DispatchArgs& args, Stream stream, InterruptCheck interrupt) override {
-    const int wanted = ceil_div(args.tokens * context_.top_k, kSlotsPerPlanBlock);
-    const int blocks = std::clamp(wanted, 1, std::min(blocks_, kMaxPlanBlocks));
-    queue_.begin_call(stream, interrupt);
-    queue_.launch(kernels_.plan, {context_, args}, blocks);
+    const int blocks = plan_blocks(context_, args, blocks_);
+    const platform::Queue::Call call(queue_, stream, interrupt);
+    queue_.launch(kernels_.plan, {context_, args, planned_shares(context_, args, blocks)}, blocks);
   }
 
   Verdict dispatch(const DispatchArgs& args, Stream stream, InterruptCheck interrupt) override {
     ++context_.ticket;
-    queue_.begin_call(stream, interrupt);
-    if (args.is_posted() || args.along_route) {
-      queue_.launch(kernels_.post, {context_, args}, args.is_posted() ? blocks_ : 1);
+    const platform::Queue::Call call(queue_, stream, interrupt);
+    Launch<DispatchArgs> launch{context_, args};
+    if (args.along_route) {
+      queue_.launch(kernels_.post_again, launch, args.is_posted() ? blocks_ : 1);
+    } else if (args.is_static) {
+      launch.shares = posted_shares(context_, args);
+      queue_.launch(args.scales.words != 0 ? kernels_.post_scaled : kernels_.post, launch, blocks_);
+    } else {
+      launch.shares = planned_shares(context_, args, plan_blocks(context_, args, blocks_));
     }
-    queue_.launch(transfer_kernel(args), {context_, args}, blocks_);
+    queue_.launch(transfer_kernel(args), launch, blocks_);
     return end_call(args, interrupt);
   }
 
   Verdict combine(const CombineArgs& args, Stream stream, InterruptCheck interrupt) override {
     ++context_.ticket;
     const bool stages = args.stages_rows(context_.exact) || args.stages_values(context_.exact);
-    queue_.begin_call(stream, interrupt);
+    const platform::Queue::Call call(queue_, stream, interrupt);
     queue_.launch(combine_.stage, {context_, args}, stages ? blocks_ : 1);
     queue_.launch(combine_.sum, {context_, args}, blocks_);
     return end_call(args, interrupt);
@@ -169,7 +182,8 @@ class PlatformEndpoint final : public Endpoint {
  private:
   DispatchStep transfer_kernel(const DispatchArgs& args) const {
     if (!args.is_posted()) return args.scales.words != 0 ? kernels_.send_scaled : kernels_.send;
-    if (!args.along_route) return kernels_.collect;
+    if (!args.along_route)
+      return args.scales.words != 0 ? kernels_.collect_scaled : kernels_.collect;
     return args.weighted ? kernels_.collect_weighted : kernels_.collect_again;
   }
 

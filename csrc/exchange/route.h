@@ -44,9 +44,8 @@ struct alignas(16) Plan {
   int32_t arrivals;
   int32_t first_own_arrival;
   int32_t own_arrivals;
-  int32_t bad_slot;         // the first with no valid expert
-  int32_t tokens_per_warp;  // of the plan kernel
-  int32_t slot_count;
+  int32_t bad_slot;  // the first with no valid expert
+  uint64_t unused;
 
   // An expert's rows. Padding lies between them and the next span.
   struct Span {
@@ -55,7 +54,7 @@ struct alignas(16) Plan {
   };
 
   EP_ANYWHERE Slot* slots() { return reinterpret_cast<Slot*>(this + 1); }
-  EP_ANYWHERE Span* spans() { return reinterpret_cast<Span*>(slots() + slot_count); }
+  EP_ANYWHERE Span* spans(int slot_count) { return reinterpret_cast<Span*>(slots() + slot_count); }
 };
 
 // An arrival's first K fields give each slot's row (in rank layout its local expert), or -1.
@@ -77,16 +76,17 @@ EP_ANYWHERE constexpr int note_bytes(int top_k, int scale_words) {
   return notes_per_arrival(top_k) * int(sizeof(Note)) + round_up(scale_words * 4, 32);
 }
 
-// In the one-pass protocol it describes each of its slots to each rank, before rows are known.
+// In the one-pass protocol it posts its slots, before their rows are known.
 struct alignas(16) PostedSlot {
-  int32_t expert;  // -1 if the slot goes elsewhere
+  int32_t rank;
+  int32_t expert;
   int32_t number;  // among the sender's slots for that expert
   float weight;
 };
 
-// For each token that a rank may send: its slots, and its place in the list of those that come.
-EP_ANYWHERE constexpr int inbox_bytes(int top_k) {
-  return top_k * int(sizeof(PostedSlot)) + int(sizeof(int32_t));
+// A rank's own posted slots, then for each source a list of the tokens to fetch from it.
+EP_ANYWHERE constexpr int64_t posted_notes_bytes(int64_t max_tokens, int top_k, int ranks) {
+  return max_tokens * int64_t(top_k * sizeof(PostedSlot) + ranks * sizeof(int32_t));
 }
 
 // Whether a static combine's rows land by slot or by rank. The first needs K rows a token.

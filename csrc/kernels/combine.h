@@ -7,6 +7,71 @@
 
 namespace ep {
 
+// What the rank of slot k has staged for it.
+EP_DEVICE float staged_value(const Context& context, const Slot* slots, int k) {
+  const int rank = slots[k].rank;
+  int last = k;
+  while (slots[last].rank != rank || slots[last].arrival < 0) ++last;
+  const auto* const values = reinterpret_cast<const float*>(context.state->peers[rank].notes);
+  return values[int64_t{slots[last].arrival} * context.top_k + k];
+}
+
+// A job's head is the bias. Its terms are the ranks in the order of their last slots, or the slots.
+template <class T, int kUsualTerms, bool kExact>
+struct Sum {
+  static constexpr bool kWholeRows = false;
+  static constexpr int kLeastJobs = 16;
+
+  const Team& team;
+  const Context& context;
+  const CombineArgs& args;
+  int crossings = 0;
+
+  EP_DEVICE int pass_bytes() const {
+    const int terms = kExact ? context.top_k : smaller(context.top_k, context.ranks);
+    return platform::range_unit(context.row_bytes) * (terms <= 2 ? 4 : terms <= 4 ? 2 : 1);
+  }
+
+  struct Found {
+    Term head;
+    int token;
+  };
+
+  EP_DEVICE Found find(int token) const {
+    return {{args.bias != nullptr ? context.row(args.bias, token) : nullptr}, token};
+  }
+
+  EP_DEVICE Term term(const Found& found, int k) {
+    const int token = found.token;
+    const Slot* const slots = args.plan->slots() + token * context.top_k;
+    const Slot slot = slots[k];
+    if ((kExact ? slot.rank : slot.arrival) < 0) return {};
+    const Peer& peer = context.state->peers[slot.rank];
+    const bool in_place = (kExact || slot.rows_on_rank == 1) && peer.rows != nullptr;
+    const bool landed = !in_place && args.is_static;
+    crossings += !landed && slot.rank != context.rank;
+    Term term{in_place ? context.row(peer.rows, slot.row)
+              : landed
+                  ? context.row(context.self().staging, landing_row(context, token, k, slot.rank))
+                  : context.row(peer.staging, kExact ? slot.row : slot.arrival)};
+    if (kExact && args.weighted) {
+      term.weight = staged_value(context, slots, k);
+    } else if (in_place && args.weighted) {
+      term.weight = reinterpret_cast<const float*>(peer.notes)[slot.arrival];
+    }
+    return term;
+  }
+
+  EP_DEVICE bool settle(const Found&, Job&) const { return true; }
+
+  EP_DEVICE void move(Job& job, Range range) const {
+    const int first = args.bias != nullptr ? 0 : 1;
+    platform::sum_rows<T, kUsualTerms, !kExact>(
+        team, context.row(args.out, job.summary.index), job.rows + first, job.weights + first,
+        job.summary.weighted, job.summary.terms + 1 - first, range);
+  }
+};
+
 template <int kRanks, class T, int kHidden, bool kExact = false>
 struct CombineKernel {
   using Params = Launch<CombineArgs>;
@@ -15,94 +80,46 @@ struct CombineKernel {
   EP_DEVICE static void run(const Team& team, const Params& launch) {
     const Context context = launch.context.specialized<kRanks, kHidden * sizeof(T)>();
     const CombineArgs& args = launch.args;
+    const int64_t slots = args.tokens * context.top_k;
+    prefetch_state(team, context);
+    prefetch(team, args.plan, args.plan != nullptr ? sizeof(Plan) + slots * sizeof(Slot) : 0);
     const Verdict verdict = verdict_of(context, args);
     if (is_reporter(team, args)) report_verdict(team, context, verdict);
-    if (verdict != Verdict::kGo) {
+    if (verdict != Verdict::kGo) [[unlikely]] {
       if (args.is_static) fill_with_nan(team, context, args);
       return;
     }
     // A static call's scratch has a second copy for the next call, so only `y` needs the wait.
     const bool signals = !args.is_static || context.state->any_rows_visible;
-    if (args.returns_values) fetch_values(team, context, args);
-    if (args.sums_rows) sum_tokens(team, context, args);
-    if (!signals || !is_last_warp(team, context)) return;
-    signal_done(team, context);
-    if (!args.is_static || args.rows.visible()) await_done(team, context, Phase::kCombineEnd);
-  }
-
- private:
-  static constexpr int kUsualTerms = kRanks != 0 ? kRanks : 8;
-
-  EP_DEVICE static void fill_with_nan(const Team& team, const Context& context,
-                                      const CombineArgs& args) {
-    for (int token = team.warp(); token < args.tokens; token += team.warps()) {
-      if (args.out != nullptr) {
-        platform::fill_row(team, context.row(args.out, token), context.row_bytes, kNaNByte);
-      }
-      for (int k = team.lane(); k < context.top_k && args.values != nullptr; k += kLanes) {
-        args.values[int64_t{token} * context.top_k + k] = platform::float_of(~0u);
-      }
+    if (args.returns_values) [[unlikely]]
+      fetch_values(team, context, args);
+    if (args.sums_rows) {
+      Sum<T, kRanks != 0 ? kRanks : 8, kExact> sum{team, context, args};
+      Rounds(team, context).run(context.state->taken.crossing, args.tokens, sum);
+      add_traffic(team, context.state->traffic.combined, sum.crossings);
+    }
+    if (signals && is_last_warp(team, context)) {
+      end_transfer(team, context, Phase::kCombineEnd, !args.is_static || args.rows.visible());
     }
   }
 
-  // What the rank of slot k has staged for it.
-  EP_DEVICE static float staged_value(const Context& context, const Slot* slots, int k) {
-    const int rank = slots[k].rank;
-    int last = k;
-    while (slots[last].rank != rank || slots[last].arrival < 0) ++last;
-    const auto* const values = reinterpret_cast<const float*>(context.state->peers[rank].notes);
-    return values[int64_t{slots[last].arrival} * context.top_k + k];
+ private:
+  EP_DEVICE static void fill_with_nan(const Team& team, const Context& context,
+                                      const CombineArgs& args) {
+    each(team.warp(), args.out != nullptr ? args.tokens : 0, team.warps(), [&](int token) {
+      platform::fill_row(team, context.row(args.out, token), context.row_bytes, kNaNByte);
+    });
+    each_in_grid(team, args.values != nullptr ? args.tokens * context.top_k : 0,
+                 [&](int index) { args.values[index] = platform::float_of(~0u); });
   }
 
   EP_DEVICE static void fetch_values(const Team& team, const Context& context,
                                      const CombineArgs& args) {
-    for (int index = thread_from_end(team); index < args.tokens * context.top_k;
-         index += team.threads()) {
+    each_in_grid(team, args.tokens * context.top_k, [&](int index) {
       const int k = index % context.top_k;
       const Slot* const slots = args.plan->slots() + index - k;
       args.values[index] = slots[k].rank >= 0 ? staged_value(context, slots, k) : 0.0f;
-    }
-  }
-
-  // Adds the bias, then the ranks in the order of their last slots, or else the slots in theirs.
-  EP_DEVICE static void sum_tokens(const Team& team, const Context& context,
-                                   const CombineArgs& args) {
-    int crossings = 0;
-    const auto sum = [&](Piece piece) {
-      const int token = piece.index;
-      const Slot* const slots = args.plan->slots() + token * context.top_k;
-      RowList terms = start_list(team, context);
-      if (args.bias != nullptr) {
-        append(team, terms, team.lane() == 0 ? piece.in(context, args.bias, token) : nullptr);
-      }
-      over_slots(team, context, [&](int k) {
-        const char* row = nullptr;
-        float weight = 1.0f;
-        if (k >= 0 && (kExact ? slots[k].rank : slots[k].arrival) >= 0) {
-          const Slot slot = slots[k];
-          const Peer& peer = context.state->peers[slot.rank];
-          const bool in_place = (kExact || slot.rows_on_rank == 1) && peer.rows != nullptr;
-          const bool landed = !in_place && args.is_static;
-          row = in_place ? piece.in(context, peer.rows, slot.row)
-                : landed ? piece.in(context, context.self().staging,
-                                    landing_row(context, token, k, slot.rank))
-                         : piece.in(context, peer.staging, kExact ? slot.row : slot.arrival);
-          if (kExact && args.weighted) {
-            weight = staged_value(context, slots, k);
-          } else if (in_place && args.weighted) {
-            weight = reinterpret_cast<const float*>(peer.notes)[slot.arrival];
-          }
-          crossings += piece.is_first() && !landed && slot.rank != context.rank;
-        }
-        append(team, terms, row, weight);
-      });
-      platform::sum_rows<T, kUsualTerms, !kExact>(team, piece.in(context, args.out, token),
-                                                  terms.rows, terms.weights, args.weighted,
-                                                  terms.size, piece.bytes);
-    };
-    for_each_piece(team, context, context.state->taken.crossing, args.tokens,
-                   summed_piece_bytes(team, context, args.tokens), {}, sum);
-    add_traffic(team, context.state->traffic.combined, crossings);
+    });
   }
 };
 

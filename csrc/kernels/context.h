@@ -51,8 +51,7 @@ struct Peer {
   char* rows;  // null when they are not visible from here
   char* staging;
   char* notes;
-  Room room;
-  int32_t rows_needed;  // filled in by the layout
+  int32_t first_arrival;  // of its tokens here
 };
 
 // Pieces of work handed out so far, by step. Cleared at the start of each transfer, which is
@@ -89,6 +88,7 @@ inline constexpr int kTallyBudget = 1 << 18;
 // The plan kernel's work space: rows of one entry a column.
 struct Tallies {
   int32_t* base;
+  int blocks;
   int warps;  // per block
   int columns;
 
@@ -97,42 +97,29 @@ struct Tallies {
   EP_ANYWHERE int32_t* total() const { return base + columns; }
   EP_ANYWHERE int32_t* of_block(int block) const { return base + (2 + block) * columns; }
   EP_ANYWHERE int32_t* of_warp(int block, int warp) const {
-    return of_block(kMaxPlanBlocks + block * warps + warp);
+    return of_block(blocks + block * warps + warp);
   }
-  static int rows(int warps) { return 2 + kMaxPlanBlocks * (1 + warps); }
+  EP_ANYWHERE static int rows(int blocks, int warps) { return 2 + blocks * (1 + warps); }
 };
-
-// The rows that one warp copies to or sums, in memory private to it: K slots and a bias.
-struct RowList {
-  char** rows;
-  float* weights;
-  float* products;
-  int size;
-};
-
-// A warp's own memory holds its list or, while it numbers slots, a tally of this many experts.
-inline constexpr int kWarpTallies = 128;
-
-EP_ANYWHERE int warp_bytes(int top_k) {
-  return larger((top_k + 1) * int(sizeof(char*) + 2 * sizeof(float)),
-                kWarpTallies * int(sizeof(int32_t)));
-}
 
 struct Context {
   int rank;
   int ranks;
   int experts;
+  int local_experts;
+  int most_local_experts;  // of any rank
   int top_k;
+  Divisor by_top_k;
   int hidden;
   int row_bytes;
   int max_tokens;
   bool exact;
-  int tally_warps;
   uint64_t timeout_ticks;
   uint64_t ticket;
   uint64_t reported_refusals;
   State* state;
   Mailbox* mailbox;
+  char* flags;            // this rank's
   char* const* segments;  // [R, kMaxSegments]
   const Home* homes;
   const int32_t* first_expert;  // [R + 1]
@@ -152,6 +139,7 @@ struct Context {
     return segments[owner * kMaxSegments + int(address >> kOffsetBits)] + offset;
   }
   EP_ANYWHERE Flags flags_of(int owner) const { return {resolve(owner, 0), ranks, columns()}; }
+  EP_ANYWHERE Flags own_flags() const { return {flags, ranks, columns()}; }
   template <class Byte>
   EP_ANYWHERE Byte* row(Byte* first, int64_t index) const {
     return first + index * row_bytes;
@@ -179,10 +167,25 @@ struct Context {
   }
 };
 
+// How a dispatch's slots are shared out for numbering. The host works it out.
+struct Shares {
+  int warps = 1;  // of each block
+  Divisor tokens_per_warp;
+  // Where these lie in a block's own memory, or 0 if they do not fit.
+  int slots_at = 0;
+  int tallies_at = 0;
+};
+
+// What the warps of the planning block tell each other. It lies at the start of its memory.
+struct alignas(16) Findings {
+  int32_t rows[kMaxRanks];  // that each rank receives
+};
+
 template <class Args>
 struct Launch {
   Context context;
   Args args;
+  Shares shares = {};
 };
 
 }  // namespace ep

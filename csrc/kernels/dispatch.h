@@ -6,7 +6,11 @@
 
 #include "kernels/plan.h"
 #include "kernels/results.h"
+#include "kernels/work.h"
 
+#ifndef XCREW
+#define XCREW 8
+#endif
 namespace ep {
 
 // `Source` is void for rows that travel as they are. Otherwise they travel as FP8 with scales, and
@@ -22,12 +26,8 @@ struct DispatchKernel {
                                     : launch.context.specialized<kRanks, kRowBytes>();
     // Along an old route the headers have been swapped, by a kernel of one block.
     if (!args.along_route && !args.has_void_route()) {
-      if (team.warp() == 0) {
-        Header header = make_header(context, args, Phase::kDispatchStart);
-        if (header.status == Verdict::kGo && !fits(args)) header.status = Verdict::kResize;
-        swap_headers(team, context, args, header);
-      }
-      if (args.fresh_plan) finish_plan(team, context, args);
+      if (team.warp() == 0) offer_buffers(team, context, args);
+      if (args.fresh_plan) finish_plan(team, context, launch);
       team.sync_grid();
     }
     const Verdict verdict = verdict_of(context, args);
@@ -36,15 +36,17 @@ struct DispatchKernel {
     send_tokens(team, context, args);
     zero_padding(team, context, args);
     team.sync_grid();
-    if (team.warp() == 0) {
-      signal_done(team, context);
-      await_done(team, context, Phase::kDispatchEnd);
-    }
+    if (team.warp() == 0) end_transfer(team, context, Phase::kDispatchEnd, true);
     team.sync_grid();
     if (context.state->verdict != Verdict::kGo) return;
     if (!args.along_route) unpack_notes(team, context, args);
-    if (kScaled) unpack_scales(team, context, args);
+    const bool transposes = kScaled && args.scales.by_column;
+    if (kScaled)
+      transposes ? mark_arrivals(team, context, args) : unpack_scales(team, context, args);
     if (!args.by_rank() || !args.rows.visible()) spread_arrivals(team, context, args);
+    if (!transposes) return;
+    team.sync_grid();
+    transpose_scales(team, context, args);
   }
 
  private:
@@ -52,10 +54,29 @@ struct DispatchKernel {
   // Stores do not wait, so a few warps fill the memory system, and more only scatter its traffic.
   static constexpr int kRowWarps = ceil_div(platform::kBlockWarps * 3, 8);
 
-  EP_DEVICE static bool fits(const DispatchArgs& args) {
+  EP_DEVICE static void offer_buffers(const Team& team, const Context& context,
+                                      const DispatchArgs& args) {
+    prefetch_segments(team, context);
     const Plan& plan = *args.plan;
-    return plan.rows >= args.min_rows && plan.rows <= args.room.rows &&
-           plan.arrivals <= args.room.arrivals;
+    const bool fits = plan.rows >= args.min_rows && plan.rows <= args.room.rows &&
+                      plan.arrivals <= args.room.arrivals;
+    const Meeting meeting(team, context, args, Phase::kDispatchStart);
+    if (meeting.is_off()) return;
+    meeting.write_headers(args.status == Verdict::kGo && !fits ? Verdict::kResize : args.status,
+                          args.refusal);
+    meeting.hold();
+  }
+
+  EP_DEVICE static void finish_plan(const Team& team, const Context& context,
+                                    const Params& launch) {
+    const DispatchArgs& args = launch.args;
+    const Numbering numbering = Numbering::of_grid(context, launch);
+    // Each block's first warp is left out where there are others: one of them is swapping headers.
+    const int idle = platform::kBlockWarps > 1 ? team.blocks() : 0;
+    if (team.warp() < idle) return;
+    each((team.warp() - idle) * kLanes + team.lane(), args.tokens * context.top_k,
+         (team.warps() - idle) * kLanes,
+         [&](int index) { numbering.finish(context, args, index); });
   }
 
   EP_DEVICE static void report(const Team& team, const Context& context, const DispatchArgs& args,
@@ -63,10 +84,8 @@ struct DispatchKernel {
     Mailbox& mailbox = *context.mailbox;
     if (!args.along_route) {
       if (team.lane() == 0) mailbox.plan = *args.plan;
-      const int experts = verdict == Verdict::kGo ? context.experts_on(context.rank) : 0;
-      for (int expert = team.lane(); expert < experts; expert += kLanes) {
-        mailbox.counts()[expert] = args.counts[expert];
-      }
+      each_lane(team, verdict == Verdict::kGo ? context.local_experts : 0,
+                [&](int expert) { mailbox.counts()[expert] = args.counts[expert]; });
     }
     report_verdict(team, context, verdict);
   }
@@ -78,38 +97,37 @@ struct DispatchKernel {
   }
 
   // Null when the slot needs no store from the sender.
-  EP_DEVICE static char* destination(const Context& context, const Slot& slot, const Piece& piece) {
+  EP_DEVICE static char* destination(const Context& context, const Slot& slot) {
     if (slot.row < 0 || (slot.arrival < 0 && slot.rank != context.rank)) return nullptr;
     const Peer& peer = context.state->peers[slot.rank];
-    return peer.rows != nullptr ? piece.in(context, peer.rows, slot.row)
-                                : piece.in(context, peer.staging, slot.arrival);
+    return peer.rows != nullptr ? context.row(peer.rows, slot.row)
+                                : context.row(peer.staging, slot.arrival);
   }
 
   EP_DEVICE static void send_tokens(const Team& team, const Context& context,
                                     const DispatchArgs& args) {
     const bool cast = kScaled && args.scales.cast;
     const int bytes = cast ? context.row_bytes : usual_piece_bytes(team, context, args.tokens);
-    const Crew crew{cast ? platform::kBlockWarps : kRowWarps};
+    const int crew = cast ? ceil_div(platform::kBlockWarps * XCREW, 8) : kRowWarps;
     int crossings = 0;
     const auto send = [&](Piece piece) {
       const int token = piece.index;
       const Slot* const slots = args.plan->slots() + token * context.top_k;
-      RowList destinations = start_list(team, context);
-      over_slots(team, context, [&](int k) {
-        char* const row = k >= 0 ? destination(context, slots[k], piece) : nullptr;
+      const RowList destinations(team, context, [&](int k) {
+        char* const row = destination(context, slots[k]);
         crossings += piece.is_first() && row != nullptr && slots[k].rank != context.rank;
-        append(team, destinations, row);
+        return row;
       });
       if (destinations.size == 0) return;
       if (piece.is_first() && !args.along_route) send_notes(team, context, args, token);
 
       const char* const source = args.x + token * args.x_stride;
       if (!cast) {
-        platform::copy_row<kRowBytes>(team, source + piece.offset, destinations.rows,
-                                      destinations.size, piece.bytes);
+        platform::copy_row<kRowBytes>(team, source, destinations.rows, destinations.size,
+                                      piece.range);
       } else if constexpr (kScaled) {
-        platform::cast_row<Source>(team, source, destinations.rows, destinations.size, piece.bytes,
-                                   args.scales.scaling,
+        platform::cast_row<Source>(team, source, destinations.rows, destinations.size,
+                                   context.row_bytes, args.scales.scaling,
                                    args.scales.sent + int64_t{token} * args.scales.words);
       }
       if (kScaled && piece.is_first()) send_scales(team, context, args, token);
@@ -144,17 +162,17 @@ struct DispatchKernel {
   EP_DEVICE static void send_scales(const Team& team, const Context& context,
                                     const DispatchArgs& args, int token) {
     const Slot* const slots = args.plan->slots() + token * context.top_k;
-    RowList places = start_list(team, context);  // which also waits for the cast's stores
-    over_slots(team, context, [&](int k) {
-      const bool carries = k >= 0 && slots[k].arrival >= 0;
-      char* const notes = carries ? context.state->peers[slots[k].rank].notes : nullptr;
-      append(team, places, carries ? scales_of(context, args, notes, slots[k].arrival) : nullptr);
+    // Making the list also waits for the cast's stores.
+    const RowList places(team, context, [&](int k) -> char* {
+      if (slots[k].arrival < 0) return nullptr;
+      return scales_of(context, args, context.state->peers[slots[k].rank].notes, slots[k].arrival);
     });
     const float* const sent = args.scales.sent + int64_t{token} * args.scales.words;
-    for (int word = team.lane(); word < args.scales.words; word += kLanes) {
+    each_lane(team, args.scales.words, [&](int word) {
       const float scale = sent[word];
-      for (int i = 0; i < places.size; ++i) reinterpret_cast<float*>(places.rows[i])[word] = scale;
-    }
+      each(0, places.size, 1,
+           [&](int i) { reinterpret_cast<float*>(places.rows[i])[word] = scale; });
+    });
   }
 
   EP_DEVICE static void unpack_notes(const Team& team, const Context& context,
@@ -191,26 +209,51 @@ struct DispatchKernel {
     });
   }
 
+  template <class Step>
+  EP_DEVICE static void each_row(const Context& context, const DispatchArgs& args, int arrival,
+                                 Step step) {
+    each(0, args.by_rank() ? 1 : context.top_k, 1, [&](int k) {
+      const int row = row_of(context, args, context.self().notes, arrival, k);
+      if (row >= 0) step(row);
+    });
+  }
+
+  EP_DEVICE static ScaleGroup received_scales(const Context& context, const DispatchArgs& args,
+                                              int arrival, int group) {
+    return ScaleGroup::load(args.scales, scales_of(context, args, context.self().notes, arrival),
+                            group);
+  }
+
   EP_DEVICE static void unpack_scales(const Team& team, const Context& context,
                                       const DispatchArgs& args) {
-    char* const notes = context.self().notes;
     const int groups = ScaleGroup::per_row(args.scales);
-    const int arrivals = args.plan->arrivals;
-    const int slots = args.by_rank() ? 1 : context.top_k;
-    // Neighbouring threads write neighbouring words.
-    const int together = args.scales.by_column ? 8 : 1;
-    const int64_t count = int64_t{round_up(arrivals, together)} * groups;
-    for (int64_t index = team.thread(); index < count; index += team.threads()) {
-      const int arrival = int(index / (groups * together)) * together + int(index % together);
-      const int group = int(index / together % groups);
-      if (arrival >= arrivals) continue;
-      const auto scales =
-          ScaleGroup::load(args.scales, scales_of(context, args, notes, arrival), group);
-      for (int k = 0; k < slots; ++k) {
-        const int row = row_of(context, args, notes, arrival, k);
-        if (row >= 0) scales.store(args, row, group);
-      }
-    }
+    const int at_once = larger(team.threads() / groups, 1);
+    each(team.thread(), at_once * groups, team.threads(), [&](int task) {
+      each(task / groups, args.plan->arrivals, at_once, [&](int arrival) {
+        const ScaleGroup scales = received_scales(context, args, arrival, task % groups);
+        each_row(context, args, arrival, [&](int row) { scales.store(args, row, task % groups); });
+      });
+    });
+  }
+
+  // Columns are slow to write unless neighbouring threads have neighbouring rows. So each row's
+  // first word is made to name its arrival, from 1; padding has 0 there.
+  EP_DEVICE static void mark_arrivals(const Team& team, const Context& context,
+                                      const DispatchArgs& args) {
+    each_in_grid(team, args.plan->arrivals, [&](int arrival) {
+      each_row(context, args, arrival, [&](int row) { *ScaleRow(args, row).first = arrival + 1; });
+    });
+  }
+
+  EP_DEVICE static void transpose_scales(const Team& team, const Context& context,
+                                         const DispatchArgs& args) {
+    each_in_grid(team, args.plan->rows, [&](int row) {
+      const ScaleRow place(args, row);
+      const int arrival = int(*place.first) - 1;
+      each(0, arrival >= 0 ? ScaleGroup::per_row(args.scales) : 0, 1, [&](int group) {
+        received_scales(context, args, arrival, group).store(args.scales, place, group);
+      });
+    });
   }
 
   // Copies each token from where its sender put it to the rest of its rows.
@@ -222,19 +265,17 @@ struct DispatchKernel {
     char* const notes = context.self().notes;
     const auto spread = [&](Piece piece) {
       const int arrival = piece.index + (piece.index < first_own ? 0 : own);
-      RowList rows = start_list(team, context);
-      over_slots(team, context, [&](int k) {
+      RowList rows(team, context, [&](int k) {
         const int row = row_of(context, args, notes, arrival, k);
-        append(team, rows, row >= 0 ? piece.in(context, args.rows.pointer, row) : nullptr);
+        return row >= 0 ? context.row(args.rows.pointer, row) : nullptr;
       });
-      const char* const source = args.rows.visible()
-                                     ? rows.rows[--rows.size]
-                                     : piece.in(context, context.self().staging, arrival);
+      const char* const source = args.rows.visible() ? rows.rows[--rows.size]
+                                                     : context.row(context.self().staging, arrival);
       if (rows.size == 0) return;
-      platform::copy_row<kRowBytes>(team, source, rows.rows, rows.size, piece.bytes);
+      platform::copy_row<kRowBytes>(team, source, rows.rows, rows.size, piece.range);
     };
     for_each_piece(team, context, context.state->taken.spreading, foreign,
-                   usual_piece_bytes(team, context, foreign), {}, spread);
+                   usual_piece_bytes(team, context, foreign), platform::kBlockWarps, spread);
   }
 };
 

@@ -1,5 +1,4 @@
-// The planned protocol's first kernel: gives every (token, slot) its final row on the rank that
-// holds its expert.
+// Gives every (token, slot) its final row on the rank that holds its expert, in both protocols.
 //
 // Each warp numbers a run of tokens by itself. Prefix sums over warps, blocks and ranks then turn
 // those numbers into rows. No atomic decides a position, so the order never depends on timing.
@@ -9,33 +8,135 @@
 
 namespace ep {
 
+// Slots as their warps have numbered them.
+struct Numbering {
+  Tallies tallies;
+  Slot* slots;
+  Divisor tokens_per_warp;
+
+  // In device memory, where the next kernel finds it.
+  EP_DEVICE static Numbering of_grid(const Context& context, const Launch<DispatchArgs>& launch) {
+    return {{context.tallies, kMaxPlanBlocks, launch.shares.warps, context.columns()},
+            launch.args.plan->slots(),
+            launch.shares.tokens_per_warp};
+  }
+
+  EP_DEVICE static Numbering of_block(const Team& team, const Context& context,
+                                      const Launch<DispatchArgs>& launch) {
+    const Shares& shares = launch.shares;
+    auto* const tallies = reinterpret_cast<int32_t*>(team.block_memory() + shares.tallies_at);
+    auto* const slots = reinterpret_cast<Slot*>(team.block_memory() + shares.slots_at);
+    return {
+        {shares.tallies_at != 0 ? tallies : context.tallies, 1, shares.warps, context.columns()},
+        shares.slots_at != 0 ? slots : launch.args.plan->slots(),
+        shares.tokens_per_warp};
+  }
+
+  // The slots in that column that this rank has before the token's warp.
+  EP_DEVICE int before(int token, int column) const {
+    const int warp = tokens_per_warp.divide(token);
+    const int in_block = tallies.of_warp(0, warp)[column];
+    return tallies.blocks == 1 ? in_block
+                               : in_block + tallies.of_block(warp / tallies.warps)[column];
+  }
+
+  // Once the ranks are laid out.
+  EP_DEVICE void finish(const Context& context, const DispatchArgs& args, int index) const {
+    Slot slot = slots[index];
+    if (slot.rank >= 0) {
+      const int token = context.by_top_k.divide(index);
+      const auto start = [&](int column) {
+        return tallies.before_rank()[column] + before(token, column);
+      };
+      if (slot.arrival >= 0) slot.arrival += start(context.rank_column(slot.rank));
+      slot.row = args.by_rank() ? slot.arrival : slot.row + start(context.expert_column(slot));
+    }
+    args.plan->slots()[index] = slot;
+  }
+};
+
+// Each step is for a whole block. One block numbers, or all do; the first does the rest.
 class Planner {
  public:
-  EP_DEVICE Planner(const Team& team, const Context& context, const DispatchArgs& args)
+  EP_DEVICE Planner(const Team& team, const Context& context, const DispatchArgs& args,
+                    const Meeting& meeting, const Numbering& numbering)
       : team_(team),
         context_(context),
         args_(args),
-        tallies_(tallies_of(context)),
-        slots_(args.plan->slots()),
-        tokens_per_warp_(ceil_div(args.tokens, team.blocks() * tallies_.warps)) {
-    if (team.warp_in_block() >= tallies_.warps) return;
-    const int64_t run = tokens_per_warp_;
-    const int64_t first = (team.block() * tallies_.warps + team.warp_in_block()) * run;
-    first_slot_ = int(smaller<int64_t>(first, args.tokens)) * context.top_k;
-    end_slot_ = int(smaller<int64_t>(first + run, args.tokens)) * context.top_k;
+        meeting_(meeting),
+        numbering_(numbering),
+        tallies_(numbering.tallies),
+        slots_(numbering.slots) {}
+
+  EP_DEVICE static void prefetch_tables(const Team& team, const Context& context) {
+    prefetch(team, context.homes, context.experts * sizeof(Home));
+    prefetch(team, context.first_expert, (context.ranks + 1) * sizeof(int32_t));
+    prefetch_segments(team, context);
   }
 
-  EP_DEVICE void run() const {
+  // True if some slot of this block names no expert.
+  EP_DEVICE bool number() const {
+    bool bad = false;
     if (team_.warp_in_block() < tallies_.warps) {
-      find_homes();
-      number_within_warp();
+      const int64_t run = numbering_.tokens_per_warp.value;
+      const int64_t first = (team_.block() * tallies_.warps + team_.warp_in_block()) * run;
+      const int first_slot = int(smaller<int64_t>(first, args_.tokens)) * context_.top_k;
+      const int end_slot = int(smaller<int64_t>(first + run, args_.tokens)) * context_.top_k;
+      bad = find_homes(first_slot, end_slot);
+      number_within_warp(first_slot, end_slot);
     }
+    bad = team_.any_in_block(bad);
+    each_in_block(team_, tallies_.columns, [&](int column) {
+      tallies_.of_block(team_.block())[column] =
+          scan_column(context_, tallies_.of_warp(team_.block(), 0) + column, tallies_.warps);
+    });
+    return bad;
+  }
+
+  // Each thread keeps the columns that it had in `number`, so no sync is needed since then.
+  EP_DEVICE void send_counts() const {
+    each_in_block(team_, tallies_.columns, [&](int column) {
+      int32_t* const by_block = tallies_.of_block(0) + column;
+      const int total =
+          tallies_.blocks == 1 ? *by_block : scan_column(context_, by_block, team_.blocks());
+      for (int peer = 0; peer < context_.ranks; ++peer) {
+        context_.flags_of(peer).counts(meeting_.epoch(), context_.rank)[column] = total;
+      }
+    });
+  }
+
+  // One warp. `suspect` saves a load when it is known that all slots are good.
+  EP_DEVICE void write_headers(bool suspect) const {
+    const int bad_slot = suspect ? kNoBadSlot - context_.state->bad_slot_key : kNoBadSlot;
+    if (bad_slot == kNoBadSlot) [[likely]] {
+      meeting_.write_headers(args_.status, args_.refusal);
+    } else {
+      meeting_.write_headers(Verdict::kRefused, {0, Cause::kExpert, id_at(bad_slot), bad_slot});
+    }
+    team_.sync_warp();
+    if (team_.lane() != 0) return;
+    context_.state->bad_slot_key = 0;
+    args_.plan->id = meeting_.epoch();
+    args_.plan->bad_slot = bad_slot;
+
+    args_.plan->unused = 0;
+  }
+
+  // After a sync. Meets the peers, and lays out the rows. Only the first warp learns of an
+  // overflow.
+  EP_DEVICE Verdict agree() const {
+    const Surveyor surveyor(team_, context_, args_, meeting_, tallies_);
+    const bool leads = team_.warp_in_block() == 0;
+    Verdict verdict = leads ? meeting_.meet() : Verdict::kGo;
+    if (team_.any_in_block(verdict != Verdict::kGo)) [[unlikely]]
+      return leads ? verdict : Verdict::kLost;
+    surveyor.sum_over_ranks();
+    if (leads) verdict = meeting_.judge();
+    if (team_.any_in_block(verdict != Verdict::kGo)) [[unlikely]]
+      return leads ? verdict : Verdict::kRefused;
+    surveyor.lay_out_ranks();
     team_.sync_block();
-    sum_over_warps();
-    if (!team_.outlasts_others(context_.state->finished_blocks)) return;
-    if (!is_fatal(context_.state->verdict)) send_counts(context_.state->epoch + 1);
-    team_.sync_block();
-    agree_on_layout(team_, context_, args_, tokens_per_warp_);
+    return leads && args_.is_static ? surveyor.check_rooms() : Verdict::kGo;
   }
 
  private:
@@ -43,91 +144,85 @@ class Planner {
     return tallies_.of_warp(team_.block(), team_.warp_in_block());
   }
 
-  EP_DEVICE void find_homes() const {
-    for (int column = team_.lane(); column < tallies_.columns; column += kLanes) {
-      own_tally()[column] = 0;
-    }
-    for (int index = first_slot_ + team_.lane(); index < end_slot_; index += kLanes) {
-      const Home home = find_home(context_, id_at(args_, index), index);
-      slots_[index] = {home.expert, -1, -1, int16_t(home.rank), 0};
-    }
-    team_.sync_warp();
+  EP_DEVICE int64_t id_at(int slot) const {
+    return args_.wide_ids ? static_cast<const int64_t*>(args_.ids)[slot]
+                          : static_cast<const int32_t*>(args_.ids)[slot];
   }
 
-  EP_DEVICE void number_within_warp() const {
-    for (int first = first_slot_; first < end_slot_; first += kLanes) {
+  EP_DEVICE bool find_homes(int first_slot, int end_slot) const {
+    each_lane(team_, tallies_.columns, [&](int column) { own_tally()[column] = 0; });
+    bool bad = false;
+    each(first_slot + team_.lane(), end_slot, kLanes, [&](int index) {
+      const int64_t id = id_at(index);
+      Home home{-1, -1};
+      if (id >= 0 && id < context_.experts) {
+        home = context_.homes[id];
+      } else if (id != -1) {
+        platform::atomic_max(context_.state->bad_slot_key, kNoBadSlot - index);
+        bad = true;
+      }
+      slots_[index] = {home.expert, -1, -1, int16_t(home.rank), 0};
+    });
+    team_.sync_warp();
+    return bad;
+  }
+
+  // The slots of one token on one rank.
+  struct Siblings {
+    int count = 0;
+    bool is_last = false;
+  };
+
+  EP_DEVICE Siblings find_siblings(int index, int rank, LaneMask same_rank) const {
+    const int k = index - context_.by_top_k.divide(index) * context_.top_k;
+    if (context_.top_k <= kLanes) [[likely]] {
+      const LaneMask token = ~LaneMask{0} >> (sizeof(LaneMask) * 8 - context_.top_k);
+      const LaneMask lanes = same_rank & token << (team_.lane() - k);
+      return {platform::count_lanes(lanes), platform::highest_lane(lanes) == team_.lane()};
+    }
+    Siblings siblings;
+    each(index - k, index - k + context_.top_k, 1, [&](int other) {
+      if (slots_[other].rank == rank) siblings = {siblings.count + 1, other == index};
+    });
+    return siblings;
+  }
+
+  EP_DEVICE void number_within_warp(int first_slot, int end_slot) const {
+    // Whole tokens at a time, if they fit.
+    const int step =
+        context_.top_k <= kLanes ? context_.by_top_k.divide(kLanes) * context_.top_k : kLanes;
+    each(first_slot, end_slot, step, [&](int first) {
       const int index = first + team_.lane();
-      const bool routed = index < end_slot_ && slots_[index].rank >= 0;
-      const Slot slot = routed ? slots_[index] : Slot{};
-      const auto [rows_on_rank, last] =
-          routed ? find_siblings(context_, slots_, index) : Siblings{};
-      const int row = take_number(team_, own_tally(), routed ? context_.expert_column(slot) : -1);
+      const Slot slot =
+          team_.lane() < step && index < end_slot ? slots_[index] : Slot{0, 0, 0, -1, 0};
+      const bool routed = slot.rank >= 0;
+      const LaneMask same_rank = match(team_, team_.ballot(routed), slot.rank, context_.ranks);
+      const LaneMask same_expert =
+          match(team_, same_rank, slot.expert, context_.most_local_experts);
+      const Siblings siblings = routed ? find_siblings(index, slot.rank, same_rank) : Siblings{};
+      const int row =
+          take_number(team_, own_tally(), routed ? context_.expert_column(slot) : -1, same_expert);
       const int arrival =
-          take_number(team_, own_tally(), last == index ? context_.rank_column(slot.rank) : -1);
-      if (!routed) continue;
+          take_number(team_, own_tally(), siblings.is_last ? context_.rank_column(slot.rank) : -1,
+                      same_rank & team_.ballot(siblings.is_last));
+      if (!routed) return;
       slots_[index].row = row;
       slots_[index].arrival = arrival;
-      slots_[index].rows_on_rank = int16_t(args_.by_rank() ? 1 : rows_on_rank);
-    }
-  }
-
-  EP_DEVICE void sum_over_warps() const {
-    for (int column = team_.thread_in_block(); column < tallies_.columns;
-         column += Team::kBlockThreads) {
-      tallies_.of_block(team_.block())[column] =
-          scan_column(context_, tallies_.of_warp(team_.block(), 0) + column, tallies_.warps);
-    }
-  }
-
-  // The last block only.
-  EP_DEVICE void send_counts(uint64_t epoch) const {
-    for (int column = team_.thread_in_block(); column < tallies_.columns;
-         column += Team::kBlockThreads) {
-      tallies_.total()[column] =
-          scan_column(context_, tallies_.of_block(0) + column, team_.blocks());
-    }
-    team_.sync_block();
-    for (int index = team_.thread_in_block(); index < context_.ranks * tallies_.columns;
-         index += Team::kBlockThreads) {
-      const int column = index % tallies_.columns;
-      context_.flags_of(index / tallies_.columns).counts(epoch, context_.rank)[column] =
-          tallies_.total()[column];
-    }
+      slots_[index].rows_on_rank = int16_t(args_.by_rank() ? 1 : siblings.count);
+    });
   }
 
   const Team& team_;
   const Context& context_;
   const DispatchArgs& args_;
-  const Tallies tallies_;
+  const Meeting& meeting_;
+  const Numbering& numbering_;
+  const Tallies& tallies_;
   Slot* const slots_;
-  const int tokens_per_warp_;
-  int first_slot_ = 0;
-  int end_slot_ = 0;
 };
 
-// Adds what came before each warp to its numbers. This runs at the start of the dispatch kernel,
-// so that the plan kernel's other blocks need not stay for the wait.
-EP_DEVICE void finish_plan(const Team& team, const Context& context, const DispatchArgs& args) {
-  const Tallies tallies = tallies_of(context);
-  const int slots_per_warp = args.plan->tokens_per_warp * context.top_k;
-  // Each block's first warp is left out where there are others: one of them is swapping headers.
-  const int idle = platform::kBlockWarps > 1 ? team.blocks() : 0;
-  if (team.warp() < idle) return;
-  for (int index = (team.warp() - idle) * kLanes + team.lane(); index < args.tokens * context.top_k;
-       index += (team.warps() - idle) * kLanes) {
-    Slot slot = args.plan->slots()[index];
-    if (slot.rank < 0) continue;
-    const int warp = index / slots_per_warp;
-    const auto before = [&](int column) {
-      return tallies.before_rank()[column] + tallies.of_block(warp / tallies.warps)[column] +
-             tallies.of_warp(0, warp)[column];
-    };
-    if (slot.arrival >= 0) slot.arrival += before(context.rank_column(slot.rank));
-    slot.row = args.by_rank() ? slot.arrival : slot.row + before(context.expert_column(slot));
-    args.plan->slots()[index] = slot;
-  }
-}
-
+// The planned protocol's first kernel. The second finishes the slots, so that this one's other
+// blocks need not stay for the wait.
 template <int kRanks>
 struct PlanKernel {
   using Params = Launch<DispatchArgs>;
@@ -135,7 +230,24 @@ struct PlanKernel {
 
   EP_DEVICE static void run(const Team& team, const Params& launch) {
     const Context context = launch.context.specialized<kRanks>();
-    Planner(team, context, launch.args).run();
+    const DispatchArgs& args = launch.args;
+    Planner::prefetch_tables(team, context);
+    const Meeting meeting(team, context, args, Phase::kPlan);
+    Verdict verdict = meeting.standing_verdict();
+    if (!meeting.is_off()) {
+      const Numbering numbering = Numbering::of_grid(context, launch);
+      const Planner planner(team, context, args, meeting, numbering);
+      planner.number();
+      if (!team.outlasts_others(context.state->finished_blocks)) return;
+      planner.send_counts();
+      if (team.warp_in_block() == 0) planner.write_headers(true);
+      team.sync_block();
+      verdict = planner.agree();
+      if (team.warp_in_block() == 0) meeting.conclude(verdict);
+    } else if (team.block() != 0) {
+      return;
+    }
+    if (team.thread_in_block() == 0) args.plan->verdict = verdict;
   }
 };
 

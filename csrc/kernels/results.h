@@ -1,17 +1,24 @@
 // The parts of a dispatch's result that the receiver writes by itself, in either protocol.
 #pragma once
 
-#include "kernels/work.h"
+#include "kernels/warp.h"
 
 namespace ep {
 
 inline constexpr uint8_t kNaNByte = 0xff;  // repeated, a NaN in every float type but e4m3fnuz
 
+// Whole block.
+EP_DEVICE void prefetch_route(const Team& team, const Context& context, const TransferArgs& args) {
+  prefetch(team, args.arrivals,
+           int64_t{args.room.arrivals} * arrival_fields(context.top_k) * sizeof(int32_t));
+  prefetch(team, args.weights, args.weighted ? int64_t{args.room.rows} * sizeof(float) : 0);
+}
+
 // The row of an arrival's slot k, or -1. In rank layout slot 0 stands for the arrival's one row.
 template <class Field>
 EP_DEVICE int row_of_slot(const TransferArgs& args, int arrival, int k, Field field) {
   if (args.by_rank()) return k == 0 ? arrival : -1;
-  return k >= 0 ? field(k) : -1;
+  return field(k);
 }
 
 EP_DEVICE void store_slot(const Context& context, const DispatchArgs& args, int arrival, int k,
@@ -26,6 +33,22 @@ EP_DEVICE void store_slot(const Context& context, const DispatchArgs& args, int 
     args.received_weights[note.value] = note.weight;
   }
 }
+
+// Where the words of a row's scales lie. Columns start at multiples of four rows, as TMA needs.
+struct ScaleRow {
+  uint32_t* first;
+  int64_t step = 1;
+
+  EP_DEVICE ScaleRow(const DispatchArgs& args, int row) {
+    const Scales& scales = args.scales;
+    const int64_t width = scales.pack_exponents ? ceil_div(scales.words, 4) : scales.words;
+    first = scales.received + row * width;
+    if (!scales.by_column) return;
+    const int matrix_rows = args.plan->matrix_rows;
+    step = round_up(matrix_rows, 4);
+    first = scales.received + row / matrix_rows * width * step + row % matrix_rows;
+  }
+};
 
 // Scales move in groups of four words, which is also what one word of exponents holds.
 struct ScaleGroup {
@@ -43,17 +66,12 @@ struct ScaleGroup {
     return loaded;
   }
 
-  // Columns start at multiples of four rows, as TMA needs.
   EP_DEVICE void store(const DispatchArgs& args, int row, int group) const {
-    const Scales& scales = args.scales;
-    const int64_t width = scales.pack_exponents ? per_row(scales) : scales.words;
-    uint32_t* first = scales.received + row * width;
-    int64_t step = 1;
-    if (scales.by_column) {
-      const int matrix_rows = args.plan->matrix_rows;
-      step = round_up(matrix_rows, 4);
-      first = scales.received + row / matrix_rows * width * step + row % matrix_rows;
-    }
+    store(args.scales, ScaleRow(args, row), group);
+  }
+
+  EP_DEVICE void store(const Scales& scales, const ScaleRow& place, int group) const {
+    const auto [first, step] = place;
     if (scales.pack_exponents) {
       first[group * step] =
           words[0] >> 23 | words[1] >> 23 << 8 | words[2] >> 23 << 16 | words[3] >> 23 << 24;
@@ -69,44 +87,42 @@ EP_DEVICE void fill_result_row(const Team& team, const Context& context, const D
                                int row, uint8_t byte) {
   platform::fill_row(team, context.row(args.rows.pointer, row), context.row_bytes, byte);
   const uint32_t word = byte * 0x01010101u;
-  for (int group = team.lane(); group < ScaleGroup::per_row(args.scales); group += kLanes) {
-    ScaleGroup{{word, word, word, word}}.store(args, row, group);
-  }
+  each_lane(team, ScaleGroup::per_row(args.scales),
+            [&](int group) { ScaleGroup{{word, word, word, word}}.store(args, row, group); });
 }
 
 // Zeroes the rows between experts and their weights. In a static padded layout those rows are
 // surplus, and far too many to write.
 EP_DEVICE void zero_padding(const Team& team, const Context& context, const DispatchArgs& args) {
   const int widest = args.plan->widest_padding;
-  if (widest == 0) return;
-  const int count = context.experts_on(context.rank) * widest;
-  const Plan::Span* const spans = args.plan->spans();
+  if (widest == 0) [[likely]]
+    return;
+  const int count = context.local_experts * widest;
+  const Plan::Span* const spans = args.plan->spans(args.tokens * context.top_k);
   const auto padding_row = [&](int index) {
     const Plan::Span* const span = spans + index / widest;
     const int place = index % widest;
     return place < span[1].first - span->first - span->count ? span->first + span->count + place
                                                              : -1;
   };
-  if (args.received_weights != nullptr) {
-    for (int index = thread_from_end(team); index < count; index += team.threads()) {
-      if (const int row = padding_row(index); row >= 0) args.received_weights[row] = 0.0f;
-    }
-  }
+  each_in_grid(team, args.received_weights != nullptr ? count : 0, [&](int index) {
+    if (const int row = padding_row(index); row >= 0) args.received_weights[row] = 0.0f;
+  });
   if (args.is_static && args.layout == Layout::kPadded) return;
-  for (int index = team.warps() - 1 - team.warp(); index < count; index += team.warps()) {
+  each(team.warps() - 1 - team.warp(), count, team.warps(), [&](int index) {
     if (const int row = padding_row(index); row >= 0) fill_result_row(team, context, args, row, 0);
-  }
+  });
 }
 
 // Gives a static result's rows from `first_row` on no weight and no expert.
 EP_DEVICE void mark_surplus(const Team& team, const Context& context, const DispatchArgs& args,
                             int first_row) {
   const int64_t width = args.by_rank() && !args.along_route ? context.top_k : 1;
-  for (int64_t index = first_row * width + thread_from_end(team); index < args.room.rows * width;
-       index += team.threads()) {
-    if (args.received_weights != nullptr) args.received_weights[index] = 0.0f;
-    if (args.received_ids != nullptr) args.received_ids[index] = -1;
-  }
+  const int64_t first = first_row * width;
+  each_in_grid(team, args.room.rows * width - first, [&](int64_t index) {
+    if (args.received_weights != nullptr) args.received_weights[first + index] = 0.0f;
+    if (args.received_ids != nullptr) args.received_ids[first + index] = -1;
+  });
 }
 
 // What a static call gives when it has moved nothing: no rows or, along an old route, NaN.
@@ -114,18 +130,15 @@ EP_DEVICE void void_result(const Team& team, const Context& context, const Dispa
   mark_surplus(team, context, args, 0);
   if (args.along_route) {
     const bool has_rows = args.rows.pointer != nullptr && !args.has_void_route();
-    for (int row = team.warp(); has_rows && row < args.plan->rows; row += team.warps()) {
-      fill_result_row(team, context, args, row, kNaNByte);
-    }
-    return;
-  }
-  if (args.rank_counts == nullptr) return;  // this rank raises instead
-  const int experts = context.experts_on(context.rank);
-  for (int index = team.thread(); index < larger(experts + 1, context.ranks);
-       index += team.threads()) {
-    if (index < experts) args.counts[index] = 0;
-    if (index <= experts && !args.by_rank()) args.offsets[index] = 0;
-    if (index < context.ranks) args.rank_counts[index] = 0;
+    each(team.warp(), has_rows ? args.plan->rows : 0, team.warps(),
+         [&](int row) { fill_result_row(team, context, args, row, kNaNByte); });
+  } else if (args.rank_counts != nullptr) {  // or else this rank raises
+    const int experts = context.local_experts;
+    each_in_grid(team, larger(experts + 1, context.ranks), [&](int index) {
+      if (index < experts) args.counts[index] = 0;
+      if (index <= experts && !args.by_rank()) args.offsets[index] = 0;
+      if (index < context.ranks) args.rank_counts[index] = 0;
+    });
   }
 }
 

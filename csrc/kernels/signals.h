@@ -1,7 +1,7 @@
 // How ranks meet. docs/protocol.md has the memory-ordering argument.
 //
-// Only one warp talks to peers. It leaves its verdict in `State`, which the others
-// read after a grid sync or in the next kernel, so a whole grid always takes the same branch.
+// Only one warp talks to peers. It leaves its verdict in `State`, which the others read after a
+// grid sync or in the next kernel, so a whole grid always takes the same branch.
 //
 // A call's first wait can be long, so it comes at the end of a kernel, when the other blocks have
 // left. Ranks that share a GPU would otherwise hold the multiprocessors that a late rank's GEMM
@@ -14,18 +14,35 @@ namespace ep {
 
 EP_DEVICE bool is_fatal(Verdict verdict) { return verdict >= Verdict::kMismatch; }
 
+template <class Condition>
+EP_DEVICE bool any_peer(const Team& team, const Context& context, Condition condition) {
+  bool found = false;
+  each_lane(team, context.ranks, [&](int peer) { found |= condition(peer); });
+  return any_lane(team, found);
+}
+
+// Whole block.
+EP_DEVICE void prefetch_state(const Team& team, const Context& context) {
+  prefetch(team, context.state, offsetof(State, peers) + context.ranks * sizeof(Peer));
+}
+
+// Whole block. Each rank's first segments are its flags and its static scratch.
+EP_DEVICE void prefetch_segments(const Team& team, const Context& context) {
+  const int peer = team.thread_in_block();
+  if (peer < context.ranks) platform::touch(context.segments + peer * kMaxSegments);
+}
+
 template <class Blamed>
-EP_DEVICE void record_failure(const Team& team, const Context& context, Verdict verdict,
-                              Phase phase, Blamed blamed) {
+EP_DEVICE Verdict record_failure(const Team& team, const Context& context, Verdict verdict,
+                                 Phase phase, Blamed blamed) {
   Mailbox& mailbox = *context.mailbox;
-  for (int peer = team.lane(); peer < context.ranks; peer += kLanes) {
-    mailbox.blamed[peer] = blamed(peer);
-  }
+  each_lane(team, context.ranks, [&](int peer) { mailbox.blamed[peer] = blamed(peer); });
   team.sync_warp();
   if (team.lane() == 0) {
     mailbox.failed_phase = phase;
     platform::store_release(mailbox.failure, uint64_t(verdict));
   }
+  return verdict;
 }
 
 // Waits until `arrived(peer)` holds for every peer, or the wait is hopeless.
@@ -38,29 +55,25 @@ EP_DEVICE Verdict await_peers(const Team& team, const Context& context, Phase ph
   const auto lost = [&](int peer) {
     return platform::load_acquire(mailbox.gone[peer]) != 0 && !arrived(peer);
   };
-  const auto any_peer = [&](auto condition) {
-    bool found = false;
-    for (int peer = team.lane(); peer < context.ranks && !found; peer += kLanes) {
-      found = condition(peer);
-    }
-    return any_lane(team, found);
-  };
 
   const uint64_t start = platform::ticks();
-  for (uint32_t polls = 0; any_peer(missing); ++polls) {
-    if (!team.pause(polls)) continue;
+  Verdict verdict = Verdict::kGo;
+  for (uint32_t polls = 0; verdict == Verdict::kGo && any_peer(team, context, missing); ++polls) {
+    if (!team.pause(polls)) [[likely]]
+      continue;
     if (any_lane(team, platform::load_acquire(mailbox.interrupted) != 0 || team.interrupted())) {
-      record_failure(team, context, Verdict::kInterrupted, phase, missing);
-      return Verdict::kInterrupted;
+      verdict = Verdict::kInterrupted;
+    } else if (any_peer(team, context, lost)) {
+      verdict = Verdict::kLost;
+    } else if (any_lane(team, platform::ticks() - start > context.timeout_ticks) &&
+               any_peer(team, context, missing)) {
+      verdict = Verdict::kTimeout;
     }
-    if (any_peer(lost)) {
-      record_failure(team, context, Verdict::kLost, phase, lost);
-      return Verdict::kLost;
-    }
-    if (any_lane(team, platform::ticks() - start > context.timeout_ticks) && any_peer(missing)) {
-      record_failure(team, context, Verdict::kTimeout, phase, missing);
-      return Verdict::kTimeout;
-    }
+  }
+  if (verdict != Verdict::kGo) [[unlikely]] {
+    return record_failure(team, context, verdict, phase, [&](int peer) {
+      return verdict == Verdict::kLost ? lost(peer) : missing(peer);
+    });
   }
   team.sync_warp();
   return Verdict::kGo;
@@ -76,107 +89,142 @@ EP_DEVICE Verdict defer(const Team& team, const Context& context, const Refusal&
   return Verdict::kDeferred;
 }
 
-// Every rank reads the same headers, so every rank comes to the same verdict.
-EP_DEVICE Verdict judge_headers(const Team& team, const Context& context, const Header& own) {
-  const Flags flags = context.flags_of(context.rank);
-  const auto header_of = [&](int peer) -> Header& { return flags.header(own.epoch, peer); };
-  const auto other_phase = [&](int peer) { return header_of(peer).call.phase != own.call.phase; };
-  const auto other_call = [&](int peer) {
-    const Call call = header_of(peer).call;
-    return call.phase != own.call.phase || call.layout != own.call.layout ||
-           call.weighted != own.call.weighted || call.is_static != own.call.is_static ||
-           call.payload != own.call.payload || call.route != own.call.route;
-  };
-  const auto any_peer = [&](auto condition) {
-    return find_first(team, context.ranks, condition) < context.ranks;
-  };
+// One swap of headers. Each step is for one warp, and they come in this order.
+class Meeting {
+ public:
+  EP_DEVICE Meeting(const Team& team, const Context& context, const TransferArgs& args, Phase phase)
+      : team_(team),
+        context_(context),
+        args_(args),
+        phase_(phase),
+        epoch_(context.state->epoch + 1),
+        standing_(context.state->verdict) {}
 
-  Verdict verdict = Verdict::kGo;
-  bool calls_differ = false;
-  for (int peer = team.lane(); peer < context.ranks; peer += kLanes) {
-    verdict = larger(verdict, header_of(peer).status);
-    calls_differ |= other_call(peer);
+  EP_DEVICE uint64_t epoch() const { return epoch_; }
+  // After a failure no step may be taken, and the old verdict stands.
+  EP_DEVICE bool is_off() const { return is_fatal(standing_); }
+  EP_DEVICE Verdict standing_verdict() const { return standing_; }
+  EP_DEVICE Scratch scratch() const { return args_.scratch.of_epoch(epoch_); }
+  EP_DEVICE Header& header_of(int peer) const { return context_.own_flags().header(epoch_, peer); }
+
+  // Peers do not look until `meet`, so this can come early, while rows move.
+  EP_DEVICE void write_headers(Verdict status, const Refusal& refusal) const {
+    const uint64_t route = phase_ == Phase::kPlan || args_.plan == nullptr ? 0 : args_.plan->id;
+    // An error that this host has yet to raise stops the call on all ranks, so they stay in step.
+    const bool owes_error =
+        !args_.is_static && context_.state->refused_calls > context_.reported_refusals;
+    each_lane(team_, context_.ranks, [&](int peer) {
+      Header& header = context_.flags_of(peer).header(epoch_, context_.rank);
+      header.call = {phase_, args_.layout, args_.weighted, args_.is_static, args_.payload, route};
+      header.status = owes_error ? Verdict::kRefused : status;
+      header.room = args_.room;
+      header.refusal = refusal;
+      header.rows = args_.rows.address;
+      header.staging = scratch().staging.address;
+      header.notes = scratch().notes.address;
+    });
   }
-  if (!any_lane(team, calls_differ || verdict != Verdict::kGo)) return Verdict::kGo;
-  verdict = highest(team, verdict);
 
-  // A rank that refuses may not know the call's options.
-  if (verdict == Verdict::kRefused ? any_peer(other_phase) : any_lane(team, calls_differ)) {
-    for (int peer = team.lane(); peer < context.ranks; peer += kLanes) {
-      context.mailbox->calls[peer] = header_of(peer).call;
-    }
-    record_failure(team, context, Verdict::kMismatch, own.call.phase, other_call);
-    return Verdict::kMismatch;
+  EP_DEVICE Verdict meet() const {
+    each_lane(team_, context_.ranks, [&](int peer) {
+      platform::store_release(context_.flags_of(peer).header(epoch_, context_.rank).epoch, epoch_);
+    });
+    const Verdict verdict = await_peers(team_, context_, phase_, [&](int peer) {
+      return platform::load_acquire(header_of(peer).epoch) == epoch_;
+    });
+    // The acquire has emptied L1.
+    each_lane(team_, context_.ranks, [&](int peer) {
+      platform::touch(context_.segments + peer * kMaxSegments);
+      for (int at = 0; at < int(offsetof(Header, epoch)); at += 32) {
+        platform::touch(reinterpret_cast<char*>(&header_of(peer)) + at);
+      }
+    });
+    return verdict;
   }
-  if (!any_peer([&](int peer) { return header_of(peer).call.is_static; })) return verdict;
-  // This host has raised already.
-  if (own.status == Verdict::kRefused && own.refusal.cause == Cause::kArgument)
-    return Verdict::kDeferred;
-  const int culprit =
-      find_first(team, context.ranks, [&](int peer) { return header_of(peer).status == verdict; });
-  Refusal refusal = header_of(culprit).refusal;
-  refusal.rank = culprit;
-  return defer(team, context, refusal);
-}
 
-// What this rank says of a call. Its scratch is the copy that the coming epoch uses.
-EP_DEVICE Header make_header(const Context& context, const TransferArgs& args, Phase phase) {
-  const State& state = *context.state;
-  const Scratch scratch = args.scratch.of_epoch(state.epoch + 1);
-  const uint64_t route = phase == Phase::kPlan || args.plan == nullptr ? 0 : args.plan->id;
-  // An error that this host has yet to raise stops the call on all ranks, so they stay in step.
-  const bool owes_error = !args.is_static && state.refused_calls > context.reported_refusals;
-  return {{phase, args.layout, args.weighted, args.is_static, args.payload, route},
-          owes_error ? Verdict::kRefused : args.status,
-          {},
-          args.refusal,
-          args.rows.address,
-          scratch.staging.address,
-          scratch.notes.address,
-          state.epoch + 1};
-}
-
-// One warp only. Starts a new epoch: swaps headers with all ranks and fills `State`.
-EP_DEVICE Verdict swap_headers(const Team& team, const Context& context, const TransferArgs& args,
-                               const Header& own) {
-  State& state = *context.state;
-  if (is_fatal(state.verdict)) return state.verdict;
-
-  for (int peer = team.lane(); peer < context.ranks; peer += kLanes) {
-    Header& header = context.flags_of(peer).header(own.epoch, context.rank);
-    header.call = own.call;
-    header.status = own.status;
-    header.room = own.room;
-    header.refusal = own.refusal;
-    header.rows = own.rows;
-    header.staging = own.staging;
-    header.notes = own.notes;
-    platform::store_release(header.epoch, own.epoch);
+  // Every rank reads the same headers, so every rank comes to the same verdict.
+  EP_DEVICE Verdict judge() const {
+    const bool objects = any_peer(team_, context_, [&](int peer) {
+      return (header_of(peer).status != Verdict::kGo) | makes_other_call(peer);
+    });
+    if (objects) [[unlikely]]
+      return judge_objections();
+    return Verdict::kGo;
   }
-  const Flags flags = context.flags_of(context.rank);
-  Verdict verdict = await_peers(team, context, own.call.phase, [&](int peer) {
-    return platform::load_acquire(flags.header(own.epoch, peer).epoch) == own.epoch;
-  });
-  if (verdict == Verdict::kGo) verdict = judge_headers(team, context, own);
 
-  bool visible = false;
-  for (int peer = team.lane(); peer < context.ranks && verdict == Verdict::kGo; peer += kLanes) {
-    const Header& header = flags.header(own.epoch, peer);
-    visible |= header.rows != kNoAddress;
-    state.peers[peer] = {
-        peer == context.rank ? args.rows.pointer : context.resolve(peer, header.rows),
-        context.resolve(peer, header.staging), context.resolve(peer, header.notes), header.room, 0};
-  }
-  visible = any_lane(team, visible);
-  team.sync_warp();
-  if (team.lane() == 0) {
-    state.epoch = own.epoch;
+  // Starts the new epoch. No other block may still be reading `State`.
+  EP_DEVICE void conclude(Verdict verdict) const {
+    State& state = *context_.state;
+    const bool visible = verdict == Verdict::kGo && any_peer(team_, context_, [&](int peer) {
+                           const Header& header = header_of(peer);
+                           char* const rows = context_.resolve(peer, header.rows);
+                           char* const staging = context_.resolve(peer, header.staging);
+                           char* const notes = context_.resolve(peer, header.notes);
+                           state.peers[peer].rows =
+                               peer == context_.rank ? args_.rows.pointer : rows;
+                           state.peers[peer].staging = staging;
+                           state.peers[peer].notes = notes;
+                           return rows != nullptr;
+                         });
+    team_.sync_warp();
+    if (team_.lane() != 0) return;
+    state.epoch = epoch_;
     state.verdict = verdict;
     state.any_rows_visible = visible;
     state.taken = {};
   }
-  return verdict;
-}
+
+  // The last three steps.
+  EP_DEVICE void hold() const {
+    const Verdict verdict = meet();
+    conclude(verdict == Verdict::kGo ? judge() : verdict);
+  }
+
+ private:
+  EP_DEVICE bool makes_other_call(int peer) const {
+    const Call own = header_of(context_.rank).call;
+    const Call call = header_of(peer).call;
+    return (call.phase != own.phase) | (call.layout != own.layout) |
+           (call.weighted != own.weighted) | (call.is_static != own.is_static) |
+           (call.payload != own.payload) | (call.route != own.route);
+  }
+
+  EP_DEVICE Verdict judge_objections() const {
+    Verdict verdict = Verdict::kGo;
+    each_lane(team_, context_.ranks,
+              [&](int peer) { verdict = larger(verdict, header_of(peer).status); });
+    verdict = highest(team_, verdict);
+
+    const auto other_call = [&](int peer) { return makes_other_call(peer); };
+    // A rank that refuses may not know the call's options.
+    if (any_peer(team_, context_, [&](int peer) {
+          return verdict == Verdict::kRefused ? header_of(peer).call.phase != phase_
+                                              : other_call(peer);
+        })) {
+      each_lane(team_, context_.ranks,
+                [&](int peer) { context_.mailbox->calls[peer] = header_of(peer).call; });
+      return record_failure(team_, context_, Verdict::kMismatch, phase_, other_call);
+    }
+    if (!any_peer(team_, context_, [&](int peer) { return header_of(peer).call.is_static; }))
+      return verdict;
+    const Header& own = header_of(context_.rank);
+    if (own.status == Verdict::kRefused && own.refusal.cause == Cause::kArgument) {
+      return Verdict::kDeferred;  // this host raises at once
+    }
+    const int culprit = find_first(team_, context_.ranks,
+                                   [&](int peer) { return header_of(peer).status == verdict; });
+    Refusal refusal = header_of(culprit).refusal;
+    refusal.rank = culprit;
+    return defer(team_, context_, refusal);
+  }
+
+  const Team& team_;
+  const Context& context_;
+  const TransferArgs& args_;
+  const Phase phase_;
+  const uint64_t epoch_;
+  const Verdict standing_;
+};
 
 // Writes to the host are slow, so they are left to the last warp, which has the least to do.
 EP_DEVICE bool is_reporter(const Team& team, const TransferArgs& args) {
@@ -192,28 +240,37 @@ EP_DEVICE void report_verdict(const Team& team, const Context& context, Verdict 
 
 // What the call's first kernel found, for its second.
 EP_DEVICE Verdict verdict_of(const Context& context, const TransferArgs& args) {
-  return args.has_void_route() ? args.plan->verdict : context.state->verdict;
+  const Verdict of_call = context.state->verdict;
+  return args.has_void_route() ? args.plan->verdict : of_call;
 }
 
-// Whole grid. True in one warp, once all others have come here.
+// Whole grid. True in the first warp, once all others have come here.
 EP_DEVICE bool is_last_warp(const Team& team, const Context& context) {
   return team.outlasts_others(context.state->finished_blocks) && team.warp_in_block() == 0;
 }
 
-// One warp only, after the rest of the grid. Says that this rank is done with its peers' memory.
-EP_DEVICE void signal_done(const Team& team, const Context& context) {
-  const uint64_t epoch = context.state->epoch;
-  for (int peer = team.lane(); peer < context.ranks; peer += kLanes) {
+// One warp only, after the others that it speaks for. Says that this rank's rows have moved.
+EP_DEVICE void signal_done(const Team& team, const Context& context, uint64_t epoch) {
+  each_lane(team, context.ranks, [&](int peer) {
     platform::store_release(context.flags_of(peer).done(context.rank), epoch);
-  }
+  });
 }
 
-EP_DEVICE void await_done(const Team& team, const Context& context, Phase phase) {
-  const uint64_t epoch = context.state->epoch;
-  const Flags flags = context.flags_of(context.rank);
-  const Verdict verdict = await_peers(team, context, phase, [&](int peer) {
-    return platform::load_acquire(flags.done(peer)) >= epoch;
+EP_DEVICE Verdict await_done(const Team& team, const Context& context, uint64_t epoch,
+                             Phase phase) {
+  return await_peers(team, context, phase, [&](int peer) {
+    return platform::load_acquire(context.own_flags().done(peer)) >= epoch;
   });
+}
+
+// One warp only, after the rest of the grid. With `waits`, returns once no peer needs this rank's
+// memory.
+EP_DEVICE void end_transfer(const Team& team, const Context& context, Phase phase, bool waits) {
+  prefetch_segments(team, context);
+  const uint64_t epoch = context.state->epoch;
+  signal_done(team, context, epoch);
+  if (!waits) return;
+  const Verdict verdict = await_done(team, context, epoch, phase);
   if (team.lane() == 0) context.state->verdict = verdict;
 }
 

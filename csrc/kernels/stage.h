@@ -5,7 +5,10 @@
 // scratch.
 #pragma once
 
+#include <type_traits>
+
 #include "kernels/results.h"
+#include "kernels/rounds.h"
 #include "kernels/signals.h"
 
 namespace ep {
@@ -16,7 +19,85 @@ EP_DEVICE int64_t landing_row(const Context& context, int64_t token, int k, int 
                                                                     : token * context.ranks + rank;
 }
 
-// `T` is void in an exact exchange, which adds nothing here.
+// A job's head is where its rows go, and its terms are those rows, numbered by slot.
+// `T` is void in an exact exchange, which copies them one by one.
+template <class T>
+struct Stage {
+  static constexpr bool kExact = std::is_void_v<T>;
+  static constexpr bool kWholeRows = false;
+  static constexpr int kLeastJobs = 32;
+  static constexpr int kUsualRowsOnRank = 4;
+
+  const Team& team;
+  const Context& context;
+  const CombineArgs& args;
+  const Scratch scratch;
+  int crossings = 0;
+
+  EP_DEVICE int pass_bytes() const {
+    const int unit = platform::range_unit(context.row_bytes);
+    return kExact || args.by_rank() ? platform::piece_bytes(context.row_bytes) : 4 * unit;
+  }
+
+  struct Found {
+    Term head;
+    int arrival;
+    bool foreign;
+  };
+
+  EP_DEVICE Found find(int arrival) const {
+    const int32_t* const fields = context.fields(args, arrival);
+    const int token = fields[context.top_k];
+    const int source = fields[context.top_k + 1];
+    char* const staging =
+        context.resolve(args.is_static ? source : context.rank, scratch.staging.address);
+    const int64_t row = args.is_static ? landing_row(context, token, 0, context.rank)
+                        : kExact       ? 0
+                                       : arrival;
+    return {{context.row(staging, row)}, arrival, source != context.rank};
+  }
+
+  EP_DEVICE Term term(const Found& found, int k) const {
+    const int field = context.fields(args, found.arrival)[k];
+    if (field < 0) return {};
+    const int row = args.by_rank() ? found.arrival : field;
+    return {context.row(args.rows.pointer, row),
+            !kExact && args.weighted ? args.weights[row] : 1.0f, k};
+  }
+
+  EP_DEVICE bool settle(const Found& found, Job& job) {
+    int16_t& terms = job.summary.terms;
+    const bool crosses = found.foreign && args.is_static;
+    if (kExact) {
+      crossings += crosses ? terms : 0;
+      return found.foreign;
+    }
+    if (args.is_static && lands_by_slot(context.ranks, context.top_k, false)) {
+      job.rows[0] = context.row(job.rows[0], job.numbers[terms]);
+    }
+    if (args.by_rank()) terms = 1;  // each slot has named the same row
+    const bool moves = terms > 1 || (found.foreign && !args.rows.visible());
+    crossings += moves && crosses;
+    if (!moves && args.weighted)
+      reinterpret_cast<float*>(scratch.notes.pointer)[found.arrival] = job.weights[1];
+    return moves;
+  }
+
+  EP_DEVICE void move(Job& job, Range range) const {
+    if constexpr (kExact) {
+      each(1, job.summary.terms + 1, 1, [&](int i) {
+        char* const to = args.is_static ? context.row(job.rows[0], job.numbers[i])
+                                        : job.rows[0] + (job.rows[i] - args.rows.pointer);
+        platform::copy_row<0>(team, job.rows[i], &to, 1, range);
+      });
+    } else {
+      platform::sum_rows<T, kUsualRowsOnRank, false>(team, job.rows[0], job.rows + 1,
+                                                     job.weights + 1, job.summary.weighted,
+                                                     job.summary.terms, range);
+    }
+  }
+};
+
 template <class T, int kRowBytes>
 struct StageKernel {
   using Params = Launch<CombineArgs>;
@@ -25,30 +106,37 @@ struct StageKernel {
   EP_DEVICE static void run(const Team& team, const Params& launch) {
     const Context context = launch.context.specialized<0, kRowBytes>();
     const CombineArgs& args = launch.args;
-    if (args.has_void_route()) return;
-    if (args.status == Verdict::kGo && !is_fatal(context.state->verdict)) {
-      const Scratch scratch = args.scratch.of_epoch(context.state->epoch + 1);
-      if (args.stages_values(context.exact)) stage_values(team, context, args, scratch);
-      if (args.stages_rows(context.exact)) stage_rows(team, context, args, scratch);
+    const bool moves_rows = args.status == Verdict::kGo && args.stages_rows(context.exact);
+    prefetch(team, args.plan, args.plan != nullptr ? sizeof(Plan) : 0);
+    prefetch_segments(team, context);
+    if (moves_rows) prefetch_route(team, context, args);
+    const Meeting meeting(team, context, args, Phase::kCombineStart);
+    if (args.has_void_route() || meeting.is_off()) return;
+    if (team.warp() == team.warps() - 1) meeting.write_headers(args.status, args.refusal);
+    if (args.status == Verdict::kGo && args.stages_values(context.exact)) [[unlikely]] {
+      stage_values(team, context, args, meeting.scratch());
     }
-    if (!is_last_warp(team, context)) return;
-    swap_headers(team, context, args, make_header(context, args, Phase::kCombineStart));
+    if (moves_rows) {
+      Stage<T> stage{team, context, args, meeting.scratch()};
+      Rounds(team, context).run(context.state->taken.staging, args.plan->arrivals, stage);
+      add_traffic(team, context.state->traffic.combined, stage.crossings);
+    }
+    if (is_last_warp(team, context)) meeting.hold();
   }
 
  private:
-  static constexpr int kUsualRowsOnRank = 4;
-
   // Puts the weights in the notes, as [arrivals, K].
   EP_DEVICE static void stage_values(const Team& team, const Context& context,
                                      const CombineArgs& args, const Scratch& scratch) {
     auto* const values = reinterpret_cast<float*>(scratch.notes.pointer);
     const uint32_t count = args.plan->arrivals * context.top_k;
     constexpr int kBatch = 4;  // loads in flight
-    for (uint32_t first = thread_from_end(team); first < count; first += kBatch * team.threads()) {
+    const uint32_t step = team.threads();
+    each(uint32_t(team.thread()), count, kBatch * step, [&](uint32_t first) {
       float batch[kBatch];
       EP_UNROLL
       for (int i = 0; i < kBatch; ++i) {
-        const uint32_t index = smaller(first + i * team.threads(), count - 1);
+        const uint32_t index = smaller(first + i * step, count - 1);
         const int place = args.by_rank()
                               ? index
                               : context.fields(args, index / context.top_k)[index % context.top_k];
@@ -56,58 +144,9 @@ struct StageKernel {
       }
       EP_UNROLL
       for (int i = 0; i < kBatch; ++i) {
-        if (first + i * team.threads() < count) values[first + i * team.threads()] = batch[i];
+        if (first + i * step < count) values[first + i * step] = batch[i];
       }
-    }
-  }
-
-  EP_DEVICE static void stage_rows(const Team& team, const Context& context,
-                                   const CombineArgs& args, const Scratch& scratch) {
-    const int arrivals = args.plan->arrivals;
-    int crossings = 0;
-    const auto stage = [&](Piece piece) {
-      const int32_t* const fields = context.fields(args, piece.index);
-      const int token = fields[context.top_k];
-      const int source = fields[context.top_k + 1];
-      // `place` is where the row goes in this rank's own scratch.
-      const auto destination = [&](int k, int place) {
-        if (!args.is_static) return piece.in(context, scratch.staging.pointer, place);
-        crossings += team.lane() == 0 && piece.is_first() && source != context.rank;
-        return piece.in(context, context.resolve(source, scratch.staging.address),
-                        landing_row(context, token, k, context.rank));
-      };
-      if constexpr (std::is_void_v<T>) {
-        for (int k = 0; k < context.top_k && source != context.rank; ++k) {
-          if (fields[k] < 0) continue;
-          RowList place = start_list(team, context);
-          char* const to = destination(k, fields[k]);
-          append(team, place, team.lane() == 0 ? to : nullptr);
-          platform::copy_row<0>(team, piece.in(context, args.rows.pointer, fields[k]), place.rows,
-                                1, piece.bytes);
-        }
-      } else {
-        RowList terms = start_list(team, context);
-        int last_slot = 0;
-        over_slots(team, context, [&](int k) {
-          const int field = k >= 0 ? fields[k] : -1;
-          const int row = row_of_slot(args, piece.index, k, [&](int) { return field; });
-          append(team, terms, row >= 0 ? piece.in(context, args.rows.pointer, row) : nullptr,
-                 row >= 0 && args.weighted ? args.weights[row] : 1.0f);
-          const LaneMask here = team.ballot(field >= 0);
-          if (here != 0) last_slot = team.shuffle(k, platform::highest_lane(here));
-        });
-        if (terms.size > 1 || (!args.rows.visible() && source != context.rank)) {
-          platform::sum_rows<T, kUsualRowsOnRank, false>(team, destination(last_slot, piece.index),
-                                                         terms.rows, terms.weights, args.weighted,
-                                                         terms.size, piece.bytes);
-        } else if (args.weighted && piece.is_first() && team.lane() == 0) {
-          reinterpret_cast<float*>(scratch.notes.pointer)[piece.index] = terms.weights[0];
-        }
-      }
-    };
-    for_each_piece(team, context, context.state->taken.staging, arrivals,
-                   usual_piece_bytes(team, context, arrivals), {}, stage);
-    add_traffic(team, context.state->traffic.combined, crossings);
+    });
   }
 };
 

@@ -23,7 +23,10 @@ struct KernelSet {
   DispatchStep send;
   DispatchStep send_scaled;
   DispatchStep post;
+  DispatchStep post_scaled;
+  DispatchStep post_again;
   DispatchStep collect;
+  DispatchStep collect_scaled;
   DispatchStep collect_again;
   DispatchStep collect_weighted;
   CombineSteps combine;

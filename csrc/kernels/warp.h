@@ -1,4 +1,4 @@
-// Warp-wide building blocks. Every lane of the warp must call them together.
+// Loops, and warp-wide building blocks, which every lane of the warp must call together.
 #pragma once
 
 #include "kernels/context.h"
@@ -9,6 +9,38 @@ namespace ep {
 using platform::kLanes;
 using platform::LaneMask;
 using platform::Team;
+
+// Most of these loops run once. Unrolled, they would fill the instruction cache for nothing.
+template <class Index, class Step>
+EP_DEVICE void each(Index first, Index end, int stride, Step step) {
+  EP_NO_UNROLL
+  for (Index index = first; index < end; index += stride) step(index);
+}
+
+template <class Step>
+EP_DEVICE void each_lane(const Team& team, int count, Step step) {
+  each(team.lane(), count, kLanes, step);
+}
+
+template <class Step>
+EP_DEVICE void each_in_block(const Team& team, int count, Step step) {
+  each(team.thread_in_block(), count, Team::kBlockThreads, step);
+}
+
+// Over the grid's threads, starting from the last warp, which is the least likely to be busy.
+template <class Index, class Step>
+EP_DEVICE void each_in_grid(const Team& team, Index count, Step step) {
+  const int from_end = (team.warps() - 1 - team.warp()) * kLanes + team.lane();
+  each(Index(from_end), count, team.threads(), step);
+}
+
+// Brings the start of a table into L1, so that the loads which depend on each other find it there.
+// Whole block.
+EP_DEVICE void prefetch(const Team& team, const void* table, int64_t bytes) {
+  constexpr int kSectorBytes = 32;
+  const int at = team.thread_in_block() * kSectorBytes;
+  if (at < bytes) platform::touch(static_cast<const char*>(table) + at);
+}
 
 EP_DEVICE bool any_lane(const Team& team, bool condition) { return team.ballot(condition) != 0; }
 
@@ -42,6 +74,7 @@ EP_DEVICE int warp_max(const Team& team, int value) {
 // The lowest number below `count` that meets the condition, or `count`.
 template <class Condition>
 EP_DEVICE int find_first(const Team& team, int count, Condition condition) {
+  EP_NO_UNROLL
   for (int first = 0; first < count; first += kLanes) {
     const int index = first + team.lane();
     const LaneMask lanes = team.ballot(index < count && condition(index));
@@ -50,9 +83,20 @@ EP_DEVICE int find_first(const Team& team, int count, Condition condition) {
   return count;
 }
 
-// The next number in `tally[column]`, handed out in lane order. Lanes with column -1 get -1.
-EP_DEVICE int take_number(const Team& team, int32_t* tally, int column) {
-  const LaneMask same = team.match(column);
+// Those of `lanes` that have the same key, below `limit`. CUDA's own match takes 400 cycles, during
+// which no other warp can use it.
+EP_DEVICE LaneMask match(const Team& team, LaneMask lanes, int key, int limit) {
+  EP_NO_UNROLL
+  for (int bit = 1; bit < limit && kLanes > 1; bit *= 2) {
+    const LaneMask set = team.ballot((key & bit) != 0);
+    lanes &= (key & bit) != 0 ? set : ~set;
+  }
+  return lanes;
+}
+
+// The next number in `tally[column]`, handed out in lane order among the lanes `same`, which have
+// that column. Lanes with column -1 get -1.
+EP_DEVICE int take_number(const Team& team, int32_t* tally, int column, LaneMask same) {
   const int place = count_before(team, same);
   const int taken = column >= 0 ? tally[column] : 0;
   team.sync_warp();
@@ -65,36 +109,10 @@ EP_DEVICE Verdict highest(const Team& team, Verdict verdict) {
   return Verdict(warp_max(team, int(verdict)));
 }
 
-EP_DEVICE RowList start_list(const Team& team, const Context& context) {
-  team.sync_warp();  // the last list may still be in use
-  auto** const rows = reinterpret_cast<char**>(team.warp_memory(warp_bytes(context.top_k)));
-  auto* const weights = reinterpret_cast<float*>(rows + context.top_k + 1);
-  return {rows, weights, weights + context.top_k + 1, 0};
-}
-
-// Adds the non-null rows, in lane order.
-EP_DEVICE void append(const Team& team, RowList& list, const char* row, float weight = 1.0f) {
-  const LaneMask lanes = team.ballot(row != nullptr);
-  if (row != nullptr) {
-    const int index = list.size + count_before(team, lanes);
-    list.rows[index] = const_cast<char*>(row);
-    list.weights[index] = weight;
-  }
-  list.size += platform::count_lanes(lanes);
-  team.sync_warp();
-}
-
-// Calls `step(k)` with a slot for each lane, in order. Lanes past the last slot get -1.
-template <class Step>
-EP_DEVICE void over_slots(const Team& team, const Context& context, Step step) {
-  for (int first = 0; first < context.top_k; first += kLanes) {
-    step(first + team.lane() < context.top_k ? first + team.lane() : -1);
-  }
-}
-
 EP_DEVICE void add_traffic(const Team& team, uint64_t& counter, int rows_of_lane) {
+  if (!any_lane(team, rows_of_lane != 0)) return;
   const int rows = warp_sum(team, rows_of_lane);
-  if (team.lane() == 0 && rows != 0) platform::atomic_add(counter, uint64_t(rows));
+  if (team.lane() == 0) platform::atomic_add(counter, uint64_t(rows));
 }
 
 }  // namespace ep

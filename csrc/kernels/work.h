@@ -1,5 +1,6 @@
-// Hands out rows to warps as they become free. Rows differ in cost, so fixed shares would leave
-// a tail of slow warps. Which warp moves a row has no effect on any result.
+// Hands out rows to the grid's warps as they become free, for the planned protocol's transfer.
+// Rows differ in cost, so fixed shares would leave a tail of slow warps. Which warp moves a row
+// has no effect on any result.
 #pragma once
 
 #include "kernels/warp.h"
@@ -9,15 +10,9 @@ namespace ep {
 // A range of bytes in the rows of one token or arrival.
 struct Piece {
   int index;
-  int offset;
-  int bytes;
+  Range range;
 
-  EP_DEVICE bool is_first() const { return offset == 0; }
-  // The piece's place in row `row` of an array.
-  template <class Byte>
-  EP_DEVICE Byte* in(const Context& context, Byte* rows, int64_t row) const {
-    return context.row(rows, row) + offset;
-  }
+  EP_DEVICE bool is_first() const { return range.begin == 0; }
 };
 
 // Rows are cut up only when they are too few to even out by themselves, since each piece has to
@@ -28,41 +23,40 @@ EP_DEVICE int usual_piece_bytes(const Team& team, const Context& context, int co
   return platform::piece_bytes(context.row_bytes);
 }
 
-// A sum of several rows takes a pass for each few bytes, so it pays to give every warp a share.
-EP_DEVICE int summed_piece_bytes(const Team& team, const Context& context, int count) {
-  const int usual = usual_piece_bytes(team, context, count);
-  if (count == 0 || count * 2 > team.warps()) return usual;
-  const int share = ceil_div(context.row_bytes, team.warps() / count);
-  return smaller(usual, round_up(share, platform::finest_piece_bytes(context.row_bytes)));
-}
-
-// The warps that take part: of the first `per_block` in each block, all but the first `excused`.
-struct Crew {
-  int per_block = platform::kBlockWarps;
-  int excused = 0;
-};
-
-// `taken` must be zero.
+// `taken` must be zero. Only the first `crew` warps of each block take part.
 template <class Work>
 EP_DEVICE void for_each_piece(const Team& team, const Context& context, uint32_t& taken, int count,
-                              int bytes, Crew crew, Work work) {
-  if (team.warp_in_block() >= crew.per_block || team.warp() < crew.excused) return;
-  const uint32_t workers = team.blocks() * crew.per_block - crew.excused;
+                              int bytes, int crew, Work work) {
+  if (team.warp_in_block() >= crew) return;
   const uint32_t pieces = ceil_div(context.row_bytes, bytes);
-  const uint32_t items = count * pieces;
-  for (uint32_t item = team.warp() - crew.excused; item < items;) {
+  for (uint32_t item = team.warp(); item < count * pieces;) {
     // Asked for early, so that the answer comes while the rows move.
-    const int next =
-        team.lane() == 0 && items > workers ? int(platform::atomic_increment(taken)) : 0;
-    const int offset = int(item % pieces) * bytes;
-    work(Piece{int(item / pieces), offset, smaller(bytes, context.row_bytes - offset)});
-    item = workers + team.shuffle(next, 0);
+    const int next = team.lane() == 0 ? int(platform::atomic_increment(taken)) : 0;
+    const int begin = int(item % pieces) * bytes;
+    work(Piece{int(item / pieces), {begin, smaller(begin + bytes, context.row_bytes)}});
+    item = team.blocks() * crew + team.shuffle(next, 0);
   }
 }
 
-// Counts threads from the last warp, which is the least likely to have rows to move.
-EP_DEVICE int thread_from_end(const Team& team) {
-  return (team.warps() - 1 - team.warp()) * kLanes + team.lane();
-}
+// A pointer for some of a token's slots, in memory private to one warp.
+struct RowList {
+  char** rows;
+  int size = 0;
+
+  // Keeps the results of `row_of(k)` that are not null, in slot order.
+  template <class RowOf>
+  EP_DEVICE RowList(const Team& team, const Context& context, RowOf row_of)
+      : rows(reinterpret_cast<char**>(team.block_memory()) + team.warp_in_block() * context.top_k) {
+    static_assert(platform::kBlockWarps * kMaxTopK * sizeof(char*) <= kBlockBytes);
+    team.sync_warp();  // the last list may still be in use
+    each(0, context.top_k, kLanes, [&](int first) {
+      char* const row = first + team.lane() < context.top_k ? row_of(first + team.lane()) : nullptr;
+      const LaneMask lanes = team.ballot(row != nullptr);
+      if (row != nullptr) rows[size + count_before(team, lanes)] = row;
+      size += platform::count_lanes(lanes);
+    });
+    team.sync_warp();
+  }
+};
 
 }  // namespace ep

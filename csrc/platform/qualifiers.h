@@ -10,6 +10,7 @@
 #define EP_DEVICE inline
 #define EP_ANYWHERE inline
 #define EP_UNROLL
+#define EP_NO_UNROLL
 #endif
 
 #define EP_EXPORT __attribute__((visibility("default")))

@@ -41,9 +41,10 @@ def _describe_way(link: Link, args: _core.TransferArgs, way: Way) -> int:
     protect_route(way.plan, way.arrivals, stream)
     args.is_static = way.static
     args.layout = request.LAYOUTS[way.layout]
-    args.tokens = way.tie.shape[0]
+    args.tokens, *rows, _ = way.tie.shape
     args.plan = way.plan.data_ptr()
     args.arrivals = way.arrivals.data_ptr()
+    args.room = _core.Room(1, 0, math.prod(rows), way.arrivals.shape[0])
     return stream
 
 
@@ -114,7 +115,7 @@ def _offer_static(
     args.scratch = link.arena.static_scratch
     if y is None:
         return
-    args.rows = _core.Buffer(y.data_ptr(), None)
+    args.own_rows = y.data_ptr()
     if arrivals * link.settings.row_bytes < _WORTH_A_WAIT:
         return
     rows = link.arena.table.locate(y)
@@ -150,7 +151,6 @@ def redispatch(
         _kept = request.describe_rows(link, args, x, scales, code)
         rows, row_scales = request.new_rows(link, shape, code, visible=not fetched)
         args.scales.received = pointer(row_scales)
-        args.room = _core.Room(1, 0, math.prod(shape), arrivals)
         if weights is not None:
             weights = as_f32(weights)
             args.weights = weights.data_ptr()
@@ -161,7 +161,7 @@ def redispatch(
         if not fetched:
             link.receive_into(args, rows, arrivals)
         else:
-            args.rows = _core.Buffer(rows.data_ptr(), None)
+            args.own_rows = rows.data_ptr()
             if way.static:
                 args.scratch = link.arena.static_scratch
             else:

@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 from ep.exchange import fp8
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(eq=False)
 class Route:
     """The way that a batch's rows came, for the calls that follow it. Its fields are internal.
 
@@ -39,10 +39,10 @@ class Route:
 
     @property
     def rows(self) -> tuple[int, ...]:
-        return tuple(self.tie.shape[1:-1])
+        return tuple(self.tie.shape)[1:-1]
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(eq=False)
 class Batch:
     """The rows that one dispatch brought to this rank."""
 

@@ -10,21 +10,12 @@ from ep.exchange.batch import Batch, Route
 from ep.exchange.checks import Checks
 from ep.exchange.gradients import register_gradients
 from ep.exchange.link import Link
-from ep.exchange.one_pass import dispatch_in_one_pass
-from ep.exchange.planned import dispatch_by_plan
+from ep.exchange.op import is_recorded
 from ep.exchange.registry import register_link
+from ep.exchange.request import Received
 from ep.exchange.tensors import overlap
 
 register_gradients()
-
-
-def _needs_op() -> bool:
-    """torch's dispatcher costs as much as the rest of a static call."""
-    return (
-        torch.is_grad_enabled()
-        or torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack() > 0
-    )
 
 
 class Calls:
@@ -68,22 +59,27 @@ class Calls:
         except Exception as error:
             with self._link as link:
                 link.refuse_dispatch(error, static)
-        if _needs_op():
-            received = ops.dispatch(x, ids, weights, scales, self._anchor(), self._name, *options)
+        if is_recorded():
+            anchor = self._anchor()
+            got = Received(*ops.dispatch(x, ids, weights, scales, anchor, self._name, *options))
         else:
-            run = dispatch_in_one_pass if static else dispatch_by_plan
-            with self._link as link:
-                received = run(link, x, ids, weights, scales, options)
-        rows, row_scales, stand_in, row_weights, row_ids, counts, offsets, rank_counts = received[
-            :8
-        ]
+            got = ops.run_dispatch(self._link, x, ids, weights, scales, options)
+        routing = got.counts, got.offsets, got.rank_counts
         route = Route(
-            *received[8:], counts, offsets, rank_counts, row_ids, self._name, layout, static
-        )  # type: ignore[call-arg]
+            got.plan,
+            got.arrivals,
+            got.tie,
+            got.host_counts,
+            *routing,
+            got.topk_idx,
+            self._name,
+            layout,
+            static,
+        )
+        dtype = self._settings.dtype
         return Batch(
-            rows, row_weights, row_ids, counts, offsets, rank_counts, route, row_scales, stand_in,
-            code, self._settings.dtype,
-        )  # fmt: skip
+            got.x, got.weights, got.topk_idx, *routing, route, got.scales, got.stand_in, code, dtype
+        )
 
     def redispatch(
         self, x: torch.Tensor, route: Route, quantize: object, scales: torch.Tensor | None
@@ -95,19 +91,12 @@ class Calls:
         except Exception as error:
             with self._link as link:
                 link.refuse_redispatch(error, *_what_is_known(way))
-        stand_in = None
-        if _needs_op():
-            # These rows owe nothing to the first dispatch's, so the tie starts anew.
-            way = way._replace(tie=way.tie.detach())
-            rows, row_scales, stand_in, tie = ops.redispatch(x, scales, self._anchor(), code, *way)
-            route = dataclasses.replace(route, tie=tie)
-        else:
-            with self._link as link:
-                rows, row_scales, _ = along.redispatch(link, way, x, scales, code)
-        return Batch(
-            rows, None, route.topk_idx, route.counts, route.offsets, route.rank_counts, route,
-            row_scales, stand_in, code, self._settings.dtype,
-        )  # fmt: skip
+        # These rows owe nothing to the first dispatch's, so the tie starts anew.
+        way = way._replace(tie=way.tie.detach())
+        rows, row_scales, stand_in, tie = ops.redispatch(x, scales, self._anchor(), code, *way)
+        routing = route.topk_idx, route.counts, route.offsets, route.rank_counts
+        route = dataclasses.replace(route, tie=tie)
+        return Batch(rows, None, *routing, route, row_scales, stand_in, code, self._settings.dtype)
 
     def combine(
         self,
@@ -132,7 +121,7 @@ class Calls:
         except Exception as error:
             with self._link as link:
                 link.refuse_combine(error, *_what_is_known(way))
-        if not _needs_op():
+        if not is_recorded():
             with self._link as link:
                 result, _ = along.combine(link, way, y, weights, bias, out)
             assert result is not None

@@ -6,7 +6,6 @@ gradient, since that may differ between ranks.
 
 from typing import Any, NoReturn
 
-import torch
 from torch import Tensor
 
 from ep.errors import Error
@@ -38,15 +37,21 @@ def _save_payload(ctx: Any, code: int, x: Tensor, scales: Tensor | None) -> None
 
 
 def _send_back(
-    ctx: Any, rows: Tensor | None, stand_in: Tensor | None, values: Tensor | None, weighted: bool
+    ctx: Any,
+    rows: Tensor | None,
+    stand_in: Tensor | None,
+    values: Tensor | None,
+    tie: Tensor | None,
 ) -> _Gradients:
     """The gradients of a dispatch's rows, weights and anchor."""
     way, _ = _saved(ctx)
+    if tie is not None:  # so that a compiler sees this call follow combine's, even on an idle rank
+        way = way._replace(tie=tie)
     settings, shape = ctx.link.settings, way.tie.shape[1:-1]
     rows = stand_in if ctx.fp8 else rows
     if rows is None and (not ctx.fp8 or fp8.format_of(ctx.fp8).cast):
         rows = way.tie.new_zeros((*shape, settings.hidden), dtype=settings.dtype)
-    if values is None and weighted:
+    if values is None and ctx.weighted:
         values = way.tie.new_zeros((*shape, settings.top_k) if way.layout == "rank" else shape)
     if rows is None and values is None:
         return None, None, None
@@ -65,17 +70,18 @@ def _set_up_dispatch(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...])
 
 def _dispatch_backward(ctx: Any, *gradients: Any) -> _Gradients:
     given = Received(*gradients)
-    x, weights, anchor = _send_back(ctx, given.x, given.stand_in, given.weights, ctx.weighted)
+    x, weights, anchor = _send_back(ctx, given.x, given.stand_in, given.weights, given.tie)
     return _wanted(ctx, x, None, weights, None, anchor)
 
 
 def _set_up_redispatch(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
     _save(ctx, Way(*inputs[4:]))
     _save_payload(ctx, inputs[3], output[0], output[1])
+    ctx.weighted = False
 
 
 def _redispatch_backward(ctx: Any, *gradients: Tensor | None) -> _Gradients:
-    x, _, anchor = _send_back(ctx, gradients[0], gradients[2], None, weighted=False)
+    x, _, anchor = _send_back(ctx, gradients[0], gradients[2], None, gradients[3])
     return _wanted(ctx, x, None, anchor)
 
 
@@ -109,9 +115,8 @@ def _no_second_derivative(ctx: Any, *gradients: Tensor) -> NoReturn:
 
 
 def register_gradients() -> None:
-    register = torch.library.register_autograd
-    register(ops.dispatch, _dispatch_backward, setup_context=_set_up_dispatch)
-    register(ops.redispatch, _redispatch_backward, setup_context=_set_up_redispatch)
-    register(ops.combine, _combine_backward, setup_context=_set_up_combine)
+    ops.dispatch.set_gradient(_dispatch_backward, _set_up_dispatch)
+    ops.redispatch.set_gradient(_redispatch_backward, _set_up_redispatch)
+    ops.combine.set_gradient(_combine_backward, _set_up_combine)
     for op in (ops.combine_weights, ops.dispatch_backward, ops.combine_backward):
-        register(op, _no_second_derivative)
+        op.set_gradient(_no_second_derivative)

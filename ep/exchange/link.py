@@ -4,7 +4,7 @@ import os
 import threading
 from collections.abc import Callable
 from types import TracebackType
-from typing import NoReturn, Self, TypeVar
+from typing import Any, NoReturn, Self, TypeVar
 
 import torch
 
@@ -52,7 +52,8 @@ class Link:
         self.fp8_dtype = fp8.native_dtype(device)
         # By layout: the tokens sent, and the rows and tokens received, in the last planned call.
         self.last_sizes: dict[str, tuple[int, int, int]] = {}
-        self._on_gpu = device.type == "cuda"
+        self.recipes: dict[Any, Any] = {}  # of static dispatches
+        self.on_gpu = device.type == "cuda"
         self._channel = channel
         self._timeout = timeout
         self._lock = threading.RLock()
@@ -102,7 +103,7 @@ class Link:
             torch.cuda.synchronize(self.device)
 
     def is_capturing(self) -> bool:
-        return self._on_gpu and torch.cuda.is_current_stream_capturing()
+        return self.on_gpu and torch.cuda.is_current_stream_capturing()
 
     def stream(self, *, static: bool) -> int:
         if not static and self.is_capturing():
@@ -234,7 +235,7 @@ class Link:
                 self.synchronize()  # peers may still need the last kernel
             finally:
                 self._channel.close()
-                del self.endpoint, self.arena
+                del self.endpoint, self.arena, self.recipes
 
     def _map_segments(self, rank: int, message: Message) -> None:
         backend = backends.load_backend(backends.platform_of(self.device))

@@ -12,23 +12,36 @@ from torch import Tensor
 
 from ep.exchange import along, request
 from ep.exchange.along import Way
+from ep.exchange.inductor_order import keep_order
+from ep.exchange.link import Link
 from ep.exchange.one_pass import dispatch_in_one_pass
+from ep.exchange.op import Op
 from ep.exchange.planned import dispatch_by_plan
 from ep.exchange.registry import find_link
 from ep.exchange.request import Options, Received
 
 _WAY = "Tensor plan, Tensor arrivals, Tensor tie, str exchange, str layout, bool static"
-_library = torch.library.Library("ep", "FRAGMENT")
-_Kernel = Callable[..., Any]
 
 
-def _define(schema: str, kernel: _Kernel, fake: _Kernel) -> Any:
-    name = _library.define(schema, tags=[torch.Tag.pt2_compliant_tag])
-    _library.impl(name, kernel, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"ep::{name}", fake, lib=_library)
-    op = getattr(torch.ops.ep, name).default
-    torch.fx.node.has_side_effect(op)  # or a compiler drops a call whose result is empty or unused
-    return op
+def _define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Op:
+    def traced(*inputs: Any) -> Any:
+        keep_order(COMMUNICATION_OPS)
+        return fake(*inputs)
+
+    return Op(schema, kernel, traced)
+
+
+def run_dispatch(
+    link: Link,
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor | None,
+    scales: Tensor | None,
+    options: Options,
+) -> Received:
+    run = dispatch_in_one_pass if options.static else dispatch_by_plan
+    with link:
+        return run(link, x, ids, weights, scales, options)
 
 
 def _dispatch(
@@ -40,11 +53,9 @@ def _dispatch(
     exchange: str,
     *given: Any,
 ) -> tuple[Tensor | None, ...]:
-    options = Options(*given)
-    with find_link(exchange) as link:
-        run = dispatch_in_one_pass if options.static else dispatch_by_plan
-        received = run(link, x, ids, weights, scales, options)
-    return tuple(received._replace(stand_in=request.new_stand_in(link, received.x, options.fp8)))
+    link, options = find_link(exchange), Options(*given)
+    received = run_dispatch(link, x, ids, weights, scales, options)
+    return (*received[:2], request.new_stand_in(link, received.x, options.fp8), *received[3:])
 
 
 def _fake_dispatch(
@@ -208,11 +219,7 @@ def _like_tie(way: Way) -> Tensor:
     return way.tie.new_empty(way.tie.shape)
 
 
-COMMUNICATION_OPS = (
-    dispatch,
-    redispatch,
-    combine,
-    combine_weights,
-    dispatch_backward,
-    combine_backward,
+COMMUNICATION_OPS = tuple(
+    op.overload
+    for op in (dispatch, redispatch, combine, combine_weights, dispatch_backward, combine_backward)
 )

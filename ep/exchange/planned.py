@@ -68,6 +68,7 @@ def dispatch_by_plan(
         size = Size(report.matrix_rows, report.arrivals)
         if verdict is Verdict.GO:
             break
+        link.check()  # after a failure the report means nothing
         if (slot := report.bad_slot) is not None:
             problem = explain_cause(Cause.EXPERT, int(ids.flatten()[slot]), slot, link.settings)
         link.settle(verdict, "dispatch", problem)

@@ -141,7 +141,10 @@ def describe_rows(
 
 
 def describe_routing(
-    args: _core.DispatchArgs, ids: torch.Tensor, weights: torch.Tensor | None, tables: Tables
+    args: _core.DispatchArgs,
+    ids: torch.Tensor,
+    weights: torch.Tensor | None,
+    tables: Tables | Received,
 ) -> tuple[torch.Tensor | None, ...]:
     """The same for the ids and weights."""
     ids = ids.contiguous()
@@ -158,7 +161,7 @@ def describe_routing(
     return ids, weights
 
 
-def describe_buffers(args: _core.DispatchArgs, buffers: Buffers) -> None:
+def describe_buffers(args: _core.DispatchArgs, buffers: Buffers | Received) -> None:
     args.received_weights = pointer(buffers.weights)
     args.received_ids = pointer(buffers.topk_idx)
     args.arrivals = buffers.arrivals.data_ptr()

@@ -87,7 +87,7 @@ class Settings:
     def static_scratch_bytes(self) -> tuple[int, int]:
         """The notes and the rows of each of the two copies that `max_tokens` reserves."""
         tokens, ranks, top_k = self.max_tokens or 0, self.ranks, self.top_k
-        notes = _aligned(ranks * tokens * _core.inbox_bytes(top_k))
+        notes = _aligned(_core.posted_notes_bytes(tokens, top_k, ranks))
         rows = top_k if _core.lands_by_slot(ranks, top_k, self.exact) else ranks
         if 2 * top_k > ranks:  # a little more, and other calls need no scratch of their own
             rows = max(rows, ranks)

@@ -8,7 +8,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from ep.exchange.calls import _needs_op
+from ep.exchange.op import is_recorded
 
 
 def count_slots(topk_idx: Tensor, num_experts: int) -> Tensor:
@@ -52,7 +52,7 @@ def attach_loss(weights: Tensor, loss: Tensor) -> Tensor:
 def record(load: Tensor, last_loss: Tensor, counts: Tensor, loss: Tensor | None) -> None:
     """Updates the first two, unless activation checkpointing is repeating the call."""
     # Through an op, compiled code decides that when it runs, and checkpoint policies see one call.
-    (record_routing if _needs_op() else _record)(load, last_loss, counts, loss)
+    (record_routing if is_recorded() else _record)(load, last_loss, counts, loss)
 
 
 def _record(load: Tensor, last_loss: Tensor, counts: Tensor, loss: Tensor | None) -> None:

@@ -13,14 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ep.exchange.calls import _needs_op
+from ep.exchange.op import is_recorded
 from ep.exchange.registry import find_link
 from ep.gemm import linear as gemm
 
 
 def linear(*args: Any) -> Tensor:
     """`expert_linear`, without the dispatcher's cost where nothing would record the op."""
-    result: Tensor = expert_linear(*args) if _needs_op() else _linear(*args)
+    result: Tensor = expert_linear(*args) if is_recorded() else _linear(*args)
     return result
 
 

@@ -213,3 +213,25 @@ def test_fp8_async_and_out_compile(group):
         seen.append((result, x.grad))
     for found, expected in zip(*seen, strict=True):
         assert_same(found, expected)
+
+
+@on_ranks(2)
+def test_inductor_keeps_the_order_of_two_layers_on_an_idle_rank(group):
+    """On rank 1 only empty tensors lead from one layer to the next."""
+    exchange = set_up(group)
+    trip = Trip(exchange, make_case(exchange, [9, 0]))
+
+    def layers(x, gain):
+        for _ in range(2):
+            batch = exchange.dispatch(x * gain, trip.ids, static=True)
+            x = x + exchange.combine(batch.x * 0.5, batch.route, weights=None)
+        return x
+
+    def step(forward):
+        gain = tracked(torch.full((exchange.hidden,), 0.25, device=group.device))
+        result = forward(trip.x, gain)
+        result.sum().backward()
+        return result, gain.grad
+
+    torch.testing.assert_close(step(torch.compile(layers, fullgraph=True)), step(layers))
+    exchange.check()

@@ -16,21 +16,32 @@ EP_DEVICE int count_lanes(LaneMask lanes) { return __popc(lanes); }
 EP_DEVICE int highest_lane(LaneMask lanes) { return 31 - __clz(lanes); }
 EP_DEVICE void warp_barrier() { __syncwarp(); }
 EP_DEVICE LaneMask warp_ballot(bool condition) { return __ballot_sync(kAllLanes, condition); }
-EP_DEVICE LaneMask warp_match(int key) { return __match_any_sync(kAllLanes, key); }
 EP_DEVICE int warp_shuffle(int value, int lane) { return __shfl_sync(kAllLanes, value, lane); }
 
 // Causality order is transitive in PTX's memory model, so this barrier and one system-scope
 // release or acquire together cover the whole grid's accesses.
 EP_DEVICE void grid_barrier() { cooperative_groups::this_grid().sync(); }
 
-// Counts a block in, after its accesses and before the last block's. The counter wraps to zero.
-EP_DEVICE bool check_in(uint32_t& counter, uint32_t blocks) {
-  uint32_t before;
-  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
-               : "=r"(before)
-               : "l"(&counter), "r"(blocks - 1)
-               : "memory");
-  return before == blocks - 1;
+// Counts a block in, after its accesses.
+EP_DEVICE void check_in(uint32_t& counter) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" : : "l"(&counter) : "memory");
+}
+
+EP_DEVICE uint32_t checked_in(uint32_t& counter) {
+  uint32_t value;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(&counter) : "memory");
+  return value;
+}
+
+// A kernel's parameters come through a cache that is cold at its start, at 300 cycles a line.
+// With a warp for each line the misses overlap.
+#define EP_PARAMETERS __grid_constant__ const
+template <class Params>
+EP_DEVICE void fetch_parameters(const Params& params) {
+  constexpr uint32_t kLineWords = 16;
+  const uint32_t word = smaller<uint32_t>(threadIdx.x / 32 * kLineWords, sizeof(Params) / 4 - 1);
+  __shared__ uint32_t sink;
+  *static_cast<volatile uint32_t*>(&sink) = reinterpret_cast<const uint32_t*>(&params)[word];
 }
 
 EP_DEVICE uint64_t load_acquire(uint64_t& flag) {
@@ -41,6 +52,14 @@ EP_DEVICE uint64_t load_acquire(uint64_t& flag) {
 
 EP_DEVICE void store_release(uint64_t& flag, uint64_t value) {
   asm volatile("st.release.sys.global.u64 [%0], %1;" : : "l"(&flag), "l"(value) : "memory");
+}
+
+// Brings a sector into L1 without waiting for it. A load whose value is unused would be dropped.
+EP_DEVICE void touch(const void* memory) {
+  __shared__ uint32_t sink;
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;"
+               :
+               : "r"(uint32_t(__cvta_generic_to_shared(&sink))), "l"(memory));
 }
 
 EP_DEVICE uint64_t ticks() {

@@ -4,6 +4,9 @@
 
 #include "platform/gpu/rows.h"
 
+#ifndef XLOADS
+#define XLOADS 4
+#endif
 namespace ep::platform {
 
 // Whether blocks fall on lanes, and so never straddle two pieces of a row.
@@ -46,16 +49,20 @@ EP_DEVICE Vector cast_vector(const Team& team, const Vector (&loaded)[sizeof(T)]
 template <class T>
 EP_DEVICE void cast_by_element(const Team& team, const char* source, char* const* destinations,
                                int count, int elements, Scaling scaling, float* scales) {
+  EP_NO_UNROLL
   for (int first = 0; first < elements; first += scaling.block, ++scales) {
     const int end = smaller(first + scaling.block, elements);
     float largest = 0;
+    EP_NO_UNROLL
     for (int at = first + team.lane(); at < end; at += kLanes) {
       largest = fmaxf(largest, fabsf(load_element<T>(source, at)));
     }
     const float scale = scaling.scale<Fp8>(largest_of_lanes(team, largest, kLanes));
     if (team.lane() == 0) *scales = scale;
+    EP_NO_UNROLL
     for (int at = first + team.lane(); at < end; at += kLanes) {
       const char code = char(pack_fp8(load_element<T>(source, at) * (1.0f / scale), 0.0f));
+      EP_NO_UNROLL
       for (int i = 0; i < count; ++i) destinations[i][at] = code;
     }
   }
@@ -68,7 +75,7 @@ EP_DEVICE void cast_row(const Team& team, const char* source, char* const* desti
     return cast_by_element<T>(team, source, destinations, count, elements, scaling, scales);
   }
   constexpr int kSize = sizeof(T);
-  constexpr int kSteps = 4 / kSize;
+  constexpr int kSteps = XLOADS / kSize;
   const int block_bits = highest_lane(scaling.block);
   EP_NO_UNROLL
   for (int first = 0; first < elements; first += kSteps * kWarpBytes) {

@@ -1,11 +1,8 @@
 #include "platform/gpu/queue.h"
 
-#include "kernels/context.h"
-
 namespace ep::platform {
 
-Queue::Queue(int device, int blocks, int bytes_per_warp)
-    : device_(device), blocks_(blocks), shared_bytes_(bytes_per_warp * kBlockWarps) {
+Queue::Queue(int device, int blocks) : device_(device), blocks_(blocks) {
   const DeviceGuard guard(device_);
   for (LastCall* call : {&eager_, &captured_}) {
     check(EP_GPU(EventCreateWithFlags)(&call->end, EP_GPU(EventDisableTiming)),
@@ -21,14 +18,13 @@ Queue::~Queue() {
 
 void Queue::load_entry(const void* entry) {
   const DeviceGuard guard(device_);
-  // The attribute belongs to the kernel, which other exchanges may share: allow for any of them.
-  check(EP_GPU(FuncSetAttribute)(entry, EP_GPU(FuncAttributeMaxDynamicSharedMemorySize),
-                                 warp_bytes(kMaxTopK) * kBlockWarps),
-        "loading the kernels (built for " EP_ARCHITECTURES ")");
+  check(
+      EP_GPU(FuncSetAttribute)(entry, EP_GPU(FuncAttributeMaxDynamicSharedMemorySize), kBlockBytes),
+      "loading the kernels (built for " EP_ARCHITECTURES ")");
   int per_multiprocessor = 0;
   int multiprocessors = 0;
   check(EP_GPU(OccupancyMaxActiveBlocksPerMultiprocessor)(&per_multiprocessor, entry, kBlockThreads,
-                                                          shared_bytes_),
+                                                          kBlockBytes),
         "querying occupancy");
   check(EP_GPU(DeviceGetAttribute)(&multiprocessors, kMultiprocessorCount, device_),
         "counting multiprocessors");
@@ -39,8 +35,11 @@ void Queue::load_entry(const void* entry) {
   }
 }
 
-void Queue::begin_call(Stream stream, InterruptCheck) {
-  const DeviceGuard guard(device_);
+Queue::Call::Call(Queue& queue, Stream stream, InterruptCheck) : guard_(queue.device_) {
+  queue.begin_call(stream);
+}
+
+void Queue::begin_call(Stream stream) {
   const auto native = reinterpret_cast<EP_GPU(Stream_t)>(stream);
   auto status = EP_GPU(StreamCaptureStatusNone);
   unsigned long long capture = 0;
@@ -56,18 +55,16 @@ void Queue::begin_call(Stream stream, InterruptCheck) {
 }
 
 void Queue::launch_entry(const void* entry, bool cooperative, void* params, int blocks) {
-  const DeviceGuard guard(device_);
   const dim3 grid(blocks);
   const dim3 block(kBlockThreads);
   const auto stream = current_->stream;
   check(cooperative
-            ? EP_GPU(LaunchCooperativeKernel)(entry, grid, block, &params, shared_bytes_, stream)
-            : EP_GPU(LaunchKernel)(entry, grid, block, &params, shared_bytes_, stream),
+            ? EP_GPU(LaunchCooperativeKernel)(entry, grid, block, &params, kBlockBytes, stream)
+            : EP_GPU(LaunchKernel)(entry, grid, block, &params, kBlockBytes, stream),
         "launching a kernel");
 }
 
 void Queue::end_call() {
-  const DeviceGuard guard(device_);
   check(EP_GPU(EventRecord)(current_->end, current_->stream), "recording an event");
 }
 

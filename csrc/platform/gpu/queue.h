@@ -18,7 +18,7 @@ struct Kernel {
 
 class Queue {
  public:
-  Queue(int device, int blocks, int bytes_per_warp);
+  Queue(int device, int blocks);
   Queue(const Queue&) = delete;
   Queue& operator=(const Queue&) = delete;
   ~Queue();
@@ -29,8 +29,14 @@ class Queue {
     load_entry(kernel.entry);
   }
 
-  // Makes the stream wait for the previous call.
-  void begin_call(Stream, InterruptCheck);
+  // Launches happen within one of these. It makes the stream wait for the previous call.
+  class Call {
+   public:
+    Call(Queue&, Stream, InterruptCheck);
+
+   private:
+    DeviceGuard guard_;
+  };
 
   template <class Params>
   void launch(Kernel<Params> kernel, const Params& params, int blocks) {
@@ -51,12 +57,12 @@ class Queue {
     unsigned long long capture = 0;
   };
 
+  void begin_call(Stream);
   void load_entry(const void* entry);
   void launch_entry(const void* entry, bool cooperative, void* params, int blocks);
 
   int device_;
   int blocks_;
-  int shared_bytes_;
   LastCall eager_;
   LastCall captured_;
   LastCall* current_ = &eager_;

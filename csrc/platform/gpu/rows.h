@@ -29,28 +29,38 @@ EP_DEVICE int piece_bytes(int row_bytes) {
   return row_bytes % kVectorBytes == 0 ? loads_per_pass(row_bytes) * kWarpBytes : row_bytes;
 }
 
-// The smallest part that `sum_rows` takes.
-EP_DEVICE int finest_piece_bytes(int row_bytes) {
+// Ranges begin at multiples of this.
+EP_DEVICE int range_unit(int row_bytes) {
   return row_bytes % kVectorBytes == 0 ? kWarpBytes : row_bytes;
 }
 
-template <int kRowBytes>
+// The size of the ranges after a row has been halved so often. The last may be short, or empty.
+EP_DEVICE int range_bytes(int row_bytes, int halvings) {
+  if (row_bytes % kVectorBytes != 0) return row_bytes;
+  return (((row_bytes - 1) >> halvings) + kWarpBytes) & -kWarpBytes;
+}
+
+template <int kRowBytes, bool kAnyRange = false>
 EP_DEVICE void copy_row(const Team& team, const char* source, char* const* destinations, int count,
-                        int bytes) {
-  if (bytes % kVectorBytes != 0) {
+                        Range range) {
+  const int bytes = range.end;
+  if (kRowBytes == 0 && bytes % kVectorBytes != 0) [[unlikely]] {
     const auto by_element = [&]<class Bits>(Bits) {
+      EP_NO_UNROLL
       for (int at = team.lane(); at < bytes / int(sizeof(Bits)); at += kLanes) {
         const Bits value = reinterpret_cast<const Bits*>(source)[at];
+        EP_NO_UNROLL
         for (int i = 0; i < count; ++i) reinterpret_cast<Bits*>(destinations[i])[at] = value;
       }
     };
-    kRowBytes != 0 || bytes % 2 == 0 ? by_element(uint16_t{}) : by_element(uint8_t{});
+    bytes % 2 == 0 ? by_element(uint16_t{}) : by_element(uint8_t{});
     return;
   }
   constexpr int kLoads = loads_per_pass(kRowBytes);
-  constexpr bool kWholePasses = kRowBytes != 0 && kRowBytes % (kLoads * kWarpBytes) == 0;
+  constexpr bool kWholePasses =
+      !kAnyRange && kRowBytes != 0 && kRowBytes % (kLoads * kWarpBytes) == 0;
   EP_NO_UNROLL
-  for (int at = team.lane() * kVectorBytes; at < bytes; at += kLoads * kWarpBytes) {
+  for (int at = range.begin + team.lane() * kVectorBytes; at < bytes; at += kLoads * kWarpBytes) {
     const auto inside = [&](int load) { return kWholePasses || at + load * kWarpBytes < bytes; };
     Vector values[kLoads];
     EP_UNROLL
@@ -70,10 +80,12 @@ EP_DEVICE void copy_row(const Team& team, const char* source, char* const* desti
 
 EP_DEVICE void fill_row(const Team& team, char* row, int bytes, uint8_t byte) {
   if (bytes % kVectorBytes != 0) {
+    EP_NO_UNROLL
     for (int at = team.lane(); at < bytes; at += kLanes) row[at] = char(byte);
     return;
   }
   const uint32_t word = byte * 0x01010101u;
+  EP_NO_UNROLL
   for (int at = team.lane() * kVectorBytes; at < bytes; at += kWarpBytes) {
     store_vector(row + at, {{word, word, word, word}});
   }
@@ -120,12 +132,13 @@ struct RowSum {
   const float* weights;
   bool weighted;
   int count;
-  int bytes;
+  int begin;
+  int end;
 
   EP_DEVICE void by_element() const {
     using Bits = BitsOf<T>;
     EP_NO_UNROLL
-    for (int at = team.lane(); at < bytes / int(sizeof(T)); at += kLanes) {
+    for (int at = team.lane(); at < end / int(sizeof(T)); at += kLanes) {
       Accumulator<T, 1, kRoundTerms> sum;
       EP_NO_UNROLL
       for (int i = 0; i < count; ++i) {
@@ -140,7 +153,7 @@ struct RowSum {
   EP_DEVICE void all_at_once() const {
     constexpr int kDepth = kMostLoads / kTerms;
     EP_NO_UNROLL
-    for (int at = team.lane() * kVectorBytes; at < bytes; at += kDepth * kWarpBytes) {
+    for (int at = begin + team.lane() * kVectorBytes; at < end; at += kDepth * kWarpBytes) {
       Vector values[kDepth][kTerms];
       EP_UNROLL
       for (int i = 0; i < kTerms; ++i) {
@@ -151,6 +164,7 @@ struct RowSum {
       }
       EP_UNROLL
       for (int step = 0; step < kDepth; ++step) {
+        if (!inside(at, step)) break;
         Accumulator<T, 4, kRoundTerms> sum;
         if (weighted) {
           EP_UNROLL
@@ -160,15 +174,15 @@ struct RowSum {
           EP_UNROLL
           for (int i = 0; i < kTerms; ++i) sum.template add<false>(values[step][i].words, 1.0f);
         }
-        if (inside(at, step)) store_vector(out + at + step * kWarpBytes, sum.vector());
+        store_vector(out + at + step * kWarpBytes, sum.vector());
       }
     }
   }
 
   EP_DEVICE void in_batches() const {
-    constexpr int kBatch = 6;
+    constexpr int kBatch = kMostLoads;
     EP_NO_UNROLL
-    for (int at = team.lane() * kVectorBytes; at < bytes; at += kWarpBytes) {
+    for (int at = begin + team.lane() * kVectorBytes; at < end; at += kWarpBytes) {
       Accumulator<T, 4, kRoundTerms> sum;
       EP_NO_UNROLL
       for (int first = 0; first < count; first += kBatch) {
@@ -188,8 +202,8 @@ struct RowSum {
 
   template <int kTerms>
   EP_DEVICE void by_count() const {
-    if constexpr (kTerms == 0) {
-      in_batches();
+    if constexpr (kTerms == 1) {
+      all_at_once<1>();
     } else if (count == kTerms) {
       all_at_once<kTerms>();
     } else {
@@ -198,19 +212,23 @@ struct RowSum {
   }
 
   EP_DEVICE bool inside(int at, int step) const {
-    return step == 0 || at + step * kWarpBytes < bytes;
+    return step == 0 || at + step * kWarpBytes < end;
   }
 };
 
 // Lists of up to kUsualTerms rows get code of their own. Without `weighted`, all weights are 1.
 template <class T, int kUsualTerms, bool kRoundTerms>
 EP_DEVICE void sum_rows(const Team& team, char* out, char* const* rows, const float* weights,
-                        bool weighted, int count, int bytes) {
-  const RowSum<T, kRoundTerms> sum{team, out, rows, weights, weighted, count, bytes};
-  if (bytes % kVectorBytes != 0) {
+                        bool weighted, int count, Range range) {
+  const RowSum<T, kRoundTerms> sum{team,     out,   rows,        weights,
+                                   weighted, count, range.begin, range.end};
+  if (range.end % kVectorBytes != 0) [[unlikely]] {
     sum.by_element();
+  } else if (range.end - range.begin <= kWarpBytes || count > kUsualTerms || count == 0) {
+    sum.in_batches();  // for one pass, cold code of its own would cost more than it saves
   } else {
-    sum.template by_count<smaller(kUsualTerms, kMostLoads)>();
+    static_assert(kUsualTerms <= kMostLoads);
+    sum.template by_count<kUsualTerms>();
   }
 }
 

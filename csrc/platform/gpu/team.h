@@ -28,23 +28,33 @@ struct Team {
   EP_DEVICE void sync_block() const { __syncthreads(); }
   // Needs a cooperative launch.
   EP_DEVICE void sync_grid() const { grid_barrier(); }
-  // True in one block, once all have come here. The others do not wait.
+  // True in the first block, once all have come here. The others do not wait.
   EP_DEVICE bool outlasts_others(uint32_t& counter) const {
     sync_block();
-    return blocks() == 1 || __syncthreads_or(thread_in_block() == 0 && check_in(counter, blocks()));
+    if (block() != 0) {
+      if (thread_in_block() == 0) check_in(counter);
+      return false;
+    }
+    if (thread_in_block() == 0) {
+      for (uint32_t polls = 0; checked_in(counter) != uint32_t(blocks() - 1); ++polls) relax(polls);
+      counter = 0;
+    }
+    sync_block();
+    return true;
   }
+  // Also syncs the block.
+  EP_DEVICE bool any_in_block(bool condition) const { return __syncthreads_or(condition); }
 
   EP_DEVICE LaneMask ballot(bool condition) const { return warp_ballot(condition); }
-  EP_DEVICE LaneMask match(int key) const { return warp_match(key); }
   EP_DEVICE int shuffle(int value, int from_lane) const { return warp_shuffle(value, from_lane); }
 
   EP_DEVICE float swap(float value, int distance) const {
     return __int_as_float(shuffle(__float_as_int(value), lane() ^ distance));
   }
 
-  EP_DEVICE char* warp_memory(int bytes) const {
-    extern __shared__ uint4 block_memory[];
-    return reinterpret_cast<char*>(block_memory) + warp_in_block() * bytes;
+  EP_DEVICE char* block_memory() const {
+    extern __shared__ uint4 memory[];
+    return reinterpret_cast<char*>(memory);
   }
 
   // Backs off between polls. True now and then: the reasons to give up lie in host memory.
@@ -64,7 +74,9 @@ EP_DEVICE uint32_t atomic_increment(uint32_t& counter) { return atomicAdd(&count
 EP_DEVICE void atomic_max(int32_t& word, int32_t value) { atomicMax(&word, value); }
 
 template <class Body>
-__global__ __launch_bounds__(kBlockThreads, 1) void kernel(const typename Body::Params params) {
+__global__ __launch_bounds__(kBlockThreads,
+                             1) void kernel(EP_PARAMETERS typename Body::Params params) {
+  fetch_parameters(params);
   Body::run(Team{}, params);
 }
 

@@ -31,8 +31,10 @@ EP_DEVICE void weigh_row(const Team& team, const char* source, char* const* rows
     if (team.lane() == 0) products[i] = is_first ? sum : products[i] + sum;
   };
   if (bytes % kVectorBytes != 0) {
+    EP_NO_UNROLL
     for (int i = 0; i < count; ++i) {
       float sum = 0;
+      EP_NO_UNROLL
       for (int at = team.lane(); at < bytes / int(sizeof(T)); at += kLanes) {
         const float value = load_element<T>(source, at);
         if (dots) sum = fmaf(value, load_element<T>(rows[i] + to_partner, at), sum);

@@ -24,18 +24,6 @@ EP_DEVICE void warp_barrier() {
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
 }
 
-// Peels off one key at a time.
-EP_DEVICE LaneMask warp_match(int key) {
-  LaneMask mine = 0;
-  for (LaneMask left = ~LaneMask{0}; left != 0;) {
-    const int leading_key = warp_shuffle(key, __builtin_ctzll(left));
-    const LaneMask same = warp_ballot(key == leading_key);
-    if (key == leading_key) mine = same;
-    left &= ~same;
-  }
-  return mine;
-}
-
 // Each chiplet has its own L2, so every block writes back and invalidates at system scope.
 EP_DEVICE void grid_barrier() {
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "");
@@ -43,13 +31,19 @@ EP_DEVICE void grid_barrier() {
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "");
 }
 
-// Counts a block in, after its accesses and before the last block's. The counter wraps to zero.
-EP_DEVICE bool check_in(uint32_t& counter, uint32_t blocks) {
-  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "");
-  const uint32_t before = atomicInc(&counter, blocks - 1);
-  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "");
-  return before == blocks - 1;
+// Counts a block in, after its accesses.
+EP_DEVICE void check_in(uint32_t& counter) {
+  __hip_atomic_fetch_add(&counter, 1, __ATOMIC_RELEASE, __HIP_MEMORY_SCOPE_SYSTEM);
 }
+
+EP_DEVICE uint32_t checked_in(uint32_t& counter) {
+  return __hip_atomic_load(&counter, __ATOMIC_ACQUIRE, __HIP_MEMORY_SCOPE_SYSTEM);
+}
+
+// Parameters are loaded into scalar registers, many at a time.
+#define EP_PARAMETERS const
+template <class Params>
+EP_DEVICE void fetch_parameters(const Params&) {}
 
 EP_DEVICE uint64_t load_acquire(uint64_t& flag) {
   return __hip_atomic_load(&flag, __ATOMIC_ACQUIRE, __HIP_MEMORY_SCOPE_SYSTEM);
@@ -58,6 +52,9 @@ EP_DEVICE uint64_t load_acquire(uint64_t& flag) {
 EP_DEVICE void store_release(uint64_t& flag, uint64_t value) {
   __hip_atomic_store(&flag, value, __ATOMIC_RELEASE, __HIP_MEMORY_SCOPE_SYSTEM);
 }
+
+// No instruction fetches ahead.
+EP_DEVICE void touch(const void*) {}
 
 EP_DEVICE uint64_t ticks() { return wall_clock64(); }
 

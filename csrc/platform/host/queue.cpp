@@ -19,9 +19,8 @@ bool Team::pause(uint32_t polls) const {
   return sleeps % 64 == 63;
 }
 
-Queue::Queue(int, int blocks, int warp_bytes) {
-  constexpr int kCacheLines = 128;  // keeps the threads' lists apart
-  memory_.assign(blocks, std::vector<char>(warp_bytes + kCacheLines));
+Queue::Queue(int, int blocks) {
+  memory_.assign(blocks, std::vector<char>(kBlockBytes));
   for (int index = 1; index < blocks; ++index) {
     helpers_.emplace_back([this, index](std::stop_token stop) { serve(stop, index); });
   }

@@ -15,7 +15,7 @@ inline constexpr size_t kSegmentGranularity = size_t{1} << 16;
 
 class Queue {
  public:
-  Queue(int device, int blocks, int warp_bytes);
+  Queue(int device, int blocks);
 
   template <class Params>
   void load(Kernel<Params>) {}
@@ -28,7 +28,10 @@ class Queue {
     });
   }
 
-  void begin_call(Stream, InterruptCheck interrupt) { interrupt_ = interrupt; }
+  struct Call {
+    Call(Queue& queue, Stream, InterruptCheck interrupt) { queue.interrupt_ = interrupt; }
+  };
+
   void end_call() {}
   bool was_captured() const { return false; }
   bool idle() const { return true; }

@@ -10,12 +10,14 @@ namespace ep::platform {
 
 const RowSums& row_sums();
 
+// A thread always takes whole rows.
 inline int piece_bytes(int row_bytes) { return row_bytes; }
-inline int finest_piece_bytes(int row_bytes) { return row_bytes; }
+inline int range_unit(int row_bytes) { return row_bytes; }
+inline int range_bytes(int row_bytes, int) { return row_bytes; }
 
-template <int kRowBytes>
-void copy_row(const Team&, const char* source, char* const* destinations, int count, int bytes) {
-  for (int i = 0; i < count; ++i) std::memcpy(destinations[i], source, bytes);
+template <int kRowBytes, bool kAnyRange = false>
+void copy_row(const Team&, const char* source, char* const* destinations, int count, Range whole) {
+  for (int i = 0; i < count; ++i) std::memcpy(destinations[i], source, whole.end);
 }
 
 inline void fill_row(const Team&, char* row, int bytes, uint8_t byte) {
@@ -24,8 +26,8 @@ inline void fill_row(const Team&, char* row, int bytes, uint8_t byte) {
 
 template <class T, int kUsualTerms, bool kRoundTerms>
 void sum_rows(const Team&, char* out, char* const* rows, const float* weights, bool, int count,
-              int bytes) {
-  row_sums().by_dtype[int(kDTypeOf<T>)](out, rows, weights, count, bytes, kRoundTerms);
+              Range whole) {
+  row_sums().by_dtype[int(kDTypeOf<T>)](out, rows, weights, count, whole.end, kRoundTerms);
 }
 
 template <class T>
@@ -33,7 +35,7 @@ void weigh_row(const Team& team, const char* source, char* const* rows, const fl
                int count, int bytes, float* products, ptrdiff_t to_partner) {
   char* const terms[] = {const_cast<char*>(source)};
   for (int i = 0; i < count; ++i) {
-    sum_rows<T, 1, false>(team, rows[i], terms, weights + i, true, 1, bytes);
+    sum_rows<T, 1, false>(team, rows[i], terms, weights + i, true, 1, {0, bytes});
     if (products == nullptr) continue;
     products[i] = row_sums().dot_by_dtype[int(kDTypeOf<T>)](source, rows[i] + to_partner, bytes);
   }

@@ -45,10 +45,11 @@ class Team {
     return index_ == 0;
   }
 
+  bool any_in_block(bool condition) const { return condition; }
+
   LaneMask ballot(bool condition) const { return condition; }
-  LaneMask match(int) const { return 1; }
   int shuffle(int value, int) const { return value; }
-  char* warp_memory(int) const { return memory_; }
+  char* block_memory() const { return memory_; }
 
   // Backs off between polls. True when the wait is long enough to look for reasons to give up.
   bool pause(uint32_t polls) const;
@@ -84,6 +85,8 @@ inline void atomic_max(int32_t& word, int32_t value) {
   while (seen < value && !shared.compare_exchange_weak(seen, value, std::memory_order_relaxed)) {
   }
 }
+
+inline void touch(const void*) {}
 
 inline uint64_t ticks() {
   return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();

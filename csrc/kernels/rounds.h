@@ -1,0 +1,176 @@
+// Hands out rows to blocks in rounds. A block first looks up all of a round's rows at once, a
+// thread to each slot, and only then moves them, so no warp waits for a table while memory is busy.
+// Which warp moves a range has no effect on any result.
+//
+// A job is one token or arrival. Its `Work` has:
+//   find(index)                 something with the job's `head`, and whatever `term` needs
+//   Term term(found, k)         an entry for slot k, if its row is not null
+//   bool settle(found, Job&)    one thread, with the entries in place; false if nothing is to move
+//   void move(Job&, Range)      one warp
+//   int pass_bytes()            how much of a job a warp has in flight at once
+//   kWholeRows, kLeastJobs      whether rows must not be cut, and the fewest jobs worth a round
+#pragma once
+
+#include "kernels/warp.h"
+
+namespace ep {
+
+struct Term {
+  const char* row = nullptr;
+  float weight = 1.0f;
+  int32_t number = 0;  // whatever the work needs
+};
+
+struct JobSummary {
+  int32_t index;
+  int16_t terms;
+  bool weighted;  // whether any weight is not 1
+};
+
+// Entry 0 is the head, and the terms follow.
+struct Job {
+  char** rows;
+  float* weights;
+  int32_t* numbers;
+  float* products;  // free for `move`
+  JobSummary& summary;
+};
+
+class Rounds {
+ public:
+  EP_DEVICE Rounds(const Team& team, const Context& context)
+      : team_(team), context_(context), board_(*reinterpret_cast<Board*>(team.block_memory())) {}
+
+  // `taken` must be zero.
+  template <class Work>
+  EP_DEVICE void run(uint32_t& taken, int count, Work& work) const {
+    const int rounds = count_rounds(count, Work::kLeastJobs);
+    const bool once = rounds == team_.blocks();
+    for (int round = team_.block(); round < smaller(rounds, count); round = board_.next_round) {
+      if (team_.thread_in_block() == 0) board_.busy_jobs = board_.taken = 0;
+      team_.sync_block();
+      if (!once && team_.thread_in_block() == Team::kBlockThreads - 1) {
+        board_.next_round = team_.blocks() + platform::atomic_increment(taken);
+      }
+      look_up(work, count, round, rounds);
+      team_.sync_block();
+      move(work);
+      if (once) return;
+      team_.sync_block();
+    }
+  }
+
+ private:
+  static constexpr int kMostJobs = 256;
+  static constexpr int kEntries = 2560;
+
+  struct Board {
+    char* rows[kEntries];
+    float weights[kEntries];
+    int32_t numbers[kEntries];
+    float products[kEntries];
+    JobSummary summaries[kMostJobs];
+    int32_t busy[kMostJobs];
+    uint32_t busy_jobs;
+    uint32_t taken;
+    int32_t next_round;
+  };
+  static_assert(sizeof(Board) <= kBlockBytes);
+
+  // A multiple of the blocks: one each for a few jobs, and for many enough to even the blocks out.
+  EP_DEVICE int count_rounds(int count, int least_jobs) const {
+    constexpr int kEnoughPerBlock = 8;
+    const int blocks = team_.blocks();
+    const int width = context_.top_k + 1;
+    const int few = smaller(kEnoughPerBlock / 2 * least_jobs, kMostJobs);
+    if (count <= few * blocks && (count + blocks) * width <= kEntries * blocks) [[likely]]
+      return blocks;
+    const int needed = ceil_div(count, smaller(kMostJobs, kEntries / width));
+    return round_up(larger(needed, smaller(count / least_jobs, kEnoughPerBlock * blocks)), blocks);
+  }
+
+  EP_DEVICE Job job_at(int place) const {
+    const int first = place * (context_.top_k + 1);
+    return {board_.rows + first, board_.weights + first, board_.numbers + first,
+            board_.products + first, board_.summaries[place]};
+  }
+
+  EP_DEVICE static void put(Job& job, int entry, const Term& term) {
+    job.rows[entry] = const_cast<char*>(term.row);
+    job.weights[entry] = term.weight;
+    job.numbers[entry] = term.number;
+  }
+
+  // A group of neighbouring lanes takes each job. Jobs are ordered by source rank, so taking every
+  // nth spreads a round over all links.
+  template <class Work>
+  EP_DEVICE void look_up(Work& work, int count, int round, int rounds) const {
+    const int group_bits = platform::highest_lane(2 * smaller(context_.top_k, kLanes) - 1);
+    const int group = 1 << group_bits;
+    const int in_group = team_.lane() & (group - 1);
+    const LaneMask own_lanes = ~LaneMask{0} >> (sizeof(LaneMask) * 8 - group)
+                                                   << (team_.lane() - in_group);
+    EP_NO_UNROLL
+    for (int place = team_.thread_in_block() >> group_bits;;
+         place += Team::kBlockThreads >> group_bits) {
+      const int64_t index = int64_t{place} * rounds + round;
+      const bool real = index < count;
+      if (!any_lane(team_, real)) return;
+      const auto found = work.find(real ? int(index) : round);
+      Job job = job_at(real ? place : 0);
+      int terms = 0;
+      bool weighted = false;
+      each(in_group, round_up_to_group(group), group, [&](int k) {
+        const Term term = real && k < context_.top_k ? work.term(found, k) : Term{};
+        const LaneMask lanes = team_.ballot(term.row != nullptr) & own_lanes;
+        if (term.row != nullptr) put(job, 1 + terms + count_before(team_, lanes), term);
+        terms += platform::count_lanes(lanes);
+        weighted |= (team_.ballot(term.weight != 1.0f) & own_lanes) != 0;
+      });
+      team_.sync_warp();
+      if (!real || in_group != 0) continue;
+      put(job, 0, found.head);
+      job.summary = {int(index), int16_t(terms), weighted};
+      if (work.settle(found, job))
+        board_.busy[platform::atomic_increment(board_.busy_jobs)] = place;
+    }
+  }
+
+  EP_DEVICE int round_up_to_group(int group) const { return (context_.top_k + group - 1) & -group; }
+
+  // Rows are cut until every warp has a piece, and on to one pass a piece if that makes not too
+  // many.
+  EP_DEVICE int count_halvings(int jobs, int pass_bytes) const {
+    constexpr int kMostPerWarp = 8;
+    const int unit = platform::range_unit(context_.row_bytes);
+    int halvings = 0;
+    EP_NO_UNROLL
+    for (;; ++halvings) {
+      const int bytes = platform::range_bytes(context_.row_bytes, halvings);
+      const int most = platform::kBlockWarps * (bytes > pass_bytes ? kMostPerWarp : 1);
+      if (bytes <= unit || jobs << (halvings + 1) > most) return halvings;
+    }
+  }
+
+  template <class Work>
+  EP_DEVICE void move(Work& work) const {
+    const int jobs = board_.busy_jobs;
+    if (jobs == 0) return;
+    const int halvings = Work::kWholeRows ? 0 : count_halvings(jobs, work.pass_bytes());
+    const int bytes = platform::range_bytes(context_.row_bytes, halvings);
+    for (int item = team_.warp_in_block(); item < jobs << halvings;) {
+      const int begin = (item & ((1 << halvings) - 1)) * bytes;
+      Job job = job_at(board_.busy[item >> halvings]);
+      if (begin < context_.row_bytes)
+        work.move(job, {begin, smaller(begin + bytes, context_.row_bytes)});
+      const int next = team_.lane() == 0 ? int(platform::atomic_increment(board_.taken)) : 0;
+      item = platform::kBlockWarps + team_.shuffle(next, 0);
+    }
+  }
+
+  const Team& team_;
+  const Context& context_;
+  Board& board_;
+};
+
+}  // namespace ep
