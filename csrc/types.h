@@ -32,7 +32,7 @@ inline constexpr DType kDTypeOf<Float16> = DType::kFloat16;
 
 constexpr int element_bytes(DType dtype) { return dtype == DType::kFloat32 ? 4 : 2; }
 
-// Bytes of a row, from `begin` up to `end`.
+// Part of a row, from `begin` up to `end`.
 struct Range {
   int begin;
   int end;

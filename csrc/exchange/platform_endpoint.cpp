@@ -16,6 +16,10 @@ namespace {
 
 using platform::DeviceArray;
 
+// The fewest jobs that are worth a round.
+constexpr int kLeastArrivals = 32;
+constexpr int kLeastTokens = 16;
+
 uint64_t load(uint64_t& word) { return std::atomic_ref(word).load(std::memory_order_acquire); }
 void raise_flag(uint64_t& word) { std::atomic_ref(word).store(1, std::memory_order_release); }
 
@@ -66,6 +70,7 @@ class PlatformEndpoint final : public Endpoint {
     const double ticks = config.timeout_seconds * platform::ticks_per_second(device_);
     context_ = {.rank = config.rank,
                 .ranks = config.ranks,
+                .by_ranks = Divisor(config.ranks),
                 .experts = int(placement.homes.size()),
                 .local_experts = local_experts_,
                 .most_local_experts = placement.most_experts(),
@@ -125,7 +130,11 @@ class PlatformEndpoint final : public Endpoint {
     } else {
       launch.shares = planned_shares(context_, args, plan_blocks(context_, args, blocks_));
     }
-    queue_.launch(transfer_kernel(args), launch, blocks_);
+    const int blocks = second_kernel_blocks(args);
+    // Weighted rows are not cut, so each warp needs several.
+    const int least = args.weighs_rows() ? 8 * platform::kBlockWarps : kLeastArrivals;
+    launch.shares.round_size = round_size(context_, args.room.arrivals, blocks, least);
+    queue_.launch(transfer_kernel(args), launch, blocks);
     return end_call(args, interrupt);
   }
 
@@ -133,8 +142,12 @@ class PlatformEndpoint final : public Endpoint {
     ++context_.ticket;
     const bool stages = args.stages_rows(context_.exact) || args.stages_values(context_.exact);
     const platform::Queue::Call call(queue_, stream, interrupt);
-    queue_.launch(combine_.stage, {context_, args}, stages ? blocks_ : 1);
-    queue_.launch(combine_.sum, {context_, args}, blocks_);
+    Launch<CombineArgs> launch{context_, args};
+    launch.shares.round_size = round_size(context_, args.room.arrivals, blocks_, kLeastArrivals);
+    queue_.launch(combine_.stage, launch, stages ? blocks_ : 1);
+    const int blocks = second_kernel_blocks(args);
+    launch.shares.round_size = round_size(context_, args.tokens, blocks, kLeastTokens);
+    queue_.launch(combine_.sum, launch, blocks);
     return end_call(args, interrupt);
   }
 
@@ -180,6 +193,15 @@ class PlatformEndpoint final : public Endpoint {
   void mark_gone(int rank) override { raise_flag(mailbox_.gone[rank]); }
 
  private:
+  // A short call gains more from starting every block early than from one more block.
+  int second_kernel_blocks(const TransferArgs& args) const {
+    constexpr int kEnoughToSpareOne = 12;
+    constexpr int64_t kShortBytes = 64 << 20;
+    const bool is_short =
+        args.is_static && int64_t{args.room.arrivals} * context_.row_bytes <= kShortBytes;
+    return blocks_ - (is_short && queue_.starts_early() && blocks_ >= kEnoughToSpareOne);
+  }
+
   DispatchStep transfer_kernel(const DispatchArgs& args) const {
     if (!args.is_posted()) return args.scales.words != 0 ? kernels_.send_scaled : kernels_.send;
     if (!args.along_route)

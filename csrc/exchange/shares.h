@@ -1,4 +1,4 @@
-// Shares out a dispatch's slots among the warps that number them.
+// Shares out a kernel's work: jobs among rounds, and slots among the warps that number them.
 #pragma once
 
 #include <algorithm>
@@ -7,6 +7,17 @@
 #include "platform/runtime.h"
 
 namespace ep {
+
+// One round for each block if the jobs are few. Otherwise enough to even the blocks out, but no
+// smaller than `least`. `jobs` may be too high.
+inline int round_size(const Context& context, int jobs, int blocks, int least) {
+  constexpr int kEnoughRounds = 8;
+  const int most = std::min(kRoundJobs, kRoundEntries / (context.top_k + 1));
+  const int share = ceil_div(jobs, blocks);
+  if (share < std::min(most, kEnoughRounds / 2 * least)) return most;
+  const int rounds = std::max(ceil_div(share, most), std::min(share / least, kEnoughRounds));
+  return ceil_div(share, rounds);
+}
 
 // The most warps of a block that have a tally in device memory.
 inline int tally_warps(int columns) {
@@ -24,7 +35,7 @@ inline Divisor tokens_per_warp(const DispatchArgs& args, int warps) {
 
 inline Shares planned_shares(const Context& context, const DispatchArgs& args, int blocks) {
   const int warps = tally_warps(context.columns());
-  return {warps, tokens_per_warp(args, blocks * warps)};
+  return {0, warps, tokens_per_warp(args, blocks * warps)};
 }
 
 // One block does it all, in its own memory as far as that goes.

@@ -88,13 +88,11 @@ template <class Arrivals, Payload kPayload, int kRowBytes, class T>
 struct Fetch {
   static constexpr bool kWholeRows =
       kPayload == Payload::kWeighted;  // for the sake of the products
-  static constexpr int kLeastJobs = kWholeRows ? 8 * platform::kBlockWarps : 16;
 
   const Team& team;
   const Context& context;
   const DispatchArgs& args;
   const Arrivals& arrivals;
-  int crossings = 0;
 
   EP_DEVICE int pass_bytes() const { return platform::piece_bytes(context.row_bytes); }
 
@@ -103,8 +101,12 @@ struct Fetch {
     Origin origin;
   };
 
-  EP_DEVICE Found find(int arrival) const {
-    const Origin origin = arrivals.origin(arrival);
+  // Arrivals are ordered by source. Taking them in R runs at once spreads the load over the links.
+  EP_DEVICE Found find(int index) const {
+    const int run = context.by_ranks.divide(args.plan->arrivals);
+    const int step = context.by_ranks.divide(index);
+    const Origin origin =
+        arrivals.origin(step < run ? (index - step * context.ranks) * run + step : index);
     char* const staging = context.state->peers[origin.source].staging;
     return {{context.row(staging, origin.token), 1.0f, origin.token}, origin};
   }
@@ -116,9 +118,10 @@ struct Fetch {
     return {context.row(args.rows.pointer, row), kWholeRows ? args.weights[row] : 1.0f, row};
   }
 
-  EP_DEVICE bool settle(const Found& found, Job&) {
+  EP_DEVICE bool settle(const Found& found, Job&) const {
     arrivals.record(found.origin);
-    crossings += found.origin.source != context.rank;
+    if (found.origin.source != context.rank)
+      platform::atomic_add(context.state->traffic.dispatched, 1);
     return true;
   }
 
@@ -165,21 +168,23 @@ struct CollectKernel {
       prefetch(team, args.plan, sizeof(Plan));
       arrivals.prefetch_tables(team);
     }
+    const Rounds rounds(team, context);
     const Verdict verdict = verdict_of(context, args);
     if (kPayload == Payload::kWeighted && is_reporter(team, args))
       report_verdict(team, context, verdict);
-    if (verdict != Verdict::kGo) [[unlikely]] {
-      if (args.is_static) void_result(team, context, args);
-      return;
-    }
-    mark_surplus(team, context, args, args.plan->rows);
-    Fetch<Arrivals, kPayload, kRowBytes, T> fetch{team, context, args, arrivals};
-    Rounds(team, context).run(context.state->taken.crossing, args.plan->arrivals, fetch);
-    add_traffic(team, context.state->traffic.dispatched, fetch.crossings);
-    zero_padding(team, context, args);
-    // Only a static call's scratch is sure to have a second copy for the next call.
-    if (kPayload == Payload::kWeighted && !args.is_static && is_last_warp(team, context)) {
-      end_transfer(team, context, Phase::kDispatchEnd, true);
+    if (verdict == Verdict::kGo) {
+      mark_surplus(team, context, args, args.plan->rows);
+      const Fetch<Arrivals, kPayload, kRowBytes, T> fetch{team, context, args, arrivals};
+      const bool pads = args.plan->widest_padding != 0;
+      rounds.run(context.state->taken.crossing, args.plan->arrivals, launch.shares.round_size,
+                 fetch);
+      if (pads) zero_padding(team, context, args);
+      // Only a static call's scratch is sure to have a second copy for the next call.
+      if (kPayload == Payload::kWeighted && !args.is_static && is_last_warp(team, context)) {
+        end_transfer(team, context, Phase::kDispatchEnd, true);
+      }
+    } else if (args.is_static) {
+      void_result(team, context, args);
     }
   }
 };

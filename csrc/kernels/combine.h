@@ -20,12 +20,10 @@ EP_DEVICE float staged_value(const Context& context, const Slot* slots, int k) {
 template <class T, int kUsualTerms, bool kExact>
 struct Sum {
   static constexpr bool kWholeRows = false;
-  static constexpr int kLeastJobs = 16;
 
   const Team& team;
   const Context& context;
   const CombineArgs& args;
-  int crossings = 0;
 
   EP_DEVICE int pass_bytes() const {
     const int terms = kExact ? context.top_k : smaller(context.top_k, context.ranks);
@@ -41,7 +39,7 @@ struct Sum {
     return {{args.bias != nullptr ? context.row(args.bias, token) : nullptr}, token};
   }
 
-  EP_DEVICE Term term(const Found& found, int k) {
+  EP_DEVICE Term term(const Found& found, int k) const {
     const int token = found.token;
     const Slot* const slots = args.plan->slots() + token * context.top_k;
     const Slot slot = slots[k];
@@ -49,7 +47,8 @@ struct Sum {
     const Peer& peer = context.state->peers[slot.rank];
     const bool in_place = (kExact || slot.rows_on_rank == 1) && peer.rows != nullptr;
     const bool landed = !in_place && args.is_static;
-    crossings += !landed && slot.rank != context.rank;
+    if (!landed && slot.rank != context.rank)
+      platform::atomic_add(context.state->traffic.combined, 1);
     Term term{in_place ? context.row(peer.rows, slot.row)
               : landed
                   ? context.row(context.self().staging, landing_row(context, token, k, slot.rank))
@@ -83,23 +82,22 @@ struct CombineKernel {
     const int64_t slots = args.tokens * context.top_k;
     prefetch_state(team, context);
     prefetch(team, args.plan, args.plan != nullptr ? sizeof(Plan) + slots * sizeof(Slot) : 0);
+    const Rounds rounds(team, context);
     const Verdict verdict = verdict_of(context, args);
     if (is_reporter(team, args)) report_verdict(team, context, verdict);
-    if (verdict != Verdict::kGo) [[unlikely]] {
-      if (args.is_static) fill_with_nan(team, context, args);
-      return;
-    }
-    // A static call's scratch has a second copy for the next call, so only `y` needs the wait.
-    const bool signals = !args.is_static || context.state->any_rows_visible;
-    if (args.returns_values) [[unlikely]]
-      fetch_values(team, context, args);
-    if (args.sums_rows) {
-      Sum<T, kRanks != 0 ? kRanks : 8, kExact> sum{team, context, args};
-      Rounds(team, context).run(context.state->taken.crossing, args.tokens, sum);
-      add_traffic(team, context.state->traffic.combined, sum.crossings);
-    }
-    if (signals && is_last_warp(team, context)) {
-      end_transfer(team, context, Phase::kCombineEnd, !args.is_static || args.rows.visible());
+    if (verdict == Verdict::kGo) {
+      // A static call's scratch has a second copy for the next call, so only `y` needs the wait.
+      const bool signals = !args.is_static || context.state->any_rows_visible;
+      const Sum<T, kRanks != 0 ? kRanks : 8, kExact> sum{team, context, args};
+      rounds.run(context.state->taken.crossing, args.sums_rows ? args.tokens : 0,
+                 launch.shares.round_size, sum);
+      if (!signals && !args.returns_values) return;
+      if (args.returns_values) fetch_values(team, context, args);
+      if (signals && is_last_warp(team, context)) {
+        end_transfer(team, context, Phase::kCombineEnd, !args.is_static || args.rows.visible());
+      }
+    } else if (args.is_static) {
+      fill_with_nan(team, context, args);
     }
   }
 

@@ -105,6 +105,7 @@ struct Tallies {
 struct Context {
   int rank;
   int ranks;
+  Divisor by_ranks;
   int experts;
   int local_experts;
   int most_local_experts;  // of any rank
@@ -167,8 +168,14 @@ struct Context {
   }
 };
 
-// How a dispatch's slots are shared out for numbering. The host works it out.
+// The most that a block has room for in one round.
+inline constexpr int kRoundJobs = 256;
+inline constexpr int kRoundEntries = 2560;
+
+// How a kernel's work is shared out. The host works it out.
 struct Shares {
+  int round_size = 0;
+  // For numbering a dispatch's slots:
   int warps = 1;  // of each block
   Divisor tokens_per_warp;
   // Where these lie in a block's own memory, or 0 if they do not fit.

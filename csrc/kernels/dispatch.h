@@ -8,9 +8,6 @@
 #include "kernels/results.h"
 #include "kernels/work.h"
 
-#ifndef XCREW
-#define XCREW 8
-#endif
 namespace ep {
 
 // `Source` is void for rows that travel as they are. Otherwise they travel as FP8 with scales, and
@@ -50,9 +47,11 @@ struct DispatchKernel {
   }
 
  private:
+  static constexpr int kScaleLoads = 5;  // groups in flight
   static constexpr bool kScaled = !std::is_void_v<Source>;
   // Stores do not wait, so a few warps fill the memory system, and more only scatter its traffic.
   static constexpr int kRowWarps = ceil_div(platform::kBlockWarps * 3, 8);
+  static constexpr int kCastWarps = ceil_div(platform::kBlockWarps * 5, 8);
 
   EP_DEVICE static void offer_buffers(const Team& team, const Context& context,
                                       const DispatchArgs& args) {
@@ -107,8 +106,9 @@ struct DispatchKernel {
   EP_DEVICE static void send_tokens(const Team& team, const Context& context,
                                     const DispatchArgs& args) {
     const bool cast = kScaled && args.scales.cast;
-    const int bytes = cast ? context.row_bytes : usual_piece_bytes(team, context, args.tokens);
-    const int crew = cast ? ceil_div(platform::kBlockWarps * XCREW, 8) : kRowWarps;
+    const int bytes = cast ? platform::cast_piece_elements(context.hidden, args.scales.scaling)
+                           : usual_piece_bytes(team, context, args.tokens);
+    const int crew = cast ? kCastWarps : kRowWarps;
     int crossings = 0;
     const auto send = [&](Piece piece) {
       const int token = piece.index;
@@ -125,12 +125,16 @@ struct DispatchKernel {
       if (!cast) {
         platform::copy_row<kRowBytes>(team, source, destinations.rows, destinations.size,
                                       piece.range);
+        if (kScaled && piece.is_first())
+          send_scales(team, context, args, token, {0, args.scales.words});
       } else if constexpr (kScaled) {
-        platform::cast_row<Source>(team, source, destinations.rows, destinations.size,
-                                   context.row_bytes, args.scales.scaling,
-                                   args.scales.sent + int64_t{token} * args.scales.words);
+        const Scales& scales = args.scales;
+        platform::cast_row<Source>(team, source, destinations.rows, destinations.size, piece.range,
+                                   scales.scaling, scales.sent + int64_t{token} * scales.words);
+        const int block = scales.scaling.block;
+        send_scales(team, context, args, token,
+                    {piece.range.begin / block, ceil_div(piece.range.end, block)});
       }
-      if (kScaled && piece.is_first()) send_scales(team, context, args, token);
     };
     for_each_piece(team, context, context.state->taken.crossing, args.tokens, bytes, crew, send);
     add_traffic(team, context.state->traffic.dispatched, crossings);
@@ -160,7 +164,7 @@ struct DispatchKernel {
   }
 
   EP_DEVICE static void send_scales(const Team& team, const Context& context,
-                                    const DispatchArgs& args, int token) {
+                                    const DispatchArgs& args, int token, Range words) {
     const Slot* const slots = args.plan->slots() + token * context.top_k;
     // Making the list also waits for the cast's stores.
     const RowList places(team, context, [&](int k) -> char* {
@@ -168,7 +172,7 @@ struct DispatchKernel {
       return scales_of(context, args, context.state->peers[slots[k].rank].notes, slots[k].arrival);
     });
     const float* const sent = args.scales.sent + int64_t{token} * args.scales.words;
-    each_lane(team, args.scales.words, [&](int word) {
+    each(words.begin + team.lane(), words.end, kLanes, [&](int word) {
       const float scale = sent[word];
       each(0, places.size, 1,
            [&](int i) { reinterpret_cast<float*>(places.rows[i])[word] = scale; });
@@ -227,11 +231,22 @@ struct DispatchKernel {
   EP_DEVICE static void unpack_scales(const Team& team, const Context& context,
                                       const DispatchArgs& args) {
     const int groups = ScaleGroup::per_row(args.scales);
+    const int arrivals = args.plan->arrivals;
     const int at_once = larger(team.threads() / groups, 1);
     each(team.thread(), at_once * groups, team.threads(), [&](int task) {
-      each(task / groups, args.plan->arrivals, at_once, [&](int arrival) {
-        const ScaleGroup scales = received_scales(context, args, arrival, task % groups);
-        each_row(context, args, arrival, [&](int row) { scales.store(args, row, task % groups); });
+      const int group = task % groups;
+      each(task / groups, arrivals, kScaleLoads * at_once, [&](int first) {
+        ScaleGroup batch[kScaleLoads];
+        EP_UNROLL
+        for (int i = 0; i < kScaleLoads; ++i)
+          batch[i] =
+              received_scales(context, args, smaller(first + i * at_once, arrivals - 1), group);
+        EP_UNROLL
+        for (int i = 0; i < kScaleLoads; ++i) {
+          if (first + i * at_once >= arrivals) break;
+          each_row(context, args, first + i * at_once,
+                   [&](int row) { batch[i].store(args, row, group); });
+        }
       });
     });
   }
@@ -250,8 +265,15 @@ struct DispatchKernel {
     each_in_grid(team, args.plan->rows, [&](int row) {
       const ScaleRow place(args, row);
       const int arrival = int(*place.first) - 1;
-      each(0, arrival >= 0 ? ScaleGroup::per_row(args.scales) : 0, 1, [&](int group) {
-        received_scales(context, args, arrival, group).store(args.scales, place, group);
+      const int groups = arrival >= 0 ? ScaleGroup::per_row(args.scales) : 0;
+      each(0, groups, kScaleLoads, [&](int first) {
+        ScaleGroup batch[kScaleLoads];
+        EP_UNROLL
+        for (int i = 0; i < kScaleLoads; ++i)
+          batch[i] = received_scales(context, args, arrival, smaller(first + i, groups - 1));
+        EP_UNROLL
+        for (int i = 0; i < kScaleLoads && first + i < groups; ++i)
+          batch[i].store(args.scales, place, first + i);
       });
     });
   }

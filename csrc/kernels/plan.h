@@ -130,6 +130,7 @@ class Planner {
     Verdict verdict = leads ? meeting_.meet() : Verdict::kGo;
     if (team_.any_in_block(verdict != Verdict::kGo)) [[unlikely]]
       return leads ? verdict : Verdict::kLost;
+    platform::admit_next_kernel();
     surveyor.sum_over_ranks();
     if (leads) verdict = meeting_.judge();
     if (team_.any_in_block(verdict != Verdict::kGo)) [[unlikely]]

@@ -34,9 +34,9 @@ EP_DEVICE void post_rows(const Team& team, const Context& context, const Dispatc
                          char* staging, int first_block) {
   constexpr bool kScaled = !std::is_void_v<T>;
   const Scales& scales = args.scales;
-  const bool whole =
-      kScaled && scales.cast && !platform::casts_in_pieces(context.hidden, scales.scaling);
-  const int bytes = whole ? context.row_bytes : platform::piece_bytes(context.row_bytes);
+  const int bytes = kScaled && scales.cast
+                        ? platform::cast_piece_elements(context.hidden, scales.scaling)
+                        : platform::piece_bytes(context.row_bytes);
   const uint32_t pieces = ceil_div(context.row_bytes, bytes);
   const int blocks = team.blocks() - first_block;
   const uint32_t first = team.warp_in_block() * blocks + team.block() - first_block;
@@ -50,9 +50,7 @@ EP_DEVICE void post_rows(const Team& team, const Context& context, const Dispatc
     if constexpr (kScaled) {
       float* const row_scales = posted_scales(context, scales, staging, token);
       if (scales.cast) {
-        char* const piece = row + begin;
-        platform::cast_row<T>(team, source + begin * sizeof(T), &piece, 1, range.end - begin,
-                              scales.scaling, row_scales + begin / scales.scaling.block);
+        platform::cast_row<T>(team, source, &row, 1, range, scales.scaling, row_scales);
       } else if (begin == 0) {
         each_lane(team, scales.words,
                   [&](int word) { row_scales[word] = scales.sent[token * scales.words + word]; });

@@ -51,13 +51,14 @@ struct ScaleRow {
 };
 
 // Scales move in groups of four words, which is also what one word of exponents holds.
-struct ScaleGroup {
+struct alignas(16) ScaleGroup {
   static constexpr int kWords = 4;
   uint32_t words[kWords] = {};
 
   EP_DEVICE static int per_row(const Scales& scales) { return ceil_div(scales.words, kWords); }
 
   EP_DEVICE static ScaleGroup load(const Scales& scales, const char* row, int group) {
+    if (scales.words % kWords == 0) return reinterpret_cast<const ScaleGroup*>(row)[group];
     ScaleGroup loaded;
     for (int i = 0; i < kWords; ++i) {
       const int word = group * kWords + i;
@@ -75,6 +76,10 @@ struct ScaleGroup {
     if (scales.pack_exponents) {
       first[group * step] =
           words[0] >> 23 | words[1] >> 23 << 8 | words[2] >> 23 << 16 | words[3] >> 23 << 24;
+      return;
+    }
+    if (!scales.by_column && scales.words % kWords == 0) {
+      reinterpret_cast<ScaleGroup*>(first)[group] = *this;
       return;
     }
     for (int i = 0; i < kWords; ++i) {

@@ -8,7 +8,7 @@
 //   bool settle(found, Job&)    one thread, with the entries in place; false if nothing is to move
 //   void move(Job&, Range)      one warp
 //   int pass_bytes()            how much of a job a warp has in flight at once
-//   kWholeRows, kLeastJobs      whether rows must not be cut, and the fewest jobs worth a round
+//   kWholeRows                  whether rows must not be cut
 #pragma once
 
 #include "kernels/warp.h"
@@ -38,55 +38,51 @@ struct Job {
 
 class Rounds {
  public:
+  // Whole block. Made early, since it syncs.
   EP_DEVICE Rounds(const Team& team, const Context& context)
-      : team_(team), context_(context), board_(*reinterpret_cast<Board*>(team.block_memory())) {}
+      : team_(team), context_(context), board_(*reinterpret_cast<Board*>(team.block_memory())) {
+    clear();
+  }
 
-  // `taken` must be zero.
+  // `taken` must be zero. A round has `size` jobs.
   template <class Work>
-  EP_DEVICE void run(uint32_t& taken, int count, Work& work) const {
-    const int rounds = count_rounds(count, Work::kLeastJobs);
-    const bool once = rounds == team_.blocks();
-    for (int round = team_.block(); round < smaller(rounds, count); round = board_.next_round) {
-      if (team_.thread_in_block() == 0) board_.busy_jobs = board_.taken = 0;
-      team_.sync_block();
+  EP_DEVICE void run(uint32_t& taken, int count, int size, const Work& work) const {
+    const int blocks = team_.blocks();
+    const bool once = count <= size * blocks;
+    // A round takes every nth job of a stretch, so that the blocks go through the jobs together.
+    int64_t first = team_.block();
+    while (first < count) {
       if (!once && team_.thread_in_block() == Team::kBlockThreads - 1) {
-        board_.next_round = team_.blocks() + platform::atomic_increment(taken);
+        const int round = blocks + platform::atomic_increment(taken);
+        board_.next_first = int64_t{round / blocks} * size * blocks + round % blocks;
       }
-      look_up(work, count, round, rounds);
+      look_up(work, int(first), int(smaller<int64_t>(count, first + size * blocks)));
       team_.sync_block();
       move(work);
       if (once) return;
+      first = board_.next_first;
       team_.sync_block();
+      clear();
     }
   }
 
  private:
-  static constexpr int kMostJobs = 256;
-  static constexpr int kEntries = 2560;
-
   struct Board {
-    char* rows[kEntries];
-    float weights[kEntries];
-    int32_t numbers[kEntries];
-    float products[kEntries];
-    JobSummary summaries[kMostJobs];
-    int32_t busy[kMostJobs];
+    char* rows[kRoundEntries];
+    float weights[kRoundEntries];
+    int32_t numbers[kRoundEntries];
+    float products[kRoundEntries];
+    JobSummary summaries[kRoundJobs];
+    int32_t busy[kRoundJobs];
     uint32_t busy_jobs;
     uint32_t taken;
-    int32_t next_round;
+    int64_t next_first;
   };
   static_assert(sizeof(Board) <= kBlockBytes);
 
-  // A multiple of the blocks: one each for a few jobs, and for many enough to even the blocks out.
-  EP_DEVICE int count_rounds(int count, int least_jobs) const {
-    constexpr int kEnoughPerBlock = 8;
-    const int blocks = team_.blocks();
-    const int width = context_.top_k + 1;
-    const int few = smaller(kEnoughPerBlock / 2 * least_jobs, kMostJobs);
-    if (count <= few * blocks && (count + blocks) * width <= kEntries * blocks) [[likely]]
-      return blocks;
-    const int needed = ceil_div(count, smaller(kMostJobs, kEntries / width));
-    return round_up(larger(needed, smaller(count / least_jobs, kEnoughPerBlock * blocks)), blocks);
+  EP_DEVICE void clear() const {
+    if (team_.thread_in_block() == 0) board_.busy_jobs = board_.taken = 0;
+    team_.sync_block();
   }
 
   EP_DEVICE Job job_at(int place) const {
@@ -101,10 +97,9 @@ class Rounds {
     job.numbers[entry] = term.number;
   }
 
-  // A group of neighbouring lanes takes each job. Jobs are ordered by source rank, so taking every
-  // nth spreads a round over all links.
+  // A group of neighbouring lanes takes each job.
   template <class Work>
-  EP_DEVICE void look_up(Work& work, int count, int round, int rounds) const {
+  EP_DEVICE void look_up(const Work& work, int first, int end) const {
     const int group_bits = platform::highest_lane(2 * smaller(context_.top_k, kLanes) - 1);
     const int group = 1 << group_bits;
     const int in_group = team_.lane() & (group - 1);
@@ -113,10 +108,10 @@ class Rounds {
     EP_NO_UNROLL
     for (int place = team_.thread_in_block() >> group_bits;;
          place += Team::kBlockThreads >> group_bits) {
-      const int64_t index = int64_t{place} * rounds + round;
-      const bool real = index < count;
+      const int64_t index = int64_t{place} * team_.blocks() + first;
+      const bool real = index < end;
       if (!any_lane(team_, real)) return;
-      const auto found = work.find(real ? int(index) : round);
+      const auto found = work.find(real ? int(index) : first);
       Job job = job_at(real ? place : 0);
       int terms = 0;
       bool weighted = false;
@@ -153,7 +148,7 @@ class Rounds {
   }
 
   template <class Work>
-  EP_DEVICE void move(Work& work) const {
+  EP_DEVICE void move(const Work& work) const {
     const int jobs = board_.busy_jobs;
     if (jobs == 0) return;
     const int halvings = Work::kWholeRows ? 0 : count_halvings(jobs, work.pass_bytes());
@@ -163,6 +158,7 @@ class Rounds {
       Job job = job_at(board_.busy[item >> halvings]);
       if (begin < context_.row_bytes)
         work.move(job, {begin, smaller(begin + bytes, context_.row_bytes)});
+      if (jobs << halvings <= platform::kBlockWarps) return;
       const int next = team_.lane() == 0 ? int(platform::atomic_increment(board_.taken)) : 0;
       item = platform::kBlockWarps + team_.shuffle(next, 0);
     }

@@ -57,20 +57,17 @@ EP_DEVICE Verdict await_peers(const Team& team, const Context& context, Phase ph
   };
 
   const uint64_t start = platform::ticks();
-  Verdict verdict = Verdict::kGo;
-  for (uint32_t polls = 0; verdict == Verdict::kGo && any_peer(team, context, missing); ++polls) {
-    if (!team.pause(polls)) [[likely]]
-      continue;
+  for (uint32_t polls = 0; any_peer(team, context, missing); ++polls) {
+    if (!team.pause(polls)) continue;
+    Verdict verdict = Verdict::kTimeout;
     if (any_lane(team, platform::load_acquire(mailbox.interrupted) != 0 || team.interrupted())) {
       verdict = Verdict::kInterrupted;
     } else if (any_peer(team, context, lost)) {
       verdict = Verdict::kLost;
-    } else if (any_lane(team, platform::ticks() - start > context.timeout_ticks) &&
-               any_peer(team, context, missing)) {
-      verdict = Verdict::kTimeout;
+    } else if (!any_lane(team, platform::ticks() - start > context.timeout_ticks) ||
+               !any_peer(team, context, missing)) {
+      continue;
     }
-  }
-  if (verdict != Verdict::kGo) [[unlikely]] {
     return record_failure(team, context, verdict, phase, [&](int peer) {
       return verdict == Verdict::kLost ? lost(peer) : missing(peer);
     });
@@ -132,6 +129,7 @@ class Meeting {
     const Verdict verdict = await_peers(team_, context_, phase_, [&](int peer) {
       return platform::load_acquire(header_of(peer).epoch) == epoch_;
     });
+    platform::admit_next_kernel();  // no peer needs the room any more
     // The acquire has emptied L1.
     each_lane(team_, context_.ranks, [&](int peer) {
       platform::touch(context_.segments + peer * kMaxSegments);

@@ -21,18 +21,16 @@ EP_DEVICE int64_t landing_row(const Context& context, int64_t token, int k, int 
 
 // A job's head is where its rows go, and its terms are those rows, numbered by slot.
 // `T` is void in an exact exchange, which copies them one by one.
-template <class T>
+template <class T, int kRowBytes>
 struct Stage {
   static constexpr bool kExact = std::is_void_v<T>;
   static constexpr bool kWholeRows = false;
-  static constexpr int kLeastJobs = 32;
   static constexpr int kUsualRowsOnRank = 4;
 
   const Team& team;
   const Context& context;
   const CombineArgs& args;
   const Scratch scratch;
-  int crossings = 0;
 
   EP_DEVICE int pass_bytes() const {
     const int unit = platform::range_unit(context.row_bytes);
@@ -65,11 +63,11 @@ struct Stage {
             !kExact && args.weighted ? args.weights[row] : 1.0f, k};
   }
 
-  EP_DEVICE bool settle(const Found& found, Job& job) {
+  EP_DEVICE bool settle(const Found& found, Job& job) const {
     int16_t& terms = job.summary.terms;
     const bool crosses = found.foreign && args.is_static;
     if (kExact) {
-      crossings += crosses ? terms : 0;
+      if (crosses) platform::atomic_add(context.state->traffic.combined, terms);
       return found.foreign;
     }
     if (args.is_static && lands_by_slot(context.ranks, context.top_k, false)) {
@@ -77,7 +75,7 @@ struct Stage {
     }
     if (args.by_rank()) terms = 1;  // each slot has named the same row
     const bool moves = terms > 1 || (found.foreign && !args.rows.visible());
-    crossings += moves && crosses;
+    if (moves && crosses) platform::atomic_add(context.state->traffic.combined, 1);
     if (!moves && args.weighted)
       reinterpret_cast<float*>(scratch.notes.pointer)[found.arrival] = job.weights[1];
     return moves;
@@ -90,6 +88,8 @@ struct Stage {
                                         : job.rows[0] + (job.rows[i] - args.rows.pointer);
         platform::copy_row<0>(team, job.rows[i], &to, 1, range);
       });
+    } else if (job.summary.terms == 1 && !job.summary.weighted) {
+      platform::copy_row<kRowBytes, true>(team, job.rows[1], job.rows, 1, range);
     } else {
       platform::sum_rows<T, kUsualRowsOnRank, false>(team, job.rows[0], job.rows + 1,
                                                      job.weights + 1, job.summary.weighted,
@@ -110,6 +110,7 @@ struct StageKernel {
     prefetch(team, args.plan, args.plan != nullptr ? sizeof(Plan) : 0);
     prefetch_segments(team, context);
     if (moves_rows) prefetch_route(team, context, args);
+    const Rounds rounds(team, context);
     const Meeting meeting(team, context, args, Phase::kCombineStart);
     if (args.has_void_route() || meeting.is_off()) return;
     if (team.warp() == team.warps() - 1) meeting.write_headers(args.status, args.refusal);
@@ -117,9 +118,9 @@ struct StageKernel {
       stage_values(team, context, args, meeting.scratch());
     }
     if (moves_rows) {
-      Stage<T> stage{team, context, args, meeting.scratch()};
-      Rounds(team, context).run(context.state->taken.staging, args.plan->arrivals, stage);
-      add_traffic(team, context.state->traffic.combined, stage.crossings);
+      const Stage<T, kRowBytes> stage{team, context, args, meeting.scratch()};
+      rounds.run(context.state->taken.staging, args.plan->arrivals, launch.shares.round_size,
+                 stage);
     }
     if (is_last_warp(team, context)) meeting.hold();
   }

@@ -82,7 +82,9 @@ def combine(
             args.weighted = True
         args.weights = pointer(weights)
         if way.static:
-            _offer_static(link, args, y, way.arrivals.shape[0])
+            args.scratch = link.arena.static_scratch
+            if y is not None:
+                offer_static(link, args, y, way.arrivals.shape[0])
         else:
             _offer(link, args, y, way.arrivals.shape[0])
     except Exception as error:
@@ -109,12 +111,7 @@ def _offer(link: Link, args: _core.CombineArgs, y: torch.Tensor | None, arrivals
     args.scratch = link.arena.scratch(settings.notes_bytes(arrivals), staged * settings.row_bytes)
 
 
-def _offer_static(
-    link: Link, args: _core.CombineArgs, y: torch.Tensor | None, arrivals: int
-) -> None:
-    args.scratch = link.arena.static_scratch
-    if y is None:
-        return
+def offer_static(link: Link, args: _core.CombineArgs, y: torch.Tensor, arrivals: int) -> None:
     args.own_rows = y.data_ptr()
     if arrivals * link.settings.row_bytes < _WORTH_A_WAIT:
         return

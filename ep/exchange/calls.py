@@ -12,6 +12,7 @@ from ep.exchange.gradients import register_gradients
 from ep.exchange.link import Link
 from ep.exchange.op import is_recorded
 from ep.exchange.registry import register_link
+from ep.exchange.repeats import Repeats
 from ep.exchange.request import Received
 from ep.exchange.tensors import overlap
 
@@ -26,6 +27,7 @@ class Calls:
         self.checks = Checks(
             self._name, link.settings, link.device, link.local_experts, link.fp8_dtype
         )
+        self._repeats = Repeats(link, self._name)
         with torch.inference_mode(False):
             self._compiled_anchor = self._new_anchor()
 
@@ -49,7 +51,11 @@ class Calls:
         quantize: object,
         scales: torch.Tensor | None,
     ) -> Batch:
-        checks, static = self.checks, bool(static)
+        checks, static, recorded = self.checks, bool(static), is_recorded()
+        repeatable = static and not recorded and scales is None
+        inputs, given = (x, ids, weights), (layout, align, max_tokens, capacity, quantize)
+        if repeatable and (batch := self._repeats.dispatch(x, ids, weights, given)):
+            return batch
         if static and self._settings.max_tokens is None:  # on all ranks alike
             raise InputError("a static call needs an exchange that was made with max_tokens")
         try:
@@ -59,7 +65,7 @@ class Calls:
         except Exception as error:
             with self._link as link:
                 link.refuse_dispatch(error, static)
-        if is_recorded():
+        if recorded:
             anchor = self._anchor()
             got = Received(*ops.dispatch(x, ids, weights, scales, anchor, self._name, *options))
         else:
@@ -77,9 +83,12 @@ class Calls:
             static,
         )
         dtype = self._settings.dtype
-        return Batch(
+        batch = Batch(
             got.x, got.weights, got.topk_idx, *routing, route, got.scales, got.stand_in, code, dtype
         )
+        if repeatable:
+            self._repeats.note_dispatch(inputs, given, options, batch)
+        return batch
 
     def redispatch(
         self, x: torch.Tensor, route: Route, quantize: object, scales: torch.Tensor | None
@@ -106,7 +115,10 @@ class Calls:
         bias: torch.Tensor | None,
         out: torch.Tensor | None,
     ) -> torch.Tensor:
-        checks, way = self.checks, None
+        checks, way, recorded, inputs = self.checks, None, is_recorded(), (y, weights, bias)
+        repeatable = not recorded and out is None
+        if repeatable and (result := self._repeats.combine(y, weights, bias, route)) is not None:
+            return result
         try:
             way = checks.way(route)
             y = checks.rows("y", y, route.rows)
@@ -121,10 +133,12 @@ class Calls:
         except Exception as error:
             with self._link as link:
                 link.refuse_combine(error, *_what_is_known(way))
-        if not is_recorded():
+        if not recorded:
             with self._link as link:
                 result, _ = along.combine(link, way, y, weights, bias, out)
             assert result is not None
+            if repeatable and route.static:
+                self._repeats.note_combine(inputs, route, result)
             return result
         if not way.tie.requires_grad:
             way = way._replace(tie=way.tie + self._anchor())

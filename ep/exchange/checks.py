@@ -42,8 +42,6 @@ class Checks:
     ) -> tuple[torch.Tensor, int]:
         """The rows to send, and the code of their FP8 format."""
         hidden, device = self._settings.hidden, self._device
-        if tokens is None and isinstance(x, torch.Tensor) and x.ndim == 2 and not x.is_nested:
-            tokens = x.shape[0]
         if quantize is None and scales is None:
             return self.rows("x", x, (tokens,)), 0
         if self._fp8_dtype is None:

@@ -4,7 +4,7 @@ import os
 import threading
 from collections.abc import Callable
 from types import TracebackType
-from typing import Any, NoReturn, Self, TypeVar
+from typing import NoReturn, Self, TypeVar
 
 import torch
 
@@ -52,7 +52,6 @@ class Link:
         self.fp8_dtype = fp8.native_dtype(device)
         # By layout: the tokens sent, and the rows and tokens received, in the last planned call.
         self.last_sizes: dict[str, tuple[int, int, int]] = {}
-        self.recipes: dict[Any, Any] = {}  # of static dispatches
         self.on_gpu = device.type == "cuda"
         self._channel = channel
         self._timeout = timeout
@@ -235,7 +234,7 @@ class Link:
                 self.synchronize()  # peers may still need the last kernel
             finally:
                 self._channel.close()
-                del self.endpoint, self.arena, self.recipes
+                del self.endpoint, self.arena
 
     def _map_segments(self, rank: int, message: Message) -> None:
         backend = backends.load_backend(backends.platform_of(self.device))

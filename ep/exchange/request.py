@@ -144,7 +144,7 @@ def describe_routing(
     args: _core.DispatchArgs,
     ids: torch.Tensor,
     weights: torch.Tensor | None,
-    tables: Tables | Received,
+    tables: Tables,
 ) -> tuple[torch.Tensor | None, ...]:
     """The same for the ids and weights."""
     ids = ids.contiguous()
@@ -161,7 +161,7 @@ def describe_routing(
     return ids, weights
 
 
-def describe_buffers(args: _core.DispatchArgs, buffers: Buffers | Received) -> None:
+def describe_buffers(args: _core.DispatchArgs, buffers: Buffers) -> None:
     args.received_weights = pointer(buffers.weights)
     args.received_ids = pointer(buffers.topk_idx)
     args.arrivals = buffers.arrivals.data_ptr()

@@ -4,8 +4,7 @@ import torch
 
 from ep.errors import InputError
 
-_VECTOR_BYTES = 16
-_USUAL_FLOATS = (torch.float32, torch.bfloat16)
+VECTOR_BYTES = 16
 
 
 def require_tensor(
@@ -16,16 +15,6 @@ def require_tensor(
     device: torch.device,
 ) -> torch.Tensor:
     """None in `shape` matches any length, and `dtypes=None` any float type."""
-    if (
-        type(value) is torch.Tensor
-        and not torch.compiler.is_compiling()
-        and not value.is_nested
-        and value.shape == shape
-        and value.dtype in (dtypes or _USUAL_FLOATS)
-        and value.device == device
-        and value.layout is torch.strided
-    ):
-        return value  # the same tests as below, in a third of the time
     if not isinstance(value, torch.Tensor):
         raise InputError(f"{name} is a {type(value).__name__}; it must be a tensor")
     if value.layout is not torch.strided or value.is_nested or hasattr(value, "__tensor_flatten__"):
@@ -49,6 +38,8 @@ def _has_shape(found: torch.Size, shape: tuple[int | None, ...]) -> bool:
             if want is not None:
                 torch._check(want == have)  # a size may be known only when the code runs
         return True
+    if None not in shape:
+        return found == shape
     return all(want is None or want == have for want, have in zip(shape, found, strict=True))
 
 
@@ -62,7 +53,7 @@ def is_kernel_ready(rows: torch.Tensor, *, gaps: bool = False) -> bool:
             return False
         step = rows.stride(0) * rows.itemsize
     # Rows that are no whole number of vectors move two bytes at a time, if their length is even.
-    unit = _VECTOR_BYTES if row_bytes % _VECTOR_BYTES == 0 else 2 - row_bytes % 2
+    unit = VECTOR_BYTES if row_bytes % VECTOR_BYTES == 0 else 2 - row_bytes % 2
     return (rows.data_ptr() | step) % unit == 0
 
 

@@ -48,7 +48,7 @@ def test_wrong_dispatch_argument(group):
         x, ids, weights = trip.x, trip.ids, trip.weights
         mistakes = [
             ("x", None, "x is a NoneType; it must be a tensor"),
-            ("x", x[:, :63], "x has shape [9, 63]; it must be [9, 64]"),
+            ("x", x[:, :63], "x has shape [9, 63]; it must be [any, 64]"),
             ("x", x[None], "x has shape [1, 9, 64]"),
             ("x", x.float(), "x has dtype torch.float32; it must be torch.bfloat16"),
             ("x", x.to("meta"), f"x is on meta; it must be on {group.device}"),

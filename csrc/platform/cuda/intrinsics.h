@@ -44,6 +44,19 @@ EP_DEVICE void fetch_parameters(const Params& params) {
   *static_cast<volatile uint32_t*>(&sink) = reinterpret_cast<const uint32_t*>(&params)[word];
 }
 
+// From sm_90 on a kernel may start before the one ahead of it has ended, and must wait for that.
+EP_DEVICE void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" : : : "memory");
+#endif
+}
+
+EP_DEVICE void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 EP_DEVICE uint64_t load_acquire(uint64_t& flag) {
   uint64_t value;
   asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(&flag) : "memory");
@@ -85,6 +98,31 @@ EP_DEVICE Vector load_vector(const char* from) {
                : "l"(from)
                : "memory");
   return v;
+}
+
+EP_DEVICE uint64_t evict_first() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
+// These two are for short calls. Their rows leave L2 first, so that the code and the tables stay.
+// Long calls measure 5% slower with them.
+EP_DEVICE Vector load_in_passing(const char* from) {
+  Vector v;
+  asm volatile("ld.global.cg.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+               : "=r"(v.words[0]), "=r"(v.words[1]), "=r"(v.words[2]), "=r"(v.words[3])
+               : "l"(from), "l"(evict_first())
+               : "memory");
+  return v;
+}
+
+EP_DEVICE void store_in_passing(char* to, const Vector& v) {
+  asm volatile("st.global.cg.L2::cache_hint.v4.u32 [%0], {%1, %2, %3, %4}, %5;"
+               :
+               : "l"(to), "r"(v.words[0]), "r"(v.words[1]), "r"(v.words[2]), "r"(v.words[3]),
+                 "l"(evict_first())
+               : "memory");
 }
 
 // For this rank's own input, where a lane's next load needs the rest of the sector.

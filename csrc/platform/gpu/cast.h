@@ -4,9 +4,6 @@
 
 #include "platform/gpu/rows.h"
 
-#ifndef XLOADS
-#define XLOADS 4
-#endif
 namespace ep::platform {
 
 // Whether blocks fall on lanes, and so never straddle two pieces of a row.
@@ -14,6 +11,12 @@ EP_DEVICE bool casts_in_pieces(int elements, Scaling scaling) {
   const int block = scaling.block;
   return elements % kVectorBytes == 0 && block >= kVectorBytes && block <= kWarpBytes &&
          (block & (block - 1)) == 0;
+}
+
+inline constexpr int kCastSteps = 4;  // vectors stored at once
+
+EP_DEVICE int cast_piece_elements(int elements, Scaling scaling) {
+  return casts_in_pieces(elements, scaling) ? kCastSteps * kWarpBytes : elements;
 }
 
 EP_DEVICE float largest_of_lanes(const Team& team, float value, int lanes) {
@@ -70,34 +73,38 @@ EP_DEVICE void cast_by_element(const Team& team, const char* source, char* const
 
 template <class T>
 EP_DEVICE void cast_row(const Team& team, const char* source, char* const* destinations, int count,
-                        int elements, Scaling scaling, float* scales) {
+                        Range range, Scaling scaling, float* scales) {
+  const int elements = range.end;
   if (!casts_in_pieces(elements, scaling)) {
     return cast_by_element<T>(team, source, destinations, count, elements, scaling, scales);
   }
   constexpr int kSize = sizeof(T);
-  constexpr int kSteps = XLOADS / kSize;
+  constexpr int kSteps = kCastSteps;
+  constexpr int kBatch = 4 / kSize;  // vectors made from one batch of loads
   const int block_bits = highest_lane(scaling.block);
   EP_NO_UNROLL
-  for (int first = 0; first < elements; first += kSteps * kWarpBytes) {
+  for (int first = range.begin; first < elements; first += kSteps * kWarpBytes) {
     const auto place = [&](int step) {
       return first + step * kWarpBytes + team.lane() * kVectorBytes;
     };
-    Vector loaded[kSteps][kSize] = {};
+    Vector packed[kSteps] = {};
     EP_UNROLL
-    for (int step = 0; step < kSteps; ++step) {
+    for (int batch = 0; batch < kSteps; batch += kBatch) {
+      if (first + batch * kWarpBytes >= elements) break;
+      Vector loaded[kBatch][kSize] = {};
       EP_UNROLL
-      for (int part = 0; part < kSize; ++part) {
-        if (place(step) >= elements) continue;
-        loaded[step][part] = load_input_vector(source + place(step) * kSize + part * kVectorBytes);
+      for (int i = 0; i < kBatch * kSize; ++i) {
+        const int at = place(batch + i / kSize);
+        if (at < elements)
+          loaded[i / kSize][i % kSize] =
+              load_input_vector(source + at * kSize + i % kSize * kVectorBytes);
       }
-    }
-    Vector packed[kSteps];
-    EP_UNROLL
-    for (int step = 0; step < kSteps; ++step) {
-      float scale;
-      packed[step] = cast_vector<T>(team, loaded[step], scaling, scale);
-      if (place(step) < elements && (place(step) & (scaling.block - 1)) == 0) {
-        scales[place(step) >> block_bits] = scale;
+      EP_UNROLL
+      for (int i = 0; i < kBatch; ++i) {
+        const int at = place(batch + i);
+        float scale;
+        packed[batch + i] = cast_vector<T>(team, loaded[i], scaling, scale);
+        if (at < elements && (at & (scaling.block - 1)) == 0) scales[at >> block_bits] = scale;
       }
     }
     EP_NO_UNROLL

@@ -2,7 +2,8 @@
 
 namespace ep::platform {
 
-Queue::Queue(int device, int blocks) : device_(device), blocks_(blocks) {
+Queue::Queue(int device, int blocks)
+    : device_(device), blocks_(blocks), starts_early_(starts_kernels_early(device)) {
   const DeviceGuard guard(device_);
   for (LastCall* call : {&eager_, &captured_}) {
     check(EP_GPU(EventCreateWithFlags)(&call->end, EP_GPU(EventDisableTiming)),
@@ -60,7 +61,7 @@ void Queue::launch_entry(const void* entry, bool cooperative, void* params, int 
   const auto stream = current_->stream;
   check(cooperative
             ? EP_GPU(LaunchCooperativeKernel)(entry, grid, block, &params, kBlockBytes, stream)
-            : EP_GPU(LaunchKernel)(entry, grid, block, &params, kBlockBytes, stream),
+            : launch_kernel(entry, grid, block, &params, kBlockBytes, stream, starts_early_),
         "launching a kernel");
 }
 

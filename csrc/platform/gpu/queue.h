@@ -46,6 +46,8 @@ class Queue {
   // After a call's last launch: what `idle` and other streams wait for.
   void end_call();
   bool idle() const;
+  // If so, a kernel's blocks can be resident beside the last block of the kernel before.
+  bool starts_early() const { return starts_early_; }
   // If so, a graph may be running calls that `idle` knows nothing of.
   bool was_captured() const { return captured_.capture != 0; }
 
@@ -63,6 +65,7 @@ class Queue {
 
   int device_;
   int blocks_;
+  bool starts_early_;
   LastCall eager_;
   LastCall captured_;
   LastCall* current_ = &eager_;

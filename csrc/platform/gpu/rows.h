@@ -11,9 +11,10 @@ inline constexpr int kWarpBytes = kLanes * kVectorBytes;
 inline constexpr int kMostLoads = 8;  // what 64 registers a thread leave room for
 
 // The zeros matter: a register that might be left unset stays live around whole loops, and spills.
+template <bool kInPassing = false>
 EP_DEVICE Vector load_vector_if(bool wanted, const char* from) {
   Vector values{};
-  if (wanted) values = load_vector(from);
+  if (wanted) values = kInPassing ? load_in_passing(from) : load_vector(from);
   return values;
 }
 
@@ -40,7 +41,8 @@ EP_DEVICE int range_bytes(int row_bytes, int halvings) {
   return (((row_bytes - 1) >> halvings) + kWarpBytes) & -kWarpBytes;
 }
 
-template <int kRowBytes, bool kAnyRange = false>
+// In rounds, a range need not be a whole number of passes.
+template <int kRowBytes, bool kInRounds = false>
 EP_DEVICE void copy_row(const Team& team, const char* source, char* const* destinations, int count,
                         Range range) {
   const int bytes = range.end;
@@ -58,7 +60,7 @@ EP_DEVICE void copy_row(const Team& team, const char* source, char* const* desti
   }
   constexpr int kLoads = loads_per_pass(kRowBytes);
   constexpr bool kWholePasses =
-      !kAnyRange && kRowBytes != 0 && kRowBytes % (kLoads * kWarpBytes) == 0;
+      !kInRounds && kRowBytes != 0 && kRowBytes % (kLoads * kWarpBytes) == 0;
   EP_NO_UNROLL
   for (int at = range.begin + team.lane() * kVectorBytes; at < bytes; at += kLoads * kWarpBytes) {
     const auto inside = [&](int load) { return kWholePasses || at + load * kWarpBytes < bytes; };
@@ -72,7 +74,12 @@ EP_DEVICE void copy_row(const Team& team, const char* source, char* const* desti
       char* const to = destinations[i] + at;
       EP_UNROLL
       for (int load = 0; load < kLoads; ++load) {
-        if (inside(load)) store_vector(to + load * kWarpBytes, values[load]);
+        if (!inside(load)) continue;
+        if (kInRounds) {
+          store_in_passing(to + load * kWarpBytes, values[load]);
+        } else {
+          store_vector(to + load * kWarpBytes, values[load]);
+        }
       }
     }
   }
@@ -189,12 +196,16 @@ struct RowSum {
         Vector values[kBatch];
         EP_UNROLL
         for (int i = 0; i < kBatch; ++i) {
-          values[i] = load_vector_if(first + i < count, rows[smaller(first + i, count - 1)] + at);
+          values[i] =
+              load_vector_if<true>(first + i < count, rows[smaller(first + i, count - 1)] + at);
         }
-        EP_UNROLL
-        for (int i = 0; i < kBatch; ++i) {
-          if (first + i < count) sum.template add<true>(values[i].words, weights[first + i]);
-        }
+        const auto add_all = [&]<bool kWeighted>() {
+          EP_UNROLL
+          for (int i = 0; i < kBatch; ++i) {
+            if (first + i < count) sum.template add<kWeighted>(values[i].words, weights[first + i]);
+          }
+        };
+        weighted ? add_all.template operator()<true>() : add_all.template operator()<false>();
       }
       store_vector(out + at, sum.vector());
     }

@@ -77,6 +77,7 @@ template <class Body>
 __global__ __launch_bounds__(kBlockThreads,
                              1) void kernel(EP_PARAMETERS typename Body::Params params) {
   fetch_parameters(params);
+  await_previous_kernel();
   Body::run(Team{}, params);
 }
 

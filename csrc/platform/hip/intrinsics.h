@@ -45,6 +45,10 @@ EP_DEVICE uint32_t checked_in(uint32_t& counter) {
 template <class Params>
 EP_DEVICE void fetch_parameters(const Params&) {}
 
+// Kernels of a stream never overlap.
+EP_DEVICE void await_previous_kernel() {}
+EP_DEVICE void admit_next_kernel() {}
+
 EP_DEVICE uint64_t load_acquire(uint64_t& flag) {
   return __hip_atomic_load(&flag, __ATOMIC_ACQUIRE, __HIP_MEMORY_SCOPE_SYSTEM);
 }
@@ -83,6 +87,10 @@ EP_DEVICE void store_vector(char* to, const Vector& v) {
   __builtin_nontemporal_store(NativeVector{v.words[0], v.words[1], v.words[2], v.words[3]},
                               (GlobalVector*)to);
 }
+
+// All rows are non-temporal here.
+EP_DEVICE Vector load_in_passing(const char* from) { return load_vector(from); }
+EP_DEVICE void store_in_passing(char* to, const Vector& v) { store_vector(to, v); }
 
 // Stops the compiler from unpacking a vector ahead of a loop, which would double its registers.
 EP_DEVICE void keep_packed(Vector& v) {

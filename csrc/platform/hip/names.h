@@ -15,6 +15,13 @@ inline hipError_t allocate_mapped(void** memory, size_t bytes) {
   return hipHostMalloc(memory, bytes,
                        hipHostMallocMapped | hipHostMallocPortable | hipHostMallocCoherent);
 }
+inline bool starts_kernels_early(int) { return false; }
+
+inline hipError_t launch_kernel(const void* entry, dim3 grid, dim3 block, void** params,
+                                size_t shared_bytes, hipStream_t stream, bool) {
+  return hipLaunchKernel(entry, grid, block, params, shared_bytes, stream);
+}
+
 inline hipError_t free_mapped(void* memory) { return hipHostFree(memory); }
 
 }  // namespace ep::platform

@@ -17,11 +17,12 @@ inline float widened(Float16 value) {
   return float_of(bits_of(finite) | special | uint32_t(value.bits & 0x8000) << 16);
 }
 
-inline bool casts_in_pieces(int, Scaling) { return false; }
+inline int cast_piece_elements(int elements, Scaling) { return elements; }
 
 template <class T>
-void cast_row(const Team&, const char* source, char* const* destinations, int count, int elements,
+void cast_row(const Team&, const char* source, char* const* destinations, int count, Range whole,
               Scaling scaling, float* scales) {
+  const int elements = whole.end;
   const T* const values = reinterpret_cast<const T*>(source);
   char* const out = destinations[0];
   for (int first = 0; first < elements; first += scaling.block) {

@@ -33,6 +33,7 @@ class Queue {
   };
 
   void end_call() {}
+  bool starts_early() const { return false; }
   bool was_captured() const { return false; }
   bool idle() const { return true; }
 

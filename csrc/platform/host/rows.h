@@ -15,7 +15,7 @@ inline int piece_bytes(int row_bytes) { return row_bytes; }
 inline int range_unit(int row_bytes) { return row_bytes; }
 inline int range_bytes(int row_bytes, int) { return row_bytes; }
 
-template <int kRowBytes, bool kAnyRange = false>
+template <int kRowBytes, bool kInRounds = false>
 void copy_row(const Team&, const char* source, char* const* destinations, int count, Range whole) {
   for (int i = 0; i < count; ++i) std::memcpy(destinations[i], source, whole.end);
 }

@@ -87,6 +87,7 @@ inline void atomic_max(int32_t& word, int32_t value) {
 }
 
 inline void touch(const void*) {}
+inline void admit_next_kernel() {}
 
 inline uint64_t ticks() {
   return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
