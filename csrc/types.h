@@ -32,11 +32,14 @@ inline constexpr DType kDTypeOf<Float16> = DType::kFloat16;
 
 constexpr int element_bytes(DType dtype) { return dtype == DType::kFloat32 ? 4 : 2; }
 
-// Part of a row, from `begin` up to `end`.
+// Bytes of a row, from `begin` up to `end`.
 struct Range {
   int begin;
   int end;
 };
+
+// Which side of a copy no kernel needs again soon. A platform may keep it out of its cache.
+enum class Passing { kNeither, kSource, kDestinations };
 
 // A vendor's stream handle. The host platform ignores it.
 using Stream = uintptr_t;

@@ -131,7 +131,7 @@ class PlatformEndpoint final : public Endpoint {
       launch.shares = planned_shares(context_, args, plan_blocks(context_, args, blocks_));
     }
     const int blocks = second_kernel_blocks(args);
-    // Weighted rows are not cut, so each warp needs several.
+    // Weighted rows are cut only once, so each warp needs several.
     const int least = args.weighs_rows() ? 8 * platform::kBlockWarps : kLeastArrivals;
     launch.shares.round_size = round_size(context_, args.room.arrivals, blocks, least);
     queue_.launch(transfer_kernel(args), launch, blocks);

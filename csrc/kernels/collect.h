@@ -86,8 +86,9 @@ enum class Payload { kPlain, kAny, kWeighted };  // kAny may have scales
 // Only weighted rows need their type, `T`.
 template <class Arrivals, Payload kPayload, int kRowBytes, class T>
 struct Fetch {
-  static constexpr bool kWholeRows =
-      kPayload == Payload::kWeighted;  // for the sake of the products
+  static constexpr bool kWeighs = kPayload == Payload::kWeighted;
+  // A product is then the sum of two parts, which is the same in either order.
+  static constexpr bool kInHalves = kWeighs;
 
   const Team& team;
   const Context& context;
@@ -115,28 +116,31 @@ struct Fetch {
     const int field = arrivals.field(found.origin, k);
     const int row = row_of_slot(args, found.origin.arrival, k, [&](int) { return field; });
     if (row < 0) return {};
-    return {context.row(args.rows.pointer, row), kWholeRows ? args.weights[row] : 1.0f, row};
+    if (kWeighs && args.received_weights != nullptr) args.received_weights[row] = 0.0f;
+    return {context.row(args.rows.pointer, row), kWeighs ? args.weights[row] : 1.0f, row};
   }
 
   EP_DEVICE bool settle(const Found& found, Job&) const {
     arrivals.record(found.origin);
     if (found.origin.source != context.rank)
-      platform::atomic_add(context.state->traffic.dispatched, 1);
+      platform::atomic_count(context.state->traffic.dispatched, 1);
     return true;
   }
 
   EP_DEVICE void move(Job& job, Range range) const {
-    if constexpr (kWholeRows) {
+    if constexpr (kWeighs) {
       const bool dots = args.received_weights != nullptr;
       platform::weigh_row<T>(team, job.rows[0], job.rows + 1, job.weights + 1, job.summary.terms,
-                             context.row_bytes, dots ? job.products : nullptr,
+                             range, dots ? job.spare : nullptr,
                              intptr_t(args.partners) - intptr_t(args.rows.pointer));
       team.sync_warp();
-      each_lane(team, dots ? job.summary.terms : 0,
-                [&](int i) { args.received_weights[job.numbers[i + 1]] = job.products[i]; });
+      each_lane(team, dots ? job.summary.terms : 0, [&](int i) {
+        platform::atomic_add(args.received_weights[job.numbers[i + 1]], job.spare[i]);
+      });
+      team.sync_warp();
     } else {
-      platform::copy_row<kRowBytes, true>(team, job.rows[0], job.rows + 1, job.summary.terms,
-                                          range);
+      platform::copy_row<kRowBytes, Passing::kDestinations>(team, job.rows[0], job.rows + 1,
+                                                            job.summary.terms, range);
       if (kPayload == Payload::kAny && args.scales.words != 0 && range.begin == 0) move_scales(job);
     }
   }

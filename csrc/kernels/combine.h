@@ -19,7 +19,7 @@ EP_DEVICE float staged_value(const Context& context, const Slot* slots, int k) {
 // A job's head is the bias. Its terms are the ranks in the order of their last slots, or the slots.
 template <class T, int kUsualTerms, bool kExact>
 struct Sum {
-  static constexpr bool kWholeRows = false;
+  static constexpr bool kInHalves = false;
 
   const Team& team;
   const Context& context;
@@ -48,7 +48,7 @@ struct Sum {
     const bool in_place = (kExact || slot.rows_on_rank == 1) && peer.rows != nullptr;
     const bool landed = !in_place && args.is_static;
     if (!landed && slot.rank != context.rank)
-      platform::atomic_add(context.state->traffic.combined, 1);
+      platform::atomic_count(context.state->traffic.combined, 1);
     Term term{in_place ? context.row(peer.rows, slot.row)
               : landed
                   ? context.row(context.self().staging, landing_row(context, token, k, slot.rank))

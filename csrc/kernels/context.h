@@ -170,7 +170,7 @@ struct Context {
 
 // The most that a block has room for in one round.
 inline constexpr int kRoundJobs = 256;
-inline constexpr int kRoundEntries = 2560;
+inline constexpr int kRoundEntries = 2304;
 
 // How a kernel's work is shared out. The host works it out.
 struct Shares {

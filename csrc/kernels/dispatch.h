@@ -106,8 +106,7 @@ struct DispatchKernel {
   EP_DEVICE static void send_tokens(const Team& team, const Context& context,
                                     const DispatchArgs& args) {
     const bool cast = kScaled && args.scales.cast;
-    const int bytes = cast ? platform::cast_piece_elements(context.hidden, args.scales.scaling)
-                           : usual_piece_bytes(team, context, args.tokens);
+    const int bytes = cast ? context.row_bytes : usual_piece_bytes(team, context, args.tokens);
     const int crew = cast ? kCastWarps : kRowWarps;
     int crossings = 0;
     const auto send = [&](Piece piece) {
@@ -125,16 +124,12 @@ struct DispatchKernel {
       if (!cast) {
         platform::copy_row<kRowBytes>(team, source, destinations.rows, destinations.size,
                                       piece.range);
-        if (kScaled && piece.is_first())
-          send_scales(team, context, args, token, {0, args.scales.words});
       } else if constexpr (kScaled) {
         const Scales& scales = args.scales;
         platform::cast_row<Source>(team, source, destinations.rows, destinations.size, piece.range,
                                    scales.scaling, scales.sent + int64_t{token} * scales.words);
-        const int block = scales.scaling.block;
-        send_scales(team, context, args, token,
-                    {piece.range.begin / block, ceil_div(piece.range.end, block)});
       }
+      if (kScaled && piece.is_first()) send_scales(team, context, args, token);
     };
     for_each_piece(team, context, context.state->taken.crossing, args.tokens, bytes, crew, send);
     add_traffic(team, context.state->traffic.dispatched, crossings);
@@ -164,7 +159,7 @@ struct DispatchKernel {
   }
 
   EP_DEVICE static void send_scales(const Team& team, const Context& context,
-                                    const DispatchArgs& args, int token, Range words) {
+                                    const DispatchArgs& args, int token) {
     const Slot* const slots = args.plan->slots() + token * context.top_k;
     // Making the list also waits for the cast's stores.
     const RowList places(team, context, [&](int k) -> char* {
@@ -172,7 +167,7 @@ struct DispatchKernel {
       return scales_of(context, args, context.state->peers[slots[k].rank].notes, slots[k].arrival);
     });
     const float* const sent = args.scales.sent + int64_t{token} * args.scales.words;
-    each(words.begin + team.lane(), words.end, kLanes, [&](int word) {
+    each_lane(team, args.scales.words, [&](int word) {
       const float scale = sent[word];
       each(0, places.size, 1,
            [&](int i) { reinterpret_cast<float*>(places.rows[i])[word] = scale; });

@@ -46,7 +46,8 @@ EP_DEVICE void post_rows(const Team& team, const Context& context, const Dispatc
     const Range range{begin, smaller(begin + bytes, context.row_bytes)};
     const char* const source = args.x + token * args.x_stride;
     char* const row = context.row(staging, token);
-    if (!kScaled || !scales.cast) platform::copy_row<0>(team, source, &row, 1, range);
+    if (!kScaled || !scales.cast)
+      platform::copy_row<0, Passing::kSource>(team, source, &row, 1, range);
     if constexpr (kScaled) {
       float* const row_scales = posted_scales(context, scales, staging, token);
       if (scales.cast) {

@@ -8,7 +8,7 @@
 //   bool settle(found, Job&)    one thread, with the entries in place; false if nothing is to move
 //   void move(Job&, Range)      one warp
 //   int pass_bytes()            how much of a job a warp has in flight at once
-//   kWholeRows                  whether rows must not be cut
+//   kInHalves                   whether rows are always cut in the same two ranges
 #pragma once
 
 #include "kernels/warp.h"
@@ -32,7 +32,7 @@ struct Job {
   char** rows;
   float* weights;
   int32_t* numbers;
-  float* products;  // free for `move`
+  float* spare;  // K floats, private to the warp
   JobSummary& summary;
 };
 
@@ -71,7 +71,7 @@ class Rounds {
     char* rows[kRoundEntries];
     float weights[kRoundEntries];
     int32_t numbers[kRoundEntries];
-    float products[kRoundEntries];
+    float spare[platform::kBlockWarps][kMaxTopK];
     JobSummary summaries[kRoundJobs];
     int32_t busy[kRoundJobs];
     uint32_t busy_jobs;
@@ -88,7 +88,7 @@ class Rounds {
   EP_DEVICE Job job_at(int place) const {
     const int first = place * (context_.top_k + 1);
     return {board_.rows + first, board_.weights + first, board_.numbers + first,
-            board_.products + first, board_.summaries[place]};
+            board_.spare[team_.warp_in_block()], board_.summaries[place]};
   }
 
   EP_DEVICE static void put(Job& job, int entry, const Term& term) {
@@ -151,7 +151,7 @@ class Rounds {
   EP_DEVICE void move(const Work& work) const {
     const int jobs = board_.busy_jobs;
     if (jobs == 0) return;
-    const int halvings = Work::kWholeRows ? 0 : count_halvings(jobs, work.pass_bytes());
+    const int halvings = Work::kInHalves ? 1 : count_halvings(jobs, work.pass_bytes());
     const int bytes = platform::range_bytes(context_.row_bytes, halvings);
     for (int item = team_.warp_in_block(); item < jobs << halvings;) {
       const int begin = (item & ((1 << halvings) - 1)) * bytes;

@@ -24,7 +24,7 @@ EP_DEVICE int64_t landing_row(const Context& context, int64_t token, int k, int 
 template <class T, int kRowBytes>
 struct Stage {
   static constexpr bool kExact = std::is_void_v<T>;
-  static constexpr bool kWholeRows = false;
+  static constexpr bool kInHalves = false;
   static constexpr int kUsualRowsOnRank = 4;
 
   const Team& team;
@@ -67,7 +67,7 @@ struct Stage {
     int16_t& terms = job.summary.terms;
     const bool crosses = found.foreign && args.is_static;
     if (kExact) {
-      if (crosses) platform::atomic_add(context.state->traffic.combined, terms);
+      if (crosses) platform::atomic_count(context.state->traffic.combined, terms);
       return found.foreign;
     }
     if (args.is_static && lands_by_slot(context.ranks, context.top_k, false)) {
@@ -75,7 +75,7 @@ struct Stage {
     }
     if (args.by_rank()) terms = 1;  // each slot has named the same row
     const bool moves = terms > 1 || (found.foreign && !args.rows.visible());
-    if (moves && crosses) platform::atomic_add(context.state->traffic.combined, 1);
+    if (moves && crosses) platform::atomic_count(context.state->traffic.combined, 1);
     if (!moves && args.weighted)
       reinterpret_cast<float*>(scratch.notes.pointer)[found.arrival] = job.weights[1];
     return moves;
@@ -89,7 +89,7 @@ struct Stage {
         platform::copy_row<0>(team, job.rows[i], &to, 1, range);
       });
     } else if (job.summary.terms == 1 && !job.summary.weighted) {
-      platform::copy_row<kRowBytes, true>(team, job.rows[1], job.rows, 1, range);
+      platform::copy_row<kRowBytes, Passing::kDestinations>(team, job.rows[1], job.rows, 1, range);
     } else {
       platform::sum_rows<T, kUsualRowsOnRank, false>(team, job.rows[0], job.rows + 1,
                                                      job.weights + 1, job.summary.weighted,

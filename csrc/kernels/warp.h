@@ -112,7 +112,7 @@ EP_DEVICE Verdict highest(const Team& team, Verdict verdict) {
 EP_DEVICE void add_traffic(const Team& team, uint64_t& counter, int rows_of_lane) {
   if (!any_lane(team, rows_of_lane != 0)) return;
   const int rows = warp_sum(team, rows_of_lane);
-  if (team.lane() == 0) platform::atomic_add(counter, uint64_t(rows));
+  if (team.lane() == 0) platform::atomic_count(counter, uint64_t(rows));
 }
 
 }  // namespace ep

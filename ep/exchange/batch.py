@@ -63,7 +63,9 @@ class Batch:
         if self.scales is None:
             return self.x
         block = fp8.format_of(self._fp8).block
-        return fp8.dequantize(self.x, self.scales, block, self._dtype, self._stand_in)
+        values = fp8.dequantize(self.x, self.scales, block, self._dtype)
+        # Not an autograd.Function, whose gradient torch 2.11's compiler can lose.
+        return values if self._stand_in is None else values + self._stand_in
 
     def source(self) -> tuple[torch.Tensor, torch.Tensor]:
         """Each row's source rank and token, as two int64 [rows] tensors; -1 for other rows."""

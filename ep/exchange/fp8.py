@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import torch
 
@@ -118,7 +118,9 @@ def native_dtype(device: torch.device) -> torch.dtype | None:
     return formats.get(architecture, torch.float8_e4m3fn)
 
 
-def _values(x: torch.Tensor, scales: torch.Tensor, block: int, dtype: torch.dtype) -> torch.Tensor:
+def dequantize(
+    x: torch.Tensor, scales: torch.Tensor, block: int, dtype: torch.dtype
+) -> torch.Tensor:
     hidden = x.shape[-1]
     if scales.dtype is torch.int32:
         shifts = torch.arange(0, 32, 8, dtype=torch.int32, device=x.device)
@@ -128,28 +130,3 @@ def _values(x: torch.Tensor, scales: torch.Tensor, block: int, dtype: torch.dtyp
         return (x.float() * scales.repeat_interleave(block, -1)[..., :hidden]).to(dtype)
     blocks = x.float().unflatten(-1, (hidden // block, block))
     return cast(torch.Tensor, blocks).mul_(scales[..., None]).flatten(-2).to(dtype)
-
-
-class _StraightThrough(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, stand_in: torch.Tensor, x: torch.Tensor, scales: torch.Tensor, block: int
-    ) -> torch.Tensor:
-        return _values(x, scales, block, stand_in.dtype)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
-        return gradient, None, None, None
-
-
-def dequantize(
-    x: torch.Tensor,
-    scales: torch.Tensor,
-    block: int,
-    dtype: torch.dtype,
-    stand_in: torch.Tensor | None,
-) -> torch.Tensor:
-    """`stand_in` takes the gradient that FP8 rows cannot carry."""
-    if stand_in is None:
-        return _values(x, scales, block, dtype)
-    return cast(torch.Tensor, _StraightThrough.apply(stand_in, x, scales, block))

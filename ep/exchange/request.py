@@ -114,10 +114,10 @@ def new_tie(link: Link, tokens: int, rows: tuple[int, ...]) -> torch.Tensor:
 
 
 def new_stand_in(link: Link, x: torch.Tensor, code: int) -> torch.Tensor | None:
-    """Shaped like the rows of a cast, and one element in size."""
+    """Shaped like the rows of a cast, but one element: -0, whose addition changes no bit."""
     if not code or not fp8.format_of(code).cast:
         return None
-    return torch.zeros((), dtype=link.settings.dtype, device=link.device).expand(x.shape)
+    return torch.full((), -0.0, dtype=link.settings.dtype, device=link.device).expand(x.shape)
 
 
 def describe_rows(

@@ -19,6 +19,8 @@ def set_up(group, **settings):
     job.cleanup.enter_context(config.patch(fx_graph_cache=False, compile_threads=1))
     # Probing for vector instructions, and parsing their headers, is most of a first CPU compile.
     job.cleanup.enter_context(config.patch({"cpp.vec_isa_ok": False}))
+    # torch 2.11 divides by zero when it launches a kernel with two tiles on no rows.
+    job.cleanup.enter_context(config.patch({"triton.max_tiles": 1}))
     return make_small_exchange(group, timeout=JOB_TIMEOUT - 30, **settings)
 
 

@@ -41,8 +41,8 @@ EP_DEVICE int range_bytes(int row_bytes, int halvings) {
   return (((row_bytes - 1) >> halvings) + kWarpBytes) & -kWarpBytes;
 }
 
-// In rounds, a range need not be a whole number of passes.
-template <int kRowBytes, bool kInRounds = false>
+// With kRowBytes and nothing in passing, ranges are whole rows or multiples of `piece_bytes`.
+template <int kRowBytes, Passing kPassing = Passing::kNeither>
 EP_DEVICE void copy_row(const Team& team, const char* source, char* const* destinations, int count,
                         Range range) {
   const int bytes = range.end;
@@ -60,14 +60,15 @@ EP_DEVICE void copy_row(const Team& team, const char* source, char* const* desti
   }
   constexpr int kLoads = loads_per_pass(kRowBytes);
   constexpr bool kWholePasses =
-      !kInRounds && kRowBytes != 0 && kRowBytes % (kLoads * kWarpBytes) == 0;
+      kPassing == Passing::kNeither && kRowBytes != 0 && kRowBytes % (kLoads * kWarpBytes) == 0;
   EP_NO_UNROLL
   for (int at = range.begin + team.lane() * kVectorBytes; at < bytes; at += kLoads * kWarpBytes) {
     const auto inside = [&](int load) { return kWholePasses || at + load * kWarpBytes < bytes; };
     Vector values[kLoads];
     EP_UNROLL
     for (int load = 0; load < kLoads; ++load) {
-      values[load] = load_vector_if(inside(load), source + at + load * kWarpBytes);
+      values[load] = load_vector_if<kPassing == Passing::kSource>(inside(load),
+                                                                  source + at + load * kWarpBytes);
     }
     EP_NO_UNROLL
     for (int i = 0; i < count; ++i) {
@@ -75,7 +76,7 @@ EP_DEVICE void copy_row(const Team& team, const char* source, char* const* desti
       EP_UNROLL
       for (int load = 0; load < kLoads; ++load) {
         if (!inside(load)) continue;
-        if (kInRounds) {
+        if (kPassing == Passing::kDestinations) {
           store_in_passing(to + load * kWarpBytes, values[load]);
         } else {
           store_vector(to + load * kWarpBytes, values[load]);
@@ -207,7 +208,7 @@ struct RowSum {
         };
         weighted ? add_all.template operator()<true>() : add_all.template operator()<false>();
       }
-      store_vector(out + at, sum.vector());
+      store_in_passing(out + at, sum.vector());
     }
   }
 

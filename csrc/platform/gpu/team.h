@@ -65,9 +65,11 @@ struct Team {
   EP_DEVICE bool interrupted() const { return false; }
 };
 
-EP_DEVICE void atomic_add(uint64_t& counter, uint64_t value) {
+EP_DEVICE void atomic_count(uint64_t& counter, uint64_t value) {
   atomicAdd(reinterpret_cast<unsigned long long*>(&counter), value);
 }
+
+EP_DEVICE void atomic_add(float& sum, float value) { atomicAdd(&sum, value); }
 
 EP_DEVICE uint32_t atomic_increment(uint32_t& counter) { return atomicAdd(&counter, 1u); }
 

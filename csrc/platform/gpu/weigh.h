@@ -22,8 +22,9 @@ EP_DEVICE float add_products(float sum, const Vector& first, const Vector& secon
 // that lies `to_partner` bytes from rows[i].
 template <class T>
 EP_DEVICE void weigh_row(const Team& team, const char* source, char* const* rows,
-                         const float* weights, int count, int bytes, float* products,
+                         const float* weights, int count, Range range, float* products,
                          ptrdiff_t to_partner) {
+  const int bytes = range.end;
   const bool dots = products != nullptr;
   const auto gather = [&](int i, bool is_first, float sum) {
     if (!dots) return;
@@ -47,7 +48,7 @@ EP_DEVICE void weigh_row(const Team& team, const char* source, char* const* rows
   }
   constexpr int kLoads = kMostLoads / 2;
   EP_NO_UNROLL
-  for (int first = 0; first < bytes; first += kLoads * kWarpBytes) {
+  for (int first = range.begin; first < bytes; first += kLoads * kWarpBytes) {
     const int at = first + team.lane() * kVectorBytes;
     const auto inside = [&](int load) { return at + load * kWarpBytes < bytes; };
     Vector values[kLoads];
@@ -72,7 +73,7 @@ EP_DEVICE void weigh_row(const Team& team, const char* source, char* const* rows
         weighted.template add<true>(values[load].words, weights[i]);
         if (inside(load)) store_vector(to + load * kWarpBytes, weighted.vector());
       }
-      gather(i, first == 0, sum);
+      gather(i, first == range.begin, sum);
     }
   }
 }

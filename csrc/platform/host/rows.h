@@ -15,7 +15,7 @@ inline int piece_bytes(int row_bytes) { return row_bytes; }
 inline int range_unit(int row_bytes) { return row_bytes; }
 inline int range_bytes(int row_bytes, int) { return row_bytes; }
 
-template <int kRowBytes, bool kInRounds = false>
+template <int kRowBytes, Passing = Passing::kNeither>
 void copy_row(const Team&, const char* source, char* const* destinations, int count, Range whole) {
   for (int i = 0; i < count; ++i) std::memcpy(destinations[i], source, whole.end);
 }
@@ -32,12 +32,13 @@ void sum_rows(const Team&, char* out, char* const* rows, const float* weights, b
 
 template <class T>
 void weigh_row(const Team& team, const char* source, char* const* rows, const float* weights,
-               int count, int bytes, float* products, ptrdiff_t to_partner) {
+               int count, Range whole, float* products, ptrdiff_t to_partner) {
   char* const terms[] = {const_cast<char*>(source)};
   for (int i = 0; i < count; ++i) {
-    sum_rows<T, 1, false>(team, rows[i], terms, weights + i, true, 1, {0, bytes});
+    sum_rows<T, 1, false>(team, rows[i], terms, weights + i, true, 1, whole);
     if (products == nullptr) continue;
-    products[i] = row_sums().dot_by_dtype[int(kDTypeOf<T>)](source, rows[i] + to_partner, bytes);
+    products[i] =
+        row_sums().dot_by_dtype[int(kDTypeOf<T>)](source, rows[i] + to_partner, whole.end);
   }
 }
 

@@ -71,8 +71,12 @@ inline void store_release(uint64_t& flag, uint64_t value) {
   std::atomic_ref(flag).store(value, std::memory_order_release);
 }
 
-inline void atomic_add(uint64_t& counter, uint64_t value) {
+inline void atomic_count(uint64_t& counter, uint64_t value) {
   std::atomic_ref(counter).fetch_add(value, std::memory_order_relaxed);
+}
+
+inline void atomic_add(float& sum, float value) {
+  std::atomic_ref(sum).fetch_add(value, std::memory_order_relaxed);
 }
 
 inline uint32_t atomic_increment(uint32_t& counter) {
