@@ -97,6 +97,7 @@ void bind_args(nb::module_& module) {
       .def_rw("tokens", &TransferArgs::tokens)
       .def_rw("rows", &TransferArgs::rows)
       .def_rw("room", &TransferArgs::room)
+      .def_rw("result_scales", &TransferArgs::result_scales)
       .def_rw("scratch", &TransferArgs::scratch);
   // `rows` when peers cannot see them, without the cost of making a Buffer.
   transfer.def_prop_rw(

@@ -79,6 +79,8 @@ struct TransferArgs {
   int32_t* arrivals = nullptr;     // [arrivals, arrival_fields(K)]
   const float* weights = nullptr;  // [T, K] in a first dispatch; otherwise one a row
   Buffer rows;                     // dispatch's result or combine's y; maybe not peer-visible
+  // Where senders may store the scales of a rank-layout result, by row, and so save a copy.
+  Address result_scales = kNoAddress;
   Room room;
   Scratch scratch;
 

@@ -14,6 +14,7 @@ struct alignas(128) Header {
   Address rows;
   Address staging;
   Address notes;
+  Address scales;
   uint64_t epoch;
 };
 
@@ -51,6 +52,7 @@ struct Peer {
   char* rows;  // null when they are not visible from here
   char* staging;
   char* notes;
+  Address scales;
   int32_t first_arrival;  // of its tokens here
 };
 

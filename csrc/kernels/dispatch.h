@@ -38,8 +38,11 @@ struct DispatchKernel {
     if (context.state->verdict != Verdict::kGo) return;
     if (!args.along_route) unpack_notes(team, context, args);
     const bool transposes = kScaled && args.scales.by_column;
-    if (kScaled)
-      transposes ? mark_arrivals(team, context, args) : unpack_scales(team, context, args);
+    if (transposes) {
+      mark_arrivals(team, context, args);
+    } else if (kScaled && args.result_scales == kNoAddress) {
+      unpack_scales(team, context, args);
+    }
     if (!args.by_rank() || !args.rows.visible()) spread_arrivals(team, context, args);
     if (!transposes) return;
     team.sync_grid();
@@ -51,7 +54,7 @@ struct DispatchKernel {
   static constexpr bool kScaled = !std::is_void_v<Source>;
   // Stores do not wait, so a few warps fill the memory system, and more only scatter its traffic.
   static constexpr int kRowWarps = ceil_div(platform::kBlockWarps * 3, 8);
-  static constexpr int kCastWarps = ceil_div(platform::kBlockWarps * 5, 8);
+  static constexpr int kCastWarps = ceil_div(platform::kBlockWarps * 9, 16);
 
   EP_DEVICE static void offer_buffers(const Team& team, const Context& context,
                                       const DispatchArgs& args) {
@@ -164,7 +167,10 @@ struct DispatchKernel {
     // Making the list also waits for the cast's stores.
     const RowList places(team, context, [&](int k) -> char* {
       if (slots[k].arrival < 0) return nullptr;
-      return scales_of(context, args, context.state->peers[slots[k].rank].notes, slots[k].arrival);
+      const Peer& peer = context.state->peers[slots[k].rank];
+      if (peer.scales == kNoAddress) return scales_of(context, args, peer.notes, slots[k].arrival);
+      return context.resolve(slots[k].rank, peer.scales) +
+             int64_t{slots[k].row} * args.scales.words * sizeof(float);
     });
     const float* const sent = args.scales.sent + int64_t{token} * args.scales.words;
     each_lane(team, args.scales.words, [&](int word) {
@@ -174,29 +180,32 @@ struct DispatchKernel {
     });
   }
 
+  // Each thread keeps one of an arrival's `parts`, and has several arrivals' loads in flight.
+  template <int kBatch, class Load, class Store>
+  EP_DEVICE static void unpack(const Team& team, int arrivals, int parts, Load load, Store store) {
+    const int at_once = larger(team.threads() / parts, 1);
+    each(team.thread(), at_once * parts, team.threads(), [&](int task) {
+      const int part = task % parts;
+      each(task / parts, arrivals, kBatch * at_once, [&](int first) {
+        decltype(load(0, 0)) batch[kBatch];
+        EP_UNROLL
+        for (int i = 0; i < kBatch; ++i)
+          batch[i] = load(smaller(first + i * at_once, arrivals - 1), part);
+        EP_UNROLL
+        for (int i = 0; i < kBatch; ++i) {
+          if (first + i * at_once < arrivals) store(first + i * at_once, part, batch[i]);
+        }
+      });
+    });
+  }
+
   EP_DEVICE static void unpack_notes(const Team& team, const Context& context,
                                      const DispatchArgs& args) {
     char* const notes = context.self().notes;
-    const uint32_t width = notes_per_arrival(context.top_k);
-    const uint32_t count = args.plan->arrivals * width;
-    const uint32_t step = team.threads();
-    constexpr int kBatch = 8;  // loads in flight
-    for (uint32_t first = team.thread(); first < count; first += kBatch * step) {
-      Note batch[kBatch];
-      EP_UNROLL
-      for (int i = 0; i < kBatch; ++i) {
-        const uint32_t index = smaller(first + i * step, count - 1);
-        batch[i] = kScaled ? notes_of(context, args, notes, index / width)[index % width]
-                           : reinterpret_cast<Note*>(notes)[index];
-      }
-      EP_UNROLL
-      for (int i = 0; i < kBatch; ++i) {
-        const uint32_t index = first + i * step;
-        if (index < count && int(index % width) < arrival_fields(context.top_k)) {
-          store_slot(context, args, index / width, index % width, batch[i]);
-        }
-      }
-    }
+    unpack<8>(
+        team, args.plan->arrivals, arrival_fields(context.top_k),
+        [&](int arrival, int k) { return notes_of(context, args, notes, arrival)[k]; },
+        [&](int arrival, int k, Note note) { store_slot(context, args, arrival, k, note); });
   }
 
   // The table of a new route is still being written, so its notes serve.
@@ -225,25 +234,12 @@ struct DispatchKernel {
 
   EP_DEVICE static void unpack_scales(const Team& team, const Context& context,
                                       const DispatchArgs& args) {
-    const int groups = ScaleGroup::per_row(args.scales);
-    const int arrivals = args.plan->arrivals;
-    const int at_once = larger(team.threads() / groups, 1);
-    each(team.thread(), at_once * groups, team.threads(), [&](int task) {
-      const int group = task % groups;
-      each(task / groups, arrivals, kScaleLoads * at_once, [&](int first) {
-        ScaleGroup batch[kScaleLoads];
-        EP_UNROLL
-        for (int i = 0; i < kScaleLoads; ++i)
-          batch[i] =
-              received_scales(context, args, smaller(first + i * at_once, arrivals - 1), group);
-        EP_UNROLL
-        for (int i = 0; i < kScaleLoads; ++i) {
-          if (first + i * at_once >= arrivals) break;
-          each_row(context, args, first + i * at_once,
-                   [&](int row) { batch[i].store(args, row, group); });
-        }
-      });
-    });
+    unpack<kScaleLoads>(
+        team, args.plan->arrivals, ScaleGroup::per_row(args.scales),
+        [&](int arrival, int group) { return received_scales(context, args, arrival, group); },
+        [&](int arrival, int group, const ScaleGroup& scales) {
+          each_row(context, args, arrival, [&](int row) { scales.store(args, row, group); });
+        });
   }
 
   // Columns are slow to write unless neighbouring threads have neighbouring rows. So each row's

@@ -117,6 +117,7 @@ class Meeting {
       header.room = args_.room;
       header.refusal = refusal;
       header.rows = args_.rows.address;
+      header.scales = args_.result_scales;
       header.staging = scratch().staging.address;
       header.notes = scratch().notes.address;
     });
@@ -143,7 +144,8 @@ class Meeting {
   // Every rank reads the same headers, so every rank comes to the same verdict.
   EP_DEVICE Verdict judge() const {
     const bool objects = any_peer(team_, context_, [&](int peer) {
-      return (header_of(peer).status != Verdict::kGo) | makes_other_call(peer);
+      const bool other_call = makes_other_call(peer);
+      return other_call || header_of(peer).status != Verdict::kGo;
     });
     if (objects) [[unlikely]]
       return judge_objections();
@@ -162,6 +164,7 @@ class Meeting {
                                peer == context_.rank ? args_.rows.pointer : rows;
                            state.peers[peer].staging = staging;
                            state.peers[peer].notes = notes;
+                           state.peers[peer].scales = header.scales;
                            return rows != nullptr;
                          });
     team_.sync_warp();
@@ -182,6 +185,7 @@ class Meeting {
   EP_DEVICE bool makes_other_call(int peer) const {
     const Call own = header_of(context_.rank).call;
     const Call call = header_of(peer).call;
+    // No branches: each would be a jump to cold code.
     return (call.phase != own.phase) | (call.layout != own.layout) |
            (call.weighted != own.weighted) | (call.is_static != own.is_static) |
            (call.payload != own.payload) | (call.route != own.route);

@@ -146,7 +146,9 @@ def redispatch(
     try:
         shape, arrivals = tuple(way.tie.shape[1:-1]), way.arrivals.shape[0]
         _kept = request.describe_rows(link, args, x, scales, code)
-        rows, row_scales = request.new_rows(link, shape, code, visible=not fetched)
+        rows, row_scales = request.new_rows(
+            link, shape, code, visible=not fetched, by_rank=way.layout == "rank"
+        )
         args.scales.received = pointer(row_scales)
         if weights is not None:
             weights = as_f32(weights)
@@ -156,7 +158,7 @@ def redispatch(
             args.partners = partners.data_ptr()
             args.received_weights = products.data_ptr()
         if not fetched:
-            link.receive_into(args, rows, arrivals)
+            link.receive_into(args, rows, row_scales, arrivals)
         else:
             args.own_rows = rows.data_ptr()
             if way.static:

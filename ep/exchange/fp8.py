@@ -76,10 +76,6 @@ class Format(NamedTuple):
             strides = (step * words, 1, step)
         return (*rows, words), strides[-len(rows) - 1 :]
 
-    def new_scales(self, rows: tuple[int, ...], hidden: int, device: torch.device) -> torch.Tensor:
-        sizes, strides = self.scale_geometry(rows, hidden)
-        return torch.empty_strided(sizes, strides, dtype=self.scale_dtype, device=device)
-
     def describe(self, scales: _core.Scales, hidden: int) -> None:
         scales.words = self.sent_words(hidden)
         scales.cast = self.cast

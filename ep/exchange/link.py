@@ -121,9 +121,17 @@ class Link:
             self._require_open()
             return self.arena.empty(shape, dtype)
 
-    def receive_into(self, args: _core.DispatchArgs, rows: torch.Tensor, arrivals: int) -> None:
+    def receive_into(
+        self,
+        args: _core.DispatchArgs,
+        rows: torch.Tensor,
+        scales: torch.Tensor | None,
+        arrivals: int,
+    ) -> None:
         """Says where peers are to store: in `rows` if they can see it, or else in scratch."""
         args.rows = self.arena.table.locate(rows)
+        if scales is not None:
+            args.result_scales = self.arena.table.locate(scales).address
         notes = self.settings.notes_bytes(arrivals, args.scales.words)
         staging = 0 if args.rows.visible else arrivals * rows.shape[-1] * rows.itemsize
         args.scratch = self.arena.scratch(notes, staging)

@@ -103,7 +103,7 @@ def _allocate(link: Link, options: Options, size: Size, args: _core.DispatchArgs
         link, options, shape, size.arrivals, weighted=args.weighted, visible=True
     )
     request.describe_buffers(args, buffers)
-    link.receive_into(args, buffers.x, size.arrivals)
+    link.receive_into(args, buffers.x, buffers.scales, size.arrivals)
     args.room = _core.Room(options.align, 0, rows, size.arrivals)
     # A result keeps its whole buffer, so a guess that is far too large is a miss as well.
     args.min_rows = rows * 4 // 5 - _SPARE_BYTES // settings.row_bytes

@@ -75,7 +75,7 @@ def new_tables(link: Link, tokens: int, layout: str) -> Tables:
 
 
 def new_rows(
-    link: Link, rows: tuple[int, ...], code: int, *, visible: bool
+    link: Link, rows: tuple[int, ...], code: int, *, visible: bool, by_rank: bool = False
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """A result's rows, and their scales if `code` names an FP8 format."""
     hidden, device = link.settings.hidden, link.device
@@ -84,7 +84,13 @@ def new_rows(
         x = link.empty((*rows, hidden), dtype)
     else:
         x = torch.empty((*rows, hidden), dtype=dtype, device=device)
-    return x, fp8.format_of(code).new_scales(rows, hidden, device) if code else None
+    if not code:
+        return x, None
+    format = fp8.format_of(code)
+    sizes, strides = format.scale_geometry(rows, hidden)
+    if visible and by_rank and format.scale_layout == "row":  # senders can store those in place
+        return x, link.empty(sizes, format.scale_dtype)
+    return x, torch.empty_strided(sizes, strides, dtype=format.scale_dtype, device=device)
 
 
 def new_buffers(
@@ -99,7 +105,7 @@ def new_buffers(
     device, top_k = link.device, link.settings.top_k
     by_rank = options.layout == "rank"
     slots = (*rows, top_k) if by_rank else rows
-    x, scales = new_rows(link, rows, options.fp8, visible=visible)
+    x, scales = new_rows(link, rows, options.fp8, visible=visible, by_rank=by_rank)
     return Buffers(
         x,
         scales,

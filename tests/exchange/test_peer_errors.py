@@ -43,6 +43,32 @@ def test_a_late_peer_is_waited_for(group):
 
 @pytest.mark.parametrize("phase", ["dispatch", "combine"])
 @on_ranks(3)
+def test_a_static_call_whose_peer_has_left_gives_no_result(group, phase):
+    exchange = make_exchange(group, max_tokens=9)
+    trip = Trip(exchange, make_case(exchange), static=True)
+    batch = trip.run()
+    if group.rank == 1:
+        job.barrier()
+        time.sleep(0.5 * SLOWDOWN)  # until the others are in their call
+        exchange.close()
+        job.barrier()
+    else:
+        job.barrier()
+        if phase == "dispatch":
+            batch = trip.dispatch()
+            assert not batch.counts.any() and not batch.weights.any()
+        else:
+            assert trip.combine(batch).isnan().all()
+        with pytest.raises(ep.PeerError, match=GONE) as caught:
+            exchange.check()
+        assert 1 in caught.value.ranks
+        assert_finished(exchange, trip, caught.value)
+        job.barrier()
+    assert_a_new_exchange_works(group)
+
+
+@pytest.mark.parametrize("phase", ["dispatch", "combine"])
+@on_ranks(3)
 def test_a_peer_later_than_the_timeout(group, phase):
     assert_a_new_exchange_works(group)  # first uses are slow, and the timeout here is short
     job.barrier()

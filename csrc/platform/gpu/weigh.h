@@ -46,7 +46,7 @@ EP_DEVICE void weigh_row(const Team& team, const char* source, char* const* rows
     }
     return;
   }
-  constexpr int kLoads = kMostLoads / 2;
+  constexpr int kLoads = 3;  // of each operand; with 4 the loop spills
   EP_NO_UNROLL
   for (int first = range.begin; first < bytes; first += kLoads * kWarpBytes) {
     const int at = first + team.lane() * kVectorBytes;
