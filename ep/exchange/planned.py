@@ -8,6 +8,7 @@ behind the plan. If any rank's guess is off, no row moves and the transfer is la
 import math
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from ep import _core
@@ -78,7 +79,7 @@ def dispatch_by_plan(
     rows = request.row_shape(link, options.layout, size.matrix_rows)
     _trim(link, buffers, options, rows, size.arrivals)
     mark_stream(tables.plan, stream)
-    host_counts = torch.tensor(link.endpoint.counts(), dtype=torch.int32, device="cpu")
+    host_counts = torch.from_numpy(np.array(link.endpoint.counts(), dtype=np.int32))
     return request.assemble(buffers, tables, request.new_tie(link, tokens, rows), None, host_counts)
 
 
