@@ -32,3 +32,9 @@ def require_int(name: str, value: object, low: int, high: int) -> int:
     if index is None or isinstance(value, bool) or not low <= index() <= high:
         raise InputError(f"{name} is {value!r}; it must be an integer from {low} to {high}")
     return int(index())
+
+
+def require_bool(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise InputError(f"{name} is {value!r}; it must be True or False")
+    return value

@@ -35,7 +35,7 @@ class Way(NamedTuple):
     static: bool
 
 
-def _describe_way(link: Link, args: _core.TransferArgs, way: Way) -> int:
+def describe_way(link: Link, args: _core.TransferArgs, way: Way) -> int:
     """Gives the stream."""
     stream = link.stream(static=way.static)
     protect_route(way.plan, way.arrivals, stream)
@@ -59,7 +59,7 @@ def combine(
 ) -> tuple[torch.Tensor | None, torch.Tensor | None]:
     """Sums `y`, returns `values` to their slots, or both. Only the first takes `weights`."""
     args, settings = _core.CombineArgs(), link.settings
-    stream = _describe_way(link, args, way)
+    stream = describe_way(link, args, way)
     result = slots = None
     try:
         if y is not None:
@@ -138,7 +138,7 @@ def redispatch(
 ) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
     """Gives the rows, times their `weights`; their scales; and their products with `partners`."""
     args, settings = _core.DispatchArgs(), link.settings
-    stream = _describe_way(link, args, way)
+    stream = describe_way(link, args, way)
     args.along_route = True
     args.weighted = weights is not None
     fetched = way.static or args.weighted  # by the receivers, so no peer writes the result

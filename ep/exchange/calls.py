@@ -138,7 +138,7 @@ class Calls:
                 result, _ = along.combine(link, way, y, weights, bias, out)
             assert result is not None
             if repeatable and route.static:
-                self._repeats.note_combine(inputs, route, result)
+                self._repeats.note_combine(inputs, way, result)
             return result
         if not way.tie.requires_grad:
             way = way._replace(tie=way.tie + self._anchor())

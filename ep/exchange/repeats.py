@@ -4,7 +4,6 @@ Such a call would pass the same checks and need no conversion, so it only alloca
 Anything else finds no entry here, and goes the long way. Nothing records these calls.
 """
 
-import math
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -130,20 +129,17 @@ class Repeats:
         dtype = link.settings.dtype
         return Batch(rows, row_weights, row_ids, *routing, route, scales, None, options.fp8, dtype)
 
-    def note_combine(self, inputs: tuple[Any, ...], route: Route, result: Tensor) -> None:
+    def note_combine(self, inputs: tuple[Any, ...], way: along.Way, result: Tensor) -> None:
         """After the long way has taken `y`, the weights and the bias."""
         y, weights, bias = inputs
         same_type = all(t is None or t.dtype is result.dtype for t in (y, bias))
-        key = (*map(_looks, inputs), route.layout, route.tie.shape, route.arrivals.shape[0])
+        key = (*map(_looks, inputs), way.layout, way.tie.shape, way.arrivals.shape[0])
         if not same_type or not _is_f32(weights) or _UNUSUAL in key:
             return
         args = _core.CombineArgs()
-        args.is_static = True
-        args.layout = request.LAYOUTS[route.layout]
         args.weighted = weights is not None
-        args.tokens = route.tokens
-        args.room = _core.Room(1, 0, math.prod(route.rows), route.arrivals.shape[0])
         with self._link as link:
+            along.describe_way(link, args, way)
             args.scratch = link.arena.static_scratch
         _remember(self._combines, key, (args, _geometry(result)))
 

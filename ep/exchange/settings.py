@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from ep import _core, backends
-from ep.errors import InputError, name_ranks, require_int
+from ep.errors import InputError, name_ranks, require_bool, require_int
 
 MAX_EXPERTS = 1 << 16
 MAX_HIDDEN = 1 << 20
@@ -52,8 +52,7 @@ class Settings:
         num_experts = require_int("num_experts", num_experts, 1, MAX_EXPERTS)
         if not isinstance(dtype, torch.dtype) or dtype not in backends.NATIVE_DTYPES:
             raise InputError(f"dtype is {dtype!r}; it must be torch.bfloat16, float32 or float16")
-        if not isinstance(exact, bool):
-            raise InputError(f"exact is {exact!r}; it must be True or False")
+        exact = require_bool("exact", exact)
         top_k = require_int("top_k", top_k, 1, _core.MAX_TOP_K)
         # Row and note numbers are 32-bit, even if every slot goes to one rank.
         token_limit = (2**31 - 1 - MAX_EXPERTS * MAX_ALIGN) // (ranks * (top_k + 5))

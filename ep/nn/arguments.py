@@ -30,12 +30,6 @@ def require_choice(name: str, value: object, *choices: str) -> str:
     return value
 
 
-def require_bool(name: str, value: object) -> bool:
-    if not isinstance(value, bool):
-        raise InputError(f"{name} is {value!r}; it must be True or False")
-    return value
-
-
 def require_factor(name: str, value: object) -> float:
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
         factor = float(value)
@@ -53,9 +47,7 @@ def require_tokens(exchange: Exchange, x: object, mask: object) -> None:
 
 
 def static_by_default(exchange: Exchange) -> bool:
-    if torch.compiler.is_compiling():
-        return True
-    return exchange.group.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    return torch.compiler.is_compiling() or exchange._link.is_capturing()
 
 
 def empty_parameter(

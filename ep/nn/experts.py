@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from ep.errors import InputError
+from ep.errors import InputError, require_bool
 from ep.exchange.batch import Batch
 from ep.exchange.exchange import Exchange
 from ep.exchange.fp8 import FP8, choose_format
@@ -54,7 +54,7 @@ class Experts(nn.Module):
         if quantize is not None:
             choose_format(quantize, None, exchange.hidden)  # to refuse a wrong one now
         self.quantize = quantize
-        arguments.require_bool("bias", bias)
+        require_bool("bias", bias)
         for name, shape in self._shapes().items():
             parameter = None
             if bias or not name.endswith("_bias"):

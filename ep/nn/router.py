@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ep.errors import InputError, require_int
+from ep.errors import InputError, require_bool, require_int
 from ep.exchange.exchange import Exchange
 from ep.exchange.tensors import require_tensor
 from ep.nn import arguments, balance, data_parallel
@@ -59,7 +59,7 @@ class Router(nn.Module):
         super().__init__()
         self.exchange = arguments.require_exchange(exchange)
         self.score = arguments.require_choice("score", score, "softmax", "sigmoid")
-        self.normalize = arguments.require_bool("normalize", normalize)
+        self.normalize = require_bool("normalize", normalize)
         self.scale = arguments.require_factor("scale", scale)
         self.groups, self.top_groups = _checked_groups(exchange, groups, top_groups)
         self.group_score = arguments.require_choice("group_score", group_score, "top2", "max")
@@ -73,7 +73,7 @@ class Router(nn.Module):
         experts = exchange.num_experts
         self.weight = arguments.empty_parameter(exchange, (experts, exchange.hidden), device, dtype)
         bias = None
-        if arguments.require_bool("selection_bias", selection_bias):
+        if require_bool("selection_bias", selection_bias):
             bias = torch.empty(experts, dtype=torch.float32, device=self.weight.device)
         self.register_buffer("selection_bias", bias)
 
