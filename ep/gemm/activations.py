@@ -1,0 +1,103 @@
+"""The activations that engines can fuse into a product, written in torch.
+
+Every engine rounds the product to its dtype, computes the activation in f32, and rounds once more.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ep.errors import InputError, require_bool
+
+# Kernels know them by their place here.
+KINDS = ("swiglu", "geglu", "geglu_tanh", "clamped_glu", "relu2")
+
+
+@dataclass(frozen=True)
+class Activation:
+    """Maps [rows, 2I] to [rows, I], or [rows, I] to the same if it has no gate.
+
+    Args:
+        kind: one of `KINDS`.
+        interleaved: gate and up take turns, column by column. Otherwise the gate's half is first.
+        alpha, limit: of "clamped_glu", which is `g * sigmoid(alpha * g) * (u + 1)` with the gate
+            g at most `limit` and u within it.
+    """
+
+    kind: str
+    interleaved: bool = False
+    alpha: float = 1.702
+    limit: float = 7.0
+
+    def __post_init__(self) -> None:
+        if self.kind not in KINDS:
+            raise InputError(f"kind is {self.kind!r}; it must be {', '.join(map(repr, KINDS))}")
+        require_bool("interleaved", self.interleaved)
+        if self.interleaved and not self.gated:
+            raise InputError(f"interleaved is True, but {self.kind!r} has no gate")
+        for name, value in (("alpha", self.alpha), ("limit", self.limit)):
+            if type(value) not in (int, float) or not 0 < value < math.inf:
+                raise InputError(f"{name} is {value!r}; it must be a positive number")
+
+    @property
+    def gated(self) -> bool:
+        return self.kind != "relu2"
+
+    def __call__(self, preactivation: Tensor) -> Tensor:
+        wide = _widened(preactivation)
+        if not self.gated:
+            return wide.relu().square().to(preactivation.dtype)
+        gate, up = self.halves(wide)
+        return (self._open(gate) * self._pass(up)).to(preactivation.dtype)
+
+    def gradient(self, preactivation: Tensor, grad: Tensor) -> Tensor:
+        """That of the preactivation, from that of the result."""
+        wide, grad = _widened(preactivation), _widened(grad)
+        if not self.gated:
+            return (2 * wide.relu() * grad).to(preactivation.dtype)
+        result = torch.empty_like(preactivation)
+        (gate, up), (for_gate, for_up) = self.halves(wide), self.halves(result)
+        passes = up.abs() <= self.limit if self.kind == "clamped_glu" else 1
+        for_gate.copy_(self._gate_gradient(gate, grad * self._pass(up)))
+        for_up.copy_(grad * self._open(gate) * passes)
+        return result
+
+    def halves(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Views of the gate's columns and the others."""
+        if self.interleaved:
+            return values[..., 0::2], values[..., 1::2]
+        half = values.shape[-1] // 2
+        return values[..., :half], values[..., half:]
+
+    def _open(self, gate: Tensor) -> Tensor:
+        if self.kind == "swiglu":
+            return F.silu(gate)
+        if self.kind == "clamped_glu":
+            gate = gate.clamp(max=self.limit)
+            return gate * torch.sigmoid(self.alpha * gate)
+        return F.gelu(gate, approximate=self._approximation)
+
+    def _pass(self, up: Tensor) -> Tensor:
+        return up.clamp(-self.limit, self.limit) + 1 if self.kind == "clamped_glu" else up
+
+    def _gate_gradient(self, gate: Tensor, grad: Tensor) -> Tensor:
+        result: Tensor
+        if self.kind == "swiglu":
+            result = torch.ops.aten.silu_backward(grad, gate)
+        elif self.kind == "clamped_glu":
+            scaled = self.alpha * gate.clamp(max=self.limit)
+            result = torch.ops.aten.silu_backward(grad, scaled) * (gate <= self.limit)
+        else:
+            result = torch.ops.aten.gelu_backward(grad, gate, approximate=self._approximation)
+        return result
+
+    @property
+    def _approximation(self) -> str:
+        return "tanh" if self.kind == "geglu_tanh" else "none"
+
+
+def _widened(values: Tensor) -> Tensor:
+    return values.to(torch.promote_types(values.dtype, torch.float32))

@@ -1,0 +1,92 @@
+"""The CPU's engine: a loop over experts, on torch's own products."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from ep.gemm.engine import Traits, Unsupported
+from ep.gemm.products import Product, RowProduct, WeightProduct, Weights
+from ep.gemm.quantized import Fp8Rows
+from ep.gemm.unfused import run_unfused
+
+_WORTH_WIDENING = 16  # rows; below this, converting the weights costs more than it saves
+
+
+@functools.cache
+def has_cpu_kernels(dtype: torch.dtype) -> bool:
+    """Without them, torch's 16-bit products are several times slower than f32."""
+    if dtype is torch.float32:
+        return True
+    query = "_is_mkldnn_bf16_supported" if dtype is torch.bfloat16 else "_is_mkldnn_fp16_supported"
+    return torch.backends.mkldnn.is_available() and bool(getattr(torch.ops.mkldnn, query)())
+
+
+class CpuEngine:
+    name = "cpu"
+
+    def plan(self, product: Product, wishes: Traits) -> Traits:
+        if not product.out.is_cpu:
+            raise Unsupported(self.name, "tensors on a GPU")
+        wishes.require_only(self.name, "split_k")
+        return Traits(split_k=wishes.split_k or 1)
+
+    def candidates(self, product: Product) -> list[Traits]:
+        return [Traits(split_k=1)]
+
+    def run(self, product: Product, traits: Traits) -> None:
+        groups, parts = product.groups, traits.split_k or 1
+        if groups.host_counts is None:
+            groups = groups._replace(host_counts=groups.offsets.diff().tolist())
+            product = dataclasses.replace(product, groups=groups)
+        if isinstance(product, WeightProduct):
+            _sum_outer_products(product, parts)
+        else:
+            run_unfused(product, lambda plain: _multiply_rows(plain, parts))
+
+
+def spans(counts: Sequence[int] | None) -> Iterator[tuple[int, slice]]:
+    """Each expert and its rows."""
+    assert counts is not None
+    start = 0
+    for expert, count in enumerate(counts):
+        yield expert, slice(start, start + count)
+        start += count
+
+
+def _multiply_rows(product: RowProduct, parts: int) -> None:
+    for expert, rows in spans(product.groups.host_counts):
+        if count := rows.stop - rows.start:
+            x, weights = _values(product.x[rows]), _values(product.weights[expert])
+            bias = None if product.bias is None else product.bias[expert]
+            _multiply(x, weights.T, bias, product.out[rows], count, parts)
+
+
+def _sum_outer_products(product: WeightProduct, parts: int) -> None:
+    for expert, rows in spans(product.groups.host_counts):
+        if count := rows.stop - rows.start:
+            _multiply(
+                product.grad[rows].T, product.x[rows], None, product.out[expert], count, parts
+            )
+        else:
+            product.out[expert].zero_()
+
+
+def _values(operand: Weights | Fp8Rows) -> Tensor:
+    return operand if isinstance(operand, Tensor) else operand.dequantize(torch.float32)
+
+
+def _multiply(
+    a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, rows: int, parts: int
+) -> None:
+    is_slow = rows >= _WORTH_WIDENING and not has_cpu_kernels(out.dtype)
+    if is_slow or parts > 1 or not a.dtype == b.dtype == out.dtype:
+        pairs = zip(a.float().tensor_split(parts, 1), b.float().tensor_split(parts), strict=True)
+        wide = functools.reduce(Tensor.add_, (left @ right for left, right in pairs))
+        out.copy_(wide if bias is None else wide.add_(bias))
+    elif bias is None:
+        torch.mm(a, b, out=out)
+    else:
+        torch.addmm(bias, a, b, out=out)

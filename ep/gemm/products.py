@@ -1,0 +1,66 @@
+"""What an engine is asked to compute: one matrix product for each of L experts.
+
+Rows are grouped by expert. Those from `offsets[L]` on are surplus: they may hold anything, never
+reach a result, and are not written. Sums are in f32, without TF32, and deterministic. A matrix has
+a last stride of 1 and any leading stride, unless its comment says otherwise. All floating-point
+operands that are not quantised have `out`'s dtype.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ep.gemm.activations import Activation
+from ep.gemm.quantized import Fp8Rows, Fp8Weights, Int4Weights
+
+Weights = Tensor | Fp8Weights | Int4Weights
+
+
+class Groups(NamedTuple):
+    """Which rows belong to which expert."""
+
+    # int32 [L + 1] on the rows' device, from 0: expert e has rows offsets[e]:offsets[e + 1].
+    offsets: Tensor
+    # The same as counts, or None when the host must not wait (static calls, graph capture).
+    host_counts: Sequence[int] | None
+
+
+@dataclass(slots=True)
+class RowProduct:
+    """`p = x[rows of e] @ weights[e].T + bias[e]`, and then one of
+
+    - `out = p`, without an activation;
+    - `out = activation(p)`, and `preactivation = p` if that is given;
+    - `out = activation.gradient(preactivation, p)`, if `backward`.
+
+    An input's gradient is the same product on `weights.mT`.
+    """
+
+    x: Tensor | Fp8Rows  # [rows, inputs]; FP8 only with FP8 weights
+    weights: Weights  # [L, outputs, inputs]; of a tensor's last two strides, either is 1
+    groups: Groups
+    out: Tensor
+    bias: Tensor | None = None  # [L, outputs], contiguous
+    activation: Activation | None = None
+    preactivation: Tensor | None = None
+    backward: bool = False
+
+    @property
+    def transposed(self) -> bool:
+        """Whether the weights lie as [L, inputs, outputs]."""
+        return isinstance(self.weights, Tensor) and self.weights.stride(2) != 1
+
+
+@dataclass(slots=True)
+class WeightProduct:
+    """`out[e] = grad[rows of e].T @ x[rows of e]`, which is zero for an empty expert."""
+
+    grad: Tensor  # [rows, outputs]
+    x: Tensor  # [rows, inputs]
+    groups: Groups
+    out: Tensor  # [L, outputs, inputs]
+
+
+Product = RowProduct | WeightProduct

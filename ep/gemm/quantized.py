@@ -1,0 +1,104 @@
+"""Operands of fewer than 16 bits, and what they stand for. L is the number of experts."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+FP8_BLOCK = 128
+INT4_GROUPS = (32, 64, 128)
+_INT4_ZERO = 8  # the nibble that stands for zero
+_INT4_LARGEST = 7
+
+
+@dataclass(slots=True)
+class Fp8Rows:
+    """Rows as an FP8 dispatch delivers them, with a scale for each 128 inputs."""
+
+    values: Tensor  # e4m3 [rows, inputs]
+    scales: Tensor  # f32 [rows, ceil(inputs / 128)], with any strides
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.values.shape
+
+    def __getitem__(self, rows: slice) -> "Fp8Rows":
+        return Fp8Rows(self.values[rows], self.scales[rows])
+
+    def dequantize(self, dtype: torch.dtype) -> Tensor:
+        return (self.values.float() * _spread(self.scales, -1, self.shape[-1])).to(dtype)
+
+
+@dataclass(slots=True)
+class Fp8Weights:
+    """A scale for each block of 128 by 128, as DeepSeek-V3's checkpoints have them."""
+
+    values: Tensor  # e4m3 [L, outputs, inputs], contiguous
+    scales: Tensor  # f32 [L, ceil(outputs / 128), ceil(inputs / 128)], contiguous
+
+    @classmethod
+    def quantize(cls, weights: Tensor, dtype: torch.dtype) -> Self:
+        """`dtype` is the device's e4m3 type."""
+        outputs, inputs = weights.shape[-2:]
+        sizes = F.pad(weights.abs(), (0, -inputs % FP8_BLOCK, 0, -outputs % FP8_BLOCK))
+        blocks = sizes.unflatten(-1, (-1, FP8_BLOCK)).unflatten(-3, (-1, FP8_BLOCK))
+        largest = torch.finfo(dtype).max
+        scales = _usable(blocks.amax((-1, -3)).float() / largest)
+        spread = _spread(_spread(scales, -1, inputs), -2, outputs)
+        return cls((weights.float() / spread).clamp(-largest, largest).to(dtype), scales)
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.values.shape
+
+    def __getitem__(self, experts: int | slice) -> "Fp8Weights":
+        return Fp8Weights(self.values[experts], self.scales[experts])
+
+    def dequantize(self, dtype: torch.dtype) -> Tensor:
+        outputs, inputs = self.shape[-2:]
+        spread = _spread(_spread(self.scales, -1, inputs), -2, outputs)
+        return (self.values.float() * spread).to(dtype)
+
+
+@dataclass(slots=True)
+class Int4Weights:
+    """A weight is `(nibble - 8) * scale`, rounded to the scales' dtype, which is the rows' too."""
+
+    values: Tensor  # uint8 [L, outputs, inputs / 2], contiguous; the low nibble comes first
+    scales: Tensor  # [L, outputs, inputs / group], contiguous
+
+    @classmethod
+    def quantize(cls, weights: Tensor, group: int, dtype: torch.dtype) -> Self:
+        """To the nearest step. `group` must divide the inputs, and `dtype` is the scales'."""
+        groups = weights.float().unflatten(-1, (weights.shape[-1] // group, group))
+        scales = _usable((groups.abs().amax(-1) / _INT4_LARGEST).to(dtype))
+        steps = (groups / scales[..., None]).round().clamp(-_INT4_ZERO, _INT4_LARGEST)
+        nibbles = (steps + _INT4_ZERO).to(torch.uint8).flatten(-2)
+        return cls(nibbles[..., 0::2] | nibbles[..., 1::2] << 4, scales)
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size((*self.values.shape[:-1], 2 * self.values.shape[-1]))
+
+    @property
+    def group(self) -> int:
+        return 2 * self.values.shape[-1] // self.scales.shape[-1]
+
+    def __getitem__(self, experts: int | slice) -> "Int4Weights":
+        return Int4Weights(self.values[experts], self.scales[experts])
+
+    def dequantize(self, dtype: torch.dtype) -> Tensor:
+        nibbles = torch.stack((self.values & 0xF, self.values >> 4), -1)
+        steps = nibbles.view(*self.scales.shape, self.group).to(self.scales.dtype) - _INT4_ZERO
+        return (steps * self.scales[..., None]).flatten(-2).to(dtype)
+
+
+def _spread(scales: Tensor, dimension: int, size: int) -> Tensor:
+    return scales.repeat_interleave(FP8_BLOCK, dimension).narrow(dimension, 0, size)
+
+
+def _usable(scales: Tensor) -> Tensor:
+    """A block of zeros must not divide by zero."""
+    return scales.clamp_min(torch.finfo(scales.dtype).tiny)

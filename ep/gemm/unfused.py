@@ -1,0 +1,25 @@
+"""An activation as a pass of its own, for the engines that cannot fuse one."""
+
+from collections.abc import Callable
+
+from ep.gemm.products import RowProduct
+
+
+def run_unfused(product: RowProduct, multiply: Callable[[RowProduct], None]) -> None:
+    """`multiply` gets the product without its activation. The counts must be on the host."""
+    activation, out, kept = product.activation, product.out, product.preactivation
+    if activation is None:
+        multiply(product)
+        return
+    assert product.groups.host_counts is not None
+    real = slice(sum(product.groups.host_counts))
+    if kept is None or product.backward:
+        sums = out.new_empty((out.shape[0], product.weights.shape[1]))
+    else:
+        sums = kept
+    multiply(RowProduct(product.x, product.weights, product.groups, sums, product.bias))
+    if product.backward:
+        assert kept is not None
+        out[real] = activation.gradient(kept[real], sums[real])
+    else:
+        out[real] = activation(sums[real])
