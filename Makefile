@@ -4,7 +4,7 @@ BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 NATIVE := $(shell find csrc cmake -type f) CMakeLists.txt pyproject.toml
-CXX_FILES := $(filter %.h %.cpp %.cu %.hip,$(NATIVE))
+CXX_FILES := $(filter %.h %.cpp %.cu %.hip,$(NATIVE)) $(wildcard launch/kernels/*.h launch/kernels/*.cu)
 # The release that CI tests. Any from 2.11 works, as in: make test TORCH=torch==2.11.0
 TORCH ?= torch==2.13.0
 WERROR ?= OFF

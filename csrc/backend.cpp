@@ -34,6 +34,9 @@ class PlatformBackend final : public Backend {
   size_t endpoint_bytes(int ranks, int experts) const override {
     return platform_endpoint_bytes(ranks, experts);
   }
+  std::shared_ptr<CodeObject> load_code_object(int device, std::string_view image) const override {
+    return platform::load_code_object(device, image);
+  }
 };
 
 }  // namespace

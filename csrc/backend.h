@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "exchange/endpoint.h"
+#include "gemm/code_object.h"
 #include "memory/segment.h"
 
 namespace ep {
@@ -30,6 +31,10 @@ class Backend {
   virtual std::unique_ptr<Endpoint> create_endpoint(const EndpointConfig&) const = 0;
   // What an endpoint allocates, whatever the batch.
   virtual size_t endpoint_bytes(int ranks, int experts) const = 0;
+
+  // The driver takes no length, so the caller has checked that the image is whole.
+  virtual std::shared_ptr<CodeObject> load_code_object(int device,
+                                                       std::string_view image) const = 0;
 };
 
 }  // namespace ep

@@ -109,7 +109,12 @@ void bind_backend(nb::module_& module) {
       .def("open_segment", &Backend::open_segment, WithoutGil())
       .def("pool_segment", &Backend::pool_segment)
       .def("create_endpoint", &Backend::create_endpoint, WithoutGil())
-      .def("endpoint_bytes", &Backend::endpoint_bytes);
+      .def("endpoint_bytes", &Backend::endpoint_bytes)
+      .def("load_code_object", [](const Backend& self, int device, const nb::bytes& bytes) {
+        const std::string_view image = view_of(bytes);
+        const nb::gil_scoped_release no_gil;
+        return self.load_code_object(device, image);
+      });
   module.def(
       "load_backend",
       [](const std::string& path) {

@@ -11,6 +11,7 @@
 
 #include <stdexcept>
 #include <string>
+#include <string_view>
 
 namespace ep::bindings {
 
@@ -20,7 +21,10 @@ using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 void bind_calls(nb::module_&);
 void bind_backend(nb::module_&);
+void bind_code_object(nb::module_&);
 void bind_gemm(nb::module_&);
+
+inline std::string_view view_of(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
 
 // Python passes pointers as integers.
 template <class Class, class Owner, class Pointer>

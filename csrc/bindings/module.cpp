@@ -18,6 +18,7 @@ NB_MODULE(_core, module) {
       .value("FLOAT16", DType::kFloat16);
 
   bindings::bind_calls(module);
+  bindings::bind_code_object(module);
   bindings::bind_backend(module);
   bindings::bind_gemm(module);
 }

@@ -5,6 +5,7 @@
 #include <span>
 #include <string>
 
+#include "gemm/code_object.h"
 #include "memory/segment.h"
 #include "types.h"
 
@@ -24,6 +25,8 @@ double ticks_per_second(int device);
 // A segment for flags starts as zeros.
 std::shared_ptr<Segment> create_segment(int device, size_t bytes, SegmentUse);
 std::shared_ptr<Segment> open_segment(int device, const SegmentHandle&);
+
+std::shared_ptr<CodeObject> load_code_object(int device, std::string_view image);
 
 // Both kinds of memory start as zeros.
 std::shared_ptr<void> allocate_on_device(int device, size_t bytes);

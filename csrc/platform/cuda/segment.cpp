@@ -1,30 +1,10 @@
 // CUDA segments come from cuMemCreate and travel as file descriptors. Unlike the older CUDA IPC,
 // a peer's mapping stays valid after the owner has exited.
-#include <cuda.h>
-#include <dlfcn.h>
-
+#include "platform/cuda/driver.h"
 #include "platform/runtime.h"
 
 namespace ep::platform {
 namespace {
-
-// The driver is found at run time, so that this library loads on machines that have none.
-void* driver_symbol(const char* name) {
-  static void* const driver = dlopen("libcuda.so.1", RTLD_NOW);
-  void* const symbol = driver != nullptr ? dlsym(driver, name) : nullptr;
-  if (symbol == nullptr) throw std::runtime_error(std::string("the CUDA driver has no ") + name);
-  return symbol;
-}
-
-#define EP_DRIVER(function) reinterpret_cast<decltype(&function)>(driver_symbol(#function))
-
-void check_driver(CUresult result, const char* doing) {
-  if (result == CUDA_SUCCESS) return;
-  if (result == CUDA_ERROR_OUT_OF_MEMORY) throw std::bad_alloc();
-  const char* text = "unknown error";
-  EP_DRIVER(cuGetErrorString)(result, &text);
-  throw std::runtime_error(std::string(doing) + " failed: " + text);
-}
 
 constexpr auto kHandleType = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
 

@@ -52,6 +52,10 @@ std::string architectures() { return choose_instruction_set().name; }
 bool overlaps_processes(int) { return true; }
 double ticks_per_second(int) { return 1e9; }
 
+std::shared_ptr<CodeObject> load_code_object(int, std::string_view) {
+  throw std::runtime_error("a code object needs a GPU");
+}
+
 std::shared_ptr<void> allocate_on_device(int, size_t bytes) {
   void* const memory = std::calloc(std::max<size_t>(bytes, 1), 1);
   if (memory == nullptr) throw std::bad_alloc();

@@ -1,0 +1,165 @@
+"""A user's kernel as a GEMM engine."""
+
+import ctypes
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ep.errors import InputError, require_bool, require_int
+from ep.gemm.code_object import Extent, Kernel
+from ep.gemm.engine import Traits, Unsupported
+from ep.gemm.products import Product, RowProduct, WeightProduct
+from ep.gemm.unfused import run_unfused
+
+_VERSION = 1
+_DTYPES = (torch.bfloat16, torch.float32, torch.float16)  # the kernel knows them by their place
+LAYOUTS = ("forward", "input-gradient", "weight-gradient")
+
+
+class GemmArguments(ctypes.Structure):
+    """EpGemmArguments of launch/kernels/ep_gemm.h. Users' binaries rely on it, so it is frozen."""
+
+    _fields_ = (
+        ("version", ctypes.c_int32),
+        ("product", ctypes.c_int32),
+        ("dtype", ctypes.c_int32),
+        ("experts", ctypes.c_int32),
+        ("rows", ctypes.c_int64),
+        ("outputs", ctypes.c_int64),
+        ("inputs", ctypes.c_int64),
+        ("offsets", ctypes.c_void_p),
+        ("x", ctypes.c_void_p),
+        ("weights", ctypes.c_void_p),
+        ("y", ctypes.c_void_p),
+        ("bias", ctypes.c_void_p),
+        ("x_stride", ctypes.c_int64),
+        ("y_stride", ctypes.c_int64),
+        ("expert_stride", ctypes.c_int64),
+        ("output_stride", ctypes.c_int64),
+        ("input_stride", ctypes.c_int64),
+    )
+
+
+class CodeObjectEngine:
+    """Runs each product as one launch of `kernel`, whose parameter is an EpGemmArguments.
+
+    Args:
+        grid: the blocks, or a function that gives them from those arguments. The default is one
+            for each multiprocessor.
+        block, shared_bytes: of the launch.
+        dtypes, layouts, bias: what the kernel can do. Other products are refused.
+        alignment: the bytes of which it needs addresses and leading strides to be multiples.
+    """
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        *,
+        grid: Extent | Callable[[Any], Extent] | None = None,
+        block: Extent = 256,
+        shared_bytes: int = 0,
+        dtypes: Collection[torch.dtype] = _DTYPES,
+        layouts: Collection[str] = LAYOUTS,
+        bias: bool = True,
+        alignment: int = 1,
+    ) -> None:
+        if not isinstance(kernel, Kernel):
+            raise InputError(f"kernel is {kernel!r}; it must come from CodeObject.kernel")
+        kernel._require_argument_bytes(ctypes.sizeof(GemmArguments))
+        kernel._require_fit(block, shared_bytes)
+        if grid is None:
+            grid = torch.cuda.get_device_properties(kernel.device).multi_processor_count
+        self.name = kernel.name
+        self._kernel, self._grid = kernel, grid
+        self._block, self._shared_bytes = block, shared_bytes
+        self._dtypes = _some_of("dtypes", dtypes, _DTYPES)
+        self._layouts = _some_of("layouts", layouts, LAYOUTS)
+        self._bias = require_bool("bias", bias)
+        self._alignment = require_int("alignment", alignment, 1, 256)
+
+    def plan(self, product: Product, wishes: Traits) -> Traits:
+        wishes.require_only(self.name)
+        self._require_supported(product)
+        return Traits()
+
+    def candidates(self, product: Product) -> list[Traits]:
+        return [Traits()]
+
+    def run(self, product: Product, traits: Traits) -> None:
+        if isinstance(product, RowProduct):
+            run_unfused(product, self._launch)
+        else:
+            self._launch(product)
+
+    def _launch(self, product: Product) -> None:
+        self._require_supported(product)  # a plan may come from operands that lay elsewhere
+        arguments = gemm_arguments(product)
+        grid = self._grid(arguments) if callable(self._grid) else self._grid
+        self._kernel.launch(grid, self._block, arguments, shared_bytes=self._shared_bytes)
+
+    def _require_supported(self, product: Product) -> None:
+        out = product.out
+        if out.device != self._kernel.device:
+            raise Unsupported(self.name, f"tensors on {out.device}, being on {self._kernel.device}")
+        if out.dtype not in self._dtypes:
+            raise Unsupported(self.name, str(out.dtype).removeprefix("torch."))
+        if isinstance(product, RowProduct):
+            if not isinstance(product.weights, Tensor):
+                raise Unsupported(self.name, "quantised weights")
+            if product.bias is not None and not self._bias:
+                raise Unsupported(self.name, "a bias")
+        layout = LAYOUTS[2 if isinstance(product, WeightProduct) else product.transposed]
+        if layout not in self._layouts:
+            raise Unsupported(self.name, f"the {layout} layout")
+        if self._alignment > out.itemsize and not all(map(self._aligned, _matrices(product))):
+            raise Unsupported(self.name, f"rows that are not aligned to {self._alignment} bytes")
+
+    def _aligned(self, matrix: Tensor | None) -> bool:
+        if matrix is None:
+            return True
+        leading = sorted(matrix.stride())[1:]
+        places = (matrix.data_ptr(), *(stride * matrix.itemsize for stride in leading))
+        return all(place % self._alignment == 0 for place in places)
+
+
+def gemm_arguments(product: Product) -> GemmArguments:
+    """Of a product without an activation or quantised operands."""
+    x, weights, y, bias = _matrices(product)
+    experts, outputs, inputs = weights.shape
+    expert_stride, output_stride, input_stride = weights.stride()
+    return GemmArguments(
+        version=_VERSION,
+        product=isinstance(product, WeightProduct),
+        dtype=_DTYPES.index(y.dtype),
+        experts=experts,
+        rows=y.shape[0],
+        outputs=outputs,
+        inputs=inputs,
+        offsets=product.groups.offsets.data_ptr(),
+        x=x.data_ptr(),
+        weights=weights.data_ptr(),
+        y=y.data_ptr(),
+        bias=None if bias is None else bias.data_ptr(),
+        x_stride=x.stride(0),
+        y_stride=y.stride(0),
+        expert_stride=expert_stride,
+        output_stride=output_stride,
+        input_stride=input_stride,
+    )
+
+
+def _matrices(product: Product) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """What the kernel calls x, weights, y and bias."""
+    if isinstance(product, WeightProduct):
+        return product.x, product.out, product.grad, None
+    assert isinstance(product.x, Tensor) and isinstance(product.weights, Tensor)
+    return product.x, product.weights, product.out, product.bias
+
+
+def _some_of(name: str, chosen: object, choices: tuple[object, ...]) -> tuple[object, ...]:
+    items = tuple(chosen) if isinstance(chosen, Collection) else ()
+    if not items or any(item not in choices for item in items):
+        raise InputError(f"{name} is {chosen!r}; it must be a list of some of {list(choices)}")
+    return items
