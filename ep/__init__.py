@@ -1,6 +1,6 @@
 """An expert-parallel Mixture-of-Experts runtime for PyTorch."""
 
-from ep import _locate  # noqa: F401
+from ep import _locate, gemm  # noqa: F401
 from ep._core import VERSION as _VERSION
 from ep.errors import Error, InputError, PeerError
 from ep.exchange.batch import Batch, Route
@@ -29,5 +29,6 @@ __all__ = [
     "Route",
     "Router",
     "expert_parameters",
+    "gemm",
     "init",
 ]

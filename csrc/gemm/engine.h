@@ -1,6 +1,7 @@
 // What a GEMM library offers. Like a back end, it is loaded on demand.
 #pragma once
 
+#include <compare>
 #include <memory>
 #include <vector>
 
@@ -8,26 +9,62 @@
 
 namespace ep {
 
-// A layer has three matrices, and each product writes one of them from the other two. In the
-// gradients, y and the matrix that is written stand for the gradients of that shape.
+// All matrices are row-major: x is [rows, inputs] and y is [rows, outputs].
 enum class Product {
-  kForward,         // y[rows of e] = x[rows of e] * weights[e]^T + bias[e]
-  kInputGradient,   // x[rows of e] = y[rows of e] * weights[e]
-  kWeightGradient,  // weights[e] = y[rows of e]^T * x[rows of e]
+  kForward,         // y = x * weights^T + bias, with weights [outputs, inputs]
+  kTransposed,      // y = x * weights + bias, with weights [inputs, outputs]
+  kWeightGradient,  // weights [outputs, inputs] = y^T * x
 };
 
-// One product for each expert e that has rows; the others are left alone. All row-major.
-struct ExpertGemm {
-  Product product = Product::kForward;
+// What an algorithm is chosen for. Strides are in elements.
+struct PlanKey {
   int device = 0;
+  Product product = Product::kForward;
   DType dtype = DType::kBFloat16;
+  bool bias = false;
+  uint32_t alignment = 0;  // bytes, common to all pointers and strides
   int64_t inputs = 0;
   int64_t outputs = 0;
-  char* x = nullptr;            // [rows, inputs], ordered by expert
-  char* weights = nullptr;      // [experts, outputs, inputs]
-  char* y = nullptr;            // [rows, outputs]
-  char* bias = nullptr;         // [experts, outputs] in the forward product, or null
+  int64_t x_stride = 0;
+  int64_t weights_stride = 0;
+  int64_t y_stride = 0;
+  int64_t expert_stride = 0;  // of the weights; 0 unless batched
+  int32_t batch = 1;          // experts in one call
+  int32_t split_k = 0;        // 0 leaves it to the library
+  int64_t rows = 0;  // a bucket, or the exact count where the bucket's algorithms do not take it
+
+  auto operator<=>(const PlanKey&) const = default;
+};
+
+// One product for each expert that has rows; the others are left alone.
+struct ExpertGemm {
+  PlanKey shape;  // the engine works out bias, alignment, batch and rows
+  char* x = nullptr;
+  char* weights = nullptr;
+  char* y = nullptr;
+  char* bias = nullptr;         // [experts, outputs], or null
   std::vector<int64_t> counts;  // rows of each expert
+  bool batched = false;         // neighbours with equal counts share a call
+  bool launch = true;           // false only finds out whether there are algorithms
+  // For this call alone, and aligned to 256 bytes.
+  char* workspace = nullptr;
+  bool tune = false;
+  // Filled before each timed run, to empty the GPU's caches.
+  char* flush = nullptr;
+  int64_t flush_bytes = 0;
+};
+
+inline constexpr uint64_t kGemmWorkspaceBytes = uint64_t{32} << 20;
+
+struct TunedAlgorithm {
+  PlanKey key;
+  std::vector<uint8_t> bytes;  // the library's own, valid for its version on one kind of GPU
+};
+
+struct GemmOutcome {
+  std::vector<int64_t> unserved;      // experts that the library has no algorithm for
+  std::vector<TunedAlgorithm> tuned;  // in this call
+  int rejected = 0;                   // adopted algorithms that the library did not accept
 };
 
 struct GemmStatistics {
@@ -35,15 +72,23 @@ struct GemmStatistics {
   uint64_t hits = 0;
   uint64_t queries = 0;
   uint64_t misses = 0;  // queries that found no algorithm
+  uint64_t timings = 0;
 };
 
+// Thread-safe. A failure throws a std::runtime_error that names the call and the shape.
 class GemmEngine {
  public:
   virtual ~GemmEngine() = default;
 
-  // Returns how many shapes the library turned out to have no algorithm for.
-  virtual int run(const ExpertGemm&, Stream) = 0;
+  // While the stream is being captured nothing is timed, and a need to query is an error.
+  virtual GemmOutcome run(const ExpertGemm&, Stream) = 0;
+  // Prefers an algorithm from now on, once the library has checked it.
+  virtual void adopt(const TunedAlgorithm&) = 0;
+  virtual void clear() = 0;
   virtual GemmStatistics statistics() const = 0;
+  virtual int64_t version() = 0;
+  virtual bool splits_sums() const = 0;
+  virtual bool batches_biases() const = 0;
 };
 
 }  // namespace ep

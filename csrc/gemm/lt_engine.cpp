@@ -1,85 +1,116 @@
-// The loop over experts, on plans from the cache.
+// The loop over experts.
 #include <algorithm>
 
-#include "gemm/lt_plan.h"
-#include "platform/runtime.h"
+#include "gemm/lt_planner.h"
 
 namespace ep::lt {
 namespace {
 
-constexpr size_t kMostPlans = 1024;
-
-// What holds for every expert's operands, so that the plan does not depend on the row offsets.
+// What holds for every expert's operands, so that a plan does not depend on the row offsets.
 uint32_t common_alignment(const ExpertGemm& gemm) {
   constexpr uintptr_t kEnough = 16;
-  uintptr_t bits = kEnough | uintptr_t((gemm.inputs | gemm.outputs) * element_bytes(gemm.dtype));
+  const PlanKey& shape = gemm.shape;
+  const int64_t strides = shape.x_stride | shape.weights_stride | shape.y_stride |
+                          shape.expert_stride | (gemm.bias != nullptr ? shape.outputs : 0);
+  uintptr_t bits = kEnough | uintptr_t(strides * element_bytes(shape.dtype));
   for (const char* pointer : {gemm.x, gemm.weights, gemm.y, gemm.bias}) {
     bits |= reinterpret_cast<uintptr_t>(pointer);
   }
   return uint32_t{1} << std::countr_zero(bits);
 }
 
+// How many experts from `first` on share a call. Powers of two keep the keys few.
+int32_t batch_from(const ExpertGemm& gemm, int64_t first) {
+  constexpr int64_t kLargest = 1024;
+  if (!gemm.batched || (gemm.bias != nullptr && !kBatchesBiases)) return 1;
+  const int64_t most = std::min<int64_t>(kLargest, std::ssize(gemm.counts) - first);
+  int64_t equal = 1;
+  while (equal < most && gemm.counts[first + equal] == gemm.counts[first]) ++equal;
+  return int32_t(std::bit_floor(uint64_t(equal)));
+}
+
 class Engine final : public GemmEngine {
  public:
-  int run(const ExpertGemm& gemm, Stream stream) override {
-    const platform::DeviceGuard guard(gemm.device);
-    PlanKey key{gemm.product,           gemm.device, gemm.dtype,   gemm.bias != nullptr,
-                common_alignment(gemm), gemm.inputs, gemm.outputs, 0};
-    StreamState& state = state_of(key, stream);
-    const std::lock_guard lock(state.mutex);
-    const int64_t size = element_bytes(gemm.dtype);
-    int misses = 0;
+  GemmOutcome run(const ExpertGemm& gemm, Stream raw_stream) override {
+    const platform::DeviceGuard guard(gemm.shape.device);
+    const auto stream = reinterpret_cast<EP_GPU(Stream_t)>(raw_stream);
+    PlanKey shape = gemm.shape;
+    shape.bias = gemm.bias != nullptr;
+    shape.alignment = common_alignment(gemm);
+    const int64_t size = element_bytes(shape.dtype);
+    GemmOutcome outcome;
+    Handle library = nullptr;
     int64_t first_row = 0;
-    for (int64_t expert = 0; expert < std::ssize(gemm.counts); ++expert) {
-      const Operands operands{gemm.counts[expert], gemm.x + first_row * gemm.inputs * size,
-                              gemm.weights + expert * gemm.outputs * gemm.inputs * size,
-                              gemm.y + first_row * gemm.outputs * size,
-                              key.bias ? gemm.bias + expert * gemm.outputs * size : nullptr};
-      if (operands.rows == 0) continue;
-      first_row += operands.rows;
-      for (const int64_t rows : {row_bucket(operands.rows), operands.rows}) {
-        key.rows = rows;
-        const auto plan = plans_.get(key, [&] {
-          auto made = std::make_shared<const Plan>(state.library, key, operands.bias);
-          misses += !made->found();
-          return made;
-        });
-        if (plan->run(operands, state.workspace.get(), stream)) break;
+
+    const auto multiply = [&](int64_t expert, int32_t batch) {
+      shape.batch = batch;
+      shape.expert_stride = batch > 1 ? gemm.shape.expert_stride : 0;
+      if (library == nullptr) library = library_for(shape, stream);
+      const Operands operands{gemm.x + first_row * shape.x_stride * size,
+                              gemm.weights + expert * gemm.shape.expert_stride * size,
+                              gemm.y + first_row * shape.y_stride * size,
+                              shape.bias ? gemm.bias + expert * shape.outputs * size : nullptr,
+                              gemm.workspace,
+                              stream};
+      return planner_.run({gemm, library, shape, operands, outcome});
+    };
+
+    for (int64_t expert = 0; expert < std::ssize(gemm.counts);) {
+      shape.rows = gemm.counts[expert];
+      int32_t batch = batch_from(gemm, expert);
+      if (shape.rows > 0) {
+        if (batch > 1 && !multiply(expert, batch)) batch = 1;
+        if (batch == 1 && !multiply(expert, 1)) outcome.unserved.push_back(expert);
       }
+      expert += batch;
+      first_row += batch * shape.rows;
     }
-    return misses;
+    return outcome;
   }
 
-  GemmStatistics statistics() const override { return plans_.statistics(); }
+  void adopt(const TunedAlgorithm& algorithm) override { planner_.adopt(algorithm); }
+  // The handles stay, since other threads and captured graphs may be using them.
+  void clear() override { planner_.clear(); }
+  GemmStatistics statistics() const override { return planner_.statistics(); }
+  bool splits_sums() const override { return kSplitsSums; }
+  bool batches_biases() const override { return kBatchesBiases; }
+
+  int64_t version() override {
+    int64_t version = 0;
+    const auto any_library = [&] {
+      PlanKey nothing;
+      platform::check(EP_GPU(GetDevice)(&nothing.device), "finding the current device");
+      return library_for(nothing, nullptr);
+    };
+    if (library_version(any_library, version) != kSuccess) {
+      throw std::runtime_error(EP_LT_LIBRARY "GetVersion failed");
+    }
+    return version;
+  }
 
  private:
-  // The mutex keeps two threads from interleaving kernels that share the workspace.
-  struct StreamState {
-    std::mutex mutex;
-    EP_LT(Handle_t) library = nullptr;
-    std::shared_ptr<void> workspace;
-  };
-
-  StreamState& state_of(const PlanKey& key, Stream stream) {
+  Handle library_for(const PlanKey& shape, EP_GPU(Stream_t) stream) {
     const std::lock_guard lock(mutex_);
-    StreamState& state = streams_[{key.device, stream}];
-    // First, so that a missing device is an error: hipblasLtCreate would end the process.
-    if (!state.workspace)
-      state.workspace = platform::allocate_on_device(key.device, kWorkspaceBytes);
-    Library& library = libraries_[key.device];
-    if (!library) {
-      EP_LT(Handle_t) raw = nullptr;
-      check(EP_LT(Create)(&raw), "Create", key);
-      library.reset(raw);
+    const auto lane = kHandleForEachStream ? reinterpret_cast<Stream>(stream) : 0;
+    if (const auto own = libraries_.find({shape.device, lane}); own != libraries_.end()) {
+      return own->second.get();
     }
-    if (state.library == nullptr) state.library = library.get();
-    return state;
+    // Creating one allocates, which a capture forbids.
+    if (is_capturing(stream, shape)) refuse_capture(shape);
+    // First, so that a missing device is an error: hipblasLtCreate would end the process.
+    check_runtime(EP_GPU(SetDevice)(shape.device), "selecting the device", shape);
+    Handle raw = nullptr;
+    EP_LT_CALL(shape, Create, &raw);
+    Library library(raw);
+    libraries_.emplace(std::pair{shape.device, lane}, std::move(library));
+    return raw;
   }
 
+  using Library = Owned<Handle, EP_LT(Destroy)>;
+
   std::mutex mutex_;
-  std::map<int, Library> libraries_;
-  std::map<std::pair<int, Stream>, StreamState> streams_;
-  PlanCache<Plan> plans_{kMostPlans};
+  std::map<std::pair<int, Stream>, Library> libraries_;
+  Planner planner_;
 };
 
 }  // namespace

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <bit>
-#include <compare>
 #include <list>
 #include <map>
 #include <memory>
@@ -20,59 +19,53 @@ constexpr int64_t row_bucket(int64_t rows) {
   return rows <= power / 4 * 3 ? power / 4 * 3 : power;
 }
 
-struct PlanKey {
-  Product product;
-  int device;
-  DType dtype;
-  bool bias;
-  uint32_t alignment;  // bytes, common to all pointers
-  int64_t inputs;
-  int64_t outputs;
-  int64_t rows;  // a bucket, or the exact count where the bucket's algorithm does not take it
-
-  auto operator<=>(const PlanKey&) const = default;
-};
-
 // Thread-safe. The least recently used plan goes first, and lives on while a caller holds it.
-// `Plan::found()` says whether the library had an algorithm; plans without one are kept too.
 template <class Plan>
 class PlanCache {
  public:
+  using Held = std::shared_ptr<const Plan>;
+
   explicit PlanCache(size_t capacity) : capacity_(capacity) {}
 
-  template <class Make>
-  std::shared_ptr<const Plan> get(const PlanKey& key, Make make) {
+  Held find(const PlanKey& key) {
     const std::lock_guard lock(mutex_);
-    if (const auto known = index_.find(key); known != index_.end()) {
-      ++statistics_.hits;
-      recent_.splice(recent_.begin(), recent_, known->second);
-      return recent_.front().second;
-    }
-    recent_.emplace_front(key, make());
+    const auto known = index_.find(key);
+    if (known == index_.end()) return nullptr;
+    recent_.splice(recent_.begin(), recent_, known->second);
+    return recent_.front().second;
+  }
+
+  // A null plan removes the key.
+  void put(const PlanKey& key, Held plan) {
+    const std::lock_guard lock(mutex_);
+    if (const auto known = index_.extract(key)) recent_.erase(known.mapped());
+    if (!plan) return;
+    recent_.emplace_front(key, std::move(plan));
     index_[key] = recent_.begin();
-    ++statistics_.queries;
-    statistics_.misses += !recent_.front().second->found();
     if (recent_.size() > capacity_) {
       index_.erase(recent_.back().first);
       recent_.pop_back();
     }
-    statistics_.plans = recent_.size();
-    return recent_.front().second;
   }
 
-  GemmStatistics statistics() const {
+  void clear() {
     const std::lock_guard lock(mutex_);
-    return statistics_;
+    index_.clear();
+    recent_.clear();
+  }
+
+  size_t size() const {
+    const std::lock_guard lock(mutex_);
+    return recent_.size();
   }
 
  private:
-  using Entries = std::list<std::pair<PlanKey, std::shared_ptr<const Plan>>>;
+  using Entries = std::list<std::pair<PlanKey, Held>>;
 
   const size_t capacity_;
   mutable std::mutex mutex_;
   Entries recent_;
   std::map<PlanKey, typename Entries::iterator> index_;
-  GemmStatistics statistics_;
 };
 
 }  // namespace ep

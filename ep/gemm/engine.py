@@ -43,13 +43,31 @@ class Traits:
                 raise Unsupported(engine, f"{name}={value}")
 
 
+def typical_rows(product: Product) -> int:
+    """An expert's mean rows, to the nearest power of two: 768 to 1,535 give 1,024.
+
+    Batch sizes are often powers of two, so a bucket's edge there would split like batches. Where
+    the counts are on the device, all that the host knows is the capacity.
+    """
+    offsets, counts = product.groups
+    if counts is None:
+        return row_bucket(product.x.shape[0], offsets.shape[0] - 1)
+    return row_bucket(sum(counts), len(counts))
+
+
+def row_bucket(rows: int, experts: int) -> int:
+    return 1 << (2 * rows // (3 * experts)).bit_length()
+
+
 class Engine(Protocol):
-    """Engines see no product with an empty result, and no row product without inputs."""
+    """Engines see no product without experts, rows, inputs or outputs."""
 
     name: str
 
     def plan(self, product: Product, wishes: Traits) -> Traits:
         """Completes the wishes, from shapes alone and alike in every process.
+
+        The answer serves a whole bucket, so rows may matter only through `typical_rows`.
 
         Raises:
             Unsupported: if it cannot run this product, or not in that way.

@@ -5,13 +5,12 @@ and `bias` is [L, outputs]. All are contiguous and of one dtype. Sums are in f32
 Rows from `offsets[L]` on are surplus: they are neither read nor written.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from torch import Tensor
 
-import torch
-
-from ep.gemm.looped import LoopedEngine, has_cpu_kernels
-from ep.gemm.lt import LtEngine
+from ep.gemm import plans
+from ep.gemm.cpu import has_cpu_kernels
+from ep.gemm.products import Groups, RowProduct, WeightProduct
+from ep.gemm.sums import sum_rows
 
 __all__ = [
     "Groups",
@@ -23,73 +22,22 @@ __all__ = [
 ]
 
 
-class Groups(NamedTuple):
-    """Which rows belong to which expert."""
-
-    # int32 [L + 1] on the rows' device, from 0: expert e has rows offsets[e]:offsets[e + 1].
-    offsets: torch.Tensor
-    # The same as counts, or None when the host must not wait (static calls, graph capture).
-    host_counts: Sequence[int] | None
-
-
 def expert_linear(
-    x: torch.Tensor,
-    weights: torch.Tensor,
-    bias: torch.Tensor | None,
-    groups: Groups,
-    out: torch.Tensor,
-) -> torch.Tensor:
-    """`out[rows of e] = x[rows of e] @ weights[e].T + bias[e]`."""
-    if out.numel():
-        _engine(groups).linear(x, weights, bias, out)
+    x: Tensor, weights: Tensor, bias: Tensor | None, groups: Groups, out: Tensor
+) -> Tensor:
+    plans.run(RowProduct(x, weights, groups, out, bias))
     return out
 
 
-def expert_input_gradient(
-    grad: torch.Tensor, weights: torch.Tensor, groups: Groups, out: torch.Tensor
-) -> torch.Tensor:
-    """`out[rows of e] = grad[rows of e] @ weights[e]`."""
-    if out.numel():
-        _engine(groups).input_gradient(grad, weights, out)
+def expert_input_gradient(grad: Tensor, weights: Tensor, groups: Groups, out: Tensor) -> Tensor:
+    return expert_linear(grad, weights.mT, None, groups, out)
+
+
+def expert_weight_gradient(grad: Tensor, x: Tensor, groups: Groups, out: Tensor) -> Tensor:
+    plans.run(WeightProduct(grad, x, groups, out))
     return out
 
 
-def expert_weight_gradient(
-    grad: torch.Tensor, x: torch.Tensor, groups: Groups, out: torch.Tensor
-) -> torch.Tensor:
-    """`out[e] = grad[rows of e].T @ x[rows of e]`, which is zero for an empty expert."""
-    if out.numel():
-        _engine(groups).weight_gradient(grad, x, out)
+def expert_bias_gradient(grad: Tensor, groups: Groups, out: Tensor) -> Tensor:
+    sum_rows(grad, groups, out)
     return out
-
-
-def expert_bias_gradient(grad: torch.Tensor, groups: Groups, out: torch.Tensor) -> torch.Tensor:
-    """`out[e] = grad[rows of e].sum(0)`, which is zero for an empty expert."""
-    if out.numel():
-        _engine(groups).bias_gradient(grad, out)
-    return out
-
-
-class _Engine(Protocol):
-    def linear(
-        self, x: torch.Tensor, weights: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor
-    ) -> None: ...
-
-    def input_gradient(
-        self, grad: torch.Tensor, weights: torch.Tensor, out: torch.Tensor
-    ) -> None: ...
-
-    def weight_gradient(self, grad: torch.Tensor, x: torch.Tensor, out: torch.Tensor) -> None: ...
-
-    def bias_gradient(self, grad: torch.Tensor, out: torch.Tensor) -> None: ...
-
-
-def _engine(groups: Groups) -> _Engine:
-    offsets, counts = groups
-    if offsets.is_cpu:
-        return LoopedEngine(offsets.diff().tolist() if counts is None else counts)
-    if counts is not None:
-        return LtEngine(counts)
-    from ep.gemm.grouped import GroupedEngine  # Triton is optional, and slow to import
-
-    return GroupedEngine(offsets)

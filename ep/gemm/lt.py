@@ -1,62 +1,188 @@
-"""The GPU's engine for counts that the host knows: cuBLASLt or hipBLASLt, expert by expert."""
+"""The engine for counts that the host knows: cuBLASLt or hipBLASLt, expert by expert."""
 
-import warnings
+import functools
+import itertools
 
 import torch
+from torch import Tensor
 
 from ep import _core, backends
-from ep.errors import Error
-from ep.gemm.looped import LoopedEngine
+from ep.errors import Error, require_int
+from ep.gemm.cpu import spans
+from ep.gemm.engine import Traits, Unsupported
+from ep.gemm.planning import machine, notes, records
+from ep.gemm.planning.settings import settings
+from ep.gemm.planning.store import store
+from ep.gemm.products import Product, RowProduct, WeightProduct
+from ep.gemm.unfused import run_unfused
+
+# The libraries that have been used, and for each device the store's generation that they have seen.
+_in_use: dict[_core.GemmEngine, dict[torch.device, int]] = {}
 
 
-class LtEngine(LoopedEngine):
-    """The bias gradient is no product, and stays with torch."""
+class LtEngine:
+    name = "lt"
 
-    def linear(
-        self, x: torch.Tensor, weights: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor
-    ) -> None:
-        if weights.numel() == 0:  # the library rejects an empty matrix
-            super().linear(x, weights, bias, out)
+    def plan(self, product: Product, wishes: Traits) -> Traits:
+        wishes.require_only(self.name, "split_k", "batched")
+        if product.groups.host_counts is None:
+            raise Unsupported(self.name, "counts that stay on the device, as in static calls")
+        if isinstance(product, RowProduct) and not isinstance(product.weights, Tensor):
+            raise Unsupported(self.name, "quantised weights")
+        if product.out.dtype not in backends.NATIVE_DTYPES:
+            raise Unsupported(self.name, str(product.out.dtype))
+        library = self.library(product.out.device)
+        has_bias = isinstance(product, RowProduct) and product.bias is not None
+        can_batch = library.batches_biases or not has_bias
+        if wishes.batched and not can_batch:
+            raise Unsupported(self.name, "batched=True with a bias on hipBLASLt")
+        batched = can_batch if wishes.batched is None else wishes.batched
+        traits = Traits(split_k=wishes.split_k, batched=batched)
+        if wishes.split_k is not None:
+            require_int("split_k", wishes.split_k, 1, 2**31 - 1)
+            if not library.splits_sums:
+                raise Unsupported(self.name, f"split_k={wishes.split_k} on hipBLASLt")
+            if not machine.is_capturing(product.out.device):
+                self._run(product, traits, launch=False)  # only the library knows if it can
+        return traits
+
+    def candidates(self, product: Product) -> list[Traits]:
+        """The library's algorithms are timed within `run`, for each expert's bucket."""
+        return [Traits(batched=False), self.plan(product, Traits())]
+
+    def run(self, product: Product, traits: Traits) -> None:
+        self._run(product, traits, launch=True)
+
+    def library(self, device: torch.device) -> _core.GemmEngine:
+        if device.type != "cuda":
+            raise Unsupported(self.name, "tensors that are not on a GPU")
+        return backends.load_gemm_engine(backends.platform_of(device))
+
+    def _run(self, product: Product, traits: Traits, launch: bool) -> None:
+        if isinstance(product, WeightProduct):
+            self._multiply(product, traits, launch)
+            if launch:
+                _zero_idle_experts(product)
+        elif launch or product.activation is None:
+            run_unfused(product, functools.partial(self._multiply, traits=traits, launch=launch))
         else:
-            self._run(_core.Product.FORWARD, x, weights, out, bias)
+            sums = product.out.new_empty((len(product.out), product.weights.shape[1]))
+            plain = RowProduct(product.x, product.weights, product.groups, sums, product.bias)
+            self._multiply(plain, traits, launch)
 
-    def input_gradient(self, grad: torch.Tensor, weights: torch.Tensor, out: torch.Tensor) -> None:
-        if weights.numel() == 0:
-            super().input_gradient(grad, weights, out)
-        else:
-            self._run(_core.Product.INPUT_GRADIENT, out, weights, grad)
-
-    def weight_gradient(self, grad: torch.Tensor, x: torch.Tensor, out: torch.Tensor) -> None:
-        self._clear_empty(out)
-        self._run(_core.Product.WEIGHT_GRADIENT, x, out, grad)
-
-    def _run(
-        self,
-        product: _core.Product,
-        x: torch.Tensor,
-        weights: torch.Tensor,
-        y: torch.Tensor,
-        bias: torch.Tensor | None = None,
-    ) -> None:
-        gemm = _core.ExpertGemm()
-        gemm.product = product
-        gemm.device = x.device.index
-        gemm.dtype = backends.NATIVE_DTYPES[x.dtype]
-        gemm.outputs, gemm.inputs = weights.shape[1:]
-        gemm.x = x.data_ptr()
-        gemm.weights = weights.data_ptr()
-        gemm.y = y.data_ptr()
-        gemm.bias = 0 if bias is None else bias.data_ptr()
-        gemm.counts = self._counts
-        engine = backends.load_gemm_engine(backends.platform_of(x.device))
+    def _multiply(self, product: Product, traits: Traits, launch: bool) -> None:
+        device = product.out.device
+        library = self.library(device)
+        _share_algorithms(library, device)
+        gemm, _operands = _describe(product)  # copies among them must outlive the launch
+        gemm.shape.split_k, gemm.batched = traits.split_k or 0, bool(traits.batched)
+        gemm.launch = launch
+        # torch's allocator gives no two streams or graphs the same block at once.
+        workspace = torch.empty(_core.GEMM_WORKSPACE_BYTES, dtype=torch.uint8, device=device)
+        gemm.workspace = workspace.data_ptr()
+        if settings.tuning and launch and not machine.is_capturing(device):
+            flush = machine.flush_buffer(device)
+            gemm.tune, gemm.flush, gemm.flush_bytes = True, flush.data_ptr(), len(flush)
         try:
-            misses = engine.run(gemm, backends.current_stream(x.device))
+            outcome = library.run(gemm, backends.current_stream(device))
         except RuntimeError as error:
             raise Error(str(error)) from error
-        if misses:
-            warnings.warn(
-                f"ep: the GEMM library offers no algorithm for some row counts of {x.dtype} weights"
-                f" {list(weights.shape[1:])}, so it will choose on every call, which is slower",
-                RuntimeWarning,
-                stacklevel=2,
+
+        if tuned := outcome.tuned:
+            store.add(device, "algorithms", map(records.algorithm_record, tuned))
+        if outcome.rejected:
+            notes.note_once(f"the GEMM library rejects a loaded algorithm for {_name(gemm)}")
+        if unserved := outcome.unserved:
+            if traits.split_k is not None:
+                raise Unsupported(self.name, f"split_k={traits.split_k} for {_name(gemm)}")
+            notes.note_once(
+                f"the GEMM library has no algorithm for some row counts of {_name(gemm)},"
+                " so torch computes those, more slowly"
             )
+            _multiply_in_torch(product, set(unserved))
+
+
+def statistics() -> list[int]:
+    found = [library.statistics() for library in list(_in_use)]
+    names = ("plans", "hits", "queries", "misses", "timings")
+    return [sum(getattr(each, name) for each in found) for name in names]
+
+
+def clear() -> None:
+    for library in list(_in_use):
+        library.clear()
+
+
+def _share_algorithms(library: _core.GemmEngine, device: torch.device) -> None:
+    seen, generation = _in_use.setdefault(library, {}), store.generation
+    if seen.get(device) != generation:
+        for record in store.algorithms(device):
+            library.adopt(records.read_algorithm(record, device.index or 0))
+        seen[device] = generation
+
+
+def _describe(product: Product) -> tuple[_core.ExpertGemm, tuple[Tensor, ...]]:
+    gemm = _core.ExpertGemm()
+    shape = gemm.shape
+    if isinstance(product, WeightProduct):
+        shape.product = _core.Product.WEIGHT_GRADIENT
+        x, weights, y = _apart(product.x), product.out, _apart(product.grad)
+    else:
+        assert isinstance(product.x, Tensor) and isinstance(product.weights, Tensor)
+        x, weights, y = _apart(product.x), product.weights, product.out
+        if product.transposed:
+            shape.product, weights = _core.Product.TRANSPOSED, weights.mT
+        weights = _apart(weights)
+        if product.bias is not None:
+            gemm.bias = product.bias.data_ptr()
+    shape.device, shape.dtype = y.device.index or 0, backends.NATIVE_DTYPES[y.dtype]
+    shape.inputs, shape.outputs, shape.expert_stride = x.shape[1], y.shape[1], weights.stride(0)
+    shape.x_stride, shape.weights_stride, shape.y_stride = map(_leading_stride, (x, weights, y))
+    gemm.x, gemm.weights, gemm.y = x.data_ptr(), weights.data_ptr(), y.data_ptr()
+    assert product.groups.host_counts is not None
+    gemm.counts = product.groups.host_counts
+    return gemm, (x, weights, y)
+
+
+def _apart(matrix: Tensor) -> Tensor:
+    """The library takes no rows that overlap, as those of an expanded tensor do."""
+    return matrix if matrix.stride(-2) >= matrix.shape[-1] else matrix.contiguous()
+
+
+def _leading_stride(matrix: Tensor) -> int:
+    return max(matrix.stride(-2), matrix.shape[-1])  # a single row may claim any
+
+
+def _name(gemm: _core.ExpertGemm) -> str:
+    shape = gemm.shape
+    kind = shape.product.name.lower().replace("_", " ")
+    return (
+        f"{shape.dtype.name.lower()} {kind} products of {shape.inputs} inputs and"
+        f" {shape.outputs} outputs"
+    )
+
+
+def _zero_idle_experts(product: WeightProduct) -> None:
+    first = 0
+    for is_busy, run in itertools.groupby(product.groups.host_counts or (), key=bool):
+        end = first + len(list(run))
+        if not is_busy:
+            product.out[first:end].zero_()
+        first = end
+
+
+def _multiply_in_torch(product: Product, experts: set[int]) -> None:
+    """In a wider type, where torch's switches for TF32 and 16-bit sums change nothing."""
+    wide = torch.float64 if product.out.dtype is torch.float32 else torch.float32
+    with torch.autocast(product.out.device.type, enabled=False):
+        for expert, rows in spans(product.groups.host_counts):
+            if expert not in experts:
+                continue
+            assert isinstance(product.x, Tensor)
+            x = product.x[rows].to(wide)
+            if isinstance(product, WeightProduct):
+                product.out[expert] = product.grad[rows].to(wide).T @ x
+            else:
+                assert isinstance(product.weights, Tensor)
+                sums = x @ product.weights[expert].to(wide).T
+                product.out[rows] = sums if product.bias is None else sums + product.bias[expert]
