@@ -5,6 +5,7 @@ Every engine rounds the product to its dtype, computes the activation in f32, an
 
 import math
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -47,11 +48,14 @@ class Activation:
         return self.kind != "relu2"
 
     def __call__(self, preactivation: Tensor) -> Tensor:
-        wide = _widened(preactivation)
+        return self.in_own_dtype(_widened(preactivation)).to(preactivation.dtype)
+
+    def in_own_dtype(self, preactivation: Tensor) -> Tensor:
+        """Rounds at each step, as model code does, which spares eager torch the f32 copies."""
         if not self.gated:
-            return wide.relu().square().to(preactivation.dtype)
-        gate, up = self.halves(wide)
-        return (self._open(gate) * self._pass(up)).to(preactivation.dtype)
+            return preactivation.relu().square()
+        gate, up = self.halves(preactivation)
+        return self._open(gate) * self._pass(up)
 
     def gradient(self, preactivation: Tensor, grad: Tensor) -> Tensor:
         """That of the preactivation, from that of the result."""
@@ -69,8 +73,8 @@ class Activation:
         """Views of the gate's columns and the others."""
         if self.interleaved:
             return values[..., 0::2], values[..., 1::2]
-        half = values.shape[-1] // 2
-        return values[..., :half], values[..., half:]
+        gate, up = values.chunk(2, -1)  # whose gradient is one pass, unlike that of two slices
+        return gate, up
 
     def _open(self, gate: Tensor) -> Tensor:
         if self.kind == "swiglu":
@@ -84,7 +88,6 @@ class Activation:
         return up.clamp(-self.limit, self.limit) + 1 if self.kind == "clamped_glu" else up
 
     def _gate_gradient(self, gate: Tensor, grad: Tensor) -> Tensor:
-        result: Tensor
         if self.kind == "swiglu":
             result = torch.ops.aten.silu_backward(grad, gate)
         elif self.kind == "clamped_glu":
@@ -92,7 +95,7 @@ class Activation:
             result = torch.ops.aten.silu_backward(grad, scaled) * (gate <= self.limit)
         else:
             result = torch.ops.aten.gelu_backward(grad, gate, approximate=self._approximation)
-        return result
+        return cast(Tensor, result)
 
     @property
     def _approximation(self) -> str:
