@@ -1,52 +1,53 @@
-"""Activations map the first product, [rows, 2I] with the gate first, to [rows, I], row by row."""
+"""Activations map the first product, [rows, 2I] or without a gate [rows, I], to [rows, I]."""
 
 from collections.abc import Callable
 
 import torch
-import torch.nn.functional as F
 
 from ep.errors import InputError
 from ep.exchange.tensors import require_tensor
+from ep.gemm.activations import KINDS, Activation
 
-Activation = Callable[[torch.Tensor], torch.Tensor]
+Function = Callable[[torch.Tensor], torch.Tensor]
 
-
-def swiglu(gate_up: torch.Tensor) -> torch.Tensor:
-    gate, up = gate_up.chunk(2, dim=-1)
-    return F.silu(gate) * up
+_BY_NAME = {kind: Activation(kind) for kind in KINDS}
 
 
-def geglu(gate_up: torch.Tensor) -> torch.Tensor:
-    gate, up = gate_up.chunk(2, dim=-1)
-    return F.gelu(gate) * up
-
-
-_BY_NAME: dict[str, Activation] = {"swiglu": swiglu, "geglu": geglu}
-
-
-def find_activation(activation: str | Activation) -> Activation:
+def find_activation(activation: str | Function) -> Function:
     if callable(activation):
         return activation
     if not isinstance(activation, str) or activation not in _BY_NAME:
         names = ", ".join(map(repr, _BY_NAME))
-        raise InputError(f"activation is {activation!r}; it must be {names} or a function")
+        raise InputError(
+            f"activation is {activation!r}; it must be {names}, an ep.gemm.Activation or a function"
+        )
     return _BY_NAME[activation]
 
 
+def is_gated(activation: Function) -> bool:
+    return not isinstance(activation, Activation) or activation.gated
+
+
+def up_projection(activation: Function, intermediate: int) -> tuple[str, int]:
+    """The first projection's name, as transformers has it, and its outputs."""
+    return ("gate_up_proj", 2 * intermediate) if is_gated(activation) else ("up_proj", intermediate)
+
+
 def activate(
-    activation: Activation, gate_up: torch.Tensor, valid_rows: torch.Tensor | None = None
+    activation: Function, values: torch.Tensor, valid_rows: torch.Tensor | None = None
 ) -> torch.Tensor:
-    """The result in `gate_up`'s dtype. Rows from `valid_rows` on may hold anything, even NaN."""
-    if activation is swiglu or activation is geglu:
-        return activation(gate_up)
-    rows, width = gate_up.shape
+    """The result in the values' dtype. Rows from `valid_rows` on may hold anything, even NaN."""
+    if type(activation) is Activation:
+        return activation.in_own_dtype(values)
+    rows, width = values.shape
     valid = None
     if valid_rows is not None:
         # The gradient of a parameter in the caller's function is a sum over all rows. Surplus rows
         # get a zero gradient, and ones as input, since many functions have no derivative at zero.
-        valid = (torch.arange(rows, device=gate_up.device) < valid_rows)[:, None]
-        gate_up = torch.where(valid, gate_up, 1)
+        valid = (torch.arange(rows, device=values.device) < valid_rows)[:, None]
+        values = torch.where(valid, values, 1)
+    shape = (rows, width // 2 if is_gated(activation) else width)
     result = require_tensor(
-        "the activation's result", activation(gate_up), (rows, width // 2), None, gate_up.device
-    ).to(gate_up.dtype)
+        "the activation's result", activation(values), shape, None, values.device
+    ).to(values.dtype)
     return result if valid is None else torch.where(valid, result, 0)

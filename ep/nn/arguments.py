@@ -50,12 +50,26 @@ def static_by_default(exchange: Exchange) -> bool:
     return torch.compiler.is_compiling() or exchange._link.is_capturing()
 
 
+def require_dtype(dtype: object) -> None:
+    if dtype is not None and not (isinstance(dtype, torch.dtype) and is_plain(dtype)):
+        raise InputError(f"dtype is {dtype!r}; it must be a torch float type of 16 bits or more")
+
+
+def is_plain(dtype: torch.dtype) -> bool:
+    """Whether values of this type need no scales."""
+    return dtype.is_floating_point and dtype.itemsize > 1
+
+
+def choose_device(exchange: Exchange, device: Device) -> Device:
+    """By default the exchange's, or under `torch.device("meta")` that."""
+    if device is None:
+        return "meta" if torch.get_default_device().type == "meta" else exchange.group.device
+    return device
+
+
 def empty_parameter(
     exchange: Exchange, shape: tuple[int, ...], device: Device, dtype: torch.dtype | None
 ) -> torch.nn.Parameter:
-    """By default on the exchange's device, or under `torch.device("meta")` on that."""
-    if device is None:
-        device = "meta" if torch.get_default_device().type == "meta" else exchange.group.device
-    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
-        raise InputError(f"dtype is {dtype!r}; it must be a torch float type")
+    require_dtype(dtype)
+    device = choose_device(exchange, device)
     return torch.nn.Parameter(torch.empty(shape, device=device, dtype=dtype or exchange.dtype))

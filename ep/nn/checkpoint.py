@@ -17,6 +17,8 @@ from torch.distributed.checkpoint import state_dict as dcp
 from ep.errors import InputError
 from ep.nn.data_parallel import is_dtensor
 from ep.nn.experts import Experts
+from ep.nn.formats import conversion_fault
+from ep.nn.loading import find_other_format
 from ep.nn.numbering import numbered_key
 
 __all__ = ["OptimizerState", "load_safetensors", "save_safetensors"]
@@ -134,7 +136,7 @@ def load_safetensors(model: nn.Module, path: str | os.PathLike[str]) -> None:
     targets, numbered = _plain_state(model), _numbered_keys(model)
     with contextlib.ExitStack() as stack:
         stored = _open_entries(files, stack)
-        sources = {}
+        sources, exact = {}, _require_same_formats(model, stored)
         for key, target in targets.items():  # all checks come before the first change
             if target.is_meta:
                 raise InputError(f"{key} is on meta; call the model's to_empty() first")
@@ -146,11 +148,33 @@ def load_safetensors(model: nn.Module, path: str | os.PathLike[str]) -> None:
                 raise InputError(f"{path} has no {key}; it must have all that this rank holds")
             if (found := stored[name].get_slice(name).get_shape()) != shape:
                 raise InputError(f"{name} in {path} has shape {found}; it must be {shape}")
+            _require_dtype(stored[name], name, target.dtype, numbered.get(key, [key])[0] in exact)
             sources[key] = name, expert
         for key, (name, expert) in sources.items():
             file = stored[name]
             value = file.get_tensor(name) if expert is None else file.get_slice(name)[expert]
             targets[key].copy_(value)
+
+
+def _require_same_formats(model: nn.Module, stored: dict[str, Any]) -> set[str]:
+    """Gives the keys of the whole tensors that hold quantised weights or their scales."""
+    exact: set[str] = set()
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        if isinstance(module, Experts):
+            prefix = _plain_key(f"{prefix}." if prefix else "")
+            if fault := find_other_format(module, stored, prefix):
+                raise InputError(fault)
+            exact.update(prefix + name for name in module._exact_names())
+    return exact
+
+
+def _require_dtype(file: Any, name: str, target: torch.dtype, exact: bool) -> None:
+    entry = file.get_slice(name)
+    found = (entry[:0] if entry.get_shape() else file.get_tensor(name)).dtype
+    if (exact or target.is_floating_point) and (
+        wanted := conversion_fault(found, target, exact=exact)
+    ):
+        raise InputError(f"{name} has dtype {found}; it must be {wanted}")
 
 
 def _open_entries(files: list[Path], stack: contextlib.ExitStack) -> dict[str, Any]:

@@ -7,11 +7,14 @@ from typing import NoReturn
 import torch
 from torch.utils.checkpoint import _StopRecomputationError
 
+from ep.errors import Error
 from ep.exchange.batch import Batch
 from ep.exchange.exchange import Exchange
+from ep.exchange.link import Link
 from ep.nn.arguments import static_by_default
 
 _Guard = contextlib.AbstractContextManager[None]
+_PEERS_KNOW = "_ep_peers_know"  # marks an error, so that it is not sent to them twice
 
 
 def refusing_dispatch(exchange: Exchange, static: bool | None) -> _Guard:
@@ -36,6 +39,16 @@ def refusing_combine(exchange: Exchange, arrival: Callable[[], Batch]) -> _Guard
     return _on_failure(lambda error: exchange._abandon(arrival().route, error))
 
 
+def refuse_from_op(link: Link, plan: torch.Tensor, static: bool, error: Exception) -> NoReturn:
+    """For an op that a combine will follow. The backward pass of a dispatch is one too."""
+    try:
+        with link:
+            link.refuse_combine(error, static, plan)
+    except Error as known:
+        setattr(known, _PEERS_KNOW, True)
+        raise
+
+
 @contextlib.contextmanager
 def _on_failure(refuse: Callable[[Exception], NoReturn]) -> Iterator[None]:
     try:
@@ -43,4 +56,6 @@ def _on_failure(refuse: Callable[[Exception], NoReturn]) -> Iterator[None]:
     except _StopRecomputationError:  # how checkpointing ends a recomputation, on all ranks alike
         raise
     except Exception as error:
+        if hasattr(error, _PEERS_KNOW):
+            raise
         refuse(error)

@@ -1,125 +1,99 @@
-"""The experts' linear layer and its gradients, as ops that autograd and torch.compile can see.
-
-With L experts, `x` is [rows, inputs], `grad` is [rows, outputs], `weights` is [L, outputs, inputs]
-and `bias` is [L, outputs]. `offsets` and `host_counts` are those of an expert-layout batch. A
-static batch has no `host_counts`; its surplus rows are not read, and hold anything in the results.
-
-An argument ending in `_for` names the exchange that will combine that tensor, which is then placed
-where peers can read it.
-"""
+"""One projection of the experts as an op, for an activation that no product can fuse."""
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from ep.exchange.op import is_recorded
-from ep.exchange.registry import find_link
-from ep.gemm import linear as gemm
+from ep.gemm import ffn, plans
+from ep.gemm.products import RowProduct
+from ep.nn import operands
+from ep.nn.operands import ROWS, SITE, Projection, Rows, Site, rows_operand, weights_operand
+
+_Results = tuple[Tensor | None, ...]
 
 
-def linear(*args: Any) -> Tensor:
-    """`expert_linear`, without the dispatcher's cost where nothing would record the op."""
-    result: Tensor = expert_linear(*args) if is_recorded() else _linear(*args)
+def linear(rows: Rows, projection: Projection, site: Site, *, last: bool) -> Tensor:
+    """The exchange takes back the `last` projection's result, and the other's input gradient."""
+    result: Tensor = forward_op(*rows, *projection, last, *site)
     return result
 
 
-def _linear(
+def _forward(
     x: Tensor,
+    x_scales: Tensor | None,
+    stand_in: Tensor | None,
     weights: Tensor,
+    scales: Tensor | None,
     bias: Tensor | None,
-    offsets: Tensor,
-    host_counts: Tensor | None,
-    result_for: str | None,
-    input_gradient_for: str | None,
+    last: bool,
+    *rest: Any,
 ) -> Tensor:
-    return gemm.expert_linear(
-        x.contiguous(),
-        weights.contiguous(),
-        None if bias is None else bias.contiguous(),
-        _groups(offsets, host_counts),
-        _empty_rows(x, weights.shape[1], result_for),
+    site, shape = Site(*rest), (x.shape[0], weights.shape[1])
+    out = site.empty_for_combine(shape) if last else site.empty(*shape)
+    operand = ffn.usable(weights_operand(weights, scales))
+    plans.run(RowProduct(rows_operand(x, x_scales), operand, site.groups(), out, bias), site.engine)
+    return out
+
+
+def _fake_forward(*inputs: Any) -> Tensor:
+    x, weights = inputs[0], inputs[3]
+    return Site(*inputs[7:]).empty(x.shape[0], weights.shape[1])
+
+
+forward_op = operands.define(
+    f"expert_linear({ROWS}, Tensor weights, Tensor? scales, Tensor? bias, bool last, {SITE})"
+    " -> Tensor",
+    _forward,
+    _fake_forward,
+)
+
+
+def _backward(
+    grad: Tensor, x: Tensor | None, weights: Tensor, inputs: int, bias: bool, last: bool, *rest: Any
+) -> _Results:
+    """The gradients of the rows, of the weights if `x` is given, and of the bias if asked for."""
+    operands.require_trainable(quantized=weights.dtype is not grad.dtype)
+    site, shape, grad = Site(*rest), (grad.shape[0], inputs), grad.contiguous()
+    groups, engine = site.groups(), site.engine
+    for_x = site.empty(*shape) if last else site.empty_for_combine(shape)
+    plans.run(RowProduct(grad, ffn.usable(weights.mT), groups, for_x), engine)
+    return (
+        for_x,
+        None if x is None else ffn.weight_gradient(grad, x.contiguous(), weights, groups, engine),
+        ffn.bias_gradient(grad, groups) if bias else None,
     )
 
 
-expert_linear = torch.library.custom_op("ep::expert_linear", _linear, mutates_args=())
+def _fake_backward(
+    grad: Tensor, x: Tensor | None, weights: Tensor, inputs: int, bias: bool, *_: Any
+) -> _Results:
+    return (
+        grad.new_empty((grad.shape[0], inputs)),
+        None if x is None else ffn.empty_weight_gradient(weights),
+        grad.new_empty(weights.shape[:2]) if bias else None,
+    )
 
 
-@torch.library.custom_op("ep::expert_input_gradient", mutates_args=())
-def expert_input_gradient(
-    grad: Tensor,
-    weights: Tensor,
-    offsets: Tensor,
-    host_counts: Tensor | None,
-    result_for: str | None,
-) -> Tensor:
-    out = _empty_rows(grad, weights.shape[2], result_for)
-    groups = _groups(offsets, host_counts)
-    return gemm.expert_input_gradient(grad.contiguous(), weights.contiguous(), groups, out)
-
-
-@torch.library.custom_op("ep::expert_weight_gradient", mutates_args=())
-def expert_weight_gradient(
-    grad: Tensor, x: Tensor, offsets: Tensor, host_counts: Tensor | None
-) -> Tensor:
-    out = _empty_weight_gradient(grad, x, offsets)
-    groups = _groups(offsets, host_counts)
-    return gemm.expert_weight_gradient(grad.contiguous(), x.contiguous(), groups, out)
-
-
-@torch.library.custom_op("ep::expert_bias_gradient", mutates_args=())
-def expert_bias_gradient(grad: Tensor, offsets: Tensor, host_counts: Tensor | None) -> Tensor:
-    out = _empty_bias_gradient(grad, offsets)
-    return gemm.expert_bias_gradient(grad.contiguous(), _groups(offsets, host_counts), out)
-
-
-def _groups(offsets: Tensor, host_counts: Tensor | None) -> gemm.Groups:
-    return gemm.Groups(offsets, None if host_counts is None else host_counts.tolist())
-
-
-def _empty_rows(like: Tensor, columns: int, exchange: str | None) -> Tensor:
-    shape = (like.shape[0], columns)
-    return like.new_empty(shape) if exchange is None else find_link(exchange).empty(shape)
-
-
-@expert_linear.register_fake
-def _empty_result(x: Tensor, weights: Tensor, *_: Any) -> Tensor:
-    return _empty_rows(x, weights.shape[1], None)
-
-
-@expert_input_gradient.register_fake
-def _empty_input_gradient(grad: Tensor, weights: Tensor, *_: Any) -> Tensor:
-    return _empty_rows(grad, weights.shape[2], None)
-
-
-@expert_weight_gradient.register_fake
-def _empty_weight_gradient(grad: Tensor, x: Tensor, offsets: Tensor, *_: Any) -> Tensor:
-    return grad.new_empty((offsets.shape[0] - 1, grad.shape[1], x.shape[1]))
-
-
-@expert_bias_gradient.register_fake
-def _empty_bias_gradient(grad: Tensor, offsets: Tensor, *_: Any) -> Tensor:
-    return grad.new_empty((offsets.shape[0] - 1, grad.shape[1]))
+backward_op = operands.define(
+    "expert_linear_backward(Tensor grad, Tensor? x, Tensor weights, SymInt inputs, bool bias,"
+    f" bool last, {SITE}) -> (Tensor, Tensor?, Tensor?)",
+    _backward,
+    _fake_backward,
+)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, weights, bias, offsets, host_counts, _, ctx.input_gradient_for = inputs
-    ctx.trains_bias = bias is not None and bias.requires_grad
+    x, weights, last, site = inputs[0], inputs[3], inputs[6], Site(*inputs[7:])
+    ctx.options, ctx.names = (x.shape[1], ctx.needs_input_grad[5], last), site[3:]
     # Frozen experts need not keep their rows.
-    ctx.save_for_backward(x if weights.requires_grad else None, weights, offsets, host_counts)
+    ctx.save_for_backward(x if ctx.needs_input_grad[3] else None, weights, *site[:3])
 
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    x, weights, offsets, host_counts = ctx.saved_tensors
-    grad = grad.contiguous()
-    for_x = for_weights = for_bias = None
-    if ctx.needs_input_grad[0]:
-        for_x = expert_input_gradient(grad, weights, offsets, host_counts, ctx.input_gradient_for)
-    if x is not None:
-        for_weights = expert_weight_gradient(grad, x, offsets, host_counts)
-    if ctx.trains_bias:
-        for_bias = expert_bias_gradient(grad, offsets, host_counts)
-    return for_x, for_weights, for_bias, None, None, None, None
+def _gradients(ctx: Any, grad: Tensor) -> _Results:
+    saved = ctx.saved_tensors
+    for_x, weights, bias = backward_op(grad, *saved[:2], *ctx.options, *saved[2:], *ctx.names)
+    return operands.only_wanted(ctx, for_x, None, for_x, weights, None, bias)
 
 
-expert_linear.register_autograd(_backward, setup_context=_save)
+forward_op.set_gradient(_gradients, _save)
+backward_op.set_gradient(operands.no_second_derivative)

@@ -7,7 +7,7 @@ from ep.errors import InputError
 from ep.exchange.exchange import Exchange
 from ep.exchange.fp8 import FP8
 from ep.nn import arguments
-from ep.nn.activations import Activation
+from ep.nn.activations import Function
 from ep.nn.experts import Experts
 from ep.nn.failures import refusing_dispatch
 from ep.nn.router import Router
@@ -32,9 +32,12 @@ class MoE(nn.Module):
         *,
         router: nn.Module | None = None,
         shared: nn.Module | int | None = None,
-        activation: str | Activation = "swiglu",
+        activation: str | Function = "swiglu",
         bias: bool = False,
         quantize: str | FP8 | None = None,
+        weight_format: str | None = None,
+        weight_group: int = 128,
+        engine: str | None = None,
         device: arguments.Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -49,6 +52,9 @@ class MoE(nn.Module):
             activation=activation,
             bias=bias,
             quantize=quantize,
+            weight_format=weight_format,
+            weight_group=weight_group,
+            engine=engine,
             device=device,
             dtype=dtype,
         )

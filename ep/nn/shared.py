@@ -8,18 +8,18 @@ from torch import nn
 
 from ep.exchange.exchange import Exchange
 from ep.nn import arguments, data_parallel
-from ep.nn.activations import Activation, activate, find_activation
+from ep.nn.activations import Function, activate, find_activation, up_projection
 
 
 class SharedExpert(nn.Module):
-    """One gated feed-forward, copied on every rank: `gate_up_proj` [2I, H], `down_proj` [H, I]."""
+    """One feed-forward network, copied on every rank. Its parameters are named as in `Experts`."""
 
     def __init__(
         self,
         exchange: Exchange,
         intermediate: int,
         *,
-        activation: str | Activation,
+        activation: str | Function,
         bias: bool,
         device: arguments.Device,
         dtype: torch.dtype | None,
@@ -33,9 +33,11 @@ class SharedExpert(nn.Module):
         def parameter(*shape: int) -> nn.Parameter:
             return arguments.empty_parameter(exchange, shape, device, dtype)
 
-        self.gate_up_proj = parameter(2 * intermediate, self.hidden)
+        self._up, outputs = up_projection(self.activation, intermediate)
+        self._up_bias = f"{self._up}_bias"
+        self.register_parameter(self._up, parameter(outputs, self.hidden))
         self.down_proj = parameter(self.hidden, intermediate)
-        self.gate_up_proj_bias = parameter(2 * intermediate) if bias else None
+        self.register_parameter(self._up_bias, parameter(outputs) if bias else None)
         self.down_proj_bias = parameter(self.hidden) if bias else None
         self.reset_parameters()
 
@@ -48,8 +50,8 @@ class SharedExpert(nn.Module):
                 whole.uniform_(-bound, bound)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        gate_up = _linear(x, self.gate_up_proj, self.gate_up_proj_bias)
-        return _linear(activate(self.activation, gate_up), self.down_proj, self.down_proj_bias)
+        up = _linear(x, getattr(self, self._up), getattr(self, self._up_bias))
+        return _linear(activate(self.activation, up), self.down_proj, self.down_proj_bias)
 
     def extra_repr(self) -> str:
         return f"hidden={self.hidden}, intermediate={self.intermediate}"

@@ -1,5 +1,6 @@
 """Training steps of the layers, each with what one process finds for all ranks' tokens in f64."""
 
+import pytest
 import torch
 from support import job
 from support.layers import (
@@ -20,10 +21,19 @@ BALANCE = 0.5  # large enough to show in the gradients
 
 def make_layer(exchange, intermediate=INTERMEDIATE, bias=False, seed=0, **options):
     shape = (exchange.num_experts, exchange.hidden, intermediate)
-    weights = make_weights(*shape, options.get("dtype", exchange.dtype), bias=bias, seed=seed)
+    dtype, gated = options.get("dtype", exchange.dtype), options.get("activation") != "relu2"
+    weights = make_weights(*shape, dtype, bias=bias, gated=gated, seed=seed)
     experts = ep.Experts(exchange, intermediate, bias=bias, **options)
     experts.load_state_dict(weights, strict=False)
     return experts, weights
+
+
+def plain_swiglu(gate_up):
+    """A caller's function, which is not fused."""
+    return ACTIVATIONS["swiglu"](*gate_up.chunk(2, 1))
+
+
+both_paths = pytest.mark.parametrize("activation", ["swiglu", plain_swiglu], ids=["fused", "own"])
 
 
 def make_moe(exchange, seed=0, **options):
@@ -41,6 +51,14 @@ def make_moe(exchange, seed=0, **options):
 
 def normal(shape, seed, dtype=torch.float32):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(dtype)
+
+
+def compile_once(function, backend="aot_eager", **options):
+    """A second compilation is an error."""
+    job.cleanup.callback(torch.compiler.reset)
+    job.cleanup.enter_context(torch._dynamo.config.patch(error_on_recompile=True))
+    job.cleanup.enter_context(torch._inductor.config.patch(compile_threads=1))
+    return torch.compile(function, fullgraph=True, backend=backend, **options)
 
 
 def whole_state(module):

@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import torch
-from layer_steps import INTERMEDIATE, ExpertsStep, make_layer
+from layer_steps import INTERMEDIATE, ExpertsStep, both_paths, make_layer
 from support import job
 from support.layers import assert_near_overall, leaf
 from support.pool import on_ranks
@@ -14,7 +14,6 @@ from torch.utils.checkpoint import checkpoint
 
 import ep
 from ep.exchange.fp8 import native_dtype
-from ep.nn import linear
 
 both_kinds = pytest.mark.parametrize("static", [False, True], ids=["dynamic", "static"])
 
@@ -97,10 +96,11 @@ def test_a_custom_activation_is_differentiated_without_the_surplus_rows(group, s
     assert_near_overall(sum(job.gather(own.gain.grad.cpu())), twin.gain.grad, torch.float32)
 
 
+@both_paths
 @on_ranks(2)
-def test_frozen_weights_pass_gradients_on(group):
+def test_frozen_weights_pass_gradients_on(group, activation):
     exchange = make_exchange(group)
-    experts, weights = make_layer(exchange, bias=True)
+    experts, weights = make_layer(exchange, bias=True, activation=activation)
     experts.gate_up_proj.requires_grad_(False)
     experts.down_proj_bias.requires_grad_(False)
     ExpertsStep(experts, weights, make_case(exchange, 20)).run()
@@ -131,10 +131,11 @@ def test_activation_checkpointing(group, reentrant):
         ExpertsStep(experts, weights, make_case(exchange, [20, 0], weighted=weighted)).run(call)
 
 
+@both_paths
 @on_ranks(2)
-def test_rows_for_a_combine_are_made_where_peers_can_read_them(group):
+def test_rows_for_a_combine_are_made_where_peers_can_read_them(group, activation):
     exchange = make_exchange(group)
-    step = ExpertsStep(*make_layer(exchange), make_case(exchange, 20))
+    step = ExpertsStep(*make_layer(exchange, activation=activation), make_case(exchange, 20))
     dispatch, combine, visible = exchange.dispatch, exchange.combine, []
 
     def look(rows):
@@ -152,22 +153,3 @@ def test_rows_for_a_combine_are_made_where_peers_can_read_them(group):
     exchange.dispatch, exchange.combine = watched_dispatch, watched_combine
     step.run()
     assert visible == [True, True]
-
-
-@on_ranks(1)
-def test_the_ops_pass_opcheck(group):
-    def tensor(*shape):
-        return torch.randn(shape, device=group.device)
-
-    x, grad, weights, bias = tensor(9, 64), tensor(9, 96), tensor(4, 96, 64), tensor(4, 96)
-    offsets = torch.tensor([0, 2, 2, 8, 9], dtype=torch.int32, device=group.device)
-    counts = offsets.diff().cpu()
-    trained = [value.clone().requires_grad_() for value in (x, weights, bias)]
-    for op, args in (
-        (linear.expert_linear, (*trained, offsets, counts, None, None)),
-        (linear.expert_linear, (*trained[:2], None, offsets, None, None, None)),
-        (linear.expert_input_gradient, (grad, weights, offsets, counts, None)),
-        (linear.expert_weight_gradient, (grad, x, offsets, counts)),
-        (linear.expert_bias_gradient, (grad, offsets, counts)),
-    ):
-        torch.library.opcheck(op, args)

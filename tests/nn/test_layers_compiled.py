@@ -5,8 +5,7 @@ import random
 
 import pytest
 import torch
-from layer_steps import ExpertsStep, MoEStep, make_layer, make_moe, normal, steer
-from support import job
+from layer_steps import ExpertsStep, MoEStep, compile_once, make_layer, make_moe, normal, steer
 from support.environment import gpu_only
 from support.layers import assert_near_overall
 from support.pool import on_ranks
@@ -14,14 +13,6 @@ from support.trips import make_case, make_exchange
 from torch.utils.checkpoint import checkpoint
 
 F32 = torch.float32
-
-
-def compile_once(function, backend="aot_eager", **options):
-    """A second compilation is an error."""
-    job.cleanup.callback(torch.compiler.reset)
-    job.cleanup.enter_context(torch._dynamo.config.patch(error_on_recompile=True))
-    job.cleanup.enter_context(torch._inductor.config.patch(compile_threads=1))
-    return torch.compile(function, fullgraph=True, backend=backend, **options)
 
 
 def routings(moe, tokens, count):

@@ -3,27 +3,37 @@
 import torch
 import torch.nn.functional as F
 
+
+def clamped_glu(gate, up, alpha=1.702, limit=7.0):
+    gate = gate.clamp(max=limit)
+    return gate * (alpha * gate).sigmoid() * (up.clamp(-limit, limit) + 1)
+
+
 ACTIVATIONS = {
     "swiglu": lambda gate, up: F.silu(gate) * up,
     "geglu": lambda gate, up: F.gelu(gate) * up,
+    "geglu_tanh": lambda gate, up: F.gelu(gate, approximate="tanh") * up,
+    "clamped_glu": clamped_glu,
+    "relu2": lambda up: up.relu() ** 2,
 }
 # Relative to a row's largest value: a few roundings in a row, and for f32 the order of sums.
 TOLERANCES = {torch.bfloat16: 3e-2, torch.float16: 4e-3, torch.float32: 2e-5}
 
 
-def make_weights(experts, hidden, intermediate, dtype, *, bias=False, seed=0):
+def make_weights(experts, hidden, intermediate, dtype, *, bias=False, gated=True, seed=0):
     """The parameters of all experts, scaled so that outputs stay near 1."""
     generator = torch.Generator().manual_seed(seed)
 
     def normal(*shape, scale):
         return (torch.randn(experts, *shape, generator=generator) * scale).to(dtype)
 
+    up, outputs = ("gate_up_proj", 2 * intermediate) if gated else ("up_proj", intermediate)
     weights = {
-        "gate_up_proj": normal(2 * intermediate, hidden, scale=hidden**-0.5),
+        up: normal(outputs, hidden, scale=hidden**-0.5),
         "down_proj": normal(hidden, intermediate, scale=intermediate**-0.5),
     }
     if bias:
-        weights["gate_up_proj_bias"] = normal(2 * intermediate, scale=0.5)
+        weights[f"{up}_bias"] = normal(outputs, scale=0.5)
         weights["down_proj_bias"] = normal(hidden, scale=0.5)
     return weights
 
@@ -32,8 +42,11 @@ def feed_forward(weights, x, ids, topk_weights, activation=ACTIVATIONS["swiglu"]
     out = torch.zeros(x.shape, dtype=torch.float64)
     for expert in range(len(weights["down_proj"])):
         own = {name: value[expert].double() for name, value in weights.items()}
-        gate_up = F.linear(x.double(), own["gate_up_proj"], own.get("gate_up_proj_bias"))
-        y = F.linear(activation(*gate_up.chunk(2, 1)), own["down_proj"], own.get("down_proj_bias"))
+        up, parts = ("up_proj", 1) if "up_proj" in own else ("gate_up_proj", 2)
+        first = F.linear(x.double(), own[up], own.get(f"{up}_bias"))
+        y = F.linear(
+            activation(*first.chunk(parts, 1)), own["down_proj"], own.get("down_proj_bias")
+        )
         share = (ids == expert).double() * (1 if topk_weights is None else topk_weights.double())
         out += share.sum(1, keepdim=True) * y
     return out

@@ -1,0 +1,91 @@
+"""How a projection's weights are stored. L is the number of experts on this rank."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ep.errors import InputError, require_int
+from ep.exchange.exchange import Exchange
+from ep.exchange.fp8 import native_dtype
+from ep.gemm.quantized import FP8_BLOCK, INT4_GROUPS, Fp8Weights, Int4Weights
+from ep.nn.arguments import is_plain, require_choice
+
+FORMATS = ("fp8", "int4")
+_NIBBLES = 8  # in an int32
+
+
+class Part(NamedTuple):
+    """One of the parameters that hold a projection."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype | None = None  # None is any float type, which each call casts
+
+
+@dataclass(frozen=True)
+class Quantization:
+    format: str
+    group: int
+    values_dtype: torch.dtype
+    scales_dtype: torch.dtype
+
+    def parts(self, projection: Part) -> tuple[Part, Part]:
+        """Values and scales. Under the plain weights' name, some loaders would cast them."""
+        name, (experts, outputs, inputs), _ = projection
+        if self.format == "fp8":
+            values, scales = (outputs, inputs), (-(-outputs // FP8_BLOCK), -(-inputs // FP8_BLOCK))
+        else:
+            values, scales = (outputs, inputs // _NIBBLES), (outputs, inputs // self.group)
+        return (
+            Part(f"{name}_{self.format}", (experts, *values), self.values_dtype),
+            Part(f"{name}_scale", (experts, *scales), self.scales_dtype),
+        )
+
+    def quantize(self, weights: Tensor) -> tuple[Tensor, Tensor]:
+        if self.format == "fp8":
+            blocks = Fp8Weights.quantize(weights, self.values_dtype)
+            return blocks.values, blocks.scales
+        packed = Int4Weights.quantize(weights, self.group, self.scales_dtype)
+        return packed.values.contiguous().view(self.values_dtype), packed.scales
+
+
+def choose_quantization(
+    exchange: Exchange, intermediate: int, weight_format: object, group: object, group_name: str
+) -> Quantization:
+    format = require_choice("weight_format", weight_format, *FORMATS)
+    size = require_int(group_name, group, 1, 1 << 20)
+    sizes = (FP8_BLOCK,) if format == "fp8" else INT4_GROUPS
+    if size not in sizes:
+        listed = " or ".join(map(str, sizes))
+        raise InputError(f"{group_name} is {size}; for {format} it must be {listed}")
+    if format == "fp8":
+        dtype = native_dtype(exchange.group.device)
+        if dtype is None:
+            raise InputError("weight_format is 'fp8', which this GPU lacks; it must be 'int4'")
+        return Quantization(format, size, dtype, torch.float32)
+    for name, inputs in (("hidden", exchange.hidden), ("intermediate", intermediate)):
+        if inputs % size:
+            fitting = [str(n) for n in sizes if exchange.hidden % n == intermediate % n == 0]
+            remedy = f"as {' or '.join(fitting)} does" if fitting else "and none of int4's does"
+            raise InputError(
+                f"{group_name} is {size}, and {name} is {inputs}; the group must divide both hidden"
+                f" and intermediate, {remedy}"
+            )
+    return Quantization(format, size, torch.int32, exchange.dtype)
+
+
+def conversion_fault(found: torch.dtype, target: torch.dtype, *, exact: bool) -> str | None:
+    """What a stored tensor's dtype must be, unless it can be loaded into `target`.
+
+    Quantised values mean nothing without their scales, and `exact` ones must not be rounded.
+    """
+    if found is target:
+        return None
+    if not is_plain(target):
+        return str(target)
+    if exact:
+        widens = is_plain(found) and torch.promote_types(found, target) is target
+        return None if widens else str(target)
+    return None if is_plain(found) else "a float type of 16 bits or more"

@@ -1,0 +1,222 @@
+"""The parameters of this rank's experts: their making, quantising, saving and loading.
+
+H hidden, I intermediate, E experts, L experts on this rank.
+"""
+
+import contextlib
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from ep.errors import InputError, require_bool
+from ep.exchange.exchange import Exchange
+from ep.exchange.tensors import require_tensor
+from ep.nn import arguments, data_parallel, loading
+from ep.nn.formats import Part, Quantization, choose_quantization
+from ep.nn.numbering import numbered_key
+from ep.nn.operands import Projection
+
+
+class ExpertWeights(nn.Module):
+    """Quantised weights are parameters too, without a gradient, so that whatever sets an expert's
+    parameters apart from the rest of a model finds them."""
+
+    # Of the first projection's names, a layer has those that its activation calls for.
+    gate_up_proj: nn.Parameter
+    up_proj: nn.Parameter
+    down_proj: nn.Parameter
+    gate_up_proj_bias: nn.Parameter | None
+    up_proj_bias: nn.Parameter | None
+    down_proj_bias: nn.Parameter | None
+
+    def __init__(
+        self,
+        exchange: Exchange,
+        intermediate: int,
+        up: tuple[str, int],
+        bias: bool,
+        quantization: Quantization | None,
+        device: arguments.Device,
+        dtype: torch.dtype | None,
+    ) -> None:
+        super().__init__()
+        require_bool("bias", bias)
+        arguments.require_dtype(dtype)
+        self.exchange, self.intermediate = exchange, intermediate
+        experts, hidden = len(exchange.local_experts), exchange.hidden
+        self._projections = (
+            Part(up[0], (experts, up[1], hidden)),
+            Part("down_proj", (experts, hidden, intermediate)),
+        )
+        self._biases = tuple(Part(f"{p.name}_bias", p.shape[:2]) for p in self._projections)
+        self._set_format(quantization)
+        for part in (*self._stored[0], *self._stored[1], *self._biases):
+            parameter = None
+            if part.dtype is not None:
+                parameter = _frozen(part, arguments.choose_device(exchange, device))
+            elif bias or part not in self._biases:
+                parameter = arguments.empty_parameter(exchange, part.shape, device, dtype)
+            self.register_parameter(part.name, parameter)
+        self.reset_parameters()
+
+    def _set_format(self, quantization: Quantization | None) -> None:
+        self._quantization = quantization
+        self._stored = tuple(
+            (plain,) if quantization is None else quantization.parts(plain)
+            for plain in self._projections
+        )
+
+    @property
+    def weight_format(self) -> str | None:
+        return None if self._quantization is None else self._quantization.format
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """As `nn.Linear` does. One draw from torch's generator seeds each expert by its number."""
+        seed = int(torch.randint(1 << 31, (), device="cpu"))
+        first = getattr(self, self._stored[0][0].name)
+        if first.is_meta:
+            return
+        generators = [
+            torch.Generator(first.device).manual_seed(seed + expert)
+            for expert in self.exchange.local_experts
+        ]
+        bounds = [plain.shape[2] ** -0.5 for plain in self._projections]
+        for plain, parts, bound in zip(self._projections, self._stored, bounds, strict=True):
+            self._draw(parts, plain.shape[1:], bound, generators)
+        for bias, bound in zip(self._biases, bounds, strict=True):
+            if getattr(self, bias.name) is not None:
+                self._draw((bias,), bias.shape[1:], bound, generators)
+
+    def _draw(
+        self,
+        parts: tuple[Part, ...],
+        shape: tuple[int, ...],
+        bound: float,
+        generators: list[torch.Generator],
+    ) -> None:
+        with contextlib.ExitStack() as stack:
+            fillings = (data_parallel.filling(getattr(self, part.name)) for part in parts)
+            values, *scales = map(stack.enter_context, fillings)
+            dtype = self.exchange.dtype if scales else values.dtype
+            for local, generator in enumerate(generators):
+                drawn = values.new_empty(shape, dtype=dtype)
+                drawn.uniform_(-bound, bound, generator=generator)
+                if scales and self._quantization is not None:
+                    drawn, scales[0][local] = self._quantization.quantize(drawn)
+                values[local] = drawn
+
+    @torch.no_grad()
+    def quantize_weights(self, weight_format: str, group: int = 128) -> Self:
+        """Replaces the weights with "fp8" or "int4" ones, for inference. It does not communicate.
+
+        Args:
+            group: the inputs that share a scale: 128 for FP8, and 32, 64 or 128 for int4.
+        """
+        chosen = choose_quantization(
+            self.exchange, self.intermediate, weight_format, group, "group"
+        )
+        if self._quantization is not None:
+            raise InputError(f"the weights are {self.weight_format} already; they must be plain")
+        made: dict[str, nn.Parameter] = {}
+        for plain in self._projections:  # nothing changes until all have been made
+            weights = getattr(self, plain.name)
+            if plain.name not in self._parameters:
+                raise InputError(f"{plain.name} is parametrized; it must be a plain parameter")
+            require_tensor(plain.name, weights, plain.shape, None, weights.device)
+            parts = chosen.parts(plain)
+            values, scales = (_frozen(part, weights.device) for part in parts)
+            for local in range(0 if weights.is_meta else len(weights)):
+                values[local], scales[local] = chosen.quantize(weights[local])
+            made |= {parts[0].name: values, parts[1].name: scales}
+        for plain in self._projections:
+            delattr(self, plain.name)
+        for name, parameter in made.items():
+            self.register_parameter(name, parameter)
+        self._set_format(chosen)
+        return self
+
+    def _projection(self, number: int) -> Projection:
+        """What is not quantised comes in the exchange's dtype. Autograd casts back."""
+        parts, bias_part = self._stored[number], self._biases[number]
+        bias = getattr(self, bias_part.name)
+        return Projection(
+            self._checked(parts[0], getattr(self, parts[0].name)),
+            self._checked(parts[1], getattr(self, parts[1].name)) if len(parts) > 1 else None,
+            None if bias is None else self._checked(bias_part, bias).contiguous(),
+        )
+
+    def _checked(self, part: Part, value: Tensor) -> Tensor:
+        name, shape, dtype = part
+        exchange, dtypes = self.exchange, None if dtype is None else (dtype,)
+        require_tensor(name, value, shape, dtypes, exchange.group.device)
+        if dtype is not None:
+            return value.contiguous()
+        return value if value.dtype is exchange.dtype else value.to(exchange.dtype)
+
+    def _exact_names(self) -> list[str]:
+        return [part.name for parts in self._stored for part in parts if part.dtype is not None]
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Quantised values and their scales move with the module, but are never cast."""
+        exact = [getattr(self, name) for name in self._exact_names()]
+
+        def apply(tensor: Tensor) -> Tensor:
+            if any(tensor is parameter for parameter in exact):
+                trial = fn(torch.empty(0, dtype=tensor.dtype, device=tensor.device))
+                if trial.dtype is not tensor.dtype:
+                    return tensor.to(trial.device)
+            return fn(tensor)
+
+        super()._apply(apply, recurse)
+        return self
+
+    def _save_to_state_dict(
+        self, destination: dict[str, Any], prefix: str, keep_vars: bool
+    ) -> None:
+        """Keys carry the global number, so no tool takes different ranks' experts for copies."""
+        for name, parameter in self.named_parameters(recurse=False):
+            stacked = parameter if keep_vars else parameter.detach()
+            for local, expert in enumerate(self.exchange.local_experts):
+                destination[numbered_key(prefix + name, expert)] = stacked[local]
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        """Rewrites this module's copy of the dictionary to hold shards, and lets torch load it."""
+        if fault := loading.find_fault(self, state_dict, prefix):
+            error_msgs.append(fault)
+            return
+        loading.take_shards(self, state_dict, prefix, missing_keys, error_msgs)
+        super()._load_from_state_dict(
+            state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        )
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            """torch.distributed.checkpoint follows each key of `state_dict()` as attributes."""
+            if name.isdecimal() and int(name) in self.exchange.local_experts:
+                local = self.exchange.local_experts.index(int(name))
+                parameters = self.named_parameters(recurse=False)
+                return SimpleNamespace(**{key: value.detach()[local] for key, value in parameters})
+            return super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, nn.Parameter):
+            data_parallel.refuse_mixing_by_fsdp(name, value, self.exchange)
+        super().__setattr__(name, value)
+
+
+def _frozen(part: Part, device: arguments.Device) -> nn.Parameter:
+    return nn.Parameter(torch.empty(part.shape, dtype=part.dtype, device=device), False)

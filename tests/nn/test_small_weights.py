@@ -1,0 +1,130 @@
+"""Calls of layers with FP8 and int4 weights, against an f64 reference."""
+
+import pytest
+import torch
+from layer_steps import both_paths, compile_once, make_layer
+from small_layers import FORMATS, HIDDEN, INTERMEDIATE, group_of, load_small
+from support import job
+from support.capture import capture
+from support.layers import ACTIVATIONS, assert_near, feed_forward
+from support.pool import on_ranks
+from support.trips import make_case, make_exchange
+
+import ep
+from ep.exchange.fp8 import native_dtype
+
+both_formats = pytest.mark.parametrize("weight_format", FORMATS)
+
+
+def own_inputs(exchange, tokens, seed=0):
+    case, rank = make_case(exchange, tokens, seed=seed), exchange.group.rank
+    return case.x[rank], case.ids[rank], case.weights[rank].sigmoid()
+
+
+def on_device(exchange, inputs):
+    return [tensor.to(exchange.group.device, copy=True) for tensor in inputs]
+
+
+@both_formats
+@pytest.mark.parametrize("name", ["swiglu", "relu2"])
+@on_ranks(3)
+def test_forward(group, weight_format, name):
+    placement = [0, 2, 2, 0, 2]
+    exchange = make_exchange(
+        group, num_experts=5, hidden=HIDDEN, placement=placement, max_tokens=30
+    )
+    experts, weights = load_small(exchange, weight_format, bias=name == "swiglu", activation=name)
+    inputs = own_inputs(exchange, [30, 5, 0])
+    expected = feed_forward(weights, *inputs, ACTIVATIONS[name])
+    for static, grad in ((False, True), (True, False)):
+        with torch.set_grad_enabled(grad):
+            found = experts(*on_device(exchange, inputs), static=static)
+        assert_near(found, expected, exchange.dtype)
+
+
+@pytest.mark.parametrize(
+    ("quantize", "as_they_arrive"),
+    [
+        ("fp8", True),
+        (ep.FP8(scale_layout="column", pow2=True), True),
+        (ep.FP8(block=64), False),
+        (ep.FP8(scale_layout="ue8m0"), False),
+    ],
+    ids=["row", "column", "block", "ue8m0"],
+)
+@on_ranks(2)
+def test_fp8_rows(group, quantize, as_they_arrive):
+    exchange = make_exchange(group, hidden=HIDDEN, max_tokens=20)
+    x, ids, topk_weights = own_inputs(exchange, 20)
+    # Eighths of the format's largest value, times a power of two, travel without a loss.
+    largest = torch.finfo(native_dtype(group.device)).max
+    x = (x.float().round().clamp(-4, 4) * 32).index_fill(1, torch.arange(0, HIDDEN, 64), largest)
+    x[:, 128:] /= 4
+    x = (x / 64).to(exchange.dtype)
+    dequantize, widened = ep.Batch.dequantize, []
+    job.cleanup.callback(setattr, ep.Batch, "dequantize", dequantize)
+    ep.Batch.dequantize = lambda batch: widened.append(batch) or dequantize(batch)
+    for weight_format in FORMATS:
+        experts, weights = load_small(exchange, weight_format, quantize=quantize)
+        for static in (False, True):
+            found = experts(*on_device(exchange, (x, ids, topk_weights)), static=static)
+            assert_near(found, feed_forward(weights, x, ids, topk_weights), exchange.dtype)
+    assert len(widened) == (2 if as_they_arrive else 4)
+
+
+@both_formats
+@both_paths
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+@on_ranks(2)
+def test_a_backward_pass_raises_on_all(group, weight_format, activation, compiled):
+    exchange = make_exchange(group, num_experts=4, hidden=HIDDEN, placement=[0] * 4)
+    options = {"activation": activation, "quantize": "fp8", "bias": True}
+    experts, _ = load_small(exchange, weight_format, **options)
+    call = compile_once(experts) if compiled else experts
+    inputs = on_device(exchange, own_inputs(exchange, [0, 9]))
+    out = call(*inputs, static=False)
+    with pytest.raises(ep.InputError, match="quantised weights are for inference"):
+        out.sum().backward()
+    assert torch.equal(call(*inputs, static=False), out)
+
+
+@both_formats
+@on_ranks(2)
+def test_graphs_and_compiled_code(group, weight_format):
+    exchange = make_exchange(group, hidden=HIDDEN, max_tokens=12)
+    experts, weights = load_small(exchange, weight_format, bias=True)
+    held = on_device(exchange, own_inputs(exchange, 12))
+    with torch.no_grad():
+        replay, compiled = capture(lambda: experts(*held, static=True)), compile_once(experts)
+        for seed in (1, 2):
+            inputs = own_inputs(exchange, 12, seed)
+            for tensor, value in zip(held, inputs, strict=True):
+                tensor.copy_(value)
+            for found in (replay(), compiled(*held)):
+                assert_near(found, feed_forward(weights, *inputs), exchange.dtype)
+    exchange.check()
+
+
+@on_ranks(2)
+def test_fp8_rows_under_inductor(group):
+    exchange = make_exchange(group, hidden=HIDDEN, max_tokens=12)
+    experts, _ = load_small(exchange, "fp8", quantize=ep.FP8(scale_layout="column"))
+    inputs = on_device(exchange, own_inputs(exchange, [12, 3]))
+    out = compile_once(experts, "inductor")(*inputs)
+    assert torch.equal(out, experts(*inputs, static=True))
+    with pytest.raises(ep.InputError, match="quantised weights are for inference"):
+        out.sum().backward()
+
+
+@pytest.mark.parametrize(("weight_format", "loss"), [("fp8", 0.07), ("int4", 0.3)])
+@on_ranks(2)
+def test_a_converted_layer_stays_near_its_original(group, weight_format, loss):
+    exchange = make_exchange(group, hidden=HIDDEN)
+    experts, weights = make_layer(exchange, INTERMEDIATE, bias=True)
+    before = sum(parameter.nbytes for parameter in experts.parameters())
+    assert experts.quantize_weights(weight_format, group_of(weight_format)) is experts
+    after = sum(parameter.nbytes for parameter in experts.parameters())
+    assert after < before * {"fp8": 0.51, "int4": 0.28}[weight_format]
+    inputs = own_inputs(exchange, 40)
+    found, expected = experts(*on_device(exchange, inputs)), feed_forward(weights, *inputs)
+    assert (found.cpu() - expected).norm() < loss * expected.norm()
