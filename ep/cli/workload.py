@@ -1,6 +1,7 @@
 """A layer's shape, inputs and weights. All come from seeds, so any process can make any of them."""
 
 import argparse
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +17,18 @@ from ep.cli.routing import GRANITE_PROSE, Routing, read_routing
 # Relative to the result's norm. A layer rounds about five times on its way.
 TOLERANCE = {torch.bfloat16: 1e-2, torch.float16: 2e-3, torch.float32: 1e-5}
 _INPUT_SEEDS = 1 << 20  # above the experts' seeds
+
+
+def _clamped_glu(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+    gate = gate.clamp(max=7)
+    return gate * torch.sigmoid(1.702 * gate) * (up.clamp(-7, 7) + 1)
+
+
+# The models' activations once more, so that a reference shares no code with what it checks.
+PLAIN_ACTIVATIONS: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
+    "swiglu": lambda gate, up: F.silu(gate) * up,
+    "clamped_glu": _clamped_glu,
+}
 
 
 class Inputs(NamedTuple):
@@ -85,18 +98,23 @@ class Workload:
             x.to(self.dtype), ids, torch.from_numpy(self.routing.weights[chosen]).to(device)
         )
 
-    def expert_weights(
-        self, expert: int, device: torch.device
-    ) -> tuple[torch.Tensor, torch.Tensor]:
+    def expert_weights(self, expert: int, device: torch.device) -> dict[str, torch.Tensor]:
+        """By the names of the parameters of `ep.Experts`."""
         generator = torch.Generator(device).manual_seed(expert)
 
-        def matrix(outputs: int, inputs: int) -> torch.Tensor:
-            values = torch.empty(outputs, inputs, device=device)
-            bound = (3 / inputs) ** 0.5
-            return values.uniform_(-bound, bound, generator=generator).to(self.dtype)
+        def uniform(bound: float, *shape: int) -> torch.Tensor:
+            values = torch.empty(shape, device=device, dtype=self.dtype)
+            return values.uniform_(-bound, bound, generator=generator)
 
-        hidden, intermediate = self.model.hidden, self.model.intermediate
-        return matrix(2 * intermediate, hidden), matrix(hidden, intermediate)
+        hidden, inner = self.model.hidden, self.model.intermediate
+        weights = {
+            "gate_up_proj": uniform((3 / hidden) ** 0.5, 2 * inner, hidden),
+            "down_proj": uniform((3 / inner) ** 0.5, hidden, inner),
+        }
+        if self.model.bias:
+            weights["gate_up_proj_bias"] = uniform(0.5, 2 * inner)
+            weights["down_proj_bias"] = uniform(0.5, hidden)
+        return weights
 
     @property
     def weight_bytes(self) -> int:
@@ -114,14 +132,17 @@ class Workload:
 
     @torch.no_grad()
     def experts(self, exchange: ep.Exchange) -> ep.Experts:
-        device = exchange.group.device
-        experts = ep.Experts(exchange, self.model.intermediate, device="meta").to_empty(
-            device=device
-        )
+        device, model = exchange.group.device, self.model
+        experts = ep.Experts(
+            exchange,
+            model.intermediate,
+            activation=model.activation,
+            bias=model.bias,
+            device="meta",
+        ).to_empty(device=device)
         for local, expert in enumerate(exchange.local_experts):
-            experts.gate_up_proj[local], experts.down_proj[local] = self.expert_weights(
-                expert, device
-            )
+            for name, value in self.expert_weights(expert, device).items():
+                experts.get_parameter(name)[local] = value
         return experts
 
     def reference(self, inputs: Inputs) -> torch.Tensor:
@@ -129,11 +150,20 @@ class Workload:
         out = torch.zeros_like(inputs.x, dtype=torch.float32)
         for expert in inputs.ids[inputs.ids >= 0].unique().tolist():
             tokens, slots = torch.where(inputs.ids == expert)
-            gate_up, down = self.expert_weights(expert, out.device)
-            gate, up = F.linear(inputs.x[tokens].float(), gate_up.float()).chunk(2, dim=-1)
-            rows = F.linear(F.silu(gate) * up, down.float())
+            weights = self.expert_weights(expert, out.device)
+            rows = plain_feed_forward(inputs.x[tokens], weights, self.model.activation)
             out.index_add_(0, tokens, rows * inputs.weights[tokens, slots, None])
         return out
+
+
+def plain_feed_forward(
+    x: torch.Tensor, weights: dict[str, torch.Tensor], activation: str
+) -> torch.Tensor:
+    """One expert, in f32."""
+    wide = {name: value.float() for name, value in weights.items()}
+    gate_up = F.linear(x.float(), wide["gate_up_proj"], wide.get("gate_up_proj_bias"))
+    inner = PLAIN_ACTIVATIONS[activation](*gate_up.chunk(2, dim=-1))
+    return F.linear(inner, wide["down_proj"], wide.get("down_proj_bias"))
 
 
 def relative_error(result: torch.Tensor, expected: torch.Tensor) -> float:

@@ -20,6 +20,15 @@ class Fp8Rows:
     values: Tensor  # e4m3 [rows, inputs]
     scales: Tensor  # f32 [rows, ceil(inputs / 128)], with any strides
 
+    @classmethod
+    def quantize(cls, rows: Tensor, dtype: torch.dtype) -> Self:
+        """`dtype` is the device's e4m3 type."""
+        inputs, largest = rows.shape[-1], torch.finfo(dtype).max
+        blocks = F.pad(rows.abs(), (0, -inputs % FP8_BLOCK)).unflatten(-1, (-1, FP8_BLOCK))
+        scales = _usable(blocks.amax(-1).float() / largest)
+        values = rows.float() / _spread(scales, -1, inputs)
+        return cls(values.clamp_(-largest, largest).to(dtype), scales)
+
     @property
     def shape(self) -> torch.Size:
         return self.values.shape

@@ -58,7 +58,7 @@ def test_a_wrong_result_fails_the_run(tmp_path):
         "import os, sys\n"
         "import ep.cli.main, ep.nn.activations as activations\n"
         "os.environ.update(RANK='0', WORLD_SIZE='1')\n"
-        "activations._BY_NAME['swiglu'] = activations.geglu\n"
+        "activations._BY_NAME['swiglu'] = activations._BY_NAME['geglu']\n"
         "sys.exit(ep.cli.main.main())\n"
     )
     result = ep_command("run", "--tokens", 1, "--device", DEVICE, start=[script])
@@ -75,6 +75,7 @@ def test_bench(tmp_path):
     assert all(row["microseconds"] > 0 and row["floor_microseconds"] > 0 for row in rows.values())
     assert ("ep", "expert", "layer") in rows
     assert "DeepEP" in report["skipped"]
+    assert ("training" in report) == ON_GPU != ("training" in report["skipped"])
     crossing = {name: row["bytes_across_ranks"] for name, row in rows.items()}
     ours = crossing["ep", "expert", "dispatch"]
     assert 0 < ours <= 2 * 8 * 72 * 2
@@ -84,6 +85,49 @@ def test_bench(tmp_path):
     assert crossing["ep", "expert", "FP8 dispatch, scales by row"] == pytest.approx(ours * 76 / 144)
     assert ours < next(size for name, size in crossing.items() if name[0].startswith("torch"))
     assert chart.read_bytes().startswith(b"\x89PNG")
+
+
+def test_bench_of_the_products(tmp_path):
+    arguments = ("--model", "gpt-oss-120b", "--hidden", 64, "--tokens", 64, "--ranks", 2)
+    report, shown = report_of(
+        tmp_path, "bench", *arguments, "--only", "ffn", "layer", "training", "--local-experts", 3
+    )
+    assert report["right"]
+    assert (report["workload"]["activation"], report["workload"]["bias"]) == ("clamped_glu", True)
+    assert (report["ffn"]["local_experts"], report["ffn"]["mean_rows"]) == (3, 16)
+    rows = {(row["library"], row["call"]): row for row in report["measurements"]}
+    assert all(row["error"] > 0 and row["floor_microseconds"] > 0 for row in rows.values())
+    kinds = ("", ", FP8 weights", ", FP8 weights and rows", ", int4 weights")
+    assert rows.keys() >= {
+        *(("ep", f"FFN{kind}") for kind in kinds),
+        *((library, "layer, forward and backward") for library in ("ep", "torch")),
+        ("torch", "FFN, _grouped_mm"),
+        ("ep", "layer"),
+    }
+    assert (("ep", "FFN, triton") in rows) == ON_GPU != ("need a GPU" in shown)
+    theirs, ours = (rows[name]["microseconds"] for name in list(rows)[:2])
+    assert report["ffn"]["speed_over_torch"] == pytest.approx(theirs / ours)
+
+
+def test_a_wrong_product_fails_the_bench(tmp_path):
+    script = tmp_path / "broken.py"
+    script.write_text(
+        "import os, sys\n"
+        "import ep.cli.main, ep.cli.bench.ffn as ffn\n"
+        "os.environ.update(RANK='0', WORLD_SIZE='1')\n"
+        "right = ffn.feed_forward\n"
+        "def idle_with_int4(x, network, *rest, **options):\n"
+        "    if not isinstance(network.up, ffn.Int4Weights):\n"
+        "        right(x, network, *rest, **options)\n"
+        "ffn.feed_forward = idle_with_int4\n"
+        "sys.exit(ep.cli.main.main())\n"
+    )
+    arguments = ("--model", "granite-1b", "--hidden", 64, "--rows", 2, "--no-static")
+    result = ep_command("bench", *arguments, "--only", "ffn", "--device", DEVICE, start=[script])
+    assert result.returncode == 1, result.stderr
+    wrong = [line for line in result.stdout.splitlines() if line.rstrip().endswith("inf")]
+    assert len(wrong) == 1
+    assert "int4" in wrong[0]
 
 
 def test_doctor(tmp_path):
@@ -125,5 +169,7 @@ def test_bad_flags(capsys, arguments, message):
 def test_bad_values_are_refused_before_any_rank_starts(capsys, tmp_path):
     assert main(["bench", "--plot", str(tmp_path / "chart.txt")]) == 2
     assert "it must end in" in capsys.readouterr().err
+    assert main(["bench", "--only", "layer", "--rows", "8"]) == 2
+    assert "add --only ffn" in capsys.readouterr().err
     assert main(["run", "--routing", str(tmp_path / "absent.npz")]) == 2
     assert "No such file" in capsys.readouterr().err

@@ -6,7 +6,7 @@ import torch
 
 import ep
 from ep.cli import machine
-from ep.gemm.linear import has_cpu_kernels
+from ep.gemm.cpu import has_cpu_kernels
 
 
 def _best_rate(group: ep.Group, amount: float, work: Callable[[], object]) -> float:

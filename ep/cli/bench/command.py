@@ -10,7 +10,7 @@ import torch
 
 import ep
 from ep.cli import machine, output
-from ep.cli.bench import ceilings, host, ours
+from ep.cli.bench import ceilings, ffn, host, layer, ours
 from ep.cli.bench.all_to_all import measure_all_to_all
 from ep.cli.bench.backward import measure_backward
 from ep.cli.bench.bench import DECODE_TOKENS, Bench
@@ -21,7 +21,7 @@ from ep.cli.options import add_rank_arguments, add_workload_arguments, output_fi
 from ep.cli.ranks import choose_device, default_ranks, run_on_ranks
 from ep.cli.workload import Workload
 
-_PARTS: dict[str, Callable[[Bench], None]] = {
+_PARTS: dict[str, Callable[..., None]] = {
     "rank": functools.partial(ours.measure_exchange, layout="rank"),
     "expert": functools.partial(ours.measure_exchange, layout="expert"),
     "exact": functools.partial(ours.measure_exchange, layout="expert"),
@@ -29,9 +29,17 @@ _PARTS: dict[str, Callable[[Bench], None]] = {
     "backward": measure_backward,
     "host": host.measure_host_time,
     "overlap": measure_overlap,
-    "layer": ours.measure_layer,
+    "ffn": ffn.measure_ffn,
+    "layer": layer.measure_layer,
+    "training": layer.measure_training,
     "deepep": measure_deepep,
     "torch": measure_all_to_all,
+}
+_SLOW_ON_CPU = ("ffn", "training")
+_SPEEDS = {
+    "speed_over_torch": "ep is {:.2f} times as fast as torch._grouped_mm",
+    "speed_with_fp8": "FP8 weights make it {:.2f} times as fast",
+    "speed_with_int4": "int4 weights make it {:.2f} times as fast",
 }
 
 
@@ -46,9 +54,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--only",
         nargs="+",
         choices=_PARTS,
-        default=list(_PARTS),
         metavar="PART",
-        help=f"{', '.join(_PARTS)} (default: all)",
+        help=f"{', '.join(_PARTS)} (default: all, but on the CPU not {' and '.join(_SLOW_ON_CPU)})",
+    )
+    parser.add_argument(
+        "--local-experts",
+        type=whole_number,
+        help=f"for ffn (default: those of one of {ffn.RANKS} ranks)",
+    )
+    parser.add_argument(
+        "--rows",
+        type=whole_number,
+        help=f"for ffn, an expert's mean (default: what --tokens on {ffn.RANKS} ranks give)",
     )
     parser.add_argument(
         "--static",
@@ -66,15 +83,22 @@ def start(options: argparse.Namespace) -> int:
         workload = dataclasses.replace(
             workload, model=workload.model._replace(hidden=options.hidden)
         )
+    left_out = _SLOW_ON_CPU if device == "cpu" and options.only is None else ()
+    options.only = options.only or [part for part in _PARTS if part not in left_out]
+    if (options.local_experts or options.rows) and "ffn" not in options.only:
+        raise ep.InputError("--local-experts and --rows are for the part ffn; add --only ffn")
     if options.plot:
         check_plot_file(options.plot)
-    job = functools.partial(_bench, workload, options)
+    job = functools.partial(_bench, workload, options, left_out)
     return run_on_ranks(job, device, options.ranks, default_ranks(device, ranks))
 
 
-def _bench(workload: Workload, options: argparse.Namespace, group: ep.Group) -> bool:
+def _bench(
+    workload: Workload, options: argparse.Namespace, left_out: tuple[str, ...], group: ep.Group
+) -> bool:
     measurements: list[dict[str, Any]] = []
-    skipped: dict[str, str] = {}
+    skipped = {part: f"on the CPU it is slow; ask for it with --only {part}" for part in left_out}
+    arguments = {"ffn": (options.local_experts, options.rows, options.static)}
     findings: dict[str, dict[str, float]] = {}
     static = workload.tokens <= DECODE_TOKENS if options.static is None else options.static
     with output.progress(group) as step, torch.no_grad():
@@ -87,7 +111,7 @@ def _bench(workload: Workload, options: argparse.Namespace, group: ep.Group) -> 
                 group, num_sms=options.sms, max_tokens=max_tokens, exact=part == "exact"
             ) as exchange:
                 bench = Bench(workload, exchange, copy_rate, step, static)
-                _PARTS[part](bench)
+                _PARTS[part](bench, *arguments.get(part, ()))
                 summary = machine.summary(exchange)
             measurements += map(dataclasses.asdict, bench.measurements)
             skipped |= bench.skipped
@@ -108,6 +132,10 @@ def _bench(workload: Workload, options: argparse.Namespace, group: ep.Group) -> 
         if options.plot and measurements:
             plot(report, options.plot)
     return bool(report["right"])
+
+
+def _speeds(findings: dict[str, float]) -> str:
+    return "; ".join(text.format(findings[key]) for key, text in _SPEEDS.items() if key in findings)
 
 
 def _show(report: dict[str, Any]) -> None:
@@ -133,8 +161,15 @@ def _show(report: dict[str, Any]) -> None:
     ]
     if rows:
         console.print(output.table(headers, rows, text_columns=3))
-    if rows and report["static"]:
+    if report["static"] and any(not row[2].startswith("FFN") for row in rows):
         console.print("ep's forward calls are static; on a GPU they run from a graph.")
+    if alone := report.get("ffn"):
+        setting = "FFN of one rank alone, {local_experts} experts x {mean_rows:,} rows".format(
+            **alone
+        )
+        console.print(f"{setting}{', from graphs' if alone['graphs'] else ''}: {_speeds(alone)}")
+    if training := report.get("training"):
+        console.print(f"Forward and backward, on the same exchange: {_speeds(training)}")
     if times := report.get("host_microseconds"):
         listed = ", ".join(f"{call} {time:.0f}" for call, time in times.items())
         console.print(f"Host time of an eager static call, in µs: {listed}")

@@ -1,17 +1,12 @@
-"""ep's own dispatch, combine and layer."""
+"""ep's own dispatch and combine."""
 
 from collections.abc import Callable
 
 import torch
 
 import ep
-from ep.cli import machine
-from ep.cli.bench import ceilings
 from ep.cli.bench.bench import Answer, Bench
-from ep.cli.ranks import gather
-from ep.cli.workload import Inputs, relative_error
 
-_CHECKED_TOKENS = 256  # of the layer, on each rank
 _FP8_TOLERANCE = 2**-4  # half a step of three mantissa bits
 
 
@@ -85,32 +80,4 @@ def _measure_fp8(bench: Bench, layout: str, scale_layout: str) -> None:
         crossing_rows=bench.counted_rows(dispatch),
         row_bytes=row_bytes,
         tolerance=_FP8_TOLERANCE,
-    )
-
-
-def measure_layer(bench: Bench) -> None:
-    """Its floor is the arithmetic or the reading of the weights, whichever takes longer."""
-    workload, group = bench.workload, bench.group
-    if (free := machine.free_bytes(group)) < (needed := workload.layer_bytes(group.size)):
-        bench.skipped["layer"] = (
-            f"it needs about {needed / 1e9:.0f} GB; {free / 1e9:.0f} GB are free"
-        )
-        return
-    bench.step("the layer")
-    operations = 2 * bench.rows("expert") * workload.model.weights_per_expert
-    arithmetic = operations / ceilings.arithmetic_rate(group, workload.dtype)
-    experts = workload.experts(bench.exchange)
-
-    def layer(variant: int) -> torch.Tensor:
-        return experts.forward(*bench.inputs[variant])
-
-    seconds = bench.time(layer)
-    some = slice(None, None, max(workload.tokens // _CHECKED_TOKENS, 1))
-    expected = workload.reference(Inputs(*(tensor[some] for tensor in bench.inputs[0])))
-    bench.record(
-        ("ep", "expert", "layer"),
-        seconds=seconds,
-        floor=max(arithmetic, workload.weight_bytes / bench.copy_rate),
-        error=max(gather(relative_error(layer(0)[some], expected))),
-        crossing_rows=bench.counted_rows(layer),
     )
