@@ -20,14 +20,18 @@ def why_no_triton() -> str | None:
     return None
 
 
+def require_triton(purpose: str) -> None:
+    if (reason := why_no_triton()) is not None:
+        raise Error(
+            f"{purpose} need Triton, and it does not import ({reason}). Install the release that"
+            " your build of torch asks for"
+        )
+
+
 def takes_triton(groups: Groups) -> bool:
     """Whether a pass over these rows runs in Triton. torch's version needs the host's counts."""
     if groups.offsets.is_cpu:
         return False
-    reason = why_no_triton()
-    if reason is not None and groups.host_counts is None:
-        raise Error(
-            "static calls and graph capture need Triton for the experts, and it does not import"
-            f" ({reason}). Install the release that your build of torch asks for"
-        )
-    return reason is None
+    if groups.host_counts is None:
+        require_triton("experts in static calls and graph capture")
+    return why_no_triton() is None

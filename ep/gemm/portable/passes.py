@@ -1,11 +1,66 @@
 """Kernels that pass over the real rows once, and multiply nothing."""
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from ep.gemm.portable.epilogue import finish
+from ep.gemm.portable.hardware import hardware_of
+from ep.gemm.portable.tiling import outputs_of, span
+from ep.gemm.products import RowProduct
+
 _SUM_TILE = 64
+_HEIGHT, _WIDTH = 8, 256
+_PROGRAMS_EACH = 16  # for a multiprocessor
+
+
+class Epilogue(NamedTuple):
+    """The arguments that describe an activation, in the kernels' order."""
+
+    alpha: float = 0.0
+    limit: float = 0.0
+    kind: str | None = None
+    interleaved: bool = False
+    backward: bool = False
+    halves: bool = False  # see `outputs_of`
+
+
+def epilogue_of(product: RowProduct) -> Epilogue:
+    activation, backward = product.activation, product.backward
+    if activation is None:
+        return Epilogue()
+    interleaved = activation.interleaved
+    halves = activation.gated and not interleaved and not backward
+    alpha, limit = float(activation.alpha), float(activation.limit)
+    return Epilogue(alpha, limit, activation.kind, interleaved, backward, halves)
+
+
+def finish_rows(sums: Tensor, parts: int, product: RowProduct) -> None:
+    """Adds up `sums` [rows, parts * outputs], and makes the product's results from that."""
+    kept = None if sums is product.preactivation else product.preactivation
+    out, offsets, epilogue = product.out, product.groups.offsets, epilogue_of(product)
+    outputs, hardware = sums.shape[1] // parts, hardware_of(out.device)
+    assert hardware is not None
+    most_tiles = -(-out.shape[0] // _HEIGHT) * -(-outputs // _WIDTH)
+    with torch.cuda.device_of(out):
+        _finish_rows[(min(most_tiles, hardware.multiprocessors * _PROGRAMS_EACH),)](
+            sums,
+            out,
+            kept,
+            offsets,
+            offsets.shape[0] - 1,
+            outputs // 2 if epilogue.halves else outputs,
+            sums.stride(0),
+            out.stride(0),
+            0 if kept is None else kept.stride(0),
+            *epilogue,
+            _HEIGHT,
+            _WIDTH,
+            parts,
+        )
 
 
 def sum_rows(grad: Tensor, offsets: Tensor, out: Tensor) -> None:
@@ -13,6 +68,55 @@ def sum_rows(grad: Tensor, offsets: Tensor, out: Tensor) -> None:
     with torch.cuda.device_of(out):
         _sum_rows[(experts * -(-width // _SUM_TILE),)](
             grad, out, offsets, width, grad.stride(0), out.stride(0), _SUM_TILE
+        )
+
+
+@triton.jit(do_not_specialize=["offsets", "experts"])
+def _finish_rows(
+    sums: tl.tensor,
+    out: tl.tensor,
+    kept: tl.tensor,
+    offsets: tl.tensor,
+    experts: tl.tensor,
+    width: tl.tensor,
+    sums_stride: tl.tensor,
+    out_stride: tl.tensor,
+    kept_stride: tl.tensor,
+    alpha: tl.tensor,
+    limit: tl.tensor,
+    KIND: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    BACKWARD: tl.constexpr,
+    HALVES: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PARTS: tl.constexpr,
+) -> None:
+    count = tl.load(offsets + experts)
+    outputs = 2 * width if HALVES else width
+    column_tiles = tl.cdiv(outputs, WIDTH)
+    for tile in range(tl.program_id(0), tl.cdiv(count, HEIGHT) * column_tiles, tl.num_programs(0)):
+        rows = span(tile // column_tiles, HEIGHT)[:, None]
+        real_rows, rows = rows < count, rows.to(tl.int64)
+        column_tile = tile % column_tiles
+        columns, real_columns = outputs_of(column_tile, width, WIDTH, HALVES)
+        real = real_rows & real_columns[None, :]
+        values = sums + rows * sums_stride + columns[None, :]
+        total = tl.load(values, mask=real)
+        for part in range(1, PARTS):
+            total += tl.load(values + part * outputs, mask=real)
+        finish(
+            total,
+            column_tile,
+            width,
+            real_rows,
+            out + rows * out_stride,
+            None if kept is None else kept + rows * kept_stride,
+            alpha,
+            limit,
+            KIND,
+            INTERLEAVED,
+            BACKWARD,
         )
 
 
@@ -29,7 +133,7 @@ def _sum_rows(
     """One program for each tile of `out`."""
     tiles = tl.cdiv(width, TILE)
     expert = (tl.program_id(0) // tiles).to(tl.int64)
-    columns = tl.program_id(0) % tiles * TILE + tl.arange(0, TILE)
+    columns = span(tl.program_id(0) % tiles, TILE)
     real_columns = columns < width
 
     start = tl.load(offsets + expert)

@@ -1,0 +1,126 @@
+"""From a tile of sums to results, as `ep.gemm.activations` defines them. Device code.
+
+Comparisons are written so that NaN passes through, as it does in torch.
+"""
+
+import triton
+import triton.language as tl
+
+from ep.gemm.portable.tiling import outputs_of, span
+
+
+@triton.jit
+def finish(
+    sums: tl.tensor,  # [HEIGHT, WIDTH], of the columns that `outputs_of` gives
+    tile: tl.tensor,
+    width: tl.tensor,
+    real_rows: tl.tensor,  # [HEIGHT, 1]
+    out: tl.tensor,  # [HEIGHT, 1], the rows' starts
+    kept: tl.tensor,  # the same for the preactivation, or None
+    alpha: tl.tensor,
+    limit: tl.tensor,
+    KIND: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    BACKWARD: tl.constexpr,
+) -> None:
+    WIDTH: tl.constexpr = sums.shape[1]
+    HALVES: tl.constexpr = KIND is not None and KIND != "relu2" and not INTERLEAVED and not BACKWARD
+    dtype = out.dtype.element_ty
+    sums = sums.to(dtype)
+    columns, real = outputs_of(tile, width, WIDTH, HALVES)
+    columns, real = columns[None, :], real_rows & real[None, :]
+    if KIND is None:
+        tl.store(out + columns, sums, real)
+    elif BACKWARD:
+        grad = sums.to(tl.float32)
+        if KIND == "relu2":
+            before = tl.load(kept + columns, real).to(tl.float32)
+            tl.store(out + columns, (2 * _relu(before) * grad).to(dtype), real)
+        elif INTERLEAVED:
+            both = span(tile, 2 * WIDTH)[None, :]
+            real_both = real_rows & (both < 2 * width)
+            gate, up = _pairs(tl.load(kept + both, real_both), True)
+            gate, up = _gated_gradient(gate, up, grad, alpha, limit, KIND)
+            tl.store(out + both, tl.interleave(gate.to(dtype), up.to(dtype)), real_both)
+        else:
+            gate, up = tl.load(kept + columns, real), tl.load(kept + width + columns, real)
+            gate, up = _gated_gradient(gate, up, grad, alpha, limit, KIND)
+            tl.store(out + columns, gate.to(dtype), real)
+            tl.store(out + width + columns, up.to(dtype), real)
+    else:
+        if kept is not None:
+            tl.store(kept + columns, sums, real)
+        if KIND == "relu2":
+            positive = _relu(sums.to(tl.float32))
+            tl.store(out + columns, (positive * positive).to(dtype), real)
+        else:
+            gate, up = _pairs(sums, INTERLEAVED)
+            opened, _ = _open(gate.to(tl.float32), alpha, limit, KIND)
+            result = opened * _pass(up.to(tl.float32), limit, KIND)
+            own = span(tile, WIDTH // 2)[None, :]
+            real_own = own < (width // 2 if INTERLEAVED else width)
+            tl.store(out + own, result.to(dtype), real_rows & real_own)
+
+
+@triton.jit
+def _pairs(values: tl.tensor, INTERLEAVED: tl.constexpr) -> tl.tensor:
+    HEIGHT: tl.constexpr = values.shape[0]
+    PAIRS: tl.constexpr = values.shape[1] // 2
+    if INTERLEAVED:
+        pairs = tl.reshape(values, (HEIGHT, PAIRS, 2))
+    else:
+        pairs = tl.permute(tl.reshape(values, (HEIGHT, 2, PAIRS)), (0, 2, 1))
+    return tl.split(pairs)
+
+
+@triton.jit
+def _relu(values: tl.tensor) -> tl.tensor:
+    return tl.where(values < 0, 0.0, values)
+
+
+@triton.jit
+def _open(gate: tl.tensor, alpha: tl.tensor, limit: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    """The gate's factor, which is the gate times a share of it, and that factor's slope."""
+    if KIND == "geglu":
+        share = 0.5 + 0.5 * tl.erf(gate * 0.7071067811865476)
+        slope = share + gate * 0.3989422804014327 * tl.exp(-0.5 * gate * gate)
+    else:
+        if KIND == "swiglu":
+            inner, inner_slope = gate, 1.0
+        elif KIND == "clamped_glu":
+            within = gate <= limit
+            gate = tl.where(gate > limit, limit, gate)
+            inner, inner_slope = alpha * gate, alpha
+        else:
+            tl.static_assert(KIND == "geglu_tanh")  # (1 + tanh(z)) / 2 is sigmoid(2z)
+            inner = 1.5957691216057308 * gate * (1 + 0.044715 * gate * gate)
+            inner_slope = 1.5957691216057308 * (1 + 3 * 0.044715 * gate * gate)
+        share = 1 / (1 + tl.exp(-inner))
+        slope = share * (1 + gate * (1 - share) * inner_slope)
+        if KIND == "clamped_glu":
+            slope *= within.to(tl.float32)
+    return gate * share, slope
+
+
+@triton.jit
+def _pass(up: tl.tensor, limit: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    if KIND == "clamped_glu":
+        up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up)) + 1
+    return up
+
+
+@triton.jit
+def _gated_gradient(
+    gate: tl.tensor,
+    up: tl.tensor,
+    grad: tl.tensor,
+    alpha: tl.tensor,
+    limit: tl.tensor,
+    KIND: tl.constexpr,
+) -> tl.tensor:
+    opened, slope = _open(gate.to(tl.float32), alpha, limit, KIND)
+    up = up.to(tl.float32)
+    for_up = grad * opened
+    if KIND == "clamped_glu":
+        for_up *= (tl.abs(up) <= limit).to(tl.float32)
+    return grad * _pass(up, limit, KIND) * slope, for_up

@@ -1,0 +1,145 @@
+"""From a product and its traits to the kernels' arguments, which depend on shapes alone."""
+
+import functools
+
+import torch
+from torch import Tensor
+from triton import OutOfResources
+
+from ep.gemm.engine import Traits, Unsupported
+from ep.gemm.portable import passes
+from ep.gemm.portable.hardware import Hardware
+from ep.gemm.portable.outer import sum_outer_products
+from ep.gemm.portable.resources import Form, Tile, is_swapped, register_limit, residents, threads_of
+from ep.gemm.portable.rows import multiply_rows
+from ep.gemm.portable.traits import NAME
+from ep.gemm.products import Product, RowProduct, WeightProduct, Weights
+from ep.gemm.quantized import Fp8Rows, Int4Weights
+
+_FEWEST_EXPERT_SLOTS = 128  # so that most models share one compiled kernel
+
+
+def run(product: Product, traits: Traits, hardware: Hardware) -> None:
+    try:
+        with torch.cuda.device_of(product.out):
+            if isinstance(product, WeightProduct):
+                _run_weights(product, Form.of(product), traits, hardware)
+            else:
+                _run_rows(product, Form.of(product), traits, hardware)
+    except OutOfResources as error:  # a plan can only estimate what the compiler will take
+        raise Unsupported(
+            NAME,
+            f"tile={traits.tile} with warps={traits.warps} and stages={traits.stages}: that takes"
+            f" {error.required:,} of {error.name}, and this GPU has {error.limit:,}",
+        ) from error
+
+
+def _run_rows(product: RowProduct, form: Form, traits: Traits, hardware: Hardware) -> None:
+    parts = traits.split_k or 1
+    if parts == 1:
+        _multiply_rows(product, form, traits, hardware)
+        return
+    shape = (product.out.shape[0], parts * product.weights.shape[1])
+    sums = product.out.new_empty(shape, dtype=torch.float32)
+    plain = RowProduct(product.x, product.weights, product.groups, sums, product.bias)
+    _multiply_rows(plain, form, traits, hardware)
+    passes.finish_rows(sums, parts, product)
+
+
+def _run_weights(product: WeightProduct, form: Form, traits: Traits, hardware: Hardware) -> None:
+    grad, x, out = product.grad, product.x, product.out
+    tile, parts = Tile.of(traits), traits.split_k or 1
+    experts, height, width = out.shape
+    sums = out
+    if parts > 1:
+        sums = out.new_empty((experts * parts, height, width), dtype=torch.float32)
+    jobs = experts * parts * -(-height // tile.height) * -(-width // tile.width)
+    sum_outer_products[_grid(jobs, tile, form, traits, hardware)](
+        grad,
+        x,
+        sums,
+        product.groups.offsets,
+        experts,
+        height,
+        width,
+        grad.stride(0),
+        x.stride(0),
+        *sums.stride()[:2],
+        *tile[:3],
+        traits.padding,
+        parts,
+        **_options(tile, form, hardware),
+    )
+    if parts > 1:
+        out.copy_(functools.reduce(Tensor.add_, sums.unflatten(0, (experts, parts)).unbind(1)))
+
+
+def _multiply_rows(product: RowProduct, form: Form, traits: Traits, hardware: Hardware) -> None:
+    x, weights, out, kept = product.x, product.weights, product.out, product.preactivation
+    tile, parts = Tile.of(traits), traits.split_k or 1
+    experts, outputs, inputs = weights.shape
+    transposed, scales, x_scales, x_scale_strides = product.transposed, None, None, (0, 0)
+    int4 = _int4_options(weights, tile, hardware)
+    if not isinstance(weights, Tensor):
+        scales, weights = weights.scales, weights.values
+    if isinstance(x, Fp8Rows):
+        x_scales, x = x.scales, x.values
+        x_scale_strides = x_scales.stride(0), x_scales.stride(1)
+    epilogue = passes.epilogue_of(product)
+    most_jobs = (out.shape[0] // tile.height + experts) * -(-outputs // tile.width) * parts
+    multiply_rows[_grid(most_jobs, tile, form, traits, hardware)](
+        x,
+        x_scales,
+        weights,
+        scales,
+        product.bias,
+        out,
+        kept,
+        product.groups.offsets,
+        experts,
+        outputs // 2 if epilogue.halves else outputs,
+        inputs,
+        x.stride(0),
+        *x_scale_strides,
+        weights.stride(0),
+        weights.stride(2 if transposed else 1),
+        out.stride(0),
+        0 if kept is None else kept.stride(0),
+        *epilogue,
+        transposed,
+        *int4,
+        max(1 << (experts - 1).bit_length(), _FEWEST_EXPERT_SLOTS),
+        hardware.nvidia,
+        is_swapped(tile, form, hardware),
+        *tile[:3],
+        traits.padding,
+        parts,
+        tile.stages,
+        **_options(tile, form, hardware),
+    )
+
+
+def _int4_options(weights: Weights, tile: Tile, hardware: Hardware) -> tuple[int, int, bool]:
+    """The kernel's GROUP, SCALES and SCALE_PAIRS."""
+    if not isinstance(weights, Int4Weights):
+        return 0, 0, False
+    group, scales = weights.group, weights.scales
+    # With fewer scales than threads, Triton loads one for each weight.
+    fewest = max(threads_of(tile, hardware) // tile.width, 1)
+    loads = min(max(tile.depth // group, fewest), tile.depth // 8)
+    is_even = scales.shape[-1] % 2 == 0 and scales.data_ptr() % 4 == 0
+    return group, loads, hardware.nvidia and scales.element_size() == 2 and is_even
+
+
+def _grid(jobs: int, tile: Tile, form: Form, traits: Traits, hardware: Hardware) -> tuple[int]:
+    if traits.scheduler == "persistent":
+        return (min(jobs, hardware.multiprocessors * residents(tile, form, hardware)),)
+    return (jobs,)
+
+
+@functools.cache
+def _options(tile: Tile, form: Form, hardware: Hardware) -> dict[str, int]:
+    options = {"num_warps": tile.warps, "num_stages": tile.stages}
+    if (limit := register_limit(tile, form, hardware)) is not None:
+        options["maxnreg"] = limit
+    return options

@@ -1,0 +1,185 @@
+"""The Triton engine's traits and refusals, and the code that it compiles for both vendors."""
+
+import re
+import sys
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+import torch
+from cases import Case, Operands
+from pretending import FNUZ, HOPPER, MI300, only_compile
+from support import job
+from support.environment import cpu_only
+from support.pool import on_ranks
+
+import ep
+from ep.gemm import portable
+from ep.gemm.activations import Activation
+from ep.gemm.engine import Traits, Unsupported
+from ep.gemm.portable import engine as engine_module
+from ep.gemm.portable.engine import TritonEngine
+from ep.gemm.portable.hardware import hardware_of
+from ep.gemm.portable.resources import Form, Tile, shared_bytes
+from ep.gemm.products import Groups
+from ep.gemm.sums import sum_rows
+
+ENGINE = TritonEngine()
+SWIGLU = Activation("swiglu")
+SMALL = HOPPER._replace(shared_bytes=99 << 10, fp8=())
+FORMS = {
+    "fused": {"activation": SWIGLU, "keep": True, "bias": True},
+    "backward": {"activation": Activation("geglu", True), "backward": True, "transposed": True},
+    "weight_product": {"weight_product": True},
+    "fp8": {"weights": "fp8", "activation": Activation("clamped_glu", True)},
+    "fp8_rows": {"weights": "fp8", "fp8_rows": "column", "activation": SWIGLU},
+    "int4": {"weights": "int4", "activation": Activation("geglu_tanh")},
+    "f32": {"dtype": torch.float32, "activation": Activation("relu2")},
+}
+each_vendor = pytest.mark.parametrize("hardware", [HOPPER, MI300], ids=["sm_90", "gfx942"])
+
+
+def product_of(rows=32, experts=2, hardware=HOPPER, **options):
+    sizes = {"inputs": 256, "outputs": 512, "on_host": True, "fp8": hardware.fp8[-1]}
+    return Operands(Case((rows,) * experts, **{**sizes, **options}), "cpu").product
+
+
+def on(hardware):
+    return mock.patch.object(engine_module, "hardware_of", lambda device: hardware)
+
+
+@each_vendor
+@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
+def test_candidates_are_complete_and_survive_a_plan(form, hardware):
+    for rows in (1, 16, 32, 64, 128, 512):
+        product = product_of(rows, hardware=hardware, **form)
+        with on(hardware):
+            candidates = ENGINE.candidates(product)
+            assert candidates[0] == ENGINE.plan(product, Traits())
+            assert 2 <= len(set(candidates)) == len(candidates) <= 6
+            for traits in candidates:
+                assert len(traits.given()) == 6
+                assert ENGINE.plan(product, traits) == traits
+
+
+def test_a_plan_serves_a_bucket():
+    with on(HOPPER):
+        first, last, beyond = (ENGINE.plan(product_of(n), Traits()) for n in (24, 47, 48))
+    assert first == last != beyond
+
+
+def test_defaults_give_way_to_wishes_and_to_the_gpu():
+    product = product_of(512, inputs=96, outputs=192)
+    with on(HOPPER):
+        assert ENGINE.plan(product, Traits()).padding is True
+        assert ENGINE.plan(product, Traits(padding=False)).tile == (128, 64, 32)
+        assert ENGINE.plan(product, Traits(stages=6)).tile == (128, 128, 64)
+        assert ENGINE.plan(product, Traits(tile=(256, 128, 128))).stages == 2
+    with on(SMALL):
+        assert ENGINE.plan(product, Traits()).tile == (128, 128, 64)
+
+
+@pytest.mark.parametrize(
+    ("options", "wishes", "message"),
+    [
+        ({}, {"cluster": 2}, "cluster=2"),
+        ({}, {"batched": True}, "batched=True"),
+        ({}, {"scheduler": "dynamic"}, "scheduler='dynamic'; it must be 'persistent' or 'tiles'"),
+        ({}, {"warps": 3}, "warps=3"),
+        ({}, {"stages": 0}, "stages=0"),
+        ({}, {"stages": 2.0}, "stages=2.0"),
+        ({}, {"split_k": 65}, "split_k=65"),
+        ({}, {"tile": (48, 64, 64)}, "three powers of two"),
+        ({}, {"tile": (64, 64)}, "three powers of two"),
+        ({}, {"tile": (128, 256, 64), "stages": 8}, "393,216 bytes of shared memory"),
+        ({}, {"tile": (256, 256, 16), "warps": 4}, "512 sums"),
+        ({"inputs": 37}, {"padding": False}, "padding=False.* does not divide 512 by 37 weights"),
+        ({"outputs": 96}, {"padding": False, "tile": (16, 64, 64)}, "does not divide 96 by 256"),
+        ({"weights": "fp8"}, {"tile": (16, 64, 256)}, "depth must be 32 to 128"),
+        ({"weights": "int4"}, {"tile": (16, 64, 16)}, "depth must be 32 to 256"),
+        ({"weights": "int4", "group": 16}, {}, "groups of 16"),
+        ({"weights": "int4", "activation": SWIGLU, "backward": True}, {}, "backward"),
+        ({"weights": "fp8", "fp8": FNUZ}, {}, "float8_e4m3fnuz on this GPU"),
+        ({"fp8_rows": "row"}, {}, "FP8 rows without"),
+        ({"dtype": torch.float64}, {}, "float64"),
+    ],
+)
+def test_refusals_name_what_is_lacking(options, wishes, message):
+    with on(HOPPER), pytest.raises(Unsupported, match=f"the triton engine does not .*{message}"):
+        ENGINE.plan(product_of(**options), Traits(**wishes))
+
+
+def test_transposed_quantised_weights_are_refused():
+    product = product_of(weights="fp8", outputs=256)
+    product.weights.values = product.weights.values.mT
+    with on(HOPPER), pytest.raises(Unsupported, match="transposed"):
+        ENGINE.plan(product, Traits())
+
+
+def test_the_cpu_is_refused():
+    with pytest.raises(Unsupported, match="tensors on the CPU"):
+        ENGINE.plan(product_of(), Traits())
+
+
+def test_missing_triton_is_explained(monkeypatch, request):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    portable.why_no_triton.cache_clear()
+    request.addfinalizer(portable.why_no_triton.cache_clear)
+    with pytest.raises(ep.Error, match="need Triton"):
+        hardware_of.__wrapped__(torch.device("cuda", 0))
+
+    elsewhere = torch.empty(3, dtype=torch.int32, device="meta")
+    out = torch.empty(2, 4)
+    with pytest.raises(ep.Error, match=r"static calls .* need Triton"):
+        sum_rows(torch.ones(5, 4), Groups(elsewhere, None), out)
+    sum_rows(torch.ones(5, 4), Groups(elsewhere, [1, 3]), out)
+    assert out.tolist() == [[1] * 4, [3] * 4]
+
+
+@cpu_only
+@each_vendor
+@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
+@on_ranks(1)
+def test_kernels_compile_and_fit(group, form, hardware):
+    compiled = only_compile(hardware)
+    for rows in (8, 512):
+        product = product_of(rows, hardware=hardware, **form)
+        traits = ENGINE.plan(product, Traits())
+        with job.noting(traits):
+            ENGINE.run(product, traits)
+            kernel = compiled.pop()
+            code = kernel.asm["ptx" if hardware.nvidia else "amdgcn"]
+            assert 0 < kernel.metadata.shared <= hardware.shared_bytes
+            assert "tf32" not in kernel.asm["ttir"]
+            if hardware.nvidia:
+                planned = shared_bytes(Tile.of(traits), Form.of(product), hardware)
+                assert kernel.metadata.shared <= planned
+                assert re.search(r"cp\.async\.cg\.shared\.global.*, 0x10", code)
+                assert ("wgmma" in code) == (product.out.dtype != torch.float32)
+            else:
+                assert "v_mfma" in code
+                assert "_load_dwordx4" in code
+                assert re.search(r"\.vgpr_spill_count: +0\b", code)
+
+
+@cpu_only
+@each_vendor
+@on_ranks(1)
+def test_passes_compile(group, hardware):
+    compiled = only_compile(hardware)
+    product = product_of(inputs=37, outputs=86, **FORMS["fused"])
+    ENGINE.run(product, ENGINE.plan(product, Traits(split_k=3)))
+    sum_rows(product.preactivation, product.groups, product.bias)
+    assert [kernel.name for kernel in compiled] == ["multiply_rows", "_finish_rows", "_sum_rows"]
+
+
+@cpu_only
+@pytest.mark.parametrize("form", ["fp8_rows", "weight_product"])
+@on_ranks(1)
+def test_counts_cause_no_compilation(group, form):
+    compiled = only_compile(HOPPER)
+    traits = replace(ENGINE.plan(product_of(8, **FORMS[form]), Traits()), scheduler="tiles")
+    for rows, experts in [(1, 1), (16, 16), (45, 3)]:
+        ENGINE.run(product_of(rows, experts, **FORMS[form]), traits)
+    assert len(compiled) == 3
+    assert len({kernel.hash for kernel in compiled}) == 1
