@@ -40,14 +40,16 @@ def first_ranks_of_devices(group: ep.Group) -> list[int]:
     return [rank for rank, own in enumerate(identities) if identities.index(own) == rank]
 
 
+def own_free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return int(torch.cuda.mem_get_info(device)[0])
+    lines = Path("/proc/meminfo").read_text().splitlines()
+    return 1024 * next(int(line.split()[1]) for line in lines if line.startswith("MemAvail"))
+
+
 def free_bytes(group: ep.Group) -> int:
     """Over all the devices in use. Collective, and the same on all ranks."""
-    if group.device.type == "cuda":
-        free = torch.cuda.mem_get_info(group.device)[0]
-    else:
-        lines = Path("/proc/meminfo").read_text().splitlines()
-        free = 1024 * next(int(line.split()[1]) for line in lines if line.startswith("MemAvail"))
-    return int(min(gather(free))) * len(first_ranks_of_devices(group))
+    return int(min(gather(own_free_bytes(group.device)))) * len(first_ranks_of_devices(group))
 
 
 def summary(exchange: ep.Exchange) -> dict[str, Any]:

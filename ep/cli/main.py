@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import ep
 from ep.cli import doctor, run
 from ep.cli.bench import command as bench
+from ep.cli.gemm import command as gemm
 from ep.cli.ranks import EXIT_ERROR, EXIT_INTERRUPTED, print_error
 
 
@@ -14,7 +15,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="ep", description=ep.__doc__)
     parser.add_argument("--version", action="version", version=f"ep {ep.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, module in (("run", run), ("bench", bench), ("doctor", doctor)):
+    for name, module in (("run", run), ("bench", bench), ("gemm", gemm), ("doctor", doctor)):
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(start=module.start)

@@ -110,8 +110,7 @@ class CodeObjectEngine:
                 raise Unsupported(self.name, "quantised weights")
             if product.bias is not None and not self._bias:
                 raise Unsupported(self.name, "a bias")
-        layout = LAYOUTS[2 if isinstance(product, WeightProduct) else product.transposed]
-        if layout not in self._layouts:
+        if (layout := layout_of(product)) not in self._layouts:
             raise Unsupported(self.name, f"the {layout} layout")
         if self._alignment > out.itemsize and not all(map(self._aligned, _matrices(product))):
             raise Unsupported(self.name, f"rows that are not aligned to {self._alignment} bytes")
@@ -122,6 +121,10 @@ class CodeObjectEngine:
         leading = sorted(matrix.stride())[1:]
         places = (matrix.data_ptr(), *(stride * matrix.itemsize for stride in leading))
         return all(place % self._alignment == 0 for place in places)
+
+
+def layout_of(product: Product) -> str:
+    return LAYOUTS[2 if isinstance(product, WeightProduct) else product.transposed]
 
 
 def gemm_arguments(product: Product) -> GemmArguments:

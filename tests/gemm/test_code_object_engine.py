@@ -11,6 +11,7 @@ from cases import Case, Operands, check
 from support.capture import capture
 from support.compilers import EXAMPLE, compiled, cubin, find, for_this_gpu
 from support.environment import DEVICE, ON_GPU
+from support.layers import feed_forward, make_weights
 
 import ep
 from ep.gemm.activations import Activation
@@ -18,6 +19,7 @@ from ep.gemm.code_object import CodeObject, Kernel
 from ep.gemm.code_object_engine import CodeObjectEngine, GemmArguments
 from ep.gemm.code_object_image import read_image
 from ep.gemm.engine import Traits, Unsupported
+from ep.gemm.planning import registry
 
 ON_THE_PROCESSOR = """
 #include <bit>
@@ -99,7 +101,7 @@ def test_products(kernel, dtype):
 
 def test_activations(kernel):
     for on_host, change in itertools.product(
-        (True, False) if ON_GPU else (True,),
+        (True, False),
         ({"keep": True, "bias": True}, {"backward": True, "transposed": True}),
     ):
         case = dataclasses.replace(SMALL, activation=Activation("swiglu"), on_host=on_host)
@@ -149,3 +151,34 @@ def test_aligned_rows_are_accepted_and_traits_are_not(kernel):
 def test_bad_options(kernel, options, message):
     with pytest.raises(ep.InputError, match=message):
         engine_of(kernel, **options)
+
+
+@pytest.mark.parametrize("static", [False, True])
+def test_a_whole_layer(kernel, monkeypatch, static):
+    launches = []
+
+    def grid(arguments):
+        launches.append(arguments.product)
+        return 8
+
+    monkeypatch.setattr(registry, "_engines", dict(registry._engines))
+    ep.gemm.register_engine("mine", engine_of(kernel, grid=grid))
+    weights = make_weights(5, 40, 24, torch.float32, bias=True)
+    x, (scores, ids) = torch.randn(19, 40), torch.rand(19, 5).topk(2)
+    shape = {"num_experts": 5, "hidden": 40, "top_k": 2, "max_tokens": 32}
+    with ep.Exchange(ep.init(DEVICE), **shape, dtype=torch.float32) as exchange:
+        experts = ep.Experts(exchange, 24, bias=True, engine="mine")
+        experts.load_state_dict(weights)
+        found_x = x.to(DEVICE, copy=True).requires_grad_()
+        found = experts(found_x, ids.to(DEVICE), scores.to(DEVICE), static=static)
+        found.square().sum().backward()
+    ep.gemm.clear()
+
+    leaves = {name: value.double().requires_grad_() for name, value in {**weights, "x": x}.items()}
+    expected = feed_forward({name: leaves[name] for name in weights}, leaves["x"], ids, scores)
+    expected.square().sum().backward()
+    assert sorted(launches) == [0, 0, 0, 0, 1, 1]
+    pairs = [(found, expected), (found_x.grad, leaves["x"].grad)]
+    pairs += [(value.grad, leaves[name].grad) for name, value in experts.named_parameters()]
+    for ours, theirs in pairs:
+        torch.testing.assert_close(ours.cpu().double(), theirs, rtol=1e-4, atol=1e-4)
