@@ -27,7 +27,7 @@ class Plan {
       if (index != known) remember(rows, index);
       return true;
     }
-    remember(rows, algorithms_.size());
+    if (rows != rows_) remember(rows, algorithms_.size());
     return false;
   }
 

@@ -48,11 +48,14 @@ class Planner {
       // Asking again for each row count would cost too much where the answer is nothing.
       if (plan->algorithms().empty()) return false;
       if (call.gemm.tune && call.gemm.launch && !tuned && !is_capturing(problem.stream(), key)) {
-        plan = tune(call, key, problem, *plan);
+        plan = tune(call, key, problem, plan);
       }
       if (plan->run(problem, call.gemm.launch)) return true;
     }
-    return false;
+    if (call.shape.batch > 1) return false;
+    throw std::runtime_error(EP_LT_LIBRARY
+                             "Matmul failed with every algorithm that is offered for " +
+                             describe(call.shape));
   }
 
   void adopt(const TunedAlgorithm& algorithm) {
@@ -128,18 +131,16 @@ class Planner {
   }
 
   // Only the fastest is kept, so that this process goes on as one that loads it would.
-  Held tune(const Call& call, const PlanKey& key, const Problem& problem, const Plan& offered) {
+  Held tune(const Call& call, const PlanKey& key, const Problem& problem, const Held& offered) {
     const std::lock_guard timing(slow_);
     if (Held plan = tuned_.find(key)) return plan;
-    std::vector<Algorithm> ranking = rank_by_time(offered.algorithms(), problem, call.gemm);
+    std::vector<Algorithm> ranking = rank_by_time(offered->algorithms(), problem, call.gemm);
     timings_ += ranking.size();
-    ranking.resize(std::min<size_t>(ranking.size(), 1));
-    Held plan = std::make_shared<const Plan>(ranking, key.rows);
-    if (!ranking.empty()) {
-      const auto* bytes = reinterpret_cast<const uint8_t*>(ranking.data());
-      call.outcome.tuned.push_back({key, {bytes, bytes + sizeof(Algorithm)}});
-      tuned_.put(key, plan);
-    }
+    if (ranking.empty()) return offered;
+    const auto* bytes = reinterpret_cast<const uint8_t*>(ranking.data());
+    call.outcome.tuned.push_back({key, {bytes, bytes + sizeof(Algorithm)}});
+    Held plan = std::make_shared<const Plan>(std::vector{ranking.front()}, key.rows);
+    tuned_.put(key, plan);
     return plan;
   }
 

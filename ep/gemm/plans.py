@@ -9,10 +9,9 @@ from dataclasses import dataclass
 from ep.errors import require_bool
 from ep.gemm import lt
 from ep.gemm.engine import Engine, Traits
-from ep.gemm.planning import degenerate, notes, registry, rule, tuner
+from ep.gemm.planning import degenerate, machine, notes, registry, rule, tuner
 from ep.gemm.planning.cache import Entry, Plan, PlanCache
 from ep.gemm.planning.keys import Key, key_of
-from ep.gemm.planning.machine import is_capturing
 from ep.gemm.planning.plan_file import require_path
 from ep.gemm.planning.registry import engine_names, require_engine_name
 from ep.gemm.planning.settings import settings
@@ -75,7 +74,7 @@ def _make(product: Product, key: Key, engine: str | None, wishes: Traits | None)
     _cache.misses += 1
     wishes = wishes or _NO_WISHES
     entry = store.recall(product, engine, wishes)
-    if entry is None and is_capturing(product.out.device):
+    if entry is None and machine.is_capturing(product.out.device):
         # Not remembered: outside a capture the key may get Lt, or be tuned.
         warmed_up = _cache.latest_static_plan(key)
         if warmed_up is not None and rule.accepts(warmed_up.name, product, warmed_up.traits):

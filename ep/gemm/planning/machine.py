@@ -29,9 +29,11 @@ def flush_buffer(device: torch.device) -> torch.Tensor:
     return torch.empty(size, dtype=torch.uint8, device=device)
 
 
-def local_devices() -> list[torch.device]:
-    gpus = (torch.device("cuda", index) for index in range(torch.cuda.device_count()))
-    return [torch.device("cpu"), *gpus]
+def local_identities(like: dict[str, object]) -> list[dict[str, object]]:
+    """Of this process's devices. The GPUs are left alone unless `like` is a GPU's."""
+    count = torch.cuda.device_count() if "architecture" in like else 0
+    gpus = [identity(torch.device("cuda", index)) for index in range(count)]
+    return gpus or [identity(torch.device("cpu"))]
 
 
 @functools.cache

@@ -81,9 +81,9 @@ class Store:
             return 0
         if not sections:
             notes.note(f"{path} holds no plans")
-        local = [machine.identity(device) for device in machine.local_devices()]
         taken = 0
         for section in sections.values():
+            local = machine.local_identities(like=section.machine)
             if canonical(section.machine) in map(canonical, local):
                 _drop_malformed(section, path)
                 self._take(section, self._loaded, self._tuned)
