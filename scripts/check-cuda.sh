@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Compiles the CUDA back end and the cuBLASLt engine with warnings as errors. Needs no GPU.
+# Compiles the CUDA back end and GEMM engines with warnings as errors. Needs no GPU.
 # What the machine lacks of the toolkit comes from NVIDIA's wheels, into build/toolchains.
 #
 # Usage: check-cuda.sh [FOLDER]
@@ -40,5 +40,8 @@ if [[ -f $FOLDER/missing-wheels.txt ]]; then
   pip install --quiet --no-deps --upgrade --target "$CUBLAS_WHEELS" -r "$FOLDER/missing-wheels.txt"
 fi
 cmake "${options[@]}" -DEP_CUDA=ON
-cmake --build "$FOLDER" --target ep_cuda ep_cuda_lt
-echo "check-cuda: ep_cuda and ep_cuda_lt compile"
+targets=(ep_cuda ep_cuda_lt)
+# It exists only where sm_90 is among the architectures.
+if grep -qw wgmma "$FOLDER/backends.txt"; then targets+=(ep_cuda_wgmma); fi
+cmake --build "$FOLDER" --target "${targets[@]}"
+echo "check-cuda: these compile: ${targets[*]}"
