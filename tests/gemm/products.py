@@ -2,22 +2,24 @@
 
 import itertools
 
+import pytest
 import torch
+from cases import groups_of
 from support import job
+from support.environment import ON_GPU
 from support.trips import assert_same
 
-from ep.gemm.linear import (
-    Groups,
-    expert_bias_gradient,
-    expert_input_gradient,
-    expert_linear,
-    expert_weight_gradient,
-)
+from ep.gemm import plans
+from ep.gemm.products import RowProduct, WeightProduct
+from ep.gemm.sums import sum_rows
 
+# Engines, and whether they get the counts on the host.
+FORMS = [("lt", True), ("grouped", False)] if ON_GPU else [("cpu", True), ("cpu", False)]
+each_engine = pytest.mark.parametrize(("engine", "on_host"), FORMS)
 # Inputs and outputs that span several tiles and end inside one.
 ALIGNED = (272, 144)
 ODD = (37, 83)
-# Counts, and rows with the surplus. In turn they get the grouped engine's three sizes of tile.
+# Counts, and rows with the surplus. They get several sizes of tile.
 ROUTINGS = [
     ([0, 1, 0, 17], 100),
     ([0, 0], 8),
@@ -29,11 +31,6 @@ ROUTINGS = [
 def small_integers(*shape, dtype, device):
     """Their sums of products are exact in f32, so any algorithm must give the same bits."""
     return torch.randint(-2, 3, shape).to(device, dtype)
-
-
-def groups_of(counts, device, on_host=True):
-    offsets = torch.tensor([0, *itertools.accumulate(counts)], dtype=torch.int32, device=device)
-    return Groups(offsets, counts if on_host else None)
 
 
 def assert_equal(found, expected, name="the result"):
@@ -68,12 +65,12 @@ class Layer:
         for tensor in self._guarded.values():
             tensor.fill_(torch.nan)
 
-    def run(self, groups):
+    def run(self, groups, engine):
         y, x, weights, bias = (tensor[1:-1] for tensor in self._guarded.values())
-        assert expert_linear(self.x, self.weights, self.bias, groups, y) is y
-        assert expert_input_gradient(self.grad, self.weights, groups, x) is x
-        assert expert_weight_gradient(self.grad, self.x, groups, weights) is weights
-        assert expert_bias_gradient(self.grad, groups, bias) is bias
+        plans.run(RowProduct(self.x, self.weights, groups, y, self.bias), engine)
+        plans.run(RowProduct(self.grad, self.weights.mT, groups, x), engine)
+        plans.run(WeightProduct(self.grad, self.x, groups, weights), engine)
+        sum_rows(self.grad, groups, bias)
 
     def check(self, counts):
         x, grad, weights = (tensor.cpu().double() for tensor in (self.x, self.grad, self.weights))
@@ -93,11 +90,11 @@ class Layer:
             assert_equal(found, expected[name].to(found.dtype), f"the result shaped like {name}")
 
 
-def check_products(routings, sizes, dtype, device, on_host, bias=True):
+def check_products(routings, sizes, dtype, device, engine, on_host, bias=True):
     torch.manual_seed(0)
     for counts, rows in routings:
         with job.noting(f"counts={counts}, rows={rows}, sizes={sizes}, bias={bias}"):
             layer = Layer(len(counts), rows, sizes, dtype, device, bias)
             layer.fill(counts)
-            layer.run(groups_of(counts, device, on_host))
+            layer.run(groups_of(counts, device, on_host), engine)
             layer.check(counts)

@@ -1,15 +1,18 @@
-"""The experts' products and gradients, with the counts on the host and on the device."""
+"""The experts' products and gradients through the plan cache, on each engine."""
 
 import pytest
 import torch
-from products import ALIGNED, ODD, ROUTINGS, Layer, check_products, groups_of
+from cases import Case, check, groups_of
+from products import ALIGNED, FORMS, ODD, ROUTINGS, Layer, check_products, each_engine
 from support.environment import ON_GPU, gpu_only
 from support.pool import on_ranks
 from support.trips import DTYPES, assert_same
 
-from ep.gemm import linear
+from ep.gemm import Activation, plans
+from ep.gemm.products import RowProduct, WeightProduct
+from ep.gemm.sums import sum_rows
 
-both_forms = pytest.mark.parametrize("on_host", [True, False], ids=["host", "device"])
+WITH_COUNTS, WITHOUT_COUNTS = FORMS
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -17,44 +20,58 @@ both_forms = pytest.mark.parametrize("on_host", [True, False], ids=["host", "dev
 @on_ranks(1)
 def test_counts_on_the_host(group, dtype, sizes):
     for bias in (False, True):
-        check_products(ROUTINGS, sizes, dtype, group.device, on_host=True, bias=bias)
+        check_products(ROUTINGS, sizes, dtype, group.device, *WITH_COUNTS, bias=bias)
 
 
-# On a GPU each case compiles kernels, so there are few, and the later tests reuse them.
+# On a GPU each case may compile kernels, so there are few, and the later tests reuse them.
 @pytest.mark.parametrize(
     ("dtype", "sizes"),
-    [(torch.bfloat16, ALIGNED), (torch.float16, ODD), (torch.float32, ODD)],
+    [
+        (torch.bfloat16, ALIGNED),
+        (torch.float16, ODD),
+        (torch.float32, ODD),
+        (torch.bfloat16, (0, 8)),
+        (torch.bfloat16, (8, 0)),
+    ],
     ids=str,
 )
 @on_ranks(1)
 def test_counts_on_the_device(group, dtype, sizes):
-    routings = ROUTINGS[2:] if ON_GPU and sizes == ODD else ROUTINGS
-    check_products(routings, sizes, dtype, group.device, on_host=False)
+    routings = ROUTINGS[:1] if ON_GPU and sizes != ALIGNED else ROUTINGS
+    check_products(routings, sizes, dtype, group.device, *WITHOUT_COUNTS)
 
 
-@both_forms
+@each_engine
 @on_ranks(1)
-def test_no_experts_or_no_rows(group, on_host):
+def test_no_experts_or_no_rows(group, engine, on_host):
     routings = [([], 0), ([], 5), ([0, 0, 0], 0)]
-    check_products(routings, ALIGNED, torch.bfloat16, group.device, on_host)
+    check_products(routings, ALIGNED, torch.bfloat16, group.device, engine, on_host)
 
 
-@both_forms
+@pytest.mark.parametrize("options", [{}, {"keep": True}, {"backward": True}], ids=str)
 @on_ranks(1)
-def test_f32_keeps_its_precision(group, on_host):
+def test_an_activation_of_biases_alone(group, options):
+    case = Case(inputs=0, bias=True, activation=Activation("swiglu"), **options)
+    check(plans.run, group.device, case)
+
+
+@each_engine
+@on_ranks(1)
+def test_f32_keeps_its_precision(group, engine, on_host):
     """TF32 would lose the last bit here."""
     groups = groups_of([67], group.device, on_host)
     x = torch.full((67, 67), 1 + 2**-20, device=group.device)
     one = torch.eye(67, device=group.device)
-    y = linear.expert_linear(x, one[None], None, groups, torch.zeros_like(x))
-    assert_same(y, x)
-    assert_same(linear.expert_input_gradient(x, one[None], groups, y.zero_()), x)
-    assert_same(linear.expert_weight_gradient(x, one, groups, y.zero_()[None]), x[None])
+    outs = torch.zeros(3, 67, 67, device=group.device)
+    plans.run(RowProduct(x, one[None], groups, outs[0]), engine)
+    plans.run(RowProduct(x, one[None].mT, groups, outs[1]), engine)
+    plans.run(WeightProduct(x, one, groups, outs[2:]), engine)
+    assert_same(outs, x.expand_as(outs))
 
 
-@both_forms
+@each_engine
 @on_ranks(1)
-def test_long_sums_are_rounded_once(group, on_host):
+def test_long_sums_are_rounded_once(group, engine, on_host):
     """Large terms cancel, so a partial sum that was rounded to bf16 would show."""
     torch.manual_seed(0)
     counts = [9001]
@@ -63,7 +80,7 @@ def test_long_sums_are_rounded_once(group, on_host):
     layer.x.abs_()
     layer.grad[:4500] += 2
     layer.grad[4500:] -= 2
-    layer.run(groups_of(counts, group.device, on_host))
+    layer.run(groups_of(counts, group.device, on_host), engine)
     layer.check(counts)
 
 
@@ -73,10 +90,10 @@ def test_a_graph_follows_the_offsets(group):
     torch.manual_seed(0)
     layer = Layer(4, 400, ALIGNED, torch.bfloat16, group.device)
     groups = groups_of([0, 1, 0, 17], group.device, on_host=False)
-    layer.run(groups)  # compiles
+    layer.run(groups, None)  # compiles
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        layer.run(groups)
+        layer.run(groups, None)
     for counts in ([200, 0, 135, 65], [0, 0, 0, 0], [0, 1, 0, 17]):
         groups.offsets.copy_(groups_of(counts, group.device).offsets)
         layer.fill(counts)
@@ -85,9 +102,9 @@ def test_a_graph_follows_the_offsets(group):
 
 
 @gpu_only
-@both_forms
+@each_engine
 @on_ranks(1)
-def test_rows_beyond_32_bits(group, on_host):
+def test_rows_beyond_32_bits(group, engine, on_host):
     torch.manual_seed(0)
     counts = [1 << 17] * 64 + [40]  # the last expert starts at element 2**31
     options = {"dtype": torch.bfloat16, "device": group.device}
@@ -97,12 +114,13 @@ def test_rows_beyond_32_bits(group, on_host):
     bias = torch.zeros(len(counts), 256, **options)
     last, weight = x[-40:].random_(-1, 2).double(), weights[-1].random_(-1, 2).double()
 
-    def check(found, expected):
-        assert torch.equal(found.double(), expected)
-
-    check(linear.expert_linear(x, weights, bias, groups, out)[-40:], last @ weight.T)
-    check(linear.expert_input_gradient(x, weights, groups, out)[-40:], last @ weight)
-    check(linear.expert_weight_gradient(x, x, groups, weights)[-1], last.T @ last)
-    check(linear.expert_bias_gradient(x, groups, bias)[-1], last.sum(0))
+    plans.run(RowProduct(x, weights, groups, out, bias), engine)
+    assert torch.equal(out[-40:].double(), last @ weight.T)
+    plans.run(RowProduct(x, weights.mT, groups, out), engine)
+    assert torch.equal(out[-40:].double(), last @ weight)
+    plans.run(WeightProduct(x, x, groups, weights), engine)
+    assert torch.equal(weights[-1].double(), last.T @ last)
+    sum_rows(x, groups, bias)
+    assert torch.equal(bias[-1].double(), last.sum(0))
     del x, out
     torch.cuda.empty_cache()  # the other ranks share this GPU
