@@ -3,7 +3,6 @@
 import itertools
 import random
 import types
-import warnings
 
 import pytest
 import torch
@@ -12,6 +11,7 @@ from products import ALIGNED, Layer, assert_equal, each_engine, small_integers
 from support import job
 from support.environment import ON_GPU, PLATFORM, gpu_only
 from support.pool import on_ranks
+from toy_engines import isolated
 
 import ep
 from ep import _core
@@ -27,10 +27,8 @@ THIN = (16384, 64)
 
 
 def start_afresh():
-    """The ranks serve other tests too."""
-    ep.gemm.clear()
-    job.cleanup.callback(ep.gemm.clear)
-    warnings.filterwarnings("error", "ep: ")
+    """The ranks serve other tests too, which may have left plans and engines."""
+    job.cleanup.enter_context(isolated())
 
 
 @gpu_only
