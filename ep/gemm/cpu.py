@@ -81,7 +81,8 @@ def _values(operand: Weights | Fp8Rows) -> Tensor:
 def _multiply(
     a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, rows: int, parts: int
 ) -> None:
-    is_slow = rows >= _WORTH_WIDENING and not has_cpu_kernels(out.dtype)
+    # torch's fallback keeps up only with few rows, and only if it reads `b` along its columns.
+    is_slow = (rows >= _WORTH_WIDENING or b.stride(0) != 1) and not has_cpu_kernels(out.dtype)
     if is_slow or parts > 1 or not a.dtype == b.dtype == out.dtype:
         pairs = zip(a.float().tensor_split(parts, 1), b.float().tensor_split(parts), strict=True)
         wide = functools.reduce(Tensor.add_, (left @ right for left, right in pairs))
