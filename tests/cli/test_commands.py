@@ -83,7 +83,7 @@ def test_bench(tmp_path):
     assert ours == crossing["ep", "expert", "combine's backward, weights"]
     assert crossing["ep", "expert", "exact combine"] > ours
     assert crossing["ep", "expert", "FP8 dispatch, scales by row"] == pytest.approx(ours * 76 / 144)
-    assert ours < next(size for name, size in crossing.items() if name[0].startswith("torch"))
+    assert ours < next(size for name, size in crossing.items() if name[0].startswith("torch ("))
     assert chart.read_bytes().startswith(b"\x89PNG")
 
 

@@ -90,7 +90,8 @@ def measure_training(bench: Bench) -> None:
 
     steps = {"ep": both_passes(experts), "torch": both_passes(with_torch)}
     bench.step("the layer's gradients")
-    error = max(gather(_difference(steps["ep"](0), steps["torch"](0))))
+    idle = exchange.dispatch(*bench.inputs[0]).counts == 0
+    error = max(gather(_difference(steps["ep"](0), steps["torch"](0), idle)))
     seconds = dict.fromkeys(steps, 0.0)
     for name in (*steps, *reversed(steps)):  # so that a device that heats up favours neither
         bench.step(f"forward and backward with {name}'s experts")
@@ -107,9 +108,11 @@ def measure_training(bench: Bench) -> None:
     bench.findings["training"] = {"speed_over_torch": seconds["torch"] / seconds["ep"]}
 
 
-def _difference(found: tuple[Tensor, ...], expected: tuple[Tensor, ...]) -> float:
+def _difference(found: tuple[Tensor, ...], expected: tuple[Tensor, ...], idle: Tensor) -> float:
     """By token for the result and x, over all routing weights, and by expert for parameters."""
     out, x, weights, *parameters = zip(found, expected, strict=True)
+    for _, theirs in parameters:  # torch promises nothing for an expert without rows
+        theirs[idle] = 0
     wholes = [weights, *(pair for stacked in parameters for pair in zip(*stacked, strict=True))]
     pairs = [out, x, *((ours.reshape(1, -1), theirs.reshape(1, -1)) for ours, theirs in wholes)]
     return max(relative_error(ours, theirs.float()) for ours, theirs in pairs)
