@@ -19,7 +19,7 @@ from ep.gemm.activations import Activation
 from ep.nn import arguments, data_parallel, fused
 from ep.nn.activations import Function, activate, find_activation, up_projection
 from ep.nn.failures import refusing_combine
-from ep.nn.formats import choose_quantization
+from ep.nn.formats import DEFAULT_GROUP, choose_quantization
 from ep.nn.linear import linear
 from ep.nn.operands import Rows, Site, rows_of
 from ep.nn.weights import ExpertWeights
@@ -49,7 +49,7 @@ class Experts(ExpertWeights):
         bias: bool = False,
         quantize: str | FP8 | None = None,
         weight_format: str | None = None,
-        weight_group: int = 128,
+        weight_group: int = DEFAULT_GROUP,
         engine: str | None = None,
         device: arguments.Device = None,
         dtype: torch.dtype | None = None,
@@ -66,6 +66,8 @@ class Experts(ExpertWeights):
             stored = choose_quantization(
                 exchange, size, weight_format, weight_group, "weight_group"
             )
+        elif weight_group != DEFAULT_GROUP:
+            raise InputError(f"weight_group is {weight_group!r}, but there is no weight_format")
         super().__init__(exchange, size, up_projection(function, size), bias, stored, device, dtype)
         self.activation, self.quantize, self.engine = function, quantize, engine
 

@@ -13,6 +13,7 @@ from ep.gemm.quantized import FP8_BLOCK, INT4_GROUPS, Fp8Weights, Int4Weights
 from ep.nn.arguments import is_plain, require_choice
 
 FORMATS = ("fp8", "int4")
+DEFAULT_GROUP = 128
 _NIBBLES = 8  # in an int32
 
 

@@ -10,6 +10,7 @@ from ep.nn import arguments
 from ep.nn.activations import Function
 from ep.nn.experts import Experts
 from ep.nn.failures import refusing_dispatch
+from ep.nn.formats import DEFAULT_GROUP
 from ep.nn.router import Router
 from ep.nn.shared import SharedExpert
 
@@ -36,7 +37,7 @@ class MoE(nn.Module):
         bias: bool = False,
         quantize: str | FP8 | None = None,
         weight_format: str | None = None,
-        weight_group: int = 128,
+        weight_group: int = DEFAULT_GROUP,
         engine: str | None = None,
         device: arguments.Device = None,
         dtype: torch.dtype | None = None,

@@ -15,7 +15,7 @@ from ep.errors import InputError, require_bool
 from ep.exchange.exchange import Exchange
 from ep.exchange.tensors import require_tensor
 from ep.nn import arguments, data_parallel, loading
-from ep.nn.formats import Part, Quantization, choose_quantization
+from ep.nn.formats import DEFAULT_GROUP, Part, Quantization, choose_quantization
 from ep.nn.numbering import numbered_key
 from ep.nn.operands import Projection
 
@@ -110,7 +110,7 @@ class ExpertWeights(nn.Module):
                 values[local] = drawn
 
     @torch.no_grad()
-    def quantize_weights(self, weight_format: str, group: int = 128) -> Self:
+    def quantize_weights(self, weight_format: str, group: int = DEFAULT_GROUP) -> Self:
         """Replaces the weights with "fp8" or "int4" ones, for inference. It does not communicate.
 
         Args:
@@ -155,7 +155,14 @@ class ExpertWeights(nn.Module):
         require_tensor(name, value, shape, dtypes, exchange.group.device)
         if dtype is not None:
             return value.contiguous()
-        return value if value.dtype is exchange.dtype else value.to(exchange.dtype)
+        if value.dtype is exchange.dtype:
+            return value
+        if not arguments.is_plain(value.dtype):
+            raise InputError(
+                f"{name} has dtype {value.dtype}; it must have 16 bits or more. Smaller weights"
+                " need scales, and a weight_format"
+            )
+        return value.to(exchange.dtype)
 
     def _exact_names(self) -> list[str]:
         return [part.name for parts in self._stored for part in parts if part.dtype is not None]

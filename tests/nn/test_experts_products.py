@@ -15,7 +15,7 @@ from layer_steps import (
 )
 from support import job
 from support.capture import capture
-from support.environment import ON_GPU, gpu_only
+from support.environment import ON_GPU
 from support.layers import ACTIVATIONS, assert_near_overall, clamped_glu, feed_forward
 from support.pool import on_ranks
 from support.trips import assert_same, make_case, make_exchange
@@ -182,16 +182,28 @@ def test_an_engine_that_cannot_run_raises_on_all(group, compiled):
         ep.MoE(exchange, 8, engine="fast")
 
 
-@gpu_only
 @on_ranks(2)
 def test_lt_cannot_run_a_static_call(group):
     exchange = make_exchange(group, max_tokens=6)
     step = ExpertsStep(*make_layer(exchange, engine="lt"), make_case(exchange, 6))
     with pytest.raises(Unsupported, match="the lt engine"):
         step.run(static=True)
-    with pytest.raises(ep.InputError, match="an earlier static call failed"):
+    step.experts.engine = None
+    step.run(static=True)
+    exchange.check()
+
+
+@on_ranks(2)
+def test_a_failure_in_a_static_backward_pass_reaches_the_peer(group):
+    exchange, engine = make_exchange(group, max_tokens=6), Products(backward=group.rank == 0)
+    step = ExpertsStep(*make_layer(exchange, engine=engine.name), make_case(exchange, 6))
+    out = step.experts(step.x, step.ids, step.topk_weights, static=True)
+    text = ["an earlier static call failed on rank 1", "transposed weights"][group.rank]
+    with pytest.raises(ep.InputError, match=text):
+        out.backward(step.grad)
         exchange.check()
-    step.run()
+    assert group.rank == 1 or step.x.grad.isnan().all()
+    ExpertsStep(*make_layer(exchange), make_case(exchange, 6)).run()
 
 
 @on_ranks(2)

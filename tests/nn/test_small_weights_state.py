@@ -21,6 +21,8 @@ from support.layers import make_weights
 from support.pool import on_ranks
 from support.trips import make_exchange
 from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 import ep
@@ -164,6 +166,17 @@ def test_ddp_leaves_each_rank_its_own(group, weight_format):
     assert stored_bytes(moe.experts) == before
 
 
+@both_formats
+@on_ranks(2)
+def test_fully_shard_leaves_them_too(group, weight_format):
+    torch.manual_seed(0)
+    moe = make_small(small_exchange(group), weight_format, ep.MoE)
+    x = torch.ones(3, HIDDEN, dtype=moe.exchange.dtype, device=group.device)
+    expected, mesh = moe(x), DeviceMesh.from_group(job.subgroups[2], group.device.type)
+    fully_shard(moe, mesh=mesh, ignored_params=set(ep.expert_parameters(moe)))
+    assert torch.equal(moe(x), expected)
+
+
 @on_ranks(1)
 def test_wrong_arguments(group):
     exchange = make_exchange(group, num_experts=4, hidden=2880)
@@ -181,5 +194,11 @@ def test_wrong_arguments(group):
         experts.quantize_weights("fp8")
     with pytest.raises(ep.InputError, match=r"weight_group is 64, and intermediate is 48.*none"):
         ep.Experts(exchange, 48, weight_format="int4", weight_group=64)
+    with pytest.raises(ep.InputError, match="weight_group is 32, but there is no weight_format"):
+        ep.Experts(exchange, 64, weight_group=32)
+    unscaled = ep.Experts(exchange, 8).to(torch.float8_e4m3fn)
+    x = torch.ones(1, 2880, dtype=exchange.dtype, device=group.device)
+    with pytest.raises(ep.InputError, match=r"gate_up_proj has dtype.*weight_format"):
+        unscaled(x, torch.arange(4, device=group.device)[None], None)
     with pytest.raises(ep.InputError, match=r"dtype is torch\.float8_e4m3fn; it must be"):
         ep.Experts(exchange, 48, dtype=torch.float8_e4m3fn)
