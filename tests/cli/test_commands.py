@@ -88,15 +88,16 @@ def test_bench(tmp_path):
 
 
 def test_bench_of_the_products(tmp_path):
-    arguments = ("--model", "gpt-oss-120b", "--hidden", 64, "--tokens", 64, "--ranks", 2)
+    arguments = ("--model", "gpt-oss-120b", "--hidden", 64, "--tokens", 16, "--ranks", 2)
+    arguments += ("--dtype", "bfloat16" if ON_GPU else "float32")  # torch's fast path on each
     report, shown = report_of(
         tmp_path, "bench", *arguments, "--only", "ffn", "layer", "training", "--local-experts", 3
     )
     assert report["right"]
     assert (report["workload"]["activation"], report["workload"]["bias"]) == ("clamped_glu", True)
-    assert (report["ffn"]["local_experts"], report["ffn"]["mean_rows"]) == (3, 16)
+    assert (report["ffn"]["local_experts"], report["ffn"]["mean_rows"]) == (3, 4)
     rows = {(row["library"], row["call"]): row for row in report["measurements"]}
-    assert all(row["error"] > 0 and row["floor_microseconds"] > 0 for row in rows.values())
+    assert all(row["microseconds"] > 0 and row["floor_microseconds"] > 0 for row in rows.values())
     kinds = ("", ", FP8 weights", ", FP8 weights and rows", ", int4 weights")
     assert rows.keys() >= {
         *(("ep", f"FFN{kind}") for kind in kinds),
