@@ -76,6 +76,16 @@ set_target_properties(ep_cuda PROPERTIES CUDA_STANDARD 20 CUDA_VISIBILITY_PRESET
 target_link_libraries(ep_cuda PRIVATE CUDA::cudart_static)
 list(APPEND EP_BUILT "cuda (${names})")
 
+# wgmma exists only in sm_90a, which no other GPU runs.
+if(names MATCHES "sm_90")
+  ep_add_library(ep_cuda_wgmma CUDA sm_90a csrc/gemm/wgmma/engine.cu)
+  target_compile_options(ep_cuda_wgmma PRIVATE ${nvcc_flags})
+  set_target_properties(ep_cuda_wgmma PROPERTIES CUDA_ARCHITECTURES 90a-real CUDA_STANDARD 20
+                                                 CUDA_VISIBILITY_PRESET hidden)
+  target_link_libraries(ep_cuda_wgmma PRIVATE CUDA::cudart_static)
+  list(APPEND EP_BUILT wgmma)
+endif()
+
 # nvcc alone does not bring cuBLASLt. The copy that comes with torch's wheels serves too.
 set(major ${CUDAToolkit_VERSION_MAJOR})
 set(EP_WHEEL_FOLDERS "" CACHE STRING "More folders that NVIDIA's wheels may be installed in")

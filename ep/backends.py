@@ -28,6 +28,10 @@ LIBRARIES = {
         "the cuBLASLt engine",
         "`pip install nvidia-cublas` in nvcc's major version and " + _REINSTALL.format("EP_CUDA"),
     ),
+    "cuda_wgmma": (
+        "the wgmma engine",
+        "have 90 among EP_CUDA_ARCHITECTURES and " + _REINSTALL.format("EP_CUDA"),
+    ),
     "hip": (
         "the HIP back end",
         "install ROCm (or set ROCM_PATH) and " + _REINSTALL.format("EP_HIP"),
@@ -67,6 +71,14 @@ def load_gemm_engine(platform: str) -> _core.GemmEngine:
         return _core.create_gemm_engine(str(library_path(name)))
     except RuntimeError as error:
         raise Error(f"{LIBRARIES[name][0]} does not load: {error}") from error
+
+
+@functools.cache
+def load_wgmma_engine() -> _core.WgmmaEngine:
+    try:
+        return _core.create_wgmma_engine(str(library_path("cuda_wgmma")))
+    except RuntimeError as error:
+        raise Error(f"the wgmma engine does not load: {error}") from error
 
 
 def current_stream(device: torch.device) -> int:

@@ -21,4 +21,5 @@ NB_MODULE(_core, module) {
   bindings::bind_code_object(module);
   bindings::bind_backend(module);
   bindings::bind_gemm(module);
+  bindings::bind_wgmma(module);
 }

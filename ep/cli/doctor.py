@@ -65,6 +65,9 @@ def _libraries() -> dict[str, str]:
             if name.endswith("_lt"):
                 backends.load_gemm_engine(name.removesuffix("_lt"))
                 return "built"
+            if name == "cuda_wgmma":
+                backends.load_wgmma_engine()
+                return "built"
             architectures = backends.load_backend(name).architectures()
             return f"built ({architectures}), {len(switch_table(name))} kernel sets"
         except ep.Error as error:

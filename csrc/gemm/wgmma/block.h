@@ -1,0 +1,150 @@
+// What the warps of a block share. Each has one of three jobs, and they overlap:
+//
+//   1 loader       draws tiles, and copies their operands into a ring of stages
+//   8 multipliers  sum a tile in registers, round it, and leave it in shared memory
+//   3 writers      apply the activation to that tile, and store it
+//
+// A tile is 128 columns of the sums for some of an expert's rows. The weights are wgmma's A and the
+// rows its B, since B may have any height: an expert's rows are padded to 16, not to 128.
+#pragma once
+
+#include "gemm/wgmma/product.h"
+#include "platform/cuda/wgmma.h"
+
+namespace ep::wgmma {
+
+using platform::kLineBytes;
+
+inline constexpr int kMultiplierWarps = 8;
+inline constexpr int kWriterWarps = 3;
+inline constexpr int kThreads = 32 * (kMultiplierWarps + 1 + kWriterWarps);
+
+// Four multipliers take each half of a tile's columns.
+inline constexpr int kHalfColumns = kTileColumns / 2;
+inline constexpr int kHalfBytes = kHalfColumns * kLineBytes;
+inline constexpr int kSumsRowBytes = 2 * kTileColumns;
+inline constexpr int kFp8Block = 128;
+
+// Tiles in flight go down bands of this many, and so share their operands in L2.
+inline constexpr int kBand = 12;
+
+struct Tile {
+  int32_t expert;
+  int32_t first_row;  // of the result
+  int32_t rows;       // 0 when the work is done
+  int32_t first_column;
+  int32_t steps;
+};
+
+struct Params {
+  platform::TensorMap weights;
+  platform::TensorMap x[16];  // a box's height is part of its map, so each tile height has one
+  Product product;
+  Traits traits;
+  uint32_t* counter;     // of tiles drawn; zero between launches
+  int32_t columns;       // that tiles must cover: the gate's alone, if halves are paired
+  int32_t tile_step;     // columns from one tile to the next
+  int32_t half_step;     // and from a tile's first half to its second
+  int32_t column_tiles;  // a cluster's neighbouring tiles count as one
+
+  Divisor tile_rows;
+  Divisor band_tiles;
+
+  EP_DEVICE int column_of(const Tile& tile, uint32_t own) const {
+    return tile.first_column + own / kHalfColumns * half_step + own % kHalfColumns;
+  }
+};
+
+// The start of a block's shared memory.
+struct alignas(kMailboxBytes) Mailboxes {
+  platform::Barrier loaded[kMostStages];
+  platform::Barrier consumed[kMostStages];  // by all blocks of the cluster
+
+  platform::Barrier summed;
+  platform::Barrier written;
+  // From the cluster's first block. It is never more tiles ahead than there are stages.
+  uint64_t drawn[kMostStages + 4];
+
+  Tile starting[kMostStages];  // valid where a tile's first step lies
+  Tile finished;
+};
+static_assert(sizeof(Mailboxes) == kMailboxBytes);
+
+// Heights are multiples of this.
+template <Form kForm>
+inline constexpr int kRowUnit = kForm == Form::kWeightGradient ? 64 : 16;
+
+template <Form kForm>
+inline constexpr int kRowLines = row_lines(kForm);
+
+// A step's rows come in boxes, which the blocks of a cluster share out: a box for each line if a
+// row has several, and otherwise two halves.
+EP_ANYWHERE constexpr int box_rows(Form form, int height) {
+  return form == Form::kWeightGradient ? 64 : row_lines(form) > 1 ? height : height / 2;
+}
+
+// A stage's FP8 scales are one for each 8 columns, and then one for each row.
+inline constexpr int kRowScalesAt = kTileColumns / 8 * 4;
+
+// int4 scales come in batches of so many words a column, which last for up to four steps. The
+// batches go through the stages' room for scales at their own pace.
+inline constexpr int kScaleWords = 4;
+
+EP_DEVICE constexpr int scale_words_a_step(int group) {
+  return step_terms(Form::kInt4Weights) / 2 / group;
+}
+
+// The rest of the shared memory: a tile of sums, then the stages. The host does not know the row
+// counts, so the kernel sizes these itself, and few rows leave room for a deep pipeline.
+template <Form kForm>
+struct Layout {
+  uint32_t sums;
+  uint32_t first_stage;
+  uint32_t plane_bytes;  // one line of every row
+  uint32_t stage_bytes;
+  int stages;
+
+  EP_DEVICE Layout(const Params& params, Mailboxes& mailboxes, int lane) {
+    const Product& product = params.product;
+    int most = product.inputs;
+    if constexpr (kForm != Form::kWeightGradient) {
+      most = 0;
+      for (int first = 0; first < product.experts; first += 32) {
+        const int expert = smaller(first + lane, product.experts - 1);
+        most = larger(most, product.offsets[expert + 1] - product.offsets[expert]);
+      }
+      most = platform::warp_max(most);
+    }
+    const int height = round_up(smaller(most, params.traits.tile_rows), kRowUnit<kForm>);
+    const Room room(kForm, height);
+
+    sums = platform::shared_address(&mailboxes + 1);
+    first_stage = sums + room.sums_bytes;
+    plane_bytes = height * kLineBytes;
+    stage_bytes = room.stage_bytes;
+    stages = smaller(room.stages, params.traits.stages);
+  }
+
+  EP_DEVICE uint32_t weights(int stage, int half) const {
+    return first_stage + stage * stage_bytes + half * kHalfBytes;
+  }
+  EP_DEVICE uint32_t rows(int stage, int plane) const {
+    return weights(stage, 2) + plane * plane_bytes;
+  }
+  EP_DEVICE uint32_t scales(int stage) const { return rows(stage, kRowLines<kForm>); }
+};
+
+// A place in the ring of stages.
+struct Cursor {
+  int stage = 0;
+  uint32_t parity = 0;
+
+  EP_DEVICE void advance(int stages) {
+    if (++stage == stages) {
+      stage = 0;
+      parity ^= 1;
+    }
+  }
+};
+
+}  // namespace ep::wgmma

@@ -1,0 +1,301 @@
+// The warps that sum a tile. Each lane holds two of its columns.
+#pragma once
+
+#include "gemm/wgmma/block.h"
+#include "gemm/wgmma/widening.h"
+
+namespace ep::wgmma {
+
+template <Form kForm, class T>
+class Multiplier {
+ public:
+  EP_DEVICE Multiplier(const Params& params, Mailboxes& mailboxes, int warp, int lane)
+      : params_(params),
+        mailboxes_(mailboxes),
+        layout_(params, mailboxes, lane),
+        warp_(warp),
+        lane_(lane) {}
+
+  EP_DEVICE void run() {
+    for (;;) {
+      await_stage();
+      Tile tile = mailboxes_.starting[at_.stage];
+      // Shows the compiler that the lanes branch alike, so that it makes descriptors once a warp.
+      tile.rows = platform::warp_max(tile.rows);
+      tile.steps = platform::warp_max(tile.steps);
+      if (tile.rows == 0) {
+        await_writers();
+        hand_over(tile);
+        return;
+      }
+      multiply_within<kUnit, most_tile_rows(kForm)>(tile);
+    }
+  }
+
+ private:
+  using Lines = platform::Lines;
+  static constexpr int kUnit = kRowUnit<kForm>;
+  static constexpr int kSlices = 4;  // instructions to a line
+  using Weights =
+      platform::SharedMatrix<kForm == Form::kTransposed || kForm == Form::kWeightGradient
+                                 ? Lines::kAcross
+                                 : Lines::kAlong>;
+  using Rows =
+      platform::SharedMatrix<kForm == Form::kWeightGradient ? Lines::kAcross : Lines::kAlong>;
+  using Fragments = platform::Fragment[kSlices];
+
+  // The height is part of the instruction, so each has its own loop.
+  template <int kLowest, int kHighest>
+  EP_DEVICE void multiply_within(const Tile& tile) {
+    constexpr int kMiddle = (kLowest + kHighest) / 2 / kUnit * kUnit;
+    if constexpr (kLowest == kHighest) {
+      multiply<kLowest / 2>(tile);
+    } else if (tile.rows <= kMiddle) {
+      multiply_within<kLowest, kMiddle>(tile);
+    } else {
+      multiply_within<kMiddle + kUnit, kHighest>(tile);
+    }
+  }
+
+  template <int kSums>
+  EP_DEVICE void multiply(const Tile& tile) {
+    const uint32_t biases = load_biases(tile);
+    float sums[kSums];
+    if constexpr (!is_quantized(kForm)) {
+      sum_in_place(sums, tile.steps);
+    } else if constexpr (kForm != Form::kInt4Weights) {
+      sum_by_step(sums, tile.steps, [&](int) { add_fp8_step(sums); });
+    } else if (params_.product.group == 32) {
+      sum_int4<32>(sums, tile.steps);
+    } else if (params_.product.group == 64) {
+      sum_int4<64>(sums, tile.steps);
+    } else {
+      sum_int4<128>(sums, tile.steps);
+    }
+    if (params_.product.bias.data != nullptr) {
+      float bias[2];
+      platform::unpack(T{}, biases, bias);
+      EP_UNROLL
+      for (int i = 0; i < kSums; ++i) sums[i] += bias[i / 2 % 2];
+      platform::pin(sums);
+    }
+    await_writers();
+    leave(sums);
+    hand_over(tile);
+  }
+
+  // The next step is under way before this one is awaited, so the tensor cores never pause.
+  template <int kSums>
+  EP_DEVICE void sum_in_place(float (&sums)[kSums], int steps) {
+    multiply_line<T>(sums, false);
+    EP_NO_UNROLL
+    for (int step = 1; step < steps; ++step) {
+      const int running = at_.stage;
+      at_.advance(layout_.stages);
+      await_stage();
+      multiply_line<T>(sums, true);
+      platform::await_products<1>();
+      release(running);
+    }
+    platform::await_products<0>();
+    platform::pin(sums);
+    release(at_.stage);
+    at_.advance(layout_.stages);
+  }
+
+  template <int kSums, class Add>
+  EP_DEVICE void sum_by_step(float (&sums)[kSums], int steps, Add add) {
+    EP_UNROLL
+    for (float& sum : sums) sum = 0;
+    EP_NO_UNROLL
+    for (int step = 0; step < steps; ++step) {
+      if (step > 0) await_stage();
+      add(step);
+      release(at_.stage);
+      at_.advance(layout_.stages);
+    }
+  }
+
+  template <class Element, int kSums>
+  EP_DEVICE void multiply_line(float (&sums)[kSums], bool adds) const {
+    const uint32_t weights = layout_.weights(at_.stage, half());
+    const uint32_t rows = layout_.rows(at_.stage, 0);
+    platform::begin_products();
+    EP_UNROLL
+    for (int slice = 0; slice < kSlices; ++slice) {
+      platform::start_product<Element>(sums, Weights(weights, slice), Rows(rows, slice),
+                                       adds || slice > 0);
+    }
+    platform::commit_products();
+  }
+
+  template <int kSums>
+  EP_DEVICE void multiply_plane(float (&sums)[kSums], Fragments& weights, uint32_t rows,
+                                bool adds) const {
+    platform::pin(weights);
+    platform::begin_products();
+    EP_UNROLL
+    for (int slice = 0; slice < kSlices; ++slice) {
+      platform::start_product<T>(sums, weights[slice], Rows(rows, slice), adds || slice > 0);
+    }
+    platform::commit_products();
+  }
+
+  // A step is one block of scales. Adding its sums apart also keeps them in true f32, which the
+  // FP8 instruction does not.
+  template <int kSums>
+  EP_DEVICE void add_fp8_step(float (&sums)[kSums]) const {
+    float parts[kSums];
+    if constexpr (kForm == Form::kFp8) {
+      multiply_line<platform::Fp8>(parts, false);
+    } else {
+      const uint32_t rows = layout_.rows(at_.stage, 0);
+      Fragments weights[2];
+      EP_UNROLL
+      for (int plane = 0; plane < 2; ++plane) {
+        widen_fp8_plane(weights[plane], plane);
+        multiply_plane(parts, weights[plane], rows + plane * layout_.plane_bytes, plane > 0);
+      }
+    }
+    const float2 of_columns = platform::shared_at<float2>(layout_.scales(at_.stage) + 8 * warp_);
+    const uint32_t of_rows = layout_.scales(at_.stage) + kRowScalesAt + 8 * (lane_ % 4);
+    platform::await_products<0>();
+    platform::pin(parts);
+    EP_UNROLL
+    for (int i = 0; i < kSums; ++i) {
+      float scale = i / 2 % 2 ? of_columns.y : of_columns.x;
+      if constexpr (kForm == Form::kFp8) {
+        const float2 pair = platform::shared_at<float2>(of_rows + i / 4 * 32);
+        scale *= i % 2 ? pair.y : pair.x;
+      }
+      sums[i] = fmaf(parts[i], scale, sums[i]);
+    }
+  }
+
+  template <int kGroup, int kSums>
+  EP_DEVICE void sum_int4(float (&sums)[kSums], int steps) {
+    constexpr int kWords = scale_words_a_step(kGroup);
+    uint32_t scales = 0;
+    sum_by_step(sums, steps, [&](int step) {
+      scales += 4 * kWords;
+      if (step * kWords % kScaleWords == 0) {
+        scales = layout_.scales(scales_at_.stage) + own_column() * 4 * kScaleWords;
+        scales_at_.advance(layout_.stages);
+      }
+      add_int4_step<kGroup>(sums, scales);
+    });
+    EP_UNROLL
+    for (float& sum : sums) sum *= Int4Scale<T>::kFactor;
+  }
+
+  // A piece of 16 bytes holds 32 terms, and the lane's pairs are one byte in each of its words.
+  template <int kGroup, int kSums>
+  EP_DEVICE void add_int4_step(float (&sums)[kSums], uint32_t scales) const {
+    constexpr int kWords = scale_words_a_step(kGroup);
+    struct alignas(4 * kWords) Words {
+      uint32_t of[kWords];
+    };
+    const Words words[] = {platform::shared_at<Words>(scales),
+                           platform::shared_at<Words>(scales + 8 * 4 * kScaleWords)};
+    const uint32_t own_byte_twice = lane_ % 4 * 0x1111;
+    const uint32_t rows = layout_.rows(at_.stage, 0);
+    Fragments weights[2];
+    EP_UNROLL
+    for (int plane = 0; plane < kRowLines<kForm>; ++plane) {
+      platform::Vector pieces[4];
+      EP_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        pieces[i] = platform::load_shared_vector(weights_piece(i % 2, 2 * plane + i / 2));
+      }
+      if (plane >= 2) platform::await_products<1>();
+      EP_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        const int column = i % 2;
+        const int group = (2 * plane + i / 2) * 32 / kGroup;
+        const Int4Scale<T> scale(platform::half_twice(words[column].of[group / 2], group % 2));
+        EP_UNROLL
+        for (int word = 0; word < 4; ++word) {
+          weights[plane % 2][i / 2 * 2 + word / 2].pairs[word % 2 * 2 + column] =
+              scale.widen(platform::pick_bytes(pieces[i].words[word], 0, own_byte_twice));
+        }
+      }
+      multiply_plane(sums, weights[plane % 2], rows + plane * layout_.plane_bytes, true);
+    }
+    platform::await_products<0>();
+    platform::pin(sums);
+  }
+
+  EP_DEVICE void widen_fp8_plane(Fragments& weights, int plane) const {
+    EP_UNROLL
+    for (int i = 0; i < 4 * kSlices; ++i) {
+      const uint32_t pair =
+          weights_piece(i % 2, kSlices * plane + i / 4) + lane_ % 4 * 2 + i / 2 % 2 * 8;
+      weights[i / 4].pairs[i % 4] = widen_fp8(T{}, platform::shared_at<uint16_t>(pair));
+    }
+  }
+
+  // Of the lane's first or second column.
+  EP_DEVICE uint32_t weights_piece(int column, int piece) const {
+    return layout_.weights(at_.stage, 0) + (own_column() + 8 * column) * kLineBytes +
+           platform::swizzled(lane_ / 4, piece);
+  }
+
+  EP_DEVICE uint32_t load_biases(const Tile& tile) const {
+    const Product& product = params_.product;
+    if (product.bias.data == nullptr) return 0;
+    const auto* const biases = reinterpret_cast<const uint16_t*>(
+        product.bias.data + tile.expert * product.bias.row_stride);
+    const int column = params_.column_of(tile, own_column());
+    const int last = product.outputs - 1;
+    return biases[smaller(column, last)] | uint32_t{biases[smaller(column + 8, last)]} << 16;
+  }
+
+  // Row by row, as the writers need it.
+  template <int kSums>
+  EP_DEVICE void leave(const float (&sums)[kSums]) const {
+    const int row = lane_ / 16 * 8 + lane_ % 8;
+    const uint32_t to =
+        layout_.sums + row * kSumsRowBytes + platform::swizzled(row, 2 * warp_ + lane_ / 8 % 2);
+    EP_UNROLL
+    for (int first = 0; first < kSums; first += 8) {
+      platform::Vector matrices;
+      EP_UNROLL
+      for (int m = 0; m < 4; ++m) {
+        const float pair[] = {sums[first + 2 * m], sums[first + 2 * m + 1]};
+        matrices.words[m] = platform::pack(T{}, pair);
+      }
+      platform::store_transposed(to + 2 * first * kSumsRowBytes, matrices);
+    }
+  }
+
+  EP_DEVICE int half() const { return warp_ / 4; }
+  EP_DEVICE int own_column() const { return 16 * warp_ + lane_ / 4; }  // the other is 8 further
+
+  EP_DEVICE void await_stage() const { mailboxes_.loaded[at_.stage].await(at_.parity); }
+  EP_DEVICE void release(int stage) const {
+    platform::warp_barrier();
+    mailboxes_.consumed[stage].arrive_in_block(lane_, lane_ < params_.traits.cluster);
+  }
+
+  EP_DEVICE void await_writers() { mailboxes_.written.await(tiles_parity_ ^= 1); }
+  EP_DEVICE void hand_over(const Tile& tile) const {
+    platform::warp_barrier();
+    if (platform::is_elected()) {
+      if (warp_ == 0) mailboxes_.finished = tile;
+      mailboxes_.summed.arrive();
+    }
+    platform::warp_barrier();
+  }
+
+  const Params& params_;
+  Mailboxes& mailboxes_;
+  const Layout<kForm> layout_;
+  const int warp_;
+  const int lane_;
+  Cursor at_;
+  Cursor scales_at_;
+
+  uint32_t tiles_parity_ = 0;
+};
+
+}  // namespace ep::wgmma

@@ -1,0 +1,101 @@
+// What the wgmma engine is asked to compute. ep/gemm/products.py gives the meaning.
+#pragma once
+
+#include "types.h"
+
+namespace ep::wgmma {
+
+enum class Form : int32_t {
+  kPlain,           // 16-bit rows and weights [experts, outputs, inputs]
+  kTransposed,      // the weights lie as [experts, inputs, outputs]
+  kWeightGradient,  // out[e] = x[rows of e]^T * weights[rows of e]; both are [rows, columns]
+  kFp8Weights,
+  kFp8,  // rows and weights
+  kInt4Weights,
+};
+
+// In the order of KINDS in ep/gemm/activations.py.
+enum class ActivationKind : int32_t { kSwiglu, kGeglu, kGegluTanh, kClampedGlu, kRelu2, kNone };
+
+struct Activation {
+  ActivationKind kind = ActivationKind::kNone;
+  bool interleaved = false;
+  bool backward = false;
+  float alpha = 0;
+  float limit = 0;
+
+  EP_ANYWHERE bool gated() const { return kind < ActivationKind::kRelu2; }
+};
+
+// Strides are in bytes. Those of all operands but scales, and their addresses, are multiples of 16.
+struct Operand {
+  char* data = nullptr;
+  int64_t row_stride = 0;
+  int64_t other_stride = 0;  // between experts; for the rows' scales, between columns
+};
+
+struct Product {
+  Form form = Form::kPlain;
+  DType dtype = DType::kBFloat16;
+  int32_t experts = 0;
+  int32_t rows = 0;     // surplus included
+  int32_t inputs = 0;   // the columns of x
+  int32_t outputs = 0;  // the columns of the sums
+  const int32_t* offsets = nullptr;
+  Operand x{}, weights{}, out{}, bias{}, preactivation{}, x_scales{}, weight_scales{};
+  int32_t group = 0;  // int4 weights to a scale
+  Activation activation{};
+};
+
+struct Traits {
+  int32_t tile_rows = 0;  // at most; a multiple of 16, or of 64 in a weight gradient
+  int32_t stages = 0;     // at most
+  int32_t cluster = 0;    // 1 or 2
+};
+
+inline constexpr int kTileColumns = 128;
+inline constexpr int kMostStages = 12;
+inline constexpr int kSharedBytes = 227 << 10;
+inline constexpr int kMailboxBytes = 1 << 10;
+inline constexpr int kScaleBytes = 2 << 10;  // of a stage
+
+EP_ANYWHERE constexpr bool is_quantized(Form form) { return form >= Form::kFp8Weights; }
+
+// Registers set the limit. FP8 needs a second set of sums, and widened weights need room too.
+EP_ANYWHERE constexpr int most_tile_rows(Form form) {
+  return !is_quantized(form) ? 256 : form == Form::kFp8 ? 128 : 96;
+}
+
+// A step takes 128 bytes of each line of the weights.
+EP_ANYWHERE constexpr int step_terms(Form form) {
+  return !is_quantized(form) ? 64 : form == Form::kInt4Weights ? 256 : 128;
+}
+
+// The lines of 128 bytes that a step takes of each row.
+EP_ANYWHERE constexpr int row_lines(Form form) {
+  return form == Form::kFp8 ? 1 : step_terms(form) / 64;
+}
+
+// What follows the mailboxes in shared memory, for tiles of a height: their sums, then the stages.
+struct Room {
+  int sums_bytes;
+  int stage_bytes;
+  int stages;
+
+  EP_ANYWHERE constexpr Room(Form form, int height)
+      : sums_bytes(2 * kTileColumns * height),
+        stage_bytes(128 * (kTileColumns + row_lines(form) * height) +
+                    (is_quantized(form) ? kScaleBytes : 0)),
+        stages(smaller((kSharedBytes - kMailboxBytes - sums_bytes) / stage_bytes, kMostStages)) {}
+};
+
+class Engine {
+ public:
+  virtual ~Engine() = default;
+  virtual void run(const Product&, const Traits&, int device, Stream) = 0;
+};
+
+}  // namespace ep::wgmma
+
+// The caller owns the engine.
+extern "C" EP_EXPORT ep::wgmma::Engine* ep_create_wgmma_engine();

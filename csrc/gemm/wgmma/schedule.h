@@ -1,0 +1,150 @@
+// Numbers the tiles, and hands them to clusters as these become free. With fixed shares, a block
+// that starts late because another kernel holds its multiprocessor would double the time.
+// Which block makes a tile does not affect its bits.
+#pragma once
+
+#include "gemm/wgmma/block.h"
+
+namespace ep::wgmma {
+
+struct Assignment {
+  Tile tile;
+  int32_t start;  // the expert's first row
+  int32_t count;
+};
+
+// One warp, in which each lane looks at an expert.
+template <Form kForm>
+class Schedule {
+ public:
+  EP_DEVICE Schedule(const Params& params, Mailboxes& mailboxes, int lane)
+      : params_(params), mailboxes_(mailboxes), lane_(lane), place_(platform::place_in_cluster()) {
+    draw();
+    look_at(0, 0);
+    post();
+    find_expert();
+    find_tile();
+  }
+
+  EP_DEVICE Assignment next() const { return next_; }
+
+  // Finding the next tile at one go would drain the pipeline, so it is spread over the last steps
+  // of this one. Drawn sooner, a tile could wait here while other blocks are idle.
+  EP_DEVICE void prepare_next(int step, int steps) {
+    if (step < steps - 6) return;
+    if (step == larger(steps - 6, 0)) draw();
+    if (step == larger(steps - 4, 0)) post();
+    if (step == larger(steps - 3, 0)) find_expert();
+    if (step == larger(steps - 2, 0)) find_tile();
+  }
+
+ private:
+  static constexpr bool kSumsOverRows = kForm == Form::kWeightGradient;
+  static constexpr int kNoTile = -1;
+
+  EP_DEVICE void draw() {
+    if (lane_ == 0 && place_ == 0) drawn_ = platform::draw_number(*params_.counter);
+  }
+
+  EP_DEVICE void post() {
+    ++turn_;
+    if (lane_ == 0 && place_ == 0 && params_.traits.cluster > 1) {
+      platform::post_to_block(mailbox(), 1, uint64_t{turn_} << 32 | drawn_);
+    }
+  }
+
+  EP_DEVICE int receive() const {
+    if (place_ == 0) return platform::warp_shuffle(drawn_, 0);
+    for (;;) {
+      const uint64_t posted = platform::read_posted(mailbox());
+      if (posted >> 32 == turn_) return int(posted);
+    }
+  }
+
+  EP_DEVICE uint64_t& mailbox() const {
+    return mailboxes_.drawn[turn_ % (sizeof(mailboxes_.drawn) / 8)];
+  }
+
+  // Numbers only rise, so the search goes on where the last one ended.
+  EP_DEVICE void find_expert() {
+    const int number = receive();
+    for (int end; number >= (end = platform::warp_shuffle(end_, 31));) {
+      if (first_expert_ + 32 >= params_.product.experts) {
+        // Each cluster draws one number too many, so this is the launch's last use of the counter.
+        if (number == end + int(gridDim.x) / params_.traits.cluster - 1 && place_ == 0) {
+          *params_.counter = 0;
+        }
+        within_expert_ = kNoTile;
+        return;
+      }
+      look_at(first_expert_ + 32, end);
+    }
+    const int owner = platform::count_lanes(platform::warp_ballot(end_ <= number));
+    next_.tile.expert = first_expert_ + owner;
+    next_.start = platform::warp_shuffle(start_, owner);
+    next_.count = platform::warp_shuffle(count_, owner);
+    within_expert_ = number - platform::warp_shuffle(end_ - tiles_, owner);
+  }
+
+  // An expert's rows are shared evenly: a low tile would wait for its weights.
+  EP_DEVICE void find_tile() {
+    constexpr uint32_t kUnit = kRowUnit<kForm>;
+    Tile& tile = next_.tile;
+    tile.rows = 0;
+    if (within_expert_ == kNoTile) return;
+    const uint32_t height = height_of(next_.count);
+    const uint32_t row_tiles = row_tiles_of(next_.count);
+    const uint32_t band = params_.band_tiles.divide(within_expert_);
+    const uint32_t within_band = within_expert_ - band * params_.band_tiles.value;
+    const uint32_t band_height = smaller<uint32_t>(row_tiles - band * kBand, kBand);
+    const uint32_t row_tile = band * kBand + within_band % band_height;
+    tile.first_column =
+        (within_band / band_height * params_.traits.cluster + place_) * params_.tile_step;
+
+    const uint32_t each = ceil_div(height, kUnit) / row_tiles;
+    const uint32_t taller = ceil_div(height, kUnit) % row_tiles;
+    const uint32_t first = (row_tile * each + smaller(row_tile, taller)) * kUnit;
+    tile.first_row = kSumsOverRows ? first : next_.start + first;
+    tile.rows = smaller((each + (row_tile < taller)) * kUnit, height - first);
+    // An empty expert's gradient is one step over zeros.
+    const int terms = kSumsOverRows ? larger(next_.count, 1) : params_.product.inputs;
+    tile.steps = ceil_div<uint32_t>(terms, step_terms(kForm));
+  }
+
+  EP_DEVICE void look_at(int first_expert, int tiles_before) {
+    const Product& product = params_.product;
+    const int expert = first_expert + lane_;
+    first_expert_ = first_expert;
+    start_ = count_ = tiles_ = 0;
+    if (expert < product.experts) {
+      start_ = product.offsets[expert];
+      count_ = product.offsets[expert + 1] - start_;
+      tiles_ = row_tiles_of(count_) * params_.column_tiles;
+    }
+    end_ = tiles_before + platform::warp_running_sum(tiles_, lane_);
+  }
+
+  EP_DEVICE int height_of(int count) const {
+    return kSumsOverRows ? params_.product.inputs : count;
+  }
+  EP_DEVICE int row_tiles_of(int count) const {
+    return params_.tile_rows.divide(height_of(count) + params_.tile_rows.value - 1);
+  }
+
+  const Params& params_;
+  Mailboxes& mailboxes_;
+  const int lane_;
+  const int place_;
+  uint32_t drawn_ = 0;
+  uint32_t turn_ = 0;
+  int within_expert_ = kNoTile;
+  Assignment next_{};
+  int first_expert_;
+  // Of the lane's expert.
+  int start_;
+  int count_;
+  int tiles_;
+  int end_;  // the number after its last tile
+};
+
+}  // namespace ep::wgmma

@@ -1,0 +1,70 @@
+// Quantised weights as pairs of 16-bit values. Every instruction here is paid for each pair of a
+// layer's weights, and together they set its speed.
+#pragma once
+
+#include "platform/cuda/hopper.h"
+
+namespace ep::wgmma {
+
+EP_DEVICE uint32_t widen_fp8(Float16, uint16_t pair) { return platform::fp8_pair_to_f16(pair); }
+
+// No instruction does this. With its bits moved into place a value is 2^120 too small.
+EP_DEVICE uint32_t widen_fp8(BFloat16, uint16_t pair) {
+  constexpr uint32_t kTwoTo120 = 0x7b807b80;
+  const uint32_t moved = platform::pick_bytes(pair, 0, 0x9180) << 4 & 0x87f087f0;
+  return platform::multiply_pairs(BFloat16{}, moved, kTwoTo120);
+}
+
+// Turns a byte into `(nibble - 8) * scale` for its two nibbles, rounded once. The byte comes in
+// both halves of a word, and each half keeps one nibble where it lies. Sums of the results lack
+// kFactor.
+template <class T>
+class Int4Scale;
+
+// The nibbles are the subnormal numbers 2^-133 and 2^-129 times their value, so one fused
+// multiplication does it all. Making the weights 2^32 too small keeps its factors finite.
+template <>
+class Int4Scale<BFloat16> {
+ public:
+  static constexpr float kFactor = 0x1p32f;
+
+  EP_DEVICE explicit Int4Scale(uint32_t scale_twice)
+      : step_(platform::multiply_pairs(BFloat16{}, scale_twice, kTwoTo101AndTo97)),
+        lowest_(platform::multiply_pairs(BFloat16{}, scale_twice, kMinusTwoToMinus29)) {}
+
+  EP_DEVICE uint32_t widen(uint32_t byte_twice) const {
+    return platform::multiply_add_pairs(BFloat16{}, byte_twice & 0x00f0000f, step_, lowest_);
+  }
+
+ private:
+  static constexpr uint32_t kTwoTo101AndTo97 = 0x70007200;
+  static constexpr uint32_t kMinusTwoToMinus29 = 0xb100b100;
+
+  uint32_t step_;
+  uint32_t lowest_;
+};
+
+// f16 has too few exponents for that. Here the nibbles are set into 1024, whose last bit is
+// worth 1.
+template <>
+class Int4Scale<Float16> {
+ public:
+  static constexpr float kFactor = 1;
+
+  EP_DEVICE explicit Int4Scale(uint32_t scale_twice) : scale_(scale_twice) {}
+
+  EP_DEVICE uint32_t widen(uint32_t byte_twice) const {
+    constexpr uint32_t k1024 = 0x64006400;
+    constexpr uint32_t kOneAndASixteenth = 0x2c003c00;
+    constexpr uint32_t kMinus1032AndMinus72 = 0xd480e408;
+    const uint32_t raised = platform::mask_and_set(byte_twice, 0x00f0000f, k1024);
+    const uint32_t steps =
+        platform::multiply_add_pairs(Float16{}, raised, kOneAndASixteenth, kMinus1032AndMinus72);
+    return platform::multiply_pairs(Float16{}, steps, scale_);
+  }
+
+ private:
+  uint32_t scale_;
+};
+
+}  // namespace ep::wgmma

@@ -1,0 +1,161 @@
+"""The Hopper engine: every form of product, every height of tile, and its shared counter."""
+
+import dataclasses
+import itertools
+
+import pytest
+import torch
+from cases import Case, Operands, check
+from support.environment import ON_GPU
+from support.pool import on_ranks
+
+from ep.gemm.activations import KINDS, Activation
+from ep.gemm.engine import Traits, Unsupported
+from ep.gemm.wgmma import WgmmaEngine, is_hopper
+
+hopper_only = pytest.mark.skipif(
+    not (ON_GPU and is_hopper(torch.device("cuda", 0))), reason="needs a GPU of sm_90"
+)
+ENGINE = WgmmaEngine()
+# Each height has a loop of its own, and the last expert has several bands of tiles.
+EVERY_HEIGHT = (0, 1, *range(17, 257, 16), 256, 0, 257, 3500)
+FORMS = {
+    "plain": Case(bias=True),
+    "transposed": Case(transposed=True, bias=True),
+    "weight_gradient": Case(weight_product=True),
+    "fp8_weights": Case(weights="fp8", bias=True),
+    "fp8_by_row": Case(weights="fp8", fp8_rows="row"),
+    "fp8_by_column": Case(weights="fp8", fp8_rows="column", bias=True),
+    "int4_32": Case(weights="int4", group=32, inputs=576),
+    "int4_64": Case(weights="int4", group=64, inputs=640, bias=True),
+    "int4_128": Case(weights="int4", group=128, inputs=768),
+}
+ACTIVATIONS = [
+    Activation(kind, interleaved)
+    for kind, interleaved in itertools.product(KINDS, (False, True))
+    if kind != "relu2" or not interleaved
+]
+each_form = pytest.mark.parametrize("form", FORMS)
+
+
+@hopper_only
+@each_form
+@on_ranks(1)
+def test_every_height(group, form):
+    for dtype, cluster in itertools.product((torch.bfloat16, torch.float16), (1, 2)):
+        case = dataclasses.replace(FORMS[form], counts=EVERY_HEIGHT, dtype=dtype, gap=16)
+        check(ENGINE, group.device, case, Traits(cluster=cluster))
+
+
+@hopper_only
+@each_form
+@on_ranks(1)
+def test_counts(group, form):
+    """With hundreds of experts, blocks take many tiles each and look past 32 experts."""
+    many = tuple(
+        expert * 7 % 23 if expert % 5 and expert // 64 != 1 else 0 for expert in range(300)
+    )
+    for counts in ((0, 1, 0, 17), (0, 0), (1,), many):
+        check(ENGINE, group.device, dataclasses.replace(FORMS[form], counts=counts))
+
+
+@hopper_only
+@each_form
+@on_ranks(1)
+def test_every_candidate_and_the_least_pipeline(group, form):
+    case = dataclasses.replace(FORMS[form], counts=(700, 0, 33), outputs=1040)
+    candidates = ENGINE.candidates(Operands(case, group.device).product)
+    assert len(set(candidates)) == 4
+    least = Traits(tile=(64, *candidates[0].tile[1:]), stages=2)
+    for traits in (*candidates, least):
+        check(ENGINE, group.device, case, traits)
+
+
+@hopper_only
+@pytest.mark.parametrize("sizes", [(8, 8), (8, 4104), (4104, 8), (64, 128), (200, 72)], ids=str)
+@on_ranks(1)
+def test_sizes_around_a_tile(group, sizes):
+    for form in ("plain", "transposed", "weight_gradient"):
+        case = dataclasses.replace(
+            FORMS[form], counts=(70, 0, 3), inputs=sizes[0], outputs=sizes[1]
+        )
+        check(ENGINE, group.device, case)
+
+
+@hopper_only
+@pytest.mark.parametrize("activation", ACTIVATIONS, ids=lambda a: f"{a.kind}-{a.interleaved}")
+@on_ranks(1)
+def test_activations(group, activation):
+    common = {"counts": (0, 1, 300, 17, 130), "activation": activation}
+    for dtype, transposed in ((torch.bfloat16, False), (torch.float16, True)):
+        for more in ({"bias": True}, {"keep": True, "gap": 8}, {"backward": True, "gap": 8}):
+            check(ENGINE, group.device, Case(**common, **more, dtype=dtype, transposed=transposed))
+    for form in ("fp8_weights", "fp8_by_column", "int4_64"):
+        check(ENGINE, group.device, dataclasses.replace(FORMS[form], **common))
+
+
+@hopper_only
+@on_ranks(1)
+def test_every_fp8_value_is_widened_exactly(group):
+    for dtype in (torch.bfloat16, torch.float16):
+        case = Case((128,), 0, inputs=128, outputs=8, dtype=dtype, weights="fp8")
+        operands = Operands(case, group.device)
+        codes = torch.arange(1024, device=group.device).view(8, 128) % 256
+        operands.product.weights.values.view(torch.uint8).copy_(codes * (codes % 128 != 127))
+        operands.product.x.copy_(torch.eye(128))
+        ENGINE.run(operands.product, ENGINE.plan(operands.product, Traits()))
+        operands.verify()
+
+
+@hopper_only
+@on_ranks(1)
+def test_graphs_and_streams_at_once_have_counters_of_their_own(group):
+    """The products are small enough to run side by side, and large enough to overlap."""
+    case = Case((40,) * 3, inputs=8192, outputs=512)
+    work = [Operands(case, group.device) for _ in range(4)]
+    traits = ENGINE.plan(work[0].product, Traits())
+    graphs = [torch.cuda.CUDAGraph() for _ in range(2)]
+    for graph, operands in zip(graphs, work, strict=False):
+        with torch.cuda.graph(graph):
+            ENGINE.run(operands.product, traits)
+    jobs = [graph.replay for graph in graphs]
+    jobs += [lambda product=operands.product: ENGINE.run(product, traits) for operands in work[2:]]
+    streams = [torch.cuda.Stream() for _ in jobs]
+    for counts in ((40, 40, 40), (0, 0, 0), (100, 0, 9)) * 5:
+        for operands in work:
+            operands.refill(counts)
+        torch.cuda._sleep(2_000_000)
+        for stream, job in zip(streams, jobs, strict=True):
+            stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(stream):
+                job()
+        torch.cuda.synchronize()
+        for operands in work:
+            operands.verify()
+
+
+@pytest.mark.parametrize(
+    ("case", "wishes", "lack"),
+    [
+        (Case(dtype=torch.float32), Traits(), "torch.float32"),
+        (Case(outputs=12), Traits(), "not a multiple of 8"),
+        (Case(outputs=24, activation=Activation("swiglu")), Traits(), "not a multiple of 8"),
+        (Case(gap=4), Traits(), "multiples of 16 bytes"),
+        (Case(weights="int4", inputs=384), Traits(), "int4 scales"),
+        (Case(), Traits(split_k=2), "split_k=2"),
+        (Case(), Traits(stages=1), "stages=1"),
+        (Case(), Traits(warps=4), "warps=4"),
+        (Case(weights="fp8"), Traits(tile=(256, 128, 128)), r"tile=\(256, 128, 128\)"),
+    ],
+    ids=str,
+)
+def test_what_it_lacks_is_refused_by_name(monkeypatch, case, wishes, lack):
+    monkeypatch.setattr("ep.gemm.wgmma.is_hopper", lambda device: True)
+    monkeypatch.setattr("ep.backends.load_wgmma_engine", lambda: None)
+    with pytest.raises(Unsupported, match=f"the wgmma engine does not support .*{lack}"):
+        ENGINE.plan(Operands(case, "cpu").product, wishes)
+
+
+def test_other_devices_are_refused():
+    with pytest.raises(Unsupported, match=r"compute capability 9\.0"):
+        ENGINE.plan(Operands(Case(), "cpu").product, Traits())
