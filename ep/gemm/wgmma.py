@@ -6,12 +6,14 @@ of traits serves any batch. Their tile's rows and their stages are upper limits.
 
 import functools
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ep import _core, backends
 from ep._core import WgmmaForm as Form
+from ep.errors import Error
 from ep.gemm.activations import KINDS
 from ep.gemm.engine import Traits, Unsupported
 from ep.gemm.products import Product, RowProduct, WeightProduct
@@ -35,7 +37,7 @@ class WgmmaEngine:
         form = _form_of(product)
         highest = _core.wgmma_most_tile_rows(form)
         unit = 64 if form is Form.WEIGHT_GRADIENT else 16
-        choices: dict[str, tuple[object, ...]] = {  # each with its default first
+        choices: dict[str, tuple[Any, ...]] = {  # each with its default first
             "tile": tuple(_tile(form, rows) for rows in range(highest, 0, -unit)),
             "stages": tuple(range(_core.WGMMA_MOST_STAGES, _FEWEST_STAGES - 1, -1)),
             "scheduler": ("dynamic",),
@@ -43,12 +45,12 @@ class WgmmaEngine:
             "split_k": (1,),
             "cluster": _CLUSTERS,
         }
-        given = wishes.given()
+        given: dict[str, Any] = wishes.given()
         for name, value in given.items():
             if value not in choices[name]:
                 others = ", ".join(map(str, choices[name]))
                 raise Unsupported(self.name, f"{name}={value}; for this product it has {others}")
-        return Traits(**{name: given.get(name, own[0]) for name, own in choices.items()})  # type: ignore[arg-type]
+        return Traits(**{name: given.get(name, own[0]) for name, own in choices.items()})
 
     def candidates(self, product: Product) -> list[Traits]:
         """The highest tile, and the highest that leaves room for one more stage."""
@@ -71,18 +73,19 @@ class WgmmaEngine:
             native = _describe_row_product(product)
         device = product.out.device
         limits = _core.WgmmaTraits(traits.tile[0], traits.stages, traits.cluster)
-
-        backends.load_wgmma_engine().run(
-            native, limits, device.index, backends.current_stream(device)
-        )
+        try:
+            backends.load_wgmma_engine().run(
+                native, limits, device.index, backends.current_stream(device)
+            )
+        except RuntimeError as error:
+            shape = list(product.out.shape)
+            raise Error(f"the wgmma engine, for a result of {shape}: {error}") from error
 
 
 @functools.cache
 def is_hopper(device: torch.device) -> bool:
-    return backends.platform_of(device) == "cuda" and torch.cuda.get_device_capability(device) == (
-        9,
-        0,
-    )
+    is_nvidia = backends.platform_of(device) == "cuda"
+    return is_nvidia and torch.cuda.get_device_capability(device) == (9, 0)
 
 
 def _tile(form: Form, rows: int) -> tuple[int, int, int]:
@@ -107,8 +110,9 @@ def _lacks(product: Product) -> Iterator[str]:
     if isinstance(product, WeightProduct):
         matrices, columns = [product.grad, product.x], [product.out.shape[2]]
     else:
-        x, weights = product.x, product.weights
-        matrices = [_values(x), _values(weights.mT if product.transposed else weights)]  # type: ignore[union-attr]
+        weights = product.weights
+        values = _values(weights)
+        matrices = [_values(product.x), values.mT if product.transposed else values]
         matrices += [] if product.preactivation is None else [product.preactivation]
         columns = [weights.shape[1], product.out.shape[1]]
         if product.backward and not isinstance(weights, Tensor):

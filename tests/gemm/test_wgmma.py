@@ -109,6 +109,31 @@ def test_every_fp8_value_is_widened_exactly(group):
 
 @hopper_only
 @on_ranks(1)
+def test_int4_weights_are_rounded_once(group):
+    """Scales of any mantissa and size, and of both signs, give the bits that torch gives."""
+    torch.manual_seed(0)
+    for dtype, exponents in ((torch.bfloat16, (-40, 20)), (torch.float16, (-20, 10))):
+        case = Case((256,), 0, inputs=256, outputs=128, dtype=dtype, weights="int4", group=32)
+        product = Operands(case, group.device).product
+        scales = product.weights.scales
+        scales.copy_(torch.randn(scales.shape) * 2.0 ** torch.randint(*exponents, scales.shape))
+        product.x.copy_(torch.eye(256))
+        ENGINE.run(product, ENGINE.plan(product, Traits()))
+        assert torch.equal(product.out, product.weights.dequantize(dtype)[0].T)
+
+
+@hopper_only
+@on_ranks(1)
+def test_experts_may_share_their_weights(group):
+    operands = Operands(Case(), group.device)
+    product = operands.product
+    product.weights = product.weights[:1].expand_as(product.weights)
+    ENGINE.run(product, ENGINE.plan(product, Traits()))
+    operands.verify()
+
+
+@hopper_only
+@on_ranks(1)
 def test_graphs_and_streams_at_once_have_counters_of_their_own(group):
     """The products are small enough to run side by side, and large enough to overlap."""
     case = Case((40,) * 3, inputs=8192, outputs=512)
