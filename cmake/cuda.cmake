@@ -112,7 +112,7 @@ find_library(EP_CUBLASLT libcublasLt.so.${major} HINTS ${CUDAToolkit_LIBRARY_DIR
              PATH_SUFFIXES lib)
 if(NOT EP_CUBLASLT_INCLUDE OR NOT EP_CUBLASLT)
   file(WRITE ${missing_wheels} "${wheel}\n")
-  ep_skip(EP_CUDA "ep.Experts will not run on the GPU: cuBLASLt ${major} was not found \
+  ep_skip(EP_CUDA "there is no lt engine: cuBLASLt ${major} was not found \
 (pip install '${wheel}', and build again)")
   return()
 endif()

@@ -63,7 +63,7 @@ list(APPEND EP_BUILT "hip (${names})")
 
 find_library(EP_HIPBLASLT hipblaslt HINTS ${roots} PATH_SUFFIXES lib)
 if(NOT EXISTS ${EP_HIP_INCLUDE}/hipblaslt/hipblaslt.h OR NOT (EP_HIPBLASLT OR EP_HIP_COMPILE_ONLY))
-  ep_skip(EP_HIP "ep.Experts will not run on the GPU: hipBLASLt was not found")
+  ep_skip(EP_HIP "there is no lt engine: hipBLASLt was not found")
   return()
 endif()
 ep_add_hip_library(ep_hip_lt ${EP_LT_SOURCES})

@@ -123,6 +123,24 @@ def test_int4_weights_are_rounded_once(group):
 
 
 @hopper_only
+@pytest.mark.parametrize("form", ["plain", "transposed", "fp8_weights", "fp8_by_row", "int4_64"])
+@on_ranks(1)
+def test_bits_do_not_depend_on_the_batch(group, form):
+    torch.manual_seed(0)
+    case = dataclasses.replace(FORMS[form], counts=(700,), inputs=1024)
+    product = Operands(case, group.device).product
+    inexact = product.x.scales if case.fp8_rows else product.x
+    inexact.copy_(torch.randn(inexact.shape) * 2.0 ** torch.randint(-8, 8, inexact.shape))
+    ENGINE.run(product, ENGINE.plan(product, Traits()))
+    expected = product.out.clone()
+    for rows, traits in zip((1, 40, 150, 699), ENGINE.candidates(product), strict=True):
+        product.groups.offsets[1] = rows
+        product.out.fill_(torch.nan)
+        ENGINE.run(product, traits)
+        assert torch.equal(product.out[:rows], expected[:rows])
+
+
+@hopper_only
 @on_ranks(1)
 def test_experts_may_share_their_weights(group):
     operands = Operands(Case(), group.device)

@@ -46,7 +46,6 @@ struct Params {
   int32_t tile_step;     // columns from one tile to the next
   int32_t half_step;     // and from a tile's first half to its second
   int32_t column_tiles;  // a cluster's neighbouring tiles count as one
-
   Divisor tile_rows;
   Divisor band_tiles;
 
@@ -59,12 +58,10 @@ struct Params {
 struct alignas(kMailboxBytes) Mailboxes {
   platform::Barrier loaded[kMostStages];
   platform::Barrier consumed[kMostStages];  // by all blocks of the cluster
-
   platform::Barrier summed;
   platform::Barrier written;
   // From the cluster's first block. It is never more tiles ahead than there are stages.
   uint64_t drawn[kMostStages + 4];
-
   Tile starting[kMostStages];  // valid where a tile's first step lies
   Tile finished;
 };
@@ -117,7 +114,6 @@ struct Layout {
     }
     const int height = round_up(smaller(most, params.traits.tile_rows), kRowUnit<kForm>);
     const Room room(kForm, height);
-
     sums = platform::shared_address(&mailboxes + 1);
     first_stage = sums + room.sums_bytes;
     plane_bytes = height * kLineBytes;

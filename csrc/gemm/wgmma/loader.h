@@ -17,7 +17,6 @@ class Loader {
         mailboxes_(mailboxes),
         lane_(lane),
         scale_words_(kForm == Form::kInt4Weights ? scale_words_a_step(params.product.group) : 0),
-
         schedule_(params, mailboxes, lane),
         layout_(params, mailboxes, lane) {}
 
@@ -31,7 +30,6 @@ class Loader {
       if (tile.rows == 0) break;
       for (int step = 0; step < tile.steps; ++step) {
         if (step > 0) await_room();
-
         if (platform::is_elected()) load_operands(work, step);
         if constexpr (kForm == Form::kInt4Weights) {
           load_int4_scales(tile, step);

@@ -294,7 +294,6 @@ class Multiplier {
   const int lane_;
   Cursor at_;
   Cursor scales_at_;
-
   uint32_t tiles_parity_ = 0;
 };
 
