@@ -84,8 +84,11 @@ def _multiply(
     # torch's fallback keeps up only with few rows, and only if it reads `b` along its columns.
     is_slow = (rows >= _WORTH_WIDENING or b.stride(0) != 1) and not has_cpu_kernels(out.dtype)
     if is_slow or parts > 1 or not a.dtype == b.dtype == out.dtype:
+        parts = min(parts, len(b))
         pairs = zip(a.float().tensor_split(parts, 1), b.float().tensor_split(parts), strict=True)
-        wide = functools.reduce(Tensor.add_, (left @ right for left, right in pairs))
+        # Autocast would narrow the operands again, were it not for `out`.
+        sums = (torch.mm(left, right, out=left.new_empty(out.shape)) for left, right in pairs)
+        wide = functools.reduce(Tensor.add_, sums)
         out.copy_(wide if bias is None else wide.add_(bias))
     elif bias is None:
         torch.mm(a, b, out=out)

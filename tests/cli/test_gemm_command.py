@@ -114,6 +114,11 @@ def test_traits_reach_the_engine_and_the_table(gemm, capsys):
     assert "split_k=2" in capsys.readouterr().out
 
 
+@cpu_only
+def test_more_parts_than_terms(gemm):
+    assert gemm(f"{SIZES} --split-k {10**20} --repeats 1")["right"]
+
+
 def test_the_engine_gets_the_strides_and_copies_of_the_operands(gemm):
     seen = []
     plans.register_engine("watched", Watched(seen.append))

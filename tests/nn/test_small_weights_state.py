@@ -202,3 +202,15 @@ def test_wrong_arguments(group):
         unscaled(x, torch.arange(4, device=group.device)[None], None)
     with pytest.raises(ep.InputError, match=r"dtype is torch\.float8_e4m3fn; it must be"):
         ep.Experts(exchange, 48, dtype=torch.float8_e4m3fn)
+
+
+@both_formats
+@on_ranks(1)
+def test_autocast_changes_no_bit(group, weight_format):
+    exchange = make_exchange(group, num_experts=4, top_k=2, hidden=HIDDEN, dtype=torch.float16)
+    experts, _ = load_small(exchange, weight_format, bias=True)
+    x = torch.randn(40, HIDDEN, dtype=exchange.dtype, device=group.device)
+    weights, ids = torch.rand(40, 4, device=group.device).topk(2)
+    expected = experts(x, ids, weights)
+    with torch.autocast(group.device.type, torch.bfloat16):
+        assert torch.equal(experts(x, ids, weights), expected)
