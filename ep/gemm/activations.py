@@ -41,7 +41,11 @@ class Activation:
             raise InputError(f"interleaved is True, but {self.kind!r} has no gate")
         for name, value in (("alpha", self.alpha), ("limit", self.limit)):
             if type(value) not in (int, float) or not 0 < value < math.inf:
-                raise InputError(f"{name} is {value!r}; it must be a positive number")
+                raise InputError(f"{name} is {value!r}; it must be a positive int or float")
+            if self.kind != "clamped_glu" and value != getattr(Activation, name):
+                raise InputError(
+                    f"{name} is {value!r}, but only 'clamped_glu' has one, not {self.kind!r}"
+                )
 
     @property
     def gated(self) -> bool:

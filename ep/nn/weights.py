@@ -222,6 +222,9 @@ class ExpertWeights(nn.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, nn.Parameter):
             data_parallel.refuse_mixing_by_fsdp(name, value, self.exchange)
+            # torch would add it as one more parameter, which no call reads.
+            if fault := loading.find_other_format(self, (name,), ""):
+                raise InputError(fault)
         super().__setattr__(name, value)
 
 

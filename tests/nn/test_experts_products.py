@@ -56,6 +56,12 @@ def test_an_activation_with_settings(group):
         ExpertsStep(*layer, make_case(exchange, 20), interleaved).run(call, static=False)
 
 
+@pytest.mark.parametrize("setting", ["alpha", "limit"])
+def test_a_setting_that_an_activation_lacks_is_refused(setting):
+    with pytest.raises(ep.InputError, match=f"{setting} is 10, but only 'clamped_glu'"):
+        Activation("swiglu", **{setting: 10})
+
+
 class Products:
     """An engine that notes its products, and leaves them to the default one."""
 

@@ -214,3 +214,17 @@ def test_autocast_changes_no_bit(group, weight_format):
     expected = experts(x, ids, weights)
     with torch.autocast(group.device.type, torch.bfloat16):
         assert torch.equal(experts(x, ids, weights), expected)
+
+
+@both_formats
+@on_ranks(1)
+def test_weights_of_another_format_cannot_be_assigned(group, weight_format):
+    exchange = small_exchange(group)
+    plain, small = ep.Experts(exchange, INTERMEDIATE), make_small(exchange, weight_format)
+    for layer, other, name in (
+        (small, plain, "down_proj"),
+        (plain, small, f"down_proj_{weight_format}"),
+    ):
+        with pytest.raises(ep.InputError, match=f"{name} was given, but with weight_format="):
+            setattr(layer, name, getattr(other, name))
+        assert not hasattr(layer, name)
