@@ -197,6 +197,15 @@ def test_an_unusable_plan_is_ignored_with_its_cause(path, change, cause):
     assert tune(1034) == ("toy", 2)
 
 
+@pytest.mark.parametrize(("name", "value"), [("rows", 1034), ("kind", "Forward"), ("inputs", "8")])
+def test_so_is_a_plan_that_no_product_can_match(path, name, value):
+    edit(
+        path, lambda document: document["machines"][0]["plans"][0]["product"].update({name: value})
+    )
+    with pytest.warns(RuntimeWarning, match=f"{name} is {value!r}"):
+        assert load_plans(path) == 0
+
+
 def test_a_loaded_plan_does_not_undo_a_newer_one(path, toy, tmp_path):
     load_plans(path)
     edit(path, lambda document: document["machines"][0]["plans"][0].update(traits={"stages": 3}))
@@ -231,7 +240,15 @@ def test_a_named_file_that_is_missing(tmp_path, monkeypatch):
 def test_paths_that_cannot_serve(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     for call in (load_plans, save_plans):
-        for wrong in (tmp_path, tmp_path / "pipe", tmp_path / "pipe" / "x", "", None, b"x"):
+        for wrong in (
+            tmp_path,
+            tmp_path / "pipe",
+            tmp_path / "pipe" / "x",
+            f"{tmp_path}/new/",
+            "",
+            None,
+            b"x",
+        ):
             with pytest.raises(ep.InputError, match=r"path is|cannot (read|save) plans"):
                 call(wrong)
     with pytest.raises(ep.InputError, match=r"nowhere\.json: No such file"):
@@ -246,6 +263,28 @@ def test_saving_keeps_links_and_permissions(path):
     save_plans(link)
     assert link.is_symlink() and saved_rows(path) == [4, 1024]
     assert path.stat().st_mode & 0o777 == 0o640
+
+
+def test_any_user_can_take_the_lock(path):
+    tune(4)
+    modes, replace = [], plan_file._replace
+    with pytest.MonkeyPatch.context() as patch:
+        lock = path.with_name(".plans.json.lock")
+        patch.setattr(
+            plan_file, "_replace", lambda *a: (modes.append(lock.stat().st_mode), replace(*a))
+        )
+        save_plans(path)
+    assert [mode & 0o777 for mode in modes] == [0o666]
+
+
+def test_a_read_only_file_is_left_alone(path, monkeypatch):
+    path.chmod(0o444)
+    if os.geteuid() == 0:  # who may write to anything
+        monkeypatch.setattr(os, "access", lambda name, _: bool(os.stat(name).st_mode & 0o200))
+    tune(4)
+    with pytest.raises(ep.InputError, match="read-only"):
+        save_plans(path)
+    assert saved_rows(path) == [1024]
 
 
 def test_a_failed_save_leaves_the_file_whole(path, monkeypatch):

@@ -47,7 +47,7 @@ def canonical(value: Record) -> str:
 def require_path(path: object) -> Path:
     if not isinstance(path, str | os.PathLike) or not isinstance(text := os.fspath(path), str):
         raise InputError(f"path is {path!r}; it must be a string or a Path")
-    if not text or "\0" in text:
+    if not text or "\0" in text or text.endswith("/"):
         raise InputError(f"path is {path!r}; it must name a file")
     return Path(os.path.expanduser(text))
 
@@ -104,9 +104,13 @@ def merge(path: Path, newer: list[Section], older: list[Section]) -> None:
     try:
         if path.exists() and not path.is_file():
             raise OSError("it is not a regular file")
+        if path.exists() and not os.access(path, os.W_OK):  # replacing it would not ask
+            raise OSError("it is read-only")
         target = Path(os.path.realpath(path))  # a link stays a link
         target.parent.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(target.with_name(f".{target.name}.lock"), timeout=_LOCK_SECONDS):
+        # The lock stays behind, and must not shut out the other users of a shared file.
+        lock = target.with_name(f".{target.name}.lock")
+        with filelock.FileLock(lock, timeout=_LOCK_SECONDS, mode=0o666):
             merged: dict[str, Section] = {}
             for section in (*older, *_read_to_replace(target), *newer):
                 into = merged.setdefault(canonical(section.machine), Section(section.machine))

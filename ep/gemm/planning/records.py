@@ -37,6 +37,17 @@ _TRAITS: dict[str, Check] = {
     "cluster": _is_count,
     "batched": _is_flag,
 }
+# What every plan's product has.
+_PLAN_KEY: dict[str, Check] = {
+    "kind": lambda value: value in _KINDS,
+    "dtype": lambda value: isinstance(value, str),
+    "experts": _is_count,
+    "outputs": _is_size,
+    "inputs": _is_size,
+    "alignment": _is_count,
+    "counts": lambda value: value in ("host", "device"),
+    "rows": lambda value: type(value) is int and value > 0 and value.bit_count() == 1,
+}
 _LT_KEY: dict[str, Check] = {
     "kind": lambda value: value in _KINDS,
     "dtype": lambda value: value in _DTYPES,
@@ -113,6 +124,7 @@ def check(table: str, record: Record) -> None:
     if table == "algorithms":
         read_algorithm(record)
         return
+    _require_fields({name: record["product"].get(name) for name in _PLAN_KEY}, _PLAN_KEY)
     read_choice(record)
     if "static" in record:
         read_choice(record["static"])
