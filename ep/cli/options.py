@@ -15,7 +15,7 @@ def whole_number(text: str, low: int = 1) -> int:
 
 def output_file(text: str) -> Path:
     """Checked at the start, so that a long run is not lost to a mistyped folder."""
-    path = Path(text).expanduser()
+    path = Path(os.path.expanduser(text))
     if path.is_dir() or not path.parent.is_dir():
         raise argparse.ArgumentTypeError(f"{text!r} is not a file in a folder that exists")
     if not os.access(path if path.exists() else path.parent, os.W_OK):

@@ -10,6 +10,7 @@ from typing import Any
 from rich import box
 from rich.console import Console
 from rich.table import Table
+from rich.text import Text
 
 import ep
 
@@ -48,7 +49,7 @@ def progress(group: ep.Group) -> Iterator[Callable[[str], None]]:
         yield lambda step: None
     elif errors.is_terminal:
         with errors.status("starting", refresh_per_second=4) as status:
-            yield lambda step: status.update(step)
+            yield lambda step: status.update(Text(step))
     else:
         yield lambda step: errors.print(f"... {step}")
 

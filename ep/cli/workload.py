@@ -1,6 +1,7 @@
 """A layer's shape, inputs and weights. All come from seeds, so any process can make any of them."""
 
 import argparse
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -51,7 +52,7 @@ class Workload:
         name = options.model or name
         model = MODELS[name]
         source = options.routing or (GRANITE_PROSE if name == "granite-1b" else "uniform")
-        path = None if source == "uniform" else Path(source).expanduser()
+        path = None if source == "uniform" else Path(os.path.expanduser(source))
         return cls(
             name=name,
             model=model,

@@ -190,6 +190,10 @@ def test_an_idle_engine_cannot_pass_on_the_result_before_it(gemm, capsys):
         ("--shared-bytes 0", "--shared-bytes needs --kernel"),
         ("--kernel absent.cubin gemm", "'absent.cubin' was not found"),
         ("--plans absent.json", "which is no file"),
+        ("--tune --plans absent/", "it must name a file"),
+        ("--tune --plans .", "it must name a file"),
+        ("--tune --sparse", "--tune with --sparse needs --engine"),
+        ("--epilogue swiglu preactivation backward", "it can have one of them"),
         ("--tokens 8", "--tokens needs --model"),
         ("--model tiny --k 8", "--k is for one product"),
         ("--model tiny --tune", "give --plans, or set EP_GEMM_PLANS"),
@@ -215,6 +219,24 @@ def test_a_file_that_holds_no_plans_is_left_alone(gemm, capsys, tmp_path):
     gemm("--model tiny --tune --plans", path, status=2)
     assert "cannot save plans" in capsys.readouterr().err
     assert path.read_text() == "my only copy"
+
+
+def test_the_report_cannot_replace_the_plan_file(gemm, capsys, tmp_path):
+    (link := tmp_path / "plans.json").symlink_to("report.json")
+    gemm(f"{SIZES} --tune --plans", link, status=2)
+    assert "the plan file; it must be another" in capsys.readouterr().err
+
+
+def test_the_home_of_an_unknown_user(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["gemm", "--json", "~no-such-user/report.json"])
+    assert "is not a file in a folder that exists" in capsys.readouterr().err
+
+
+def test_a_terminals_progress_line_takes_no_markup(gemm, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    plans.register_engine("[/odd]", Watched(lambda product: None))
+    assert gemm(f"{SIZES} --engine [/odd]")["right"]
 
 
 def followed_plans(monkeypatch, static, tokens=16, **options):

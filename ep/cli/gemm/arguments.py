@@ -100,12 +100,15 @@ def require_consistent(options: argparse.Namespace) -> None:
             if value is not None and (name != "sparse" or value):
                 raise InputError(f"--{name.replace('_', '-')} {reason}")
 
+    path = plan_file(options)
     if options.model:
         refuse((*_OF_A_PRODUCT, "init", "sparse", *_TRAITS), "is for one product, not for --model")
-        if options.tune and plan_file(options) is None:
+        if options.tune and path is None:
             raise InputError("--model with --tune needs a file: give --plans, or set EP_GEMM_PLANS")
     else:
         refuse(("tokens", "only"), "needs --model")
+    if options.tune and options.sparse and not (options.engine or options.kernel):
+        raise InputError("--tune with --sparse needs --engine; the sparse library is not tuned")
     if not options.kernel:
         refuse(_OF_A_KERNEL, "needs --kernel")
     if options.dtype != "int4":
@@ -113,9 +116,12 @@ def require_consistent(options: argparse.Namespace) -> None:
     if options.dtype not in ("fp8", "int4") and options.row_dtype != options.dtype:
         refuse(("row_dtype",), "needs --dtype fp8 or int4; other weights have the rows' type")
     if options.plans is not None:
-        usable = options.plans if options.tune else os.path.isfile(plan_file(options) or "")
-        if not usable:
+        if not os.path.basename(options.plans) or os.path.isdir(path or ""):
+            raise InputError(f"--plans is {options.plans!r}; it must name a file")
+        if not options.tune and not os.path.isfile(path or ""):
             raise InputError(f"--plans is {options.plans!r}, which is no file; --tune makes one")
+    if path and options.json and os.path.realpath(path) == os.path.realpath(options.json):
+        raise InputError(f"--json is {str(options.json)!r}, the plan file; it must be another")
 
 
 def plan_file(options: argparse.Namespace) -> Path | None:

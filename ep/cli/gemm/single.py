@@ -151,6 +151,8 @@ def _activation(epilogue: tuple[str, ...]) -> Activation | None:
     kinds = [part for part in epilogue if part in KINDS]
     if len(kinds) > 1:
         raise InputError(f"--epilogue has {' and '.join(kinds)}; it can have one activation")
+    if "preactivation" in epilogue and "backward" in epilogue:
+        raise InputError("--epilogue has preactivation and backward; it can have one of them")
     if kinds:
         return Activation(kinds[0], "interleaved" in epilogue)
     if dependent := [part for part in epilogue if part != "bias"]:
