@@ -94,7 +94,7 @@ def save_safetensors(model: nn.Module, folder: str | os.PathLike[str]) -> None:
 
     It does not wait for the other ranks.
     """
-    model, folder = _unwrapped(model), Path(folder)
+    model, folder = _unwrapped(model), Path(os.path.expanduser(folder))
     stacked, state = list(_stacked_keys(model)), _plain_state(model)
     places = {(experts.exchange.group.rank, experts.exchange.group.size) for _, experts in stacked}
     if len(places) != 1:
@@ -127,7 +127,7 @@ def load_safetensors(model: nn.Module, path: str | os.PathLike[str]) -> None:
 
     Experts may be stored by number or as whole [E, ...] tensors. Other entries are ignored.
     """
-    model, path = _unwrapped(model), Path(path)
+    model, path = _unwrapped(model), Path(os.path.expanduser(path))
     files = [path] if path.is_file() else sorted(path.glob("*.safetensors"))
     if not files:
         raise InputError(

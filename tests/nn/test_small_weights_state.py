@@ -228,3 +228,14 @@ def test_weights_of_another_format_cannot_be_assigned(group, weight_format):
         with pytest.raises(ep.InputError, match=f"{name} was given, but with weight_format="):
             setattr(layer, name, getattr(other, name))
         assert not hasattr(layer, name)
+
+
+@on_ranks(1)
+def test_a_checkpoint_in_the_home_folder(group, tmp_path):
+    saved, loaded = (make_small(small_exchange(group), "int4") for _ in range(2))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HOME", str(tmp_path))
+        save_safetensors(saved, "~/my model")
+        load_safetensors(loaded, "~/my model")
+    assert (tmp_path / "my model").is_dir()
+    assert stored_bytes(loaded) == stored_bytes(saved)
