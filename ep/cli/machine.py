@@ -20,6 +20,8 @@ CALLS = 10
 SAMPLES = 5
 _SLOW_CALL = 0.2  # seconds; calls this long are timed one to a sample, three times
 _VERY_SLOW_CALL = 5.0  # and these once
+_CPU_CACHE_BYTES = 32 << 20
+_AMD_CACHE_BYTES = 256 << 20  # torch reports the L2 alone
 
 
 def synchronize(device: torch.device) -> None:
@@ -38,6 +40,13 @@ def device_name(device: torch.device) -> str:
 def first_ranks_of_devices(group: ep.Group) -> list[int]:
     identities = gather(device_identity(group.device))
     return [rank for rank, own in enumerate(identities) if identities.index(own) == rank]
+
+
+def cache_bytes(device: torch.device) -> int:
+    if device.type == "cpu":
+        return _CPU_CACHE_BYTES
+    own = int(torch.cuda.get_device_properties(device).L2_cache_size)
+    return max(own, _AMD_CACHE_BYTES) if torch.version.hip else own
 
 
 def own_free_bytes(device: torch.device) -> int:

@@ -10,7 +10,8 @@ from support.compilers import EXAMPLE, for_this_gpu
 from support.environment import DEVICE, ON_GPU, cpu_only, gpu_only
 
 import ep
-from ep.cli.gemm import sparse, timing
+from ep.cli import machine
+from ep.cli.gemm import sparse
 from ep.cli.gemm.operands import Maker, Types
 from ep.cli.main import main
 from ep.cli.models import MODELS, Model
@@ -28,7 +29,7 @@ def isolated(monkeypatch):
     for name in ("EP_GEMM_PLANS", "EP_GEMM_TUNE", "EP_GEMM_ENGINE"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(registry, "_engines", dict(registry._engines))
-    monkeypatch.setattr(timing, "_CPU_CACHE_BYTES", 1 << 20)
+    monkeypatch.setattr(machine, "_CPU_CACHE_BYTES", 1 << 20)
     monkeypatch.setitem(MODELS, "tiny", TINY)
     plans.clear()
     yield

@@ -24,7 +24,6 @@ from ep.gemm.quantized import INT4_GROUPS, Fp8Rows, Fp8Weights, Int4Weights
 RANKS = 8  # by default, the rank is one of this many
 _ENGINES = ("lt", "wgmma", "triton")
 _TORCH, _OURS = "FFN, _grouped_mm", "FFN"
-_CPU_CACHE = 32 << 20
 _Quantize = Callable[[Tensor], Fp8Weights | Int4Weights]
 
 
@@ -148,9 +147,7 @@ class _Race:
         up, down = convert(self.weights["gate_up_proj"]), convert(self.weights["down_proj"])
         biases = self.weights.get("gate_up_proj_bias"), self.weights.get("down_proj_bias")
         first = Network(up, down, Activation(self.bench.workload.model.activation), *biases)
-        cache = _CPU_CACHE
-        if self.device.type == "cuda":
-            cache = torch.cuda.get_device_properties(self.device).L2_cache_size
+        cache = machine.cache_bytes(self.device)
         count = next(
             n
             for n in range(1, machine.CALLS + 1)  # a sample must hold whole cycles

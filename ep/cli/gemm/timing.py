@@ -14,8 +14,6 @@ from ep.cli import machine
 from ep.errors import Error
 from ep.gemm.products import Product
 
-_CPU_CACHE_BYTES = 32 << 20
-_AMD_CACHE_BYTES = 256 << 20  # torch reports the L2 alone
 _SAMPLE_SECONDS = 0.1
 _LEAD_IN = 8  # reads that keep the GPU busy while the host starts the graph
 
@@ -34,7 +32,7 @@ def time_product(
     The calls go round enough copies of the operands that none finds its own in the cache.
     """
     device = product.out.device
-    cache = _cache_bytes(device)
+    cache = machine.cache_bytes(device)
     first = bind(product)
     first()  # compiles, and makes the plans that a capture could not
     repeats = method.repeats or _affordable_repeats(device, first)
@@ -73,13 +71,6 @@ def time_product(
 def _affordable_repeats(device: torch.device, call: Callable[[], object]) -> int:
     fitting = int(_SAMPLE_SECONDS / max(machine.elapsed(device, call), 1e-9))
     return min(max(fitting, 1), machine.CALLS)
-
-
-def _cache_bytes(device: torch.device) -> int:
-    if device.type == "cpu":
-        return _CPU_CACHE_BYTES
-    own = int(torch.cuda.get_device_properties(device).L2_cache_size)
-    return max(own, _AMD_CACHE_BYTES) if torch.version.hip else own
 
 
 def _copy(value: Any) -> Any:
