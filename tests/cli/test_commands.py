@@ -110,6 +110,13 @@ def test_bench_of_the_products(tmp_path):
     assert report["ffn"]["speed_over_torch"] == pytest.approx(theirs / ours)
 
 
+def test_training_is_not_called_static(tmp_path):
+    arguments = ("--model", "granite-1b", "--hidden", 64, "--tokens", 4, "--ranks", 1)
+    _, shown = report_of(tmp_path, "bench", *arguments, "--only", "training")
+    assert "layer, forward and backward" in shown
+    assert "calls are static" not in shown
+
+
 def test_a_wrong_product_fails_the_bench(tmp_path):
     script = tmp_path / "broken.py"
     script.write_text(

@@ -161,7 +161,7 @@ def _show(report: dict[str, Any]) -> None:
     ]
     if rows:
         console.print(output.table(headers, rows, text_columns=3))
-    if report["static"] and any(not row[2].startswith("FFN") for row in rows):
+    if report["static"] and any(not row[2].startswith(("FFN", layer.TRAINING)) for row in rows):
         console.print("ep's forward calls are static; on a GPU they run from a graph.")
     if alone := report.get("ffn"):
         setting = "FFN of one rank alone, {local_experts} experts x {mean_rows:,} rows".format(

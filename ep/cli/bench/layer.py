@@ -11,6 +11,7 @@ from ep.cli.bench.bench import VARIANTS, Bench
 from ep.cli.ranks import gather
 from ep.cli.workload import TOLERANCE, Inputs, relative_error
 
+TRAINING = "layer, forward and backward"  # which is never static
 _CHECKED_TOKENS = 256  # on each rank
 _Step = Callable[[int], tuple[Tensor, ...]]
 
@@ -98,7 +99,7 @@ def measure_training(bench: Bench) -> None:
         seconds[name] += bench.time(steps[name]) / 2
     for name, step in steps.items():
         bench.record(
-            (name, "expert", "layer, forward and backward"),
+            (name, "expert", TRAINING),
             seconds=seconds[name],
             floor=floor,
             error=error,
