@@ -65,8 +65,8 @@ enable_language(CUDA)
 find_package(CUDAToolkit REQUIRED)
 
 ep_add_library(ep_cuda CUDA "${architectures}" ${EP_BACKEND_SOURCES} ${EP_GPU_SOURCES}
-               csrc/platform/cuda/kernels.cu csrc/platform/cuda/runtime.cpp
-               csrc/platform/cuda/segment.cpp)
+               csrc/platform/cuda/kernels.cu csrc/platform/cuda/network_kernels.cu
+               csrc/platform/cuda/runtime.cpp csrc/platform/cuda/segment.cpp)
 set(nvcc_flags --fmad=false -lineinfo -Xfatbin=-compress-all)
 if(EP_WERROR)
   list(APPEND nvcc_flags --Werror=all-warnings)

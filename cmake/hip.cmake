@@ -38,15 +38,19 @@ endif()
 
 list(TRANSFORM architectures PREPEND --offload-arch= OUTPUT_VARIABLE targets)
 list(JOIN architectures " " names)
-set(kernels ${CMAKE_CURRENT_BINARY_DIR}/hip_kernels.o)
-add_custom_command(
-  OUTPUT ${kernels}
-  COMMAND ${EP_HIP_COMPILER} -x hip -std=c++20 -O3 -fPIC -fvisibility=hidden ${EP_CXX_FLAGS}
-          ${targets} ${EP_HIP_FLAGS} -DEP_PLATFORM_HIP -I${PROJECT_SOURCE_DIR}/csrc
-          -MD -MF ${kernels}.d -c ${PROJECT_SOURCE_DIR}/csrc/platform/hip/kernels.hip -o ${kernels}
-  DEPFILE ${kernels}.d
-  COMMENT "Building the HIP kernels for ${names}"
-  VERBATIM)
+set(kernels "")
+foreach(part kernels network_kernels)
+  set(object ${CMAKE_CURRENT_BINARY_DIR}/hip_${part}.o)
+  add_custom_command(
+    OUTPUT ${object}
+    COMMAND ${EP_HIP_COMPILER} -x hip -std=c++20 -O3 -fPIC -fvisibility=hidden ${EP_CXX_FLAGS}
+            ${targets} ${EP_HIP_FLAGS} -DEP_PLATFORM_HIP -I${PROJECT_SOURCE_DIR}/csrc
+            -MD -MF ${object}.d -c ${PROJECT_SOURCE_DIR}/csrc/platform/hip/${part}.hip -o ${object}
+    DEPFILE ${object}.d
+    COMMENT "Building ${part}.hip for ${names}"
+    VERBATIM)
+  list(APPEND kernels ${object})
+endforeach()
 
 function(ep_add_hip_library name)
   ep_add_library(${name} HIP "${architectures}" ${ARGN})

@@ -31,8 +31,8 @@ class PlatformBackend final : public Backend {
   std::unique_ptr<Endpoint> create_endpoint(const EndpointConfig& config) const override {
     return make_platform_endpoint(config);
   }
-  size_t endpoint_bytes(int ranks, int experts) const override {
-    return platform_endpoint_bytes(ranks, experts);
+  size_t endpoint_bytes(const EndpointConfig& config) const override {
+    return platform_endpoint_bytes(config);
   }
   std::shared_ptr<CodeObject> load_code_object(int device, std::string_view image) const override {
     return platform::load_code_object(device, image);

@@ -30,7 +30,7 @@ class Backend {
 
   virtual std::unique_ptr<Endpoint> create_endpoint(const EndpointConfig&) const = 0;
   // What an endpoint allocates, whatever the batch.
-  virtual size_t endpoint_bytes(int ranks, int experts) const = 0;
+  virtual size_t endpoint_bytes(const EndpointConfig&) const = 0;
 
   // The driver takes no length, so the caller has checked that the image is whole.
   virtual std::shared_ptr<CodeObject> load_code_object(int device,

@@ -10,6 +10,7 @@ namespace ep {
 
 inline constexpr int kMaxRanks = 256;
 inline constexpr int kMaxTopK = 128;
+inline constexpr int kMaxAlign = 1 << 12;
 inline constexpr int kMaxSegments = 1024;
 // What each block has to itself. AMD's limit is 64 KiB.
 inline constexpr int kBlockBytes = 56 << 10;

@@ -43,10 +43,14 @@ void bind_memory(nb::module_& module) {
 
 void bind_endpoint(nb::module_& module) {
   nb::class_<EndpointConfig>(module, "EndpointConfig")
-      .def(nb::init<int, int, int, int, int, int, bool, int, int, double, std::vector<int32_t>>(),
+      .def(nb::init<int, int, int, int, int, int, bool, int, int, double, std::vector<int32_t>,
+                    std::vector<int32_t>, int64_t, int>(),
            nb::kw_only(), nb::arg("device"), nb::arg("rank"), nb::arg("ranks"), nb::arg("hidden"),
            nb::arg("top_k"), nb::arg("max_tokens"), nb::arg("exact"), nb::arg("kernel"),
-           nb::arg("blocks"), nb::arg("timeout"), nb::arg("placement"));
+           nb::arg("blocks"), nb::arg("timeout"), nb::arg("placement"),
+           nb::arg("nodes") = std::vector<int32_t>{}, nb::arg("shuttle_bytes") = 0,
+           nb::arg("shuttles") = 0);
+  nb::class_<Port>(module, "Port");
   nb::class_<PlanReport>(module, "PlanReport")
       .def_ro("rows", &PlanReport::rows)
       .def_ro("matrix_rows", &PlanReport::matrix_rows)
@@ -59,12 +63,15 @@ void bind_endpoint(nb::module_& module) {
       .def_ro("calls", &Failure::calls);
   nb::class_<Traffic>(module, "Traffic")
       .def_ro("dispatched", &Traffic::dispatched)
-      .def_ro("combined", &Traffic::combined);
+      .def_ro("combined", &Traffic::combined)
+      .def_ro("dispatched_between_nodes", &Traffic::dispatched_between_nodes)
+      .def_ro("combined_between_nodes", &Traffic::combined_between_nodes);
 
   nb::class_<Endpoint>(module, "Endpoint")
       .def("flags", &Endpoint::flags)
       .def("attach", &Endpoint::attach, nb::arg("rank"), nb::arg("number"),
            nb::arg("segment").none())
+      .def("port", &Endpoint::port)
       .def("plan",
            [](Endpoint& self, const DispatchArgs& args, Stream stream) {
              interruptibly([&] { self.plan(args, stream, signal_raised); });
@@ -100,7 +107,8 @@ void bind_backend(nb::module_& module) {
   nb::class_<KernelShape>(module, "KernelShape")
       .def_ro("ranks", &KernelShape::ranks)
       .def_ro("dtype", &KernelShape::dtype)
-      .def_ro("hidden", &KernelShape::hidden);
+      .def_ro("hidden", &KernelShape::hidden)
+      .def_ro("nodes", &KernelShape::nodes);
   nb::class_<Backend>(module, "Backend")
       .def("kernel_shapes", &Backend::kernel_shapes)
       .def("architectures", &Backend::architectures)

@@ -29,6 +29,7 @@ void bind_enums(nb::module_& module) {
       .value("REFUSED", Verdict::kRefused)
       .value("DEFERRED", Verdict::kDeferred)
       .value("MISMATCH", Verdict::kMismatch)
+      .value("CORRUPT", Verdict::kCorrupt)
       .value("TIMEOUT", Verdict::kTimeout)
       .value("LOST", Verdict::kLost)
       .value("INTERRUPTED", Verdict::kInterrupted);

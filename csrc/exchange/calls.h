@@ -100,6 +100,8 @@ struct Scales {
   platform::Scaling scaling;
   float* sent = nullptr;  // [T, words]; the cast fills it
   uint32_t* received = nullptr;
+
+  EP_ANYWHERE float* of_token(int64_t token) const { return sent + token * words; }
 };
 
 struct DispatchArgs : TransferArgs {
@@ -165,8 +167,10 @@ struct Mailbox {
 
 // Rows that this rank's kernels have moved over links.
 struct Traffic {
-  uint64_t dispatched;
+  uint64_t dispatched;  // these two between the ranks of a node
   uint64_t combined;
+  uint64_t dispatched_between_nodes;
+  uint64_t combined_between_nodes;
 };
 
 }  // namespace ep

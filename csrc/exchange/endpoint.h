@@ -6,14 +6,16 @@
 #include <vector>
 
 #include "exchange/calls.h"
+#include "fabric/port.h"
 
 namespace ep {
 
-// Zero ranks and hidden mean that the kernel takes them at run time.
+// Zero ranks, hidden and nodes mean that the kernel takes them at run time.
 struct KernelShape {
   int ranks;
   DType dtype;
   int hidden;
+  int nodes;
 };
 
 struct EndpointConfig {
@@ -28,6 +30,10 @@ struct EndpointConfig {
   int blocks = 1;
   double timeout_seconds = 0;
   std::vector<int32_t> placement;
+  std::vector<int32_t> nodes{};  // each rank's, numbered from 0; empty for one node
+  // Zero leaves these to the endpoint. All ranks must give the same.
+  int64_t shuttle_bytes = 0;  // raised to what one token needs
+  int shuttles = 0;           // to a link: a power of two up to 16
 };
 
 // What the last plan found.
@@ -49,10 +55,14 @@ class Endpoint {
  public:
   virtual ~Endpoint() = default;
 
-  // Segment 0 of every rank. All peers' must be attached before the first call.
+  // Segment 0 of every rank. Those of the node's other ranks must be attached before the first
+  // call.
   virtual std::shared_ptr<Segment> flags() const = 0;
   // Makes a peer's segment reachable for the kernels; null takes it away.
   virtual void attach(int rank, int number, std::shared_ptr<Segment>) = 0;
+
+  // For the proxy, which must run before the first call. Only with several nodes.
+  virtual Port port() const = 0;
 
   // Only launches. The dispatch that follows reports its verdict.
   virtual void plan(const DispatchArgs&, Stream, InterruptCheck) = 0;

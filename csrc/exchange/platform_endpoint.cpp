@@ -7,6 +7,7 @@
 #include <thread>
 #include <utility>
 
+#include "exchange/network_side.h"
 #include "exchange/shares.h"
 #include "kernels/table.h"
 #include "platform/runtime.h"
@@ -19,12 +20,18 @@ using platform::DeviceArray;
 // The fewest jobs that are worth a round.
 constexpr int kLeastArrivals = 32;
 constexpr int kLeastTokens = 16;
+// Weighted rows are cut only once, so each warp needs several.
+constexpr int kLeastWeightedArrivals = 8 * platform::kBlockWarps;
 
 uint64_t load(uint64_t& word) { return std::atomic_ref(word).load(std::memory_order_acquire); }
 void raise_flag(uint64_t& word) { std::atomic_ref(word).store(1, std::memory_order_release); }
 
 size_t tally_entries(int columns) {
   return size_t(Tallies::rows(kMaxPlanBlocks, tally_warps(columns))) * size_t(columns);
+}
+
+int row_bytes_of(const EndpointConfig& config) {
+  return config.hidden * element_bytes(kernel_table().at(config.kernel).shape.dtype);
 }
 
 // Each expert's rank and local number, and where each rank's experts begin among all.
@@ -67,6 +74,8 @@ class PlatformEndpoint final : public Endpoint {
     homes_.write(0, placement.homes);
     first_expert_.write(0, placement.first_expert);
     attach(config.rank, 0, flags_);
+    const int nodes = count_nodes(config);
+    if (nodes > 1) network_.emplace(config, row_bytes_of(config), mailbox_memory_);
     const double ticks = config.timeout_seconds * platform::ticks_per_second(device_);
     context_ = {.rank = config.rank,
                 .ranks = config.ranks,
@@ -77,10 +86,9 @@ class PlatformEndpoint final : public Endpoint {
                 .top_k = config.top_k,
                 .by_top_k = Divisor(config.top_k),
                 .hidden = config.hidden,
-                .row_bytes = config.hidden * element_bytes(kernels_.shape.dtype),
+                .row_bytes = row_bytes_of(config),
                 .max_tokens = config.max_tokens,
                 .exact = config.exact,
-
                 .timeout_ticks = uint64_t(std::min(ticks, 1e19)),
                 .ticket = 0,
                 .reported_refusals = 0,
@@ -90,7 +98,11 @@ class PlatformEndpoint final : public Endpoint {
                 .segments = segments_.data(),
                 .homes = homes_.data(),
                 .first_expert = first_expert_.data(),
-                .tallies = tallies_.data()};
+                .tallies = tallies_.data(),
+                .network = network_ ? network_->on_device() : nullptr,
+                .nodes = nodes,
+                .round_tokens = 1,
+                .spans_nodes = nodes > 1};
     // Loading a kernel later could wait for one that is itself waiting for a peer.
     for (const DispatchStep& step :
          {kernels_.plan, kernels_.send, kernels_.send_scaled, kernels_.post, kernels_.post_scaled,
@@ -112,6 +124,8 @@ class PlatformEndpoint final : public Endpoint {
     mapped_[index] = std::move(segment);
   }
 
+  Port port() const override { return network_.value().port(); }
+
   void plan(const DispatchArgs& args, Stream stream, InterruptCheck interrupt) override {
     const int blocks = plan_blocks(context_, args, blocks_);
     const platform::Queue::Call call(queue_, stream, interrupt);
@@ -121,20 +135,11 @@ class PlatformEndpoint final : public Endpoint {
   Verdict dispatch(const DispatchArgs& args, Stream stream, InterruptCheck interrupt) override {
     ++context_.ticket;
     const platform::Queue::Call call(queue_, stream, interrupt);
-    Launch<DispatchArgs> launch{context_, args};
-    if (args.along_route) {
-      queue_.launch(kernels_.post_again, launch, args.is_posted() ? blocks_ : 1);
-    } else if (args.is_static) {
-      launch.shares = posted_shares(context_, args);
-      queue_.launch(args.scales.words != 0 ? kernels_.post_scaled : kernels_.post, launch, blocks_);
+    if (network_) {
+      dispatch_across_nodes(args);
     } else {
-      launch.shares = planned_shares(context_, args, plan_blocks(context_, args, blocks_));
+      dispatch_within_node(args);
     }
-    const int blocks = second_kernel_blocks(args);
-    // Weighted rows are cut only once, so each warp needs several.
-    const int least = args.weighs_rows() ? 8 * platform::kBlockWarps : kLeastArrivals;
-    launch.shares.round_size = round_size(context_, args.room.arrivals, blocks, least);
-    queue_.launch(transfer_kernel(args), launch, blocks);
     return end_call(args, interrupt);
   }
 
@@ -143,6 +148,7 @@ class PlatformEndpoint final : public Endpoint {
     const bool stages = args.stages_rows(context_.exact) || args.stages_values(context_.exact);
     const platform::Queue::Call call(queue_, stream, interrupt);
     Launch<CombineArgs> launch{context_, args};
+    if (network_) choose_rounds(launch);
     launch.shares.round_size = round_size(context_, args.room.arrivals, blocks_, kLeastArrivals);
     queue_.launch(combine_.stage, launch, stages ? blocks_ : 1);
     const int blocks = second_kernel_blocks(args);
@@ -193,6 +199,62 @@ class PlatformEndpoint final : public Endpoint {
   void mark_gone(int rank) override { raise_flag(mailbox_.gone[rank]); }
 
  private:
+  void dispatch_within_node(const DispatchArgs& args) {
+    Launch<DispatchArgs> launch{context_, args};
+    if (args.along_route) {
+      queue_.launch(kernels_.post_again, launch, args.is_posted() ? blocks_ : 1);
+    } else if (args.is_static) {
+      launch.shares = posted_shares(context_, args);
+      queue_.launch(args.scales.words != 0 ? kernels_.post_scaled : kernels_.post, launch, blocks_);
+    } else {
+      launch.shares = planned_shares(context_, args, plan_blocks(context_, args, blocks_));
+    }
+    const int blocks = second_kernel_blocks(args);
+    const int least = args.weighs_rows() ? kLeastWeightedArrivals : kLeastArrivals;
+    launch.shares.round_size = round_size(context_, args.room.arrivals, blocks, least);
+    queue_.launch(transfer_kernel(args), launch, blocks);
+  }
+
+  // Static calls are planned too, in scratch that holds any routing.
+  void dispatch_across_nodes(const DispatchArgs& args) {
+    Launch<DispatchArgs> launch{context_, args};
+    choose_rounds(launch);
+    if (args.is_static && args.scales.words != 0) make_room_for_scales(launch.args);
+    const int planning_blocks = plan_blocks(context_, args, blocks_);
+    launch.shares = planned_shares(context_, args, planning_blocks);
+    if (args.along_route) {
+      queue_.launch(kernels_.post_again, launch, 1);
+    } else if (args.is_static) {
+      queue_.launch(kernels_.plan, launch, planning_blocks);
+      launch.args.fresh_plan = true;
+    }
+    queue_.launch(args.scales.words != 0 ? kernels_.send_scaled : kernels_.send, launch, blocks_);
+    if (!args.weighs_rows()) return;
+    launch.shares.round_size =
+        round_size(context_, args.room.arrivals, blocks_, kLeastWeightedArrivals);
+    queue_.launch(kernels_.collect_weighted, launch, blocks_);
+  }
+
+  template <class Args>
+  void choose_rounds(Launch<Args>& launch) const {
+    const ParcelForm form = ParcelForm::of(context_, launch.args);
+    launch.context.round_tokens = network_->round_tokens(form, launch.args.tokens);
+  }
+
+  // FP8 rows are shorter, which leaves the static scratch room for longer notes, and behind the
+  // rows for a cast's scales.
+  void make_room_for_scales(DispatchArgs& args) const {
+    const auto for_arrivals = [&](int64_t each) {
+      return round_up(args.room.arrivals * each, int64_t{256});
+    };
+    Scratch& scratch = args.scratch;
+    scratch.staging =
+        scratch.notes.advanced(for_arrivals(note_bytes(context_.top_k, args.scales.words)));
+    if (!args.scales.cast) return;
+    args.scales.sent =
+        reinterpret_cast<float*>(scratch.staging.pointer + for_arrivals(context_.hidden));
+  }
+
   // A short call gains more from starting every block early than from one more block.
   int second_kernel_blocks(const TransferArgs& args) const {
     constexpr int kEnoughToSpareOne = 12;
@@ -252,6 +314,7 @@ class PlatformEndpoint final : public Endpoint {
   DeviceArray<int32_t> tallies_;
   std::shared_ptr<void> mailbox_memory_;
   Mailbox& mailbox_;
+  std::optional<NetworkSide> network_;
   Context context_{};
   platform::Queue queue_;  // last, so that it drains before any memory goes
 };
@@ -259,15 +322,22 @@ class PlatformEndpoint final : public Endpoint {
 }  // namespace
 
 std::unique_ptr<Endpoint> make_platform_endpoint(const EndpointConfig& config) {
+  const int listed = kernel_table().at(config.kernel).shape.nodes;
+  if (listed != 0 ? listed != count_nodes(config) : count_nodes(config) == 1) {
+    throw std::invalid_argument("these kernels are for another number of nodes");
+  }
   const int columns = int(config.placement.size()) + config.ranks;
   return std::make_unique<PlatformEndpoint>(config, Placement(config), columns);
 }
 
-size_t platform_endpoint_bytes(int ranks, int experts) {
+size_t platform_endpoint_bytes(const EndpointConfig& config) {
+  const int ranks = config.ranks;
+  const int experts = int(config.placement.size());
   const int columns = experts + ranks;
   return round_up(Flags::bytes(ranks, columns), platform::kSegmentGranularity) + sizeof(State) +
          size_t(ranks) * kMaxSegments * sizeof(char*) + experts * sizeof(Home) +
-         (tally_entries(columns) + ranks + 1) * sizeof(int32_t);
+         (tally_entries(columns) + ranks + 1) * sizeof(int32_t) +
+         (count_nodes(config) > 1 ? NetworkSide::bytes(config, row_bytes_of(config)) : 0);
 }
 
 }  // namespace ep

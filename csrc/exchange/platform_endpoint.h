@@ -6,6 +6,6 @@
 namespace ep {
 
 std::unique_ptr<Endpoint> make_platform_endpoint(const EndpointConfig&);
-size_t platform_endpoint_bytes(int ranks, int experts);
+size_t platform_endpoint_bytes(const EndpointConfig&);
 
 }  // namespace ep

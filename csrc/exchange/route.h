@@ -17,6 +17,7 @@ enum class Verdict : int32_t {
   kDeferred,  // the same in a static call, whose hosts hear of it later
   // From here on the exchange is unusable.
   kMismatch,
+  kCorrupt,  // what came from another node names something that does not exist
   kTimeout,
   kLost,
   kInterrupted,

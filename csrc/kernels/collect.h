@@ -16,8 +16,13 @@ struct Origin {
 
 // The arrivals of an old route, from its table.
 struct KnownArrivals {
+  static constexpr bool kLieWithPeers = true;
+
   const Context& context;
   const DispatchArgs& args;
+
+  EP_DEVICE KnownArrivals(const Context& context, const DispatchArgs& args)
+      : context(context), args(args) {}
 
   EP_DEVICE void prefetch_tables(const Team& team) const { prefetch_route(team, context, args); }
 
@@ -33,6 +38,8 @@ struct KnownArrivals {
 
 // The arrivals of a new route, from the senders' notes and the summed counts. They fill its table.
 struct PostedArrivals {
+  static constexpr bool kLieWithPeers = true;
+
   const Context& context;
   const DispatchArgs& args;
 
@@ -184,7 +191,8 @@ struct CollectKernel {
                  fetch);
       if (pads) zero_padding(team, context, args);
       // Only a static call's scratch is sure to have a second copy for the next call.
-      if (kPayload == Payload::kWeighted && !args.is_static && is_last_warp(team, context)) {
+      if (kPayload == Payload::kWeighted && Arrivals::kLieWithPeers && !args.is_static &&
+          is_last_warp(team, context)) {
         end_transfer(team, context, Phase::kDispatchEnd, true);
       }
     } else if (args.is_static) {

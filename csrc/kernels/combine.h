@@ -7,13 +7,29 @@
 
 namespace ep {
 
+inline constexpr int kNotOwnToken = -1;
+
+// Where slot k lies among the slots of all that arrived at its rank.
+EP_DEVICE int64_t place_on_rank(const Context& context, const Slot* slots, int k) {
+  int last = k;
+  while (slots[last].rank != slots[k].rank || slots[last].arrival < 0) ++last;
+  return int64_t{slots[last].arrival} * context.top_k + k;
+}
+
 // What the rank of slot k has staged for it.
 EP_DEVICE float staged_value(const Context& context, const Slot* slots, int k) {
-  const int rank = slots[k].rank;
-  int last = k;
-  while (slots[last].rank != rank || slots[last].arrival < 0) ++last;
-  const auto* const values = reinterpret_cast<const float*>(context.state->peers[rank].notes);
-  return values[int64_t{slots[last].arrival} * context.top_k + k];
+  const char* const notes = context.state->peers[slots[k].rank].notes;
+  return reinterpret_cast<const float*>(notes)[place_on_rank(context, slots, k)];
+}
+
+// By `warps` warps, of which this is number `warp`.
+EP_DEVICE void fill_with_nan(const Team& team, const Context& context, const CombineArgs& args,
+                             int warp, int warps) {
+  each(warp, args.out != nullptr ? args.tokens : 0, warps, [&](int token) {
+    platform::fill_row(team, context.row(args.out, token), context.row_bytes, kNaNByte);
+  });
+  each(warp * kLanes + team.lane(), args.values != nullptr ? args.tokens * context.top_k : 0,
+       warps * kLanes, [&](int index) { args.values[index] = platform::float_of(~0u); });
 }
 
 // A job's head is the bias. Its terms are the ranks in the order of their last slots, or the slots.
@@ -40,19 +56,29 @@ struct Sum {
   }
 
   EP_DEVICE Term term(const Found& found, int k) const {
-    const int token = found.token;
-    const Slot* const slots = args.plan->slots() + token * context.top_k;
+    return near_term(args.plan->slots() + found.token * context.top_k, found.token, k);
+  }
+
+  // For a slot on this node.
+  EP_DEVICE Term near_term(const Slot* slots, int token, int k) const {
     const Slot slot = slots[k];
     if ((kExact ? slot.rank : slot.arrival) < 0) return {};
     const Peer& peer = context.state->peers[slot.rank];
-    const bool in_place = (kExact || slot.rows_on_rank == 1) && peer.rows != nullptr;
-    const bool landed = !in_place && args.is_static;
+    // A gateway has staged its own rows as any other rank would.
+    const bool as_peer = context.spans_nodes && token == kNotOwnToken && slot.rank == context.rank;
+    const bool in_place = (kExact || slot.rows_on_rank == 1) &&
+                          (as_peer ? args.rows.visible() : peer.rows != nullptr);
+    const bool landed = !in_place && context.lands(args);
     if (!landed && slot.rank != context.rank)
       platform::atomic_count(context.state->traffic.combined, 1);
+    const auto staged_row = [&]() -> int64_t {
+      if (!kExact) return slot.arrival;
+      return context.spans_nodes && args.is_static ? place_on_rank(context, slots, k) : slot.row;
+    };
     Term term{in_place ? context.row(peer.rows, slot.row)
               : landed
                   ? context.row(context.self().staging, landing_row(context, token, k, slot.rank))
-                  : context.row(peer.staging, kExact ? slot.row : slot.arrival)};
+                  : context.row(peer.staging, staged_row())};
     if (kExact && args.weighted) {
       term.weight = staged_value(context, slots, k);
     } else if (in_place && args.weighted) {
@@ -97,20 +123,11 @@ struct CombineKernel {
         end_transfer(team, context, Phase::kCombineEnd, !args.is_static || args.rows.visible());
       }
     } else if (args.is_static) {
-      fill_with_nan(team, context, args);
+      fill_with_nan(team, context, args, team.warp(), team.warps());
     }
   }
 
  private:
-  EP_DEVICE static void fill_with_nan(const Team& team, const Context& context,
-                                      const CombineArgs& args) {
-    each(team.warp(), args.out != nullptr ? args.tokens : 0, team.warps(), [&](int token) {
-      platform::fill_row(team, context.row(args.out, token), context.row_bytes, kNaNByte);
-    });
-    each_in_grid(team, args.values != nullptr ? args.tokens * context.top_k : 0,
-                 [&](int index) { args.values[index] = platform::float_of(~0u); });
-  }
-
   EP_DEVICE static void fetch_values(const Team& team, const Context& context,
                                      const CombineArgs& args) {
     each_in_grid(team, args.tokens * context.top_k, [&](int index) {

@@ -104,6 +104,8 @@ struct Tallies {
   EP_ANYWHERE static int rows(int blocks, int warps) { return 2 + blocks * (1 + warps); }
 };
 
+struct Network;
+
 struct Context {
   int rank;
   int ranks;
@@ -127,6 +129,10 @@ struct Context {
   const Home* homes;
   const int32_t* first_expert;  // [R + 1]
   int32_t* tallies;
+  Network* network;  // null within one node
+  int nodes;
+  int round_tokens;  // of this call, between nodes
+  bool spans_nodes;
 
   EP_ANYWHERE int columns() const { return experts + ranks; }
   EP_ANYWHERE int experts_on(int owner) const {
@@ -153,9 +159,13 @@ struct Context {
     return args.arrivals + arrival * arrival_fields(top_k);
   }
 
-  // A copy whose rows are those that travel.
+  // Whether a combine's rows are stored on their sources, rather than fetched.
+  EP_ANYWHERE bool lands(const CombineArgs& args) const { return args.is_static && !spans_nodes; }
+
+  // A copy whose rows are those that travel. This and `specialized` make it one of a single node,
+  // so that the compiler drops all that is for several.
   EP_ANYWHERE Context carrying(const Scales& scales) const {
-    Context copy = *this;
+    Context copy = across<1>();
     if (scales.words != 0) copy.row_bytes = hidden;
     return copy;
   }
@@ -163,9 +173,18 @@ struct Context {
   // A copy in which the non-zero template values are constants that the compiler can fold.
   template <int kRanks, int kRowBytes = 0>
   EP_ANYWHERE Context specialized() const {
-    Context copy = *this;
+    Context copy = across<1>();
     if (kRanks != 0) copy.ranks = kRanks;
     if (kRowBytes != 0) copy.row_bytes = kRowBytes;
+    return copy;
+  }
+
+  // Zero stands for any number of nodes but one.
+  template <int kNodes>
+  EP_ANYWHERE Context across() const {
+    Context copy = *this;
+    copy.spans_nodes = kNodes != 1;
+    if (kNodes > 1) copy.nodes = kNodes;
     return copy;
   }
 };

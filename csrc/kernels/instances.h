@@ -1,8 +1,6 @@
 // Instantiates the kernels. Each platform includes this once, in a file for its own compiler.
 #pragma once
 
-#include <utility>
-
 #include "kernels/collect.h"
 #include "kernels/combine.h"
 #include "kernels/dispatch.h"
@@ -11,20 +9,14 @@
 
 namespace ep {
 
-template <int... kValues>
-using Values = std::integer_sequence<int, kValues...>;
-
-using ListedRanks = Values<2, 4, 8>;
-using ListedHidden = Values<2048, 2560, 4096, 5120, 7168, 8192>;
-
 template <class T, int kRanks, int kHidden>
 KernelSet make_kernels() {
   using platform::kernel_of;
   constexpr int kRowBytes = kHidden * sizeof(T);
-  return {.shape = {kRanks, kDTypeOf<T>, kHidden},
+  return {.shape = {kRanks, kDTypeOf<T>, kHidden, 1},
           .plan = kernel_of<PlanKernel<kRanks>>(),
-          .send = kernel_of<DispatchKernel<kRanks, kRowBytes>>(),
-          .send_scaled = kernel_of<DispatchKernel<0, 0, T>>(),
+          .send = kernel_of<DispatchKernel<NodeTransfer<kRanks, kRowBytes>>>(),
+          .send_scaled = kernel_of<DispatchKernel<NodeTransfer<0, 0, T>>>(),
           .post = kernel_of<PostKernel<kRanks>>(),
           .post_scaled = kernel_of<PostKernel<0, T>>(),
           .post_again = kernel_of<RepostKernel<T>>(),
@@ -54,6 +46,7 @@ const std::vector<KernelSet>& kernel_table() {
                                    make_kernels<Float16, 0, 0>()};
     add_listed_shapes<BFloat16>(kernels, ListedRanks{});
     add_listed_shapes<float>(kernels, ListedRanks{});
+    add_network_kernels(kernels);
     return kernels;
   }();
   return table;

@@ -99,8 +99,9 @@ class Planner {
       int32_t* const by_block = tallies_.of_block(0) + column;
       const int total =
           tallies_.blocks == 1 ? *by_block : scan_column(context_, by_block, team_.blocks());
-      for (int peer = 0; peer < context_.ranks; ++peer) {
-        context_.flags_of(peer).counts(meeting_.epoch(), context_.rank)[column] = total;
+      for (int index = 0; index < count_neighbours(context_); ++index) {
+        context_.flags_of(neighbour(context_, index))
+            .counts(meeting_.epoch(), context_.rank)[column] = total;
       }
     });
   }
@@ -224,13 +225,13 @@ class Planner {
 
 // The planned protocol's first kernel. The second finishes the slots, so that this one's other
 // blocks need not stay for the wait.
-template <int kRanks>
+template <int kRanks, int kNodes = 1>
 struct PlanKernel {
   using Params = Launch<DispatchArgs>;
   static constexpr bool kSyncsGrid = false;
 
   EP_DEVICE static void run(const Team& team, const Params& launch) {
-    const Context context = launch.context.specialized<kRanks>();
+    const Context context = launch.context.specialized<kRanks>().template across<kNodes>();
     const DispatchArgs& args = launch.args;
     Planner::prefetch_tables(team, context);
     const Meeting meeting(team, context, args, Phase::kPlan);

@@ -60,7 +60,7 @@ EP_DEVICE void post_rows(const Team& team, const Context& context, const Dispatc
   });
 }
 
-// The first block plans while the others post the rows. `Source` is as in `DispatchKernel`.
+// The first block plans while the others post the rows. `Source` is as in `NodeTransfer`.
 template <int kRanks, class Source = void>
 struct PostKernel {
   using Params = Launch<DispatchArgs>;
@@ -129,19 +129,19 @@ struct PostKernel {
 
 // The first kernel of a redispatch. If the rows will be stored by their senders, it only swaps
 // headers.
-template <class T>
+template <class T, int kNodes = 1>
 struct RepostKernel {
   using Params = Launch<DispatchArgs>;
   static constexpr bool kSyncsGrid = false;
 
   EP_DEVICE static void run(const Team& team, const Params& launch) {
     const DispatchArgs& args = launch.args;
-    const Context context = launch.context.carrying(args.scales);
+    const Context context = launch.context.carrying(args.scales).template across<kNodes>();
     prefetch_segments(team, context);
     const Meeting meeting(team, context, args, Phase::kRedispatch);
     if (args.has_void_route() || meeting.is_off()) return;
     if (team.warp() == team.warps() - 1) meeting.write_headers(args.status, args.refusal);
-    if (args.status == Verdict::kGo && args.is_posted()) {
+    if (kNodes == 1 && args.status == Verdict::kGo && args.is_posted()) {
       post_rows<T>(team, context, args, meeting.scratch().staging.pointer, 0);
     }
     if (is_last_warp(team, context)) meeting.hold();

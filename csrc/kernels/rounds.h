@@ -56,7 +56,7 @@ class Rounds {
         const int round = blocks + platform::atomic_increment(taken);
         board_.next_first = int64_t{round / blocks} * size * blocks + round % blocks;
       }
-      look_up(work, int(first), int(smaller<int64_t>(count, first + size * blocks)));
+      look_up(work, int(first), int(smaller<int64_t>(count, first + size * blocks)), blocks);
       team_.sync_block();
       move(work);
       if (once) return;
@@ -64,6 +64,17 @@ class Rounds {
       team_.sync_block();
       clear();
     }
+  }
+
+  // One round of neighbouring jobs, on this block.
+  template <class Work>
+  EP_DEVICE void run_alone(int first, int count, const Work& work) const {
+    if (count == 0) return;
+    look_up(work, first, first + count, 1);
+    team_.sync_block();
+    move(work);
+    team_.sync_block();
+    clear();
   }
 
  private:
@@ -99,7 +110,7 @@ class Rounds {
 
   // A group of neighbouring lanes takes each job.
   template <class Work>
-  EP_DEVICE void look_up(const Work& work, int first, int end) const {
+  EP_DEVICE void look_up(const Work& work, int first, int end, int stride) const {
     const int group_bits = platform::highest_lane(2 * smaller(context_.top_k, kLanes) - 1);
     const int group = 1 << group_bits;
     const int in_group = team_.lane() & (group - 1);
@@ -108,7 +119,7 @@ class Rounds {
     EP_NO_UNROLL
     for (int place = team_.thread_in_block() >> group_bits;;
          place += Team::kBlockThreads >> group_bits) {
-      const int64_t index = int64_t{place} * team_.blocks() + first;
+      const int64_t index = int64_t{place} * stride + first;
       const bool real = index < end;
       if (!any_lane(team_, real)) return;
       const auto found = work.find(real ? int(index) : first);

@@ -8,18 +8,12 @@
 // needs for its clusters, and wait for it in vain.
 #pragma once
 
-#include "kernels/warp.h"
+#include "kernels/network/headers.h"
+#include "kernels/waiting.h"
 
 namespace ep {
 
 EP_DEVICE bool is_fatal(Verdict verdict) { return verdict >= Verdict::kMismatch; }
-
-template <class Condition>
-EP_DEVICE bool any_peer(const Team& team, const Context& context, Condition condition) {
-  bool found = false;
-  each_lane(team, context.ranks, [&](int peer) { found |= condition(peer); });
-  return any_lane(team, found);
-}
 
 // Whole block.
 EP_DEVICE void prefetch_state(const Team& team, const Context& context) {
@@ -30,50 +24,6 @@ EP_DEVICE void prefetch_state(const Team& team, const Context& context) {
 EP_DEVICE void prefetch_segments(const Team& team, const Context& context) {
   const int peer = team.thread_in_block();
   if (peer < context.ranks) platform::touch(context.segments + peer * kMaxSegments);
-}
-
-template <class Blamed>
-EP_DEVICE Verdict record_failure(const Team& team, const Context& context, Verdict verdict,
-                                 Phase phase, Blamed blamed) {
-  Mailbox& mailbox = *context.mailbox;
-  each_lane(team, context.ranks, [&](int peer) { mailbox.blamed[peer] = blamed(peer); });
-  team.sync_warp();
-  if (team.lane() == 0) {
-    mailbox.failed_phase = phase;
-    platform::store_release(mailbox.failure, uint64_t(verdict));
-  }
-  return verdict;
-}
-
-// Waits until `arrived(peer)` holds for every peer, or the wait is hopeless.
-template <class Arrived>
-EP_DEVICE Verdict await_peers(const Team& team, const Context& context, Phase phase,
-                              Arrived arrived) {
-  Mailbox& mailbox = *context.mailbox;
-  const auto missing = [&](int peer) { return !arrived(peer); };
-  // In this order: a peer that arrived and then left is no fault.
-  const auto lost = [&](int peer) {
-    return platform::load_acquire(mailbox.gone[peer]) != 0 && !arrived(peer);
-  };
-
-  const uint64_t start = platform::ticks();
-  for (uint32_t polls = 0; any_peer(team, context, missing); ++polls) {
-    if (!team.pause(polls)) continue;
-    Verdict verdict = Verdict::kTimeout;
-    if (any_lane(team, platform::load_acquire(mailbox.interrupted) != 0 || team.interrupted())) {
-      verdict = Verdict::kInterrupted;
-    } else if (any_peer(team, context, lost)) {
-      verdict = Verdict::kLost;
-    } else if (!any_lane(team, platform::ticks() - start > context.timeout_ticks) ||
-               !any_peer(team, context, missing)) {
-      continue;
-    }
-    return record_failure(team, context, verdict, phase, [&](int peer) {
-      return verdict == Verdict::kLost ? lost(peer) : missing(peer);
-    });
-  }
-  team.sync_warp();
-  return Verdict::kGo;
 }
 
 // Leaves a static call's refusal for the host to find.
@@ -110,7 +60,7 @@ class Meeting {
     // An error that this host has yet to raise stops the call on all ranks, so they stay in step.
     const bool owes_error =
         !args_.is_static && context_.state->refused_calls > context_.reported_refusals;
-    each_lane(team_, context_.ranks, [&](int peer) {
+    each_neighbour(team_, context_, [&](int peer) {
       Header& header = context_.flags_of(peer).header(epoch_, context_.rank);
       header.call = {phase_, args_.layout, args_.weighted, args_.is_static, args_.payload, route};
       header.status = owes_error ? Verdict::kRefused : status;
@@ -124,9 +74,11 @@ class Meeting {
   }
 
   EP_DEVICE Verdict meet() const {
-    each_lane(team_, context_.ranks, [&](int peer) {
+    if (context_.spans_nodes) team_.sync_warp();  // the relay reads what other lanes have written
+    each_neighbour(team_, context_, [&](int peer) {
       platform::store_release(context_.flags_of(peer).header(epoch_, context_.rank).epoch, epoch_);
     });
+    if (context_.spans_nodes) return HeaderRelay(team_, context_, phase_, epoch_).run(args_.tokens);
     const Verdict verdict = await_peers(team_, context_, phase_, [&](int peer) {
       return platform::load_acquire(header_of(peer).epoch) == epoch_;
     });
@@ -251,28 +203,23 @@ EP_DEVICE bool is_last_warp(const Team& team, const Context& context) {
   return team.outlasts_others(context.state->finished_blocks) && team.warp_in_block() == 0;
 }
 
-// One warp only, after the others that it speaks for. Says that this rank's rows have moved.
-EP_DEVICE void signal_done(const Team& team, const Context& context, uint64_t epoch) {
-  each_lane(team, context.ranks, [&](int peer) {
-    platform::store_release(context.flags_of(peer).done(context.rank), epoch);
-  });
-}
-
-EP_DEVICE Verdict await_done(const Team& team, const Context& context, uint64_t epoch,
-                             Phase phase) {
-  return await_peers(team, context, phase, [&](int peer) {
-    return platform::load_acquire(context.own_flags().done(peer)) >= epoch;
-  });
-}
-
-// One warp only, after the rest of the grid. With `waits`, returns once no peer needs this rank's
-// memory.
+// One warp only, after the rest of the grid. Says that this rank's rows have moved. With `waits`,
+// returns once no peer needs this rank's memory.
 EP_DEVICE void end_transfer(const Team& team, const Context& context, Phase phase, bool waits) {
   prefetch_segments(team, context);
   const uint64_t epoch = context.state->epoch;
-  signal_done(team, context, epoch);
-  if (!waits) return;
-  const Verdict verdict = await_done(team, context, epoch, phase);
+  Verdict verdict = Verdict::kGo;
+  if (context.spans_nodes) verdict = Verdict(context.network->abandoned);
+  if (verdict == Verdict::kGo) {
+    each_neighbour(team, context, [&](int peer) {
+      platform::store_release(context.flags_of(peer).done(context.rank), epoch);
+    });
+    if (!waits) return;
+    verdict = await_peers(team, context, phase, [&](int peer) {
+      return !is_near(context, peer) ||
+             platform::load_acquire(context.own_flags().done(peer)) >= epoch;
+    });
+  }
   if (team.lane() == 0) context.state->verdict = verdict;
 }
 

@@ -1,8 +1,8 @@
 // Combine's first kernel: readies what the sources will add, and ends with the swap of headers.
 //
 // A rank with several rows of a token adds them first. A lone row stays where it lies if peers can
-// see it. A static call stores the other rows on their sources; any other keeps them in its
-// scratch.
+// see it. Within one node a static call stores the other rows on their sources; any other call
+// keeps them in its scratch.
 #pragma once
 
 #include <type_traits>
@@ -48,10 +48,11 @@ struct Stage {
     const int token = fields[context.top_k];
     const int source = fields[context.top_k + 1];
     char* const staging =
-        context.resolve(args.is_static ? source : context.rank, scratch.staging.address);
-    const int64_t row = args.is_static ? landing_row(context, token, 0, context.rank)
-                        : kExact       ? 0
-                                       : arrival;
+        context.resolve(context.lands(args) ? source : context.rank, scratch.staging.address);
+    const int64_t row = context.lands(args) ? landing_row(context, token, 0, context.rank)
+                        : !kExact           ? arrival
+                        : args.is_static    ? int64_t{arrival} * context.top_k
+                                            : 0;
     return {{context.row(staging, row)}, arrival, source != context.rank};
   }
 
@@ -65,12 +66,13 @@ struct Stage {
 
   EP_DEVICE bool settle(const Found& found, Job& job) const {
     int16_t& terms = job.summary.terms;
-    const bool crosses = found.foreign && args.is_static;
+    const bool crosses = found.foreign && context.lands(args);
+    if (context.spans_nodes && terms == 0) return false;  // its sender broke its word
     if (kExact) {
       if (crosses) platform::atomic_count(context.state->traffic.combined, terms);
       return found.foreign;
     }
-    if (args.is_static && lands_by_slot(context.ranks, context.top_k, false)) {
+    if (context.lands(args) && lands_by_slot(context.ranks, context.top_k, false)) {
       job.rows[0] = context.row(job.rows[0], job.numbers[terms]);
     }
     if (args.by_rank()) terms = 1;  // each slot has named the same row
@@ -98,13 +100,13 @@ struct Stage {
   }
 };
 
-template <class T, int kRowBytes>
+template <class T, int kRowBytes, int kNodes = 1>
 struct StageKernel {
   using Params = Launch<CombineArgs>;
   static constexpr bool kSyncsGrid = false;
 
   EP_DEVICE static void run(const Team& team, const Params& launch) {
-    const Context context = launch.context.specialized<0, kRowBytes>();
+    const Context context = launch.context.specialized<0, kRowBytes>().template across<kNodes>();
     const CombineArgs& args = launch.args;
     const bool moves_rows = args.status == Verdict::kGo && args.stages_rows(context.exact);
     prefetch(team, args.plan, args.plan != nullptr ? sizeof(Plan) : 0);

@@ -1,6 +1,7 @@
-// The kernels that a back end was built with. `instances.h` has the lists.
+// The kernels that a back end was built with.
 #pragma once
 
+#include <utility>
 #include <vector>
 
 #include "exchange/endpoint.h"
@@ -8,6 +9,13 @@
 #include "platform/runtime.h"
 
 namespace ep {
+
+template <int... kValues>
+using Values = std::integer_sequence<int, kValues...>;
+
+using ListedRanks = Values<2, 4, 8>;
+using ListedHidden = Values<2048, 2560, 4096, 5120, 7168, 8192>;
+using ListedNodes = Values<2, 3, 4, 8, 16, 18, 20>;
 
 using DispatchStep = platform::Kernel<Launch<DispatchArgs>>;
 using CombineStep = platform::Kernel<Launch<CombineArgs>>;
@@ -17,22 +25,24 @@ struct CombineSteps {
   CombineStep sum;
 };
 
+// Several nodes have no one-pass protocol, and leave its kernels empty.
 struct KernelSet {
   KernelShape shape;
   DispatchStep plan;
   DispatchStep send;
   DispatchStep send_scaled;
-  DispatchStep post;
-  DispatchStep post_scaled;
+  DispatchStep post{};
+  DispatchStep post_scaled{};
   DispatchStep post_again;
-  DispatchStep collect;
-  DispatchStep collect_scaled;
-  DispatchStep collect_again;
+  DispatchStep collect{};
+  DispatchStep collect_scaled{};
+  DispatchStep collect_again{};
   DispatchStep collect_weighted;
   CombineSteps combine;
   CombineSteps exact_combine;
 };
 
 const std::vector<KernelSet>& kernel_table();
+void add_network_kernels(std::vector<KernelSet>&);
 
 }  // namespace ep

@@ -9,7 +9,7 @@
 #include "memory/segment.h"
 #include "types.h"
 
-// These define kBlockWarps, kSegmentGranularity, Kernel<Params> and Queue.
+// These define kBlockWarps, kRingsDoorbell, kSegmentGranularity, Kernel<Params> and Queue.
 #ifdef EP_PLATFORM_HOST
 #include "platform/host/queue.h"
 #else

@@ -164,7 +164,9 @@ def redispatch(
             if way.static:
                 args.scratch = link.arena.static_scratch
             else:
-                args.scratch = link.arena.scratch(0, args.tokens * settings.row_bytes)
+                # Across nodes the rows wait at their receivers, and otherwise at their senders.
+                waiting = arrivals if settings.node_count > 1 else args.tokens
+                args.scratch = link.arena.scratch(0, waiting * settings.row_bytes)
     except Exception as error:
         link.refuse_redispatch(error, way.static, way.plan)
 

@@ -124,7 +124,7 @@ class Exchange:
         )
         arena = Arena(backend, group.device, endpoint.flags(), limit)
         if settings.max_tokens is not None:
-            arena.reserve_static_scratch(*settings.static_scratch_bytes())
+            arena.reserve_static_scratch(*settings.static_scratch_bytes(), settings.static_copies)
         return Link(channel, endpoint, arena, settings, group.device, self.timeout)
 
     @staticmethod
@@ -146,7 +146,20 @@ class Exchange:
         settings = Settings.checked(
             ranks, num_experts, hidden, top_k, dtype, None, exact, max_tokens
         )
-        tables = backends.load_backend(platform).endpoint_bytes(ranks, settings.num_experts)
+        config = _core.EndpointConfig(
+            device=0,
+            rank=0,
+            ranks=ranks,
+            hidden=hidden,
+            top_k=top_k,
+            max_tokens=max_tokens,
+            exact=exact,
+            kernel=switch_table(platform)[choose_kernel(platform, ranks, dtype, hidden)],
+            blocks=1,
+            timeout=0,
+            placement=settings.placement,
+        )
+        tables = backends.load_backend(platform).endpoint_bytes(config)
         return settings.scratch_bytes() + tables
 
     @overload

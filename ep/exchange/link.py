@@ -263,6 +263,9 @@ class Link:
             return peers_gone(failure.ranks, phase)
         if failure.verdict is Verdict.TIMEOUT:
             return peers_late(failure.ranks, phase, self._timeout)
+        if failure.verdict is Verdict.CORRUPT:
+            cause = f"{name_ranks(failure.ranks)} sent counts or places out of bounds in {phase}"
+            return PeerError(f"{cause}; the network or that rank is faulty", failure.ranks)
         if failure.verdict is Verdict.INTERRUPTED:
             return PeerError(f"this rank was interrupted in {phase}", [self._channel.rank])
         own, other = failure.calls[self._channel.rank], failure.calls[failure.ranks[0]]

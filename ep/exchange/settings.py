@@ -1,5 +1,6 @@
 """An exchange's settings: their limits, their defaults, and the sizes that follow from them."""
 
+import functools
 import hashlib
 import math
 import numbers
@@ -36,6 +37,7 @@ class Settings:
     exact: bool
     max_tokens: int | None
     token_limit: int
+    nodes: tuple[int, ...]  # each rank's
 
     @classmethod
     def checked(
@@ -48,6 +50,7 @@ class Settings:
         placement: Placement | None,
         exact: bool,
         max_tokens: int | None,
+        nodes: Sequence[int] | None = None,
     ) -> "Settings":
         num_experts = require_int("num_experts", num_experts, 1, MAX_EXPERTS)
         if not isinstance(dtype, torch.dtype) or dtype not in backends.NATIVE_DTYPES:
@@ -68,7 +71,17 @@ class Settings:
             exact=exact,
             max_tokens=max_tokens,
             token_limit=token_limit,
+            nodes=(0,) * ranks if nodes is None else tuple(nodes),
         )
+
+    @functools.cached_property
+    def node_count(self) -> int:
+        return max(self.nodes) + 1
+
+    @property
+    def static_copies(self) -> int:
+        """Of the static scratch. Across nodes every call ends with done flags, so one serves."""
+        return 2 if self.node_count == 1 else 1
 
     @property
     def row_bytes(self) -> int:
@@ -84,8 +97,12 @@ class Settings:
         return _aligned(arrivals * _core.note_bytes(self.top_k, scale_words))
 
     def static_scratch_bytes(self) -> tuple[int, int]:
-        """The notes and the rows of each of the two copies that `max_tokens` reserves."""
+        """The notes and the rows of each copy that `max_tokens` reserves."""
         tokens, ranks, top_k = self.max_tokens or 0, self.ranks, self.top_k
+        if self.node_count > 1:  # the rest is for FP8's scales, as below
+            row_bytes = self.row_bytes * (top_k if self.exact else 1)
+            staging = _aligned(ranks * tokens * (row_bytes + 64) + 2 * _SCRATCH_ALIGNMENT)
+            return self.notes_bytes(ranks * tokens), staging
         notes = _aligned(_core.posted_notes_bytes(tokens, top_k, ranks))
         rows = top_k if _core.lands_by_slot(ranks, top_k, self.exact) else ranks
         if 2 * top_k > ranks:  # a little more, and other calls need no scratch of their own
@@ -99,7 +116,7 @@ class Settings:
         arrivals = self.ranks * (self.max_tokens or 0)
         copy = sum(self.static_scratch_bytes())
         other_calls = self.notes_bytes(arrivals) + arrivals * self.row_bytes
-        return 2 * copy + (other_calls if other_calls > copy else 0)
+        return self.static_copies * copy + (other_calls if other_calls > copy else 0)
 
     def terms(self) -> dict[str, Any]:
         return {

@@ -14,9 +14,12 @@ class KernelKey(NamedTuple):
     ranks: int
     dtype: torch.dtype
     hidden: int
+    nodes: int = 1
 
     def __str__(self) -> str:
         dtype = str(self.dtype).removeprefix("torch.")
+        if self.nodes != 1:
+            return f"{dtype}, {self.nodes or 'any number of'} nodes"
         if self.ranks == RUN_TIME:
             return f"{dtype}, any shape"
         return f"{dtype}, {self.ranks} ranks, hidden {self.hidden}"
@@ -27,9 +30,18 @@ def switch_table(platform: str) -> dict[KernelKey, int]:
     """Made from what the back end says it was built with, so the lists stand only there."""
     dtypes = {native: dtype for dtype, native in backends.NATIVE_DTYPES.items()}
     shapes = backends.load_backend(platform).kernel_shapes()
-    return {KernelKey(s.ranks, dtypes[s.dtype], s.hidden): index for index, s in enumerate(shapes)}
+    return {
+        KernelKey(s.ranks, dtypes[s.dtype], s.hidden, s.nodes): index
+        for index, s in enumerate(shapes)
+    }
 
 
-def choose_kernel(platform: str, ranks: int, dtype: torch.dtype, hidden: int) -> KernelKey:
-    listed = KernelKey(ranks, dtype, hidden)
-    return listed if listed in switch_table(platform) else KernelKey(RUN_TIME, dtype, RUN_TIME)
+def choose_kernel(
+    platform: str, ranks: int, dtype: torch.dtype, hidden: int, nodes: int = 1
+) -> KernelKey:
+    """Between nodes the network sets the pace, so those kernels know only the node count."""
+    if nodes == 1:
+        listed, general = KernelKey(ranks, dtype, hidden), KernelKey(RUN_TIME, dtype, RUN_TIME)
+    else:
+        listed, general = (KernelKey(RUN_TIME, dtype, RUN_TIME, n) for n in (nodes, RUN_TIME))
+    return listed if listed in switch_table(platform) else general

@@ -4,7 +4,7 @@ import bisect
 import math
 import warnings
 from collections.abc import Callable
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 
@@ -16,6 +16,13 @@ _Made = TypeVar("_Made")
 _FLAGS_SEGMENT = 0
 # The rest of the numbers serve the scratch segment, which takes a new one as it grows.
 _MAX_RESULT_SEGMENTS = _core.MAX_SEGMENTS - 256
+
+
+class _Reserved(NamedTuple):
+    segment: _core.Segment
+    number: int
+    copy_bytes: int
+    copies: int
 
 
 class SegmentTable:
@@ -65,7 +72,7 @@ class Arena:
         self._warned = False
         self._scratch: _core.Segment | None = None
         self._scratch_number = 0
-        self._reserved: tuple[_core.Segment, int, int] | None = None  # with number and copy size
+        self._reserved: _Reserved | None = None
         self._results = make_allocator(backend, self.table.add_for_results, device)
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
@@ -80,17 +87,18 @@ class Arena:
             self._warn_full()
         return torch.empty(shape, dtype=dtype, device=self._device)
 
-    def reserve_static_scratch(self, notes: int, staging: int) -> None:
-        """Two copies. Peers write there unasked, so it must be every rank's first new segment."""
-        segment = self._create_segment(2 * (notes + staging))
-        self._reserved = segment, self.table.add(segment), notes + staging
+    def reserve_static_scratch(self, notes: int, staging: int, copies: int) -> None:
+        """Peers write there unasked, so it must be every rank's first new segment."""
+        segment = self._create_segment(copies * (notes + staging))
+        self._reserved = _Reserved(segment, self.table.add(segment), notes + staging, copies)
         self.static_scratch = self.scratch(notes, staging)
 
     def scratch(self, notes: int, staging: int) -> _core.Scratch:
         """In the reserved memory if it fits, and otherwise in a segment that grows."""
         size = notes + staging
-        if self._reserved is not None and size <= self._reserved[2]:
-            segment, number, copy_bytes = self._reserved
+        if self._reserved is not None and size <= self._reserved.copy_bytes:
+            segment, number, each, copies = self._reserved
+            copy_bytes = each if copies > 1 else 0
         else:
             segment, number, copy_bytes = self._grow_scratch(size), self._scratch_number, 0
         pointer, address = segment.pointer, number << _core.OFFSET_BITS

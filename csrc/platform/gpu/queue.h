@@ -8,6 +8,7 @@ namespace ep::platform {
 
 inline constexpr int kBlockThreads = 1024;
 inline constexpr int kBlockWarps = kBlockThreads / kLanes;
+inline constexpr bool kRingsDoorbell = false;
 inline constexpr size_t kSegmentGranularity = size_t{2} << 20;
 
 template <class Params>
@@ -26,7 +27,7 @@ class Queue {
   // Loads the kernel, and checks that the whole grid can be resident.
   template <class Params>
   void load(Kernel<Params> kernel) {
-    load_entry(kernel.entry);
+    if (kernel.entry != nullptr) load_entry(kernel.entry);
   }
 
   // Launches happen within one of these. It makes the stream wait for the previous call.

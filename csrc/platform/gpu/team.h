@@ -73,6 +73,14 @@ EP_DEVICE void atomic_add(float& sum, float value) { atomicAdd(&sum, value); }
 
 EP_DEVICE uint32_t atomic_increment(uint32_t& counter) { return atomicAdd(&counter, 1u); }
 
+// Adds one if the counter has that value.
+EP_DEVICE bool advance_from(uint64_t& counter, uint64_t value) {
+  return atomicCAS(reinterpret_cast<unsigned long long*>(&counter), value, value + 1) == value;
+}
+
+// A kernel cannot wake a thread, so the proxy polls.
+EP_DEVICE void ring(int) {}
+
 EP_DEVICE void atomic_max(int32_t& word, int32_t value) { atomicMax(&word, value); }
 
 template <class Body>

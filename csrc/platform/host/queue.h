@@ -11,6 +11,7 @@
 
 namespace ep::platform {
 
+inline constexpr bool kRingsDoorbell = true;
 inline constexpr size_t kSegmentGranularity = size_t{1} << 16;
 
 class Queue {

@@ -1,6 +1,8 @@
 // On the host a block is one thread with one lane.
 #pragma once
 
+#include <sys/eventfd.h>
+
 #include <atomic>
 #include <barrier>
 #include <chrono>
@@ -82,6 +84,13 @@ inline void atomic_add(float& sum, float value) {
 inline uint32_t atomic_increment(uint32_t& counter) {
   return std::atomic_ref(counter).fetch_add(1, std::memory_order_relaxed);
 }
+
+// Adds one if the counter has that value.
+inline bool advance_from(uint64_t& counter, uint64_t value) {
+  return std::atomic_ref(counter).compare_exchange_strong(value, value + 1);
+}
+
+inline void ring(int doorbell) { eventfd_write(doorbell, 1); }
 
 inline void atomic_max(int32_t& word, int32_t value) {
   const std::atomic_ref shared(word);

@@ -1,0 +1,141 @@
+// Combine's second kernel across nodes. A source sends each gateway the tickets of a run of tokens,
+// so a route holds nothing for other ranks' tokens. The gateway adds its node's rows of each, and
+// answers with the sum; in an exact exchange, with the rows. The source adds those to its own
+// node's.
+#pragma once
+
+#include "kernels/combine.h"
+#include "kernels/network/parcels.h"
+
+namespace ep {
+
+// A job is a ticket.
+template <class T, bool kExact>
+struct NodeSum : Sum<T, 4, kExact> {
+  const SourceParcel& parcel;
+
+  struct Found {
+    Term head;
+    const Slot* slots;
+  };
+
+  EP_DEVICE Found find(int record) const {
+    const Ticket ticket = parcel.ticket(record);
+    return {{parcel.row(ticket.end().first_row)}, ticket.slots};
+  }
+
+  EP_DEVICE Term term(const Found& found, int k) const {
+    return this->near_term(found.slots, kNotOwnToken, k);
+  }
+
+  EP_DEVICE bool settle(const Found&, Job&) const { return true; }
+
+  EP_DEVICE void move(Job& job, Range range) const {
+    if constexpr (kExact) {
+      each(0, int{job.summary.terms}, 1, [&](int i) {
+        char* const to = this->context.row(job.rows[0], i);
+        platform::copy_row<0>(this->team, job.rows[1 + i], &to, 1, range);
+      });
+    } else {
+      platform::sum_rows<T, 4, true>(this->team, job.rows[0], job.rows + 1, job.weights + 1,
+                                     job.summary.weighted, job.summary.terms, range);
+    }
+  }
+};
+
+// Another node counts as one rank, at the token's last slot there.
+template <class T, bool kExact>
+struct SourceSum : Sum<T, 8, kExact> {
+  const OwnParcels& parcels;
+
+  EP_DEVICE Term term(const typename Sum<T, 8, kExact>::Found& found, int k) const {
+    const Slot* const slots = this->args.plan->slots() + found.token * this->context.top_k;
+    if (slots[k].rank < 0) return {};
+    if (is_near(this->context, slots[k].rank)) return this->near_term(slots, found.token, k);
+    const Berth berth = parcels.berth(found.token, k);
+    if (!kExact && !berth.is_last) return {};
+    const auto* const weights = reinterpret_cast<const float*>(parcels.extra(berth));
+    return {parcels.row(berth), kExact && this->args.weighted ? weights[k] : 1.0f};
+  }
+};
+
+template <class T, bool kExact>
+struct CombineDuties {
+  static constexpr bool kHasAnswers = true;
+
+  const Team& team;
+  const Context& context;
+  const CombineArgs& args;
+  const Rounds& rounds;
+  const ParcelForm form = ParcelForm::of(context, args);
+
+  EP_DEVICE void send(const Run& run) const {
+    const OwnParcels parcels(team, context, form, run);
+    parcels.write_tickets(args.plan->slots(), nullptr);
+    parcels.post([&](Load load) { return form.extra_at(load, 0); });
+  }
+
+  EP_DEVICE bool serve(int link, uint64_t round) const {
+    const SourceParcel parcel(team, context, args, form, link, round);
+    if (!parcel.open()) return false;
+    const Load load = parcel.load();
+    each_in_block(team, form.extra_bytes != 0 ? load.records * context.top_k : 0, [&](int index) {
+      const int k = index % context.top_k;
+      const Slot* const slots = parcel.ticket(index / context.top_k).slots;
+      reinterpret_cast<float*>(parcel.extra(0))[index] =
+          slots[k].rank >= 0 ? staged_value(context, slots, k) : 0.0f;
+    });
+    if (args.sums_rows) {
+      rounds.run_alone(0, load.records, NodeSum<T, kExact>{{team, context, args}, parcel});
+      if (team.thread_in_block() == 0) {
+        platform::atomic_count(context.state->traffic.combined_between_nodes, load.rows);
+      }
+    }
+    parcel.send_back(form.extra_at(load, 0), form.bytes(load));
+    return true;
+  }
+
+  EP_DEVICE void finish(const Run& run) const {
+    const OwnParcels parcels(team, context, form, run);
+    each_in_block(team, args.returns_values ? run.tokens * context.top_k : 0, [&](int index) {
+      const int token = run.first + index / context.top_k;
+      const int k = index % context.top_k;
+      const Slot* const slots = args.plan->slots() + token * context.top_k;
+      args.values[token * context.top_k + k] =
+          slots[k].rank < 0 ? 0.0f
+          : is_near(context, slots[k].rank)
+              ? staged_value(context, slots, k)
+              : reinterpret_cast<const float*>(parcels.extra(parcels.berth(token, k)))[k];
+    });
+    if (!args.sums_rows) return;
+    rounds.run_alone(run.first, run.tokens, SourceSum<T, kExact>{{team, context, args}, parcels});
+  }
+};
+
+template <int kNodes, class T, bool kExact = false>
+struct NetworkCombineKernel {
+  using Params = Launch<CombineArgs>;
+  static constexpr bool kSyncsGrid = false;
+
+  EP_DEVICE static void run(const Team& team, const Params& launch) {
+    const Context context = launch.context.across<kNodes>();
+    const CombineArgs& args = launch.args;
+    const Rounds rounds(team, context);
+    const Verdict verdict = verdict_of(context, args);
+    if (is_reporter(team, args)) report_verdict(team, context, verdict);
+    if (verdict != Verdict::kGo) {
+      if (args.is_static) fill_with_nan(team, context, args, team.warp(), team.warps());
+      return;
+    }
+    const Duties duties(team, context, Phase::kCombineEnd);
+    duties.run(args.tokens, CombineDuties<T, kExact>{team, context, args, rounds});
+    if (!team.outlasts_others(context.state->finished_blocks)) return;
+    // The call may have returned by now, so its result must show a failure.
+    if (duties.outcome() != Verdict::kGo) {
+      fill_with_nan(team, context, args, team.warp_in_block(), platform::kBlockWarps);
+    }
+    if (team.warp_in_block() == 0) end_transfer(team, context, Phase::kCombineEnd, true);
+  }
+};
+
+}  // namespace ep

@@ -1,0 +1,120 @@
+// A dispatch's transfer across nodes. A source reads each token once, and stores it on its own
+// node's ranks and in one parcel for each other node. A gateway stores it on that node's ranks.
+#pragma once
+
+#include "kernels/collect.h"
+#include "kernels/network/parcels.h"
+#include "kernels/send.h"
+
+namespace ep {
+
+// `Source` is as in `NodeTransfer`.
+template <int kNodes, class Source = void>
+struct NetworkTransfer {
+  static constexpr bool kScaled = !std::is_void_v<Source>;
+  static constexpr int kRowBytes = 0;
+  static constexpr bool kHasAnswers = false;
+
+  const Team& team;
+  const Context& context;
+  const DispatchArgs& args;
+  const ParcelForm form = ParcelForm::of(context, args);
+
+  EP_DEVICE static Context specialize(const Context& context, const DispatchArgs& args) {
+    return (kScaled ? context.carrying(args.scales) : context).template across<kNodes>();
+  }
+
+  EP_DEVICE void run() const { Duties(team, context, Phase::kDispatchEnd).run(args.tokens, *this); }
+
+  EP_DEVICE void send(const Run& run) const {
+    const OwnParcels parcels(team, context, form, run);
+    const float* const weights = args.weighted && !args.along_route ? args.weights : nullptr;
+    parcels.write_tickets(args.plan->slots(), weights);
+    const bool cast = kScaled && args.scales.cast;
+    int near = 0;
+    int far = 0;
+    each_piece(run.tokens, cast, [&](Piece piece) {
+      const Token token = Token::own(context, args, run.first + piece.index);
+      // The token's place on another node, if slot k takes it there.
+      const auto far_place = [&](int k, auto place) -> char* {
+        if (token.slots[k].rank < 0 || is_near(context, token.slots[k].rank)) return nullptr;
+        const Berth berth = parcels.berth(token.number, k);
+        return berth.is_last ? place(berth) : nullptr;
+      };
+      const RowList rows(team, context, [&](int k) {
+        char* const row = far_place(k, [&](const Berth& berth) { return parcels.row(berth); });
+        far += piece.is_first() && row != nullptr;
+        return row != nullptr ? row : near_row(token, k, piece, near);
+      });
+      if (rows.size == 0) return;
+      if (piece.is_first() && !args.along_route) send_notes<kScaled>(team, context, args, token);
+      send_own_row<0, Source>(team, args, token, rows, piece.range);
+      if (!kScaled || !piece.is_first()) return;
+      send_scales(team, context, args, args.scales.of_token(token.number), [&](int k) {
+        char* const place = far_place(k, [&](const Berth& berth) { return parcels.extra(berth); });
+        return place != nullptr ? place : place_of_scales(context, args, token.slots[k]);
+      });
+    });
+    parcels.post([&](Load load) { return form.bytes(load); });
+    add_traffic(team, context.state->traffic.dispatched, near);
+    add_traffic(team, context.state->traffic.dispatched_between_nodes, far);
+  }
+
+  EP_DEVICE bool serve(int link, uint64_t round) const {
+    const SourceParcel parcel(team, context, args, form, link, round);
+    if (!parcel.open()) return false;
+    int near = 0;
+    each_piece(parcel.load().records, false, [&](Piece piece) {
+      const Ticket ticket = parcel.ticket(piece.index);
+      const Token token{ticket.slots, ticket.weights(), ticket.end().token, parcel.source()};
+      const RowList rows(team, context, [&](int k) { return near_row(token, k, piece, near); });
+      if (piece.is_first() && !args.along_route) send_notes<kScaled>(team, context, args, token);
+      platform::copy_row<0>(team, parcel.row(ticket.end().first_row), rows.rows, rows.size,
+                            piece.range);
+      if (!kScaled || !piece.is_first()) return;
+      send_scales(team, context, args, reinterpret_cast<const float*>(parcel.extra(piece.index)),
+                  [&](int k) { return place_of_scales(context, args, token.slots[k]); });
+    });
+    parcel.send_back(0, 0);
+    add_traffic(team, context.state->traffic.dispatched, near);
+    return true;
+  }
+
+ private:
+  // Rows are cut up when a block's warps outnumber them.
+  template <class Step>
+  EP_DEVICE void each_piece(int count, bool whole, Step step) const {
+    const int bytes = whole || count >= 2 * platform::kBlockWarps
+                          ? context.row_bytes
+                          : platform::piece_bytes(context.row_bytes);
+    const int pieces = ceil_div(context.row_bytes, bytes);
+    each(team.warp_in_block(), count * pieces, platform::kBlockWarps, [&](int item) {
+      const int begin = item % pieces * bytes;
+      step(Piece{item / pieces, {begin, smaller(begin + bytes, context.row_bytes)}});
+    });
+  }
+
+  // As `destination`, but this rank too takes a token only once unless it is its own. Rows that
+  // will be weighted all wait in the scratch.
+  EP_DEVICE char* near_row(const Token& token, int k, Piece piece, int& crossings) const {
+    const Slot slot = token.slots[k];
+    if (slot.row < 0 || !is_near(context, slot.rank)) return nullptr;
+    if (slot.rank != context.rank) {
+      crossings += piece.is_first() && slot.arrival >= 0;
+    } else if (token.source != context.rank || args.weighs_rows()) {
+      if (slot.arrival < 0) return nullptr;
+      if (!args.rows.visible()) return context.row(context.self().staging, slot.arrival);
+    }
+    return destination(context, slot);
+  }
+};
+
+// For `CollectKernel`: the arrivals of a weighted redispatch, once they are all in the scratch.
+struct StagedArrivals : KnownArrivals {
+  static constexpr bool kLieWithPeers = false;
+  using KnownArrivals::KnownArrivals;
+
+  EP_DEVICE Origin origin(int arrival) const { return {arrival, context.rank, arrival}; }
+};
+
+}  // namespace ep

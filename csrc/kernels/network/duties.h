@@ -1,0 +1,177 @@
+// Shares a transfer's rounds out among blocks. A block takes whatever can be done at once, so none
+// waits while it holds something that a peer needs, and one block alone can do it all. Which block
+// takes a duty has no effect on any result.
+#pragma once
+
+#include "kernels/network/links.h"
+#include "kernels/waiting.h"
+
+namespace ep {
+
+// The tokens of one of this rank's rounds.
+struct Run {
+  uint64_t round;
+  int first;
+  int tokens;
+};
+
+// Whole block. The `Work` has:
+//   send(Run)                 fills this rank's parcels, and posts them
+//   bool serve(link, round)   takes a source's parcel, and posts it back; false if it is unsound
+//   finish(Run)               uses the answers, if kHasAnswers
+class Duties {
+ public:
+  EP_DEVICE Duties(const Team& team, const Context& context, Phase phase)
+      : team_(team),
+        context_(context),
+        network_(*context.network),
+        links_(team, context),
+        phase_(phase) {}
+
+  template <class Work>
+  EP_DEVICE void run(int tokens, const Work& work) const {
+    if (team_.block() >= kMostRelayBlocks) return;
+    Desk& desk = network_.desks[team_.block()];
+    for (;;) {
+      if (team_.warp_in_block() == 0) await_duty(desk, Work::kHasAnswers);
+      team_.sync_block();
+      const Duty duty = desk.duty;
+      const int link = desk.link;
+      const uint64_t round = desk.round;
+      if (duty == Duty::kNone) return;
+      if (duty == Duty::kServe) {
+        if (!work.serve(link, round) && team_.warp_in_block() == 0) {
+          abandon(record_failure(team_, context_, Verdict::kCorrupt, phase_,
+                                 [&](int peer) { return peer == network_.peer[link]; }));
+        }
+      } else {
+        const int first = int(round - network_.first_round) * context_.round_tokens;
+        const Run run{round, first, smaller(tokens - first, context_.round_tokens)};
+        if (duty == Duty::kSend) {
+          work.send(run);
+        } else if constexpr (Work::kHasAnswers) {
+          work.finish(run);
+        }
+      }
+      team_.sync_block();
+      if (duty == Duty::kFinish && team_.thread_in_block() == 0) {
+        platform::store_release(manifest_of(round).finished, round + 1);
+      }
+    }
+  }
+
+  // Any thread. What a block sees here when `run` ends may yet turn into a failure.
+  EP_DEVICE Verdict outcome() const { return Verdict(platform::load_acquire(network_.abandoned)); }
+
+ private:
+  EP_DEVICE Manifest& manifest_of(uint64_t round) const {
+    return network_.manifests[network_.shuttle_of(round)];
+  }
+
+  // The rest is for one warp.
+  EP_DEVICE void abandon(Verdict verdict) const {
+    if (team_.lane() == 0) platform::store_release(network_.abandoned, uint64_t(verdict));
+  }
+
+  // Lanes may read a counter at different times, and must agree.
+  EP_DEVICE uint64_t read_together(uint64_t& counter) const {
+    const uint64_t value = platform::load_acquire(counter);
+    return uint64_t(uint32_t(team_.shuffle(int(value >> 32), 0))) << 32 |
+           uint32_t(team_.shuffle(int(value), 0));
+  }
+
+  // Only the first block looks for trouble. It stays for as long as any duty is left.
+  EP_DEVICE void await_duty(Desk& desk, bool has_answers) const {
+    uint64_t start = platform::ticks();
+    uint64_t claims = 0;
+    for (uint32_t polls = 0; read_together(network_.abandoned) == 0; ++polls) {
+      const uint64_t answered = has_answers ? read_together(network_.answered) : network_.end_round;
+      const uint64_t sent = read_together(network_.sent);
+      const auto has_answer = [&](int link) { return links_.has_landed(link, answered); };
+      const auto is_free = [&](int link) { return links_.is_free_for(link, sent); };
+      if (answered < sent && links_.on_all_outward(has_answer) &&
+          claim(desk, team_.lane() == 0, network_.answered, answered, Duty::kFinish, 0)) {
+        return;
+      }
+      if (sent < network_.end_round && (!has_answers || has_free_manifest(sent)) &&
+          links_.on_all_outward(is_free) &&
+          claim(desk, team_.lane() == 0, network_.sent, sent, Duty::kSend, 0)) {
+        return;
+      }
+      bool has_sources = false;
+      if (claim_parcel(desk, has_sources)) return;
+      if (!has_sources && smaller(sent, answered) == network_.end_round) break;
+      if (!team_.pause(polls) || team_.block() != 0) continue;
+
+      if (const uint64_t now = read_together(network_.claims); now != claims) {
+        claims = now;
+        start = platform::ticks();
+      }
+      const auto missing = [&](int peer) {
+        const int link = links_.link_to_gateway(peer);
+        return owes_parcel(peer) || (link >= 0 && ((answered < sent && !has_answer(link)) ||
+                                                   (sent < network_.end_round && !is_free(link))));
+      };
+      const Verdict verdict = find_trouble(team_, context_, phase_, start, missing, missing);
+      if (verdict != Verdict::kGo) abandon(verdict);
+      team_.sync_warp();
+    }
+    if (team_.lane() == 0) desk.duty = Duty::kNone;
+  }
+
+  EP_DEVICE bool has_free_manifest(uint64_t round) const {
+    const int shuttles = network_.shuttles.shape.per_link;
+    return round < network_.first_round + shuttles ||
+           read_together(manifest_of(round).finished) + shuttles > round;
+  }
+
+  EP_DEVICE bool owes_parcel(int rank) const {
+    bool owes = false;
+    each(links_.outward(), links_.all(), 1, [&](int link) {
+      if (network_.peer[link] != rank) return;
+      const uint64_t round = platform::load_acquire(network_.served[link]);
+      owes = round < network_.served_end[link] && !links_.has_landed(link, round);
+    });
+    return owes;
+  }
+
+  // Blocks begin at different sources, and each search at the one after the block's last.
+  EP_DEVICE bool claim_parcel(Desk& desk, bool& has_sources) const {
+    const int sources = links_.all() - links_.outward();
+    const int skipped = desk.link + team_.block() + 1;
+    EP_NO_UNROLL
+    for (int first = 0; first < sources; first += kLanes) {
+      const int link = links_.outward() + (skipped + first + team_.lane()) % sources;
+      const uint64_t round = platform::load_acquire(network_.served[link]);
+      const bool expected = first + team_.lane() < sources && round < network_.served_end[link];
+      has_sources |= any_lane(team_, expected);
+      LaneMask landed = team_.ballot(expected && links_.has_landed(link, round));
+      for (; landed != 0; landed &= landed - 1) {
+        const bool tries = team_.lane() == platform::highest_lane(landed & -landed);
+        if (claim(desk, tries, network_.served[link], round, Duty::kServe, link)) return true;
+      }
+    }
+    return false;
+  }
+
+  EP_DEVICE bool claim(Desk& desk, bool tries, uint64_t& counter, uint64_t round, Duty duty,
+                       int link) const {
+    team_.sync_warp();
+    const bool won = tries && platform::advance_from(counter, round);
+    if (won) {
+      platform::atomic_count(network_.claims, 1);
+      desk.duty = duty;
+      desk.round = round;
+      if (duty == Duty::kServe) desk.link = link;
+    }
+    return any_lane(team_, won);
+  }
+
+  const Team& team_;
+  const Context& context_;
+  Network& network_;
+  const Links links_;
+  const Phase phase_;
+};
+
+}  // namespace ep

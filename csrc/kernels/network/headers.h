@@ -1,0 +1,180 @@
+// The part of a swap of headers that lies between nodes. A rank sends its header and counts to its
+// gateways alone, and copies those of its sources to its whole node. All ranks then hold all
+// headers, as if they were one node.
+#pragma once
+
+#include "kernels/network/links.h"
+#include "kernels/waiting.h"
+
+namespace ep {
+
+// One warp.
+class HeaderRelay {
+ public:
+  EP_DEVICE HeaderRelay(const Team& team, const Context& context, Phase phase, uint64_t epoch)
+      : team_(team),
+        context_(context),
+        network_(*context.network),
+        links_(team, context),
+        phase_(phase),
+        epoch_(epoch) {}
+
+  // Once this rank's header is in its own flags. Ends when all the others are there too.
+  EP_DEVICE Verdict run(int tokens) const {
+    const uint64_t round = network_.sent;
+    const Verdict verdict = await_peers(team_, context_, phase_, [&](int peer) {
+      const int link = links_.link_to_gateway(peer);
+      return link < 0 || links_.is_free_for(link, round);
+    });
+    if (verdict != Verdict::kGo) return verdict;
+    send(round, tokens);
+
+    const auto missing = [&](int peer) { return !has_arrived(peer); };
+    const auto late = [&](int peer) {
+      return missing(peer) && (is_near(context_, peer) || has_arrived(network_.gateway_of[peer]));
+    };
+    const uint64_t start = platform::ticks();
+    for (uint32_t polls = 0; any_peer(team_, context_, missing); ++polls) {
+      Verdict trouble = relay_landed();
+      if (trouble == Verdict::kGo && team_.pause(polls)) {
+        trouble = find_trouble(team_, context_, phase_, start, missing, late);
+      }
+      if (trouble != Verdict::kGo) return trouble;
+    }
+    team_.sync_warp();
+    return Verdict::kGo;
+  }
+
+ private:
+  static constexpr int kHeaderWords = sizeof(Envelope::header) / sizeof(uint32_t);
+
+  EP_DEVICE Header& header(int owner, int source) const {
+    return context_.flags_of(owner).header(epoch_, source);
+  }
+  EP_DEVICE static uint32_t* words_of(Header& header) {
+    return reinterpret_cast<uint32_t*>(&header);
+  }
+  EP_DEVICE bool has_arrived(int peer) const {
+    return platform::load_acquire(context_.own_flags().header(epoch_, peer).epoch) == epoch_;
+  }
+
+  EP_DEVICE void send(uint64_t round, int tokens) const {
+    const Flags own = context_.own_flags();
+    const int rounds = ceil_div(tokens, context_.round_tokens);
+    const int columns = phase_ == Phase::kPlan ? context_.columns() : 0;
+    each(0, links_.outward(), 1, [&](int link) {
+      auto* const envelope = reinterpret_cast<Envelope*>(links_.buffer(link, round));
+      each_lane(team_, kHeaderWords, [&](int word) {
+        envelope->header[word] = words_of(own.header(epoch_, context_.rank))[word];
+      });
+      each_lane(team_, columns, [&](int column) {
+        reinterpret_cast<int32_t*>(envelope + 1)[column] =
+            own.counts(epoch_, context_.rank)[column];
+      });
+      if (team_.lane() != 0) return;
+      envelope->tokens = tokens;
+      envelope->rounds = rounds;
+    });
+    team_.sync_warp();
+    each_lane(team_, links_.outward(), [&](int link) {
+      links_.post(link, round, 0, sizeof(Envelope) + columns * sizeof(int32_t));
+    });
+    links_.wake_proxy();
+    if (team_.lane() != 0) return;
+    network_.sent = network_.answered = network_.first_round = round + 1;
+    network_.end_round = round + 1 + rounds;
+  }
+
+  EP_DEVICE Verdict relay_landed() const {
+    EP_NO_UNROLL
+    for (int first = links_.outward(); first < links_.all(); first += kLanes) {
+      const int own = first + team_.lane();
+      // Once a source's header is here, what lands next belongs to the call's transfer.
+      LaneMask landed = team_.ballot(own < links_.all() && !has_arrived(network_.peer[own]) &&
+                                     links_.has_landed(own, network_.served[own]));
+      team_.sync_warp();
+      for (; landed != 0; landed &= landed - 1) {
+        const int link = first + platform::highest_lane(landed & -landed);
+        if (relay(link)) continue;
+        return record_failure(team_, context_, Verdict::kCorrupt, phase_,
+                              [&](int peer) { return peer == network_.peer[link]; });
+      }
+    }
+    return Verdict::kGo;
+  }
+
+  // False if the envelope cannot be right. No rank then sees any of it.
+  EP_DEVICE bool relay(int link) const {
+    const int source = network_.peer[link];
+    const uint64_t round = network_.served[link];
+    const auto* const envelope = reinterpret_cast<const Envelope*>(links_.buffer(link, round));
+    Header& copy = header(context_.rank, source);
+    const int tokens = team_.shuffle(envelope->tokens, 0);
+    const int rounds = team_.shuffle(envelope->rounds, 0);
+    each_lane(team_, kHeaderWords,
+              [&](int word) { words_of(copy)[word] = envelope->header[word]; });
+    team_.sync_warp();
+    if (!is_sound(copy) || tokens < 0 || tokens > network_.token_limit || rounds < 0 ||
+        rounds > tokens) {
+      return false;
+    }
+    if (copy.call.phase == Phase::kPlan && !copy_counts(envelope + 1, source, tokens)) return false;
+
+    team_.sync_warp();
+    if (team_.lane() == 0) {
+      copy.rows = copy.staging = copy.notes = copy.scales = kNoAddress;
+      network_.served[link] = round + 1;
+      network_.served_end[link] = round + 1 + rounds;
+      links_.post(link, round, 0, 0);
+    }
+    links_.wake_proxy();
+    each_neighbour(team_, context_, [&](int peer) {
+      Header& theirs = header(peer, source);
+      each(0, peer != context_.rank ? kHeaderWords : 0, 1,
+           [&](int word) { words_of(theirs)[word] = words_of(copy)[word]; });
+      platform::store_release(theirs.epoch, epoch_);
+    });
+    team_.sync_warp();
+    return true;
+  }
+
+  EP_DEVICE static bool is_sound(const Header& header) {
+    const auto within = [](auto value, auto last) { return uint32_t(value) <= uint32_t(last); };
+    const auto* const flags = reinterpret_cast<const uint8_t*>(&header.call.weighted);
+    const Room& room = header.room;
+    return within(header.call.phase, Phase::kCombineEnd) &&
+           within(header.call.layout, Layout::kPadded) && (flags[0] | flags[1]) <= 1 &&
+           within(header.status, Verdict::kRefused) &&
+           within(header.refusal.cause, Cause::kArrivals) && room.align >= 1 &&
+           room.align <= kMaxAlign && (room.expert_rows | room.rows | room.arrivals) >= 0;
+  }
+
+  // Counts that are within these bounds cannot make a sum overflow.
+  EP_DEVICE bool copy_counts(const void* counts, int source, int tokens) const {
+    const int most_slots = tokens * context_.top_k;
+    int64_t slots = 0;
+    bool sound = true;
+    read_from_buffer<int32_t, 16>(
+        counts, context_.columns(), team_.lane(), kLanes, [&](int column, int32_t count) {
+          const bool of_expert = column < context_.experts;
+          sound &= count >= 0 && (of_expert || count <= tokens);
+          slots += of_expert ? count : 0;
+          each(0, network_.neighbours, 1, [&](int index) {
+            context_.flags_of(network_.neighbour[index]).counts(epoch_, source)[column] = count;
+          });
+        });
+    if (any_lane(team_, !sound || slots > most_slots)) return false;
+    const int64_t total =
+        (int64_t{warp_sum(team_, int(slots >> 16))} << 16) + warp_sum(team_, int(slots & 0xffff));
+    return total <= most_slots;
+  }
+
+  const Team& team_;
+  const Context& context_;
+  Network& network_;
+  const Links links_;
+  const Phase phase_;
+  const uint64_t epoch_;
+};
+
+}  // namespace ep

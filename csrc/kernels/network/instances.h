@@ -1,0 +1,39 @@
+// Instantiates the kernels for several nodes. Each platform includes this once, apart from the
+// others, so that the two compile side by side.
+#pragma once
+
+#include "kernels/dispatch.h"
+#include "kernels/network/combine.h"
+#include "kernels/network/dispatch.h"
+#include "kernels/table.h"
+
+namespace ep {
+
+template <class T, int kNodes>
+KernelSet make_network_kernels() {
+  using platform::kernel_of;
+  return {
+      .shape = {0, kDTypeOf<T>, 0, kNodes},
+      .plan = kernel_of<PlanKernel<0, 0>>(),
+      .send = kernel_of<DispatchKernel<NetworkTransfer<kNodes>>>(),
+      .send_scaled = kernel_of<DispatchKernel<NetworkTransfer<0, T>>>(),
+      .post_again = kernel_of<RepostKernel<void, 0>>(),
+      .collect_weighted = kernel_of<CollectKernel<StagedArrivals, Payload::kWeighted, 0, T>>(),
+      .combine = {kernel_of<StageKernel<T, 0, 0>>(), kernel_of<NetworkCombineKernel<kNodes, T>>()},
+      .exact_combine = {kernel_of<StageKernel<void, 0, 0>>(),
+                        kernel_of<NetworkCombineKernel<0, T, true>>()}};
+}
+
+template <class T, int... kNodes>
+void add_each_node_count(std::vector<KernelSet>& table, Values<kNodes...>) {
+  (table.push_back(make_network_kernels<T, kNodes>()), ...);
+}
+
+void add_network_kernels(std::vector<KernelSet>& table) {
+  table.insert(table.end(), {make_network_kernels<BFloat16, 0>(), make_network_kernels<float, 0>(),
+                             make_network_kernels<Float16, 0>()});
+  add_each_node_count<BFloat16>(table, ListedNodes{});
+  add_each_node_count<float>(table, ListedNodes{});
+}
+
+}  // namespace ep

@@ -1,0 +1,140 @@
+// The planned protocol's stores: a token goes once to each destination rank, at its final row, with
+// notes that describe it.
+#pragma once
+
+#include <type_traits>
+
+#include "kernels/network/links.h"
+#include "kernels/work.h"
+
+namespace ep {
+
+struct Token {
+  const Slot* slots;
+  const float* weights;
+  int number;
+  int source;
+
+  EP_DEVICE static Token own(const Context& context, const DispatchArgs& args, int number) {
+    const int first = number * context.top_k;
+    return {args.plan->slots() + first, args.weighted ? args.weights + first : nullptr, number,
+            context.rank};
+  }
+};
+
+template <bool kScaled>
+EP_DEVICE Note* notes_of(const Context& context, const DispatchArgs& args, char* notes,
+                         int64_t arrival) {
+  const int bytes = note_bytes(context.top_k, kScaled ? args.scales.words : 0);
+  return reinterpret_cast<Note*>(notes + arrival * bytes);
+}
+
+EP_DEVICE char* scales_of(const Context& context, const DispatchArgs& args, char* notes,
+                          int arrival) {
+  return reinterpret_cast<char*>(notes_of<true>(context, args, notes, arrival) +
+                                 notes_per_arrival(context.top_k));
+}
+
+// Null when the slot needs no store from the sender.
+EP_DEVICE char* destination(const Context& context, const Slot& slot) {
+  if (slot.row < 0 || (slot.arrival < 0 && slot.rank != context.rank)) return nullptr;
+  const Peer& peer = context.state->peers[slot.rank];
+  return peer.rows != nullptr ? context.row(peer.rows, slot.row)
+                              : context.row(peer.staging, slot.arrival);
+}
+
+EP_DEVICE char* place_of_scales(const Context& context, const DispatchArgs& args,
+                                const Slot& slot) {
+  if (slot.arrival < 0 || !is_near(context, slot.rank)) return nullptr;
+  const Peer& peer = context.state->peers[slot.rank];
+  if (peer.scales == kNoAddress) return scales_of(context, args, peer.notes, slot.arrival);
+  return context.resolve(slot.rank, peer.scales) +
+         int64_t{slot.row} * args.scales.words * sizeof(float);
+}
+
+// The three that follow are for one warp.
+template <bool kScaled>
+EP_DEVICE void send_notes(const Team& team, const Context& context, const DispatchArgs& args,
+                          const Token& token) {
+  const Slot* const slots = token.slots;
+  const int width = notes_per_arrival(context.top_k);
+  for (int index = team.lane(); index < context.top_k * width; index += kLanes) {
+    const Slot carrier = slots[index / width];
+    if (carrier.arrival < 0 || !is_near(context, carrier.rank)) continue;
+    const int k = index % width;
+    Note note{k < context.top_k ? -1 : k == context.top_k ? token.number : token.source, 0.0f};
+    if (k < context.top_k && slots[k].rank == carrier.rank) {
+      note.value = args.by_rank() ? slots[k].expert : slots[k].row;
+      if (args.weighted) note.weight = token.weights[k];
+    }
+    char* const notes = context.state->peers[carrier.rank].notes;
+    notes_of<kScaled>(context, args, notes, carrier.arrival)[k] = note;
+  }
+}
+
+template <int kRowBytes, class Source>
+EP_DEVICE void send_own_row(const Team& team, const DispatchArgs& args, const Token& token,
+                            const RowList& to, Range range) {
+  const char* const source = args.x + token.number * args.x_stride;
+  if (std::is_void_v<Source> || !args.scales.cast) {
+    platform::copy_row<kRowBytes>(team, source, to.rows, to.size, range);
+  } else if constexpr (!std::is_void_v<Source>) {
+    platform::cast_row<Source>(team, source, to.rows, to.size, range, args.scales.scaling,
+                               args.scales.of_token(token.number));
+  }
+}
+
+template <class PlaceOf>
+EP_DEVICE void send_scales(const Team& team, const Context& context, const DispatchArgs& args,
+                           const float* scales, PlaceOf place_of) {
+  // Making the list also waits for the cast's stores.
+  const RowList places(team, context, place_of);
+  each_lane(team, args.scales.words, [&](int word) {
+    const float scale = scales[word];
+    each(0, places.size, 1, [&](int i) { reinterpret_cast<float*>(places.rows[i])[word] = scale; });
+  });
+}
+
+// The transfer within one node. `Source` is void for rows that travel as they are. Otherwise they
+// travel as FP8 with scales, and it is the type that they may be cast from.
+template <int kRanks, int kKnownRowBytes, class Source = void>
+struct NodeTransfer {
+  static constexpr bool kScaled = !std::is_void_v<Source>;
+  static constexpr int kRowBytes = kKnownRowBytes;
+  // Stores do not wait, so a few warps fill the memory system, and more only scatter its traffic.
+  static constexpr int kRowWarps = ceil_div(platform::kBlockWarps * 3, 8);
+  static constexpr int kCastWarps = ceil_div(platform::kBlockWarps * 9, 16);
+
+  const Team& team;
+  const Context& context;
+  const DispatchArgs& args;
+
+  EP_DEVICE static Context specialize(const Context& context, const DispatchArgs& args) {
+    return kScaled ? context.carrying(args.scales) : context.specialized<kRanks, kRowBytes>();
+  }
+
+  EP_DEVICE void run() const {
+    const bool cast = kScaled && args.scales.cast;
+    const int bytes = cast ? context.row_bytes : usual_piece_bytes(team, context, args.tokens);
+    const int crew = cast ? kCastWarps : kRowWarps;
+    int crossings = 0;
+    const auto send = [&](Piece piece) {
+      const Token token = Token::own(context, args, piece.index);
+      const RowList rows(team, context, [&](int k) {
+        char* const row = destination(context, token.slots[k]);
+        crossings += piece.is_first() && row != nullptr && token.slots[k].rank != context.rank;
+        return row;
+      });
+      if (rows.size == 0) return;
+      if (piece.is_first() && !args.along_route) send_notes<kScaled>(team, context, args, token);
+      send_own_row<kRowBytes, Source>(team, args, token, rows, piece.range);
+      if (!kScaled || !piece.is_first()) return;
+      send_scales(team, context, args, args.scales.of_token(token.number),
+                  [&](int k) { return place_of_scales(context, args, token.slots[k]); });
+    };
+    for_each_piece(team, context, context.state->taken.crossing, args.tokens, bytes, crew, send);
+    add_traffic(team, context.state->traffic.dispatched, crossings);
+  }
+};
+
+}  // namespace ep

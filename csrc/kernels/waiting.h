@@ -1,0 +1,67 @@
+// Waits for peers, none of which is for ever. Each function is for one warp.
+#pragma once
+
+#include "kernels/warp.h"
+
+namespace ep {
+
+template <class Condition>
+EP_DEVICE bool any_peer(const Team& team, const Context& context, Condition condition) {
+  bool found = false;
+  each_lane(team, context.ranks, [&](int peer) { found |= condition(peer); });
+  return any_lane(team, found);
+}
+
+template <class Blamed>
+EP_DEVICE Verdict record_failure(const Team& team, const Context& context, Verdict verdict,
+                                 Phase phase, Blamed blamed) {
+  Mailbox& mailbox = *context.mailbox;
+  each_lane(team, context.ranks, [&](int peer) { mailbox.blamed[peer] = blamed(peer); });
+  team.sync_warp();
+  if (team.lane() == 0) {
+    mailbox.failed_phase = phase;
+    platform::store_release(mailbox.failure, uint64_t(verdict));
+  }
+  return verdict;
+}
+
+// Records and gives the reason to end a wait that began at `start`, or kGo if there is none.
+// `late` are those of the `missing` peers that nobody else holds up.
+template <class Missing, class Late>
+EP_DEVICE Verdict find_trouble(const Team& team, const Context& context, Phase phase,
+                               uint64_t start, Missing missing, Late late) {
+  Mailbox& mailbox = *context.mailbox;
+  // In this order: a peer that arrived and then left is no fault.
+  const auto lost = [&](int peer) {
+    return platform::load_acquire(mailbox.gone[peer]) != 0 && missing(peer);
+  };
+  Verdict verdict = Verdict::kTimeout;
+  if (any_lane(team, platform::load_acquire(mailbox.interrupted) != 0 || team.interrupted())) {
+    verdict = Verdict::kInterrupted;
+  } else if (any_peer(team, context, lost)) {
+    verdict = Verdict::kLost;
+  } else if (!any_lane(team, platform::ticks() - start > context.timeout_ticks) ||
+             !any_peer(team, context, late)) {
+    return Verdict::kGo;
+  }
+  return record_failure(team, context, verdict, phase, [&](int peer) {
+    return verdict == Verdict::kLost ? lost(peer) : late(peer);
+  });
+}
+
+// Waits until `arrived(peer)` holds for every peer, or the wait is hopeless.
+template <class Arrived>
+EP_DEVICE Verdict await_peers(const Team& team, const Context& context, Phase phase,
+                              Arrived arrived) {
+  const auto missing = [&](int peer) { return !arrived(peer); };
+  const uint64_t start = platform::ticks();
+  for (uint32_t polls = 0; any_peer(team, context, missing); ++polls) {
+    if (!team.pause(polls)) continue;
+    const Verdict verdict = find_trouble(team, context, phase, start, missing, missing);
+    if (verdict != Verdict::kGo) return verdict;
+  }
+  team.sync_warp();
+  return Verdict::kGo;
+}
+
+}  // namespace ep

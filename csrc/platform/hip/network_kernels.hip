@@ -1,0 +1,1 @@
+#include "kernels/network/instances.h"
