@@ -4,6 +4,7 @@ project(ep LANGUAGES CXX)
 
 set(EP_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF or AUTO")
 set(EP_HIP AUTO CACHE STRING "Build the HIP back end: ON, OFF or AUTO")
+set(EP_FABRIC AUTO CACHE STRING "Build the transport between nodes: ON, OFF or AUTO")
 option(EP_PYTHON "Build the Python extension" ON)
 option(EP_WERROR "Treat warnings as errors" OFF)
 
@@ -31,6 +32,8 @@ include(cmake/library.cmake)
 include(cmake/host.cmake)
 include(cmake/cuda.cmake)
 include(cmake/hip.cmake)
+include(cmake/fabric.cmake)
+include(cmake/tests.cmake)
 
 list(JOIN EP_BUILT ", " built)
 message(NOTICE "ep: back ends: ${built}")

@@ -4,12 +4,13 @@ BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 NATIVE := $(shell find csrc cmake -type f) CMakeLists.txt pyproject.toml
-CXX_FILES := $(filter %.h %.cpp %.cu %.hip,$(NATIVE)) $(wildcard launch/kernels/*.h launch/kernels/*.cu)
+CXX_FILES := $(filter %.h %.cpp %.cu %.hip,$(NATIVE) $(wildcard launch/kernels/* tests/native/*))
 # The release that CI tests. Any from 2.11 works, as in: make test TORCH=torch==2.11.0
 TORCH ?= torch==2.13.0
 WERROR ?= OFF
 
-SETTINGS := $(WERROR) $(EP_CUDA) $(EP_HIP) $(EP_CUDA_ARCHITECTURES) $(EP_HIP_ARCHITECTURES)
+SETTINGS := $(WERROR) $(EP_CUDA) $(EP_HIP) $(EP_CUDA_ARCHITECTURES) $(EP_HIP_ARCHITECTURES) \
+  $(EP_FABRIC) $(LIBFABRIC_ROOT) $(wildcard /usr/include/rdma/fabric.h)
 INSTALL := $(BIN)/pip install --no-build-isolation --editable . --quiet \
   -Cbuild-dir=build/dev -Ccmake.define.EP_WERROR=$(WERROR)
 

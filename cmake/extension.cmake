@@ -8,7 +8,7 @@ string(REGEX MATCH "\"[^\"]+\"" version "${version_line}")
 
 nanobind_add_module(_core NB_STATIC NB_SUPPRESS_WARNINGS csrc/bindings/module.cpp
                     csrc/bindings/calls.cpp csrc/bindings/backend.cpp csrc/bindings/gemm.cpp
-                    csrc/bindings/code_object.cpp csrc/bindings/wgmma.cpp)
+                    csrc/bindings/code_object.cpp csrc/bindings/wgmma.cpp csrc/bindings/fabric.cpp)
 target_include_directories(_core PRIVATE csrc)
 target_compile_definitions(_core PRIVATE EP_VERSION=${version})
 target_compile_options(_core PRIVATE ${EP_WARNINGS})

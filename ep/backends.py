@@ -37,6 +37,11 @@ LIBRARIES = {
         "install ROCm (or set ROCM_PATH) and " + _REINSTALL.format("EP_HIP"),
     ),
     "hip_lt": ("the hipBLASLt engine", "install hipBLASLt and " + _REINSTALL.format("EP_HIP")),
+    "fabric": (
+        "the transport between nodes",
+        "install libfabric's headers (libfabric-dev on Debian and Ubuntu, libfabric-devel on "
+        "Fedora and RHEL) and " + _REINSTALL.format("EP_FABRIC"),
+    ),
 }
 
 
@@ -79,6 +84,19 @@ def load_wgmma_engine() -> _core.WgmmaEngine:
         return _core.create_wgmma_engine(str(library_path("cuda_wgmma")))
     except RuntimeError as error:
         raise Error(f"the wgmma engine does not load: {error}") from error
+
+
+@functools.cache
+def load_fabric() -> _core.Fabric:
+    try:
+        fabric = _core.load_fabric(str(library_path("fabric")))
+    except RuntimeError as error:
+        raise Error(f"{LIBRARIES['fabric'][0]} does not load: {error}") from error
+    try:
+        fabric.version()  # loads libfabric itself
+    except RuntimeError as error:
+        raise Error(str(error)) from error
+    return fabric
 
 
 def current_stream(device: torch.device) -> int:

@@ -22,6 +22,7 @@ using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 void bind_calls(nb::module_&);
 void bind_backend(nb::module_&);
 void bind_code_object(nb::module_&);
+void bind_fabric(nb::module_&);
 void bind_gemm(nb::module_&);
 void bind_wgmma(nb::module_&);
 

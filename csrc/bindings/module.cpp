@@ -20,6 +20,7 @@ NB_MODULE(_core, module) {
   bindings::bind_calls(module);
   bindings::bind_code_object(module);
   bindings::bind_backend(module);
+  bindings::bind_fabric(module);
   bindings::bind_gemm(module);
   bindings::bind_wgmma(module);
 }

@@ -1,0 +1,28 @@
+// The completion data of a write. Verbs carries no more than 32 bits.
+#pragma once
+
+#include <cstdint>
+
+namespace ep {
+
+// A posting that is too large for one write goes in pieces. Each says how many there are, so the
+// receiver can count them in any order.
+struct Label {
+  static constexpr int kMaxLinks = 1 << 10;
+  static constexpr int kMaxShuttles = 1 << 8;
+  static constexpr int kMaxPieces = 1 << 14;
+
+  int link;  // the receiver's number for it
+  int shuttle;
+  int pieces;
+
+  uint32_t packed() const {
+    return (uint32_t(pieces - 1) * kMaxShuttles + shuttle) * kMaxLinks + link;
+  }
+  static Label unpack(uint32_t bits) {
+    return {int(bits % kMaxLinks), int(bits / kMaxLinks % kMaxShuttles),
+            int(bits / kMaxLinks / kMaxShuttles) + 1};
+  }
+};
+
+}  // namespace ep
