@@ -14,13 +14,24 @@ SETTINGS := $(WERROR) $(EP_CUDA) $(EP_HIP) $(EP_CUDA_ARCHITECTURES) $(EP_HIP_ARC
 INSTALL := $(BIN)/pip install --no-build-isolation --editable . --quiet \
   -Cbuild-dir=build/dev -Ccmake.define.EP_WERROR=$(WERROR)
 
-.PHONY: build run test lint format check-cuda check-hip clean always
+.PHONY: build run test native-tests bench-fabric lint format check-cuda check-hip check-verbs \
+  clean always
 
 run: build
 	$(BIN)/ep run $(ARGS)
 
-test: build
+test: native-tests
 	$(BIN)/python -m pytest $(ARGS)
+
+# The packages come first, since the build looks for libfabric's headers.
+native-tests:
+	@scripts/test-packages.sh
+	@$(MAKE) --no-print-directory build
+	$(BIN)/cmake --build build/dev --target native_tests
+
+bench-fabric: native-tests
+	@test -x build/dev/native/transport_bench || { cat build/dev/backends.txt; false; }
+	build/dev/native/transport_bench
 
 build: .venv/built
 
@@ -63,6 +74,9 @@ check-cuda: .venv/tools
 
 check-hip: .venv/tools
 	scripts/check-hip.sh
+
+check-verbs: native-tests
+	scripts/check-verbs.sh build/dev
 
 clean:
 	rm -rf build .venv ep/_core.pyi

@@ -1,0 +1,182 @@
+// A network that damages what one rank sends to its gateway. The gateway must blame that rank, and
+// nobody may touch memory that is not theirs to touch.
+#include "cluster.h"
+#include "fabric/label.h"
+#include "harness.h"
+#include "kernels/network/state.h"
+#include "unruly_network.h"
+
+namespace ep::test {
+namespace {
+
+const Shape kShape{even_nodes(2, 2), 8, 3, 32, 10};
+constexpr int kSender = 0;
+constexpr int kGateway = 2;
+constexpr int kSourceLink = 1;  // at the gateway
+constexpr int kFar = 1 << 30;
+
+enum class Message { kCounts, kHeader, kRows, kRequest };
+
+// What the gateway has received, by the names of its parts.
+struct Received {
+  std::span<char> bytes;
+  const Workload& work;
+  Layout layout;
+
+  Envelope& envelope() const { return *reinterpret_cast<Envelope*>(bytes.data()); }
+  // An envelope begins with a header's first fields.
+  template <class Field>
+  Field& header(size_t offset) const {
+    return *reinterpret_cast<Field*>(bytes.data() + offset);
+  }
+  int32_t* counts() const { return reinterpret_cast<int32_t*>(&envelope() + 1); }
+
+  static ParcelForm form() { return {kShape.top_k, 0, kShape.hidden * int(sizeof(float)), 1}; }
+  Load& load() const { return *reinterpret_cast<Load*>(bytes.data()); }
+  Ticket ticket() const {
+    return form().ticket(bytes.data() + ParcelForm::kTicketsAt, load().records - 1);
+  }
+  // One that carries its token to a rank.
+  Slot& slot() const {
+    return *std::ranges::find_if(std::span(ticket().slots, kShape.top_k),
+                                 [](const Slot& slot) { return slot.arrival >= 0; });
+  }
+  int arrivals_there() const { return int(work.tokens_on(slot().rank).size()); }
+  int rows_there() const {
+    return layout == Layout::kRank ? arrivals_there() : int(work.slots_on(slot().rank).size());
+  }
+
+  Message kind() const {
+    const size_t counts = (kShape.experts + kShape.ranks()) * sizeof(int32_t);
+    if (bytes.size() == sizeof(Envelope)) return Message::kHeader;
+    if (bytes.size() == sizeof(Envelope) + counts) return Message::kCounts;
+    return std::ssize(bytes) == form().extra_at(load(), 0) ? Message::kRequest : Message::kRows;
+  }
+};
+
+using Damage = std::function<void(const Received&)>;
+using Damages = std::vector<std::pair<const char*, Damage>>;
+
+// Damages the first such message.
+std::vector<Outcome> run_damaged(Message kind, Layout layout, Options options,
+                                 const Damage& damage) {
+  const std::vector<Workload> calls{Workload(kShape, 1, true)};
+  bool done = false;
+  const auto tamper = [&](int sender, const Write& write, std::span<char> bytes) {
+    if (done || sender != kSender || Label::unpack(write.label).link != kSourceLink) return;
+    const Received received{bytes, calls[0], layout};
+    if (received.kind() != kind) return;
+    damage(received);
+    done = true;
+  };
+  UnrulyNetwork network({.largest_write = INT32_MAX, .tamper = tamper});
+  options.shuttle_bytes = 8192;
+  const std::vector<Outcome> outcomes = Cluster(kShape, options, network.proxies()).run(calls, layout);
+  EP_CHECK(done);
+  return outcomes;
+}
+
+void check_all_are_found(Message kind, const Damages& damages) {
+  const std::pair<Layout, bool> ways[] = {
+      {Layout::kExpert, false}, {Layout::kExpert, true}, {Layout::kRank, false}};
+  for (const auto& [name, damage] : damages) {
+    for (const auto& [layout, exact] : ways) {
+      const std::vector<Outcome> outcomes = run_damaged(kind, layout, {.exact = exact}, damage);
+      const Outcome& found = outcomes[kGateway];
+      if (found.verdict != Verdict::kCorrupt || found.blamed != std::vector{kSender}) {
+        fail(std::string(name) + " ended in verdict " + std::to_string(int(found.verdict)));
+      }
+      for (const Outcome& outcome : outcomes) {
+        if (!outcome.is_right) fail(std::string(name) + " gave wrong rows without an error");
+      }
+    }
+  }
+}
+
+const Damages kOfTickets{
+    {"a row just past the end", [](auto& it) { it.slot().row = it.rows_there(); }},
+    {"a row far past the end", [](auto& it) { it.slot().row = kFar; }},
+    {"a negative row", [](auto& it) { it.slot().row = -2; }},
+    {"an arrival just past the end", [](auto& it) { it.slot().arrival = it.arrivals_there(); }},
+    {"an arrival far past the end", [](auto& it) { it.slot().arrival = kFar; }},
+    {"no arrival", [](auto& it) { it.slot().arrival = -1; }},
+    {"a rank that does not exist", [](auto& it) { it.slot().rank = int16_t(kShape.ranks()); }},
+    {"a rank far past the last", [](auto& it) { it.slot().rank = INT16_MAX; }},
+    {"a negative rank", [](auto& it) { it.slot().rank = -2; }},
+    {"a rank on another node", [](auto& it) { it.slot().rank = 1; }},
+    {"an expert past the last", [](auto& it) { it.slot().expert = kShape.experts_on(kGateway); }},
+    {"a negative expert", [](auto& it) { it.slot().expert = -1; }},
+    {"too many rows on a rank", [](auto& it) { it.slot().rows_on_rank = 100; }},
+    {"a negative token", [](auto& it) { it.ticket().end().token = -1; }},
+    {"a record's row past the end", [](auto& it) { it.ticket().end().first_row = it.load().rows; }},
+    {"a record's row that is negative", [](auto& it) { it.ticket().end().first_row = -1; }},
+    {"one record more", [](auto& it) { ++it.load().records, ++it.load().rows; }},
+    {"more records than fit", [](auto& it) { it.load() = {100, 100}; }},
+    {"far too many records", [](auto& it) { it.load() = {kFar, kFar}; }},
+    {"a negative number of records", [](auto& it) { it.load() = {-1, -1}; }},
+    {"far too many rows", [](auto& it) { it.load().rows = kFar; }},
+    {"fewer rows than records", [](auto& it) { it.load().rows = 0; }},
+};
+
+Damage header_field(size_t offset, int32_t value) {
+  return [=](const Received& it) { it.header<int32_t>(offset) = value; };
+}
+
+const Damages kOfEnvelopes{
+    {"a negative number of tokens", [](auto& it) { it.envelope().tokens = -1; }},
+    {"far too many tokens", [](auto& it) { it.envelope().tokens = INT32_MAX; }},
+    {"a negative number of rounds", [](auto& it) { it.envelope().rounds = -1; }},
+    {"more rounds than tokens", [](auto& it) { it.envelope().rounds = kShape.most_tokens + 1; }},
+    {"an unknown phase", header_field(offsetof(Header, call.phase), 99)},
+    {"an unknown layout", header_field(offsetof(Header, call.layout), 99)},
+    {"an unknown status", header_field(offsetof(Header, status), 99)},
+    {"an alignment of zero", header_field(offsetof(Header, room.align), 0)},
+    {"a negative room", header_field(offsetof(Header, room.rows), -1)},
+};
+
+const Damages kOfCounts{
+    {"a negative count", [](auto& it) { it.counts()[2] = -1; }},
+    {"more slots than the tokens have", [](auto& it) { ++it.counts()[2]; }},
+    {"counts whose sum overflows", [](auto& it) { it.counts()[2] = it.counts()[3] = INT32_MAX; }},
+    {"more arrivals than tokens",
+     [](auto& it) { it.counts()[kShape.experts + kGateway] = kShape.most_tokens + 1; }},
+};
+
+EP_TEST(without_damage_all_goes_well) {
+  for (const Message kind : {Message::kCounts, Message::kHeader, Message::kRows, Message::kRequest}) {
+    for (const Outcome& outcome : run_damaged(kind, Layout::kExpert, {}, [](auto&) {})) {
+      EP_CHECK(outcome.verdict == Verdict::kGo && outcome.is_right);
+    }
+  }
+}
+
+EP_TEST(damaged_counts) {
+  check_all_are_found(Message::kCounts, kOfEnvelopes);
+  check_all_are_found(Message::kCounts, kOfCounts);
+}
+EP_TEST(damaged_headers) { check_all_are_found(Message::kHeader, kOfEnvelopes); }
+EP_TEST(damaged_tickets_in_dispatch) { check_all_are_found(Message::kRows, kOfTickets); }
+EP_TEST(damaged_tickets_in_combine) { check_all_are_found(Message::kRequest, kOfTickets); }
+
+// A value that is wrong but within range need not be noticed. It still must not lead astray.
+EP_TEST(any_damage_stays_within_the_buffers) {
+  std::mt19937 random(3);
+  int failures = 0;
+  for (int trial = 0; trial < 400; ++trial) {
+    const auto damage = [&](const Received& it) {
+      const int64_t bytes =
+          it.kind() == Message::kRows ? it.form().extra_at(it.load(), 0) : it.bytes.size();
+      int32_t& word = it.header<int32_t>(random() % (bytes / 4) * 4);
+      const int32_t values[] = {word ^ 1, word & (word - 1), 0, -1, int32_t(random())};
+      word = values[random() % std::size(values)];
+    };
+    const Layout layout = trial / 4 % 2 == 0 ? Layout::kExpert : Layout::kRank;
+    const Options options{.exact = trial / 4 % 4 == 2, .timeout_seconds = 1};
+    failures += run_damaged(Message(trial % 4), layout, options, damage)[kGateway].verdict ==
+                Verdict::kCorrupt;
+  }
+  EP_CHECK(failures > 0);
+}
+
+}  // namespace
+}  // namespace ep::test

@@ -1,0 +1,67 @@
+// Dispatch and combine between nodes, without Python. `make check-verbs` runs the cases whose names
+// end in "over_libfabric".
+#include "cluster.h"
+#include "harness.h"
+#include "unruly_network.h"
+
+namespace ep::test {
+namespace {
+
+// Few and small shuttles make every call take many rounds.
+constexpr Options kCramped{.shuttles = 2, .shuttle_bytes = 2048};
+
+void check_calls(const Shape& shape, const Options& options, const ProxyMaker& proxies, int calls) {
+  Cluster cluster(shape, options, proxies);
+  int seed = 0;
+  for (const Layout layout : {Layout::kExpert, Layout::kRank}) {
+    if (layout == Layout::kRank && options.exact) continue;
+    std::vector<Workload> workloads;
+    for (int call = 0; call < calls; ++call) workloads.emplace_back(shape, ++seed);
+    cluster.check(workloads, layout);
+  }
+}
+
+void check_out_of_order(const Shape& shape, const Options& options, int calls) {
+  UnrulyNetwork network({});
+  check_calls(shape, options, network.proxies(), calls);
+  EP_CHECK(network.overtaken() > 0);
+}
+
+const Shape kTwentyByEight{even_nodes(20, 8), 384, 8, 96, 16};
+const Shape kUneven{kUnevenNodes, 21, 5, 70, 60};
+
+EP_TEST(twenty_nodes_of_eight_out_of_order) { check_out_of_order(kTwentyByEight, kCramped, 2); }
+
+EP_TEST(twenty_nodes_of_eight_on_tcp) {
+  // Or else rxm's buffers for messages, which ep never sends, take 14 GB for these 160 ranks.
+  setenv("FI_OFI_RXM_BUFFER_SIZE", "256", 0);
+  check_calls(kTwentyByEight, {.shuttles = 4, .shuttle_bytes = 8192}, over_libfabric(), 1);
+}
+
+EP_TEST(uneven_nodes_out_of_order) {
+  check_out_of_order(kUneven, kCramped, 5);
+  check_out_of_order(kUneven, {.blocks = 3, .shuttles = 8, .shuttle_bytes = 1024}, 5);
+  check_out_of_order(kUneven, {.shuttles = 1, .shuttle_bytes = 1}, 2);
+}
+
+EP_TEST(exact_sums_out_of_order) {
+  check_out_of_order(kUneven, {.exact = true, .blocks = 2, .shuttles = 4, .shuttle_bytes = 4096}, 5);
+}
+
+// Those with a kernel of their own, and two without. Some ranks have no expert.
+EP_TEST(every_node_count_out_of_order) {
+  for (const int nodes : {2, 3, 4, 5, 8, 16, 18, 20, 33}) {
+    check_out_of_order({even_nodes(nodes, 2), 2 * nodes - 1, 4, 33, 20}, kCramped, 2);
+  }
+}
+
+EP_TEST(two_nodes_of_two_over_libfabric) {
+  const Shape shape{even_nodes(2, 2), 16, 4, 1024, 200};
+  check_calls(shape, {}, over_libfabric(), 2);
+  check_calls(shape, {.exact = true, .blocks = 2}, over_libfabric(), 2);
+}
+
+EP_TEST(uneven_nodes_over_libfabric) { check_calls(kUneven, kCramped, over_libfabric(), 2); }
+
+}  // namespace
+}  // namespace ep::test

@@ -1,0 +1,154 @@
+// The transport's rate beside that of a bare libfabric write stream: one way, on loopback, with the
+// same provider, write size and number of buffers. Each end has one thread.
+#include <rdma/fi_rma.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "bare_ports.h"
+#include "fabric/libfabric_endpoint.h"
+#include "harness.h"
+
+namespace ep::test {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+using namespace std::chrono_literals;
+
+constexpr int kBuffers = 16;
+constexpr int kRuns = 5;
+constexpr Clock::duration kRunTime = 400ms;
+
+double gigabytes_per_second(int64_t bytes, Clock::time_point start) {
+  return double(bytes) / 1e9 / ((Clock::now() - start) / 1.0s);
+}
+
+// Both ends spin, and the sender waits for nothing but its own completions.
+class BareStream {
+ public:
+  BareStream(const Offer& offer, int64_t bytes)
+      : bytes_(bytes),
+        source_(kBuffers * bytes),
+        sink_(kBuffers * bytes),
+        sender_(offer, source_),
+        receiver_(offer, sink_),
+        target_(sender_.add_target(receiver_.address())) {
+    receiver_.add_target(sender_.address());
+  }
+
+  double run(char filling) {
+    std::ranges::fill(source_, filling);
+    std::atomic<int64_t> total = INT64_MAX;
+    const Clock::time_point start = Clock::now();
+    std::jthread receiving([&] {
+      for (int64_t arrived = 0; arrived < total;) arrived += completions(receiver_);
+    });
+    int64_t issued = 0;
+    for (int64_t completed = 0; completed < total; completed += completions(sender_)) {
+      if (issued >= kBuffers && Clock::now() - start > kRunTime) total = issued;
+      while (issued < total && issued - completed < kBuffers && write(issued % kBuffers)) ++issued;
+    }
+    receiving.join();
+    const double rate = gigabytes_per_second(issued * bytes_, start);
+    EP_CHECK(sink_ == source_);
+    return rate;
+  }
+
+ private:
+  bool write(int buffer) {
+    const int64_t offset = buffer * bytes_;
+    const ssize_t result = fi_writedata(sender_.endpoint(), &source_[offset], bytes_,
+                                        sender_.memory_descriptor(), 0, target_.endpoint,
+                                        target_.base + offset, target_.key, &contexts_[buffer]);
+    if (result != -FI_EAGAIN) require_success(result, "fi_writedata");
+    return result == 0;
+  }
+
+  static int64_t completions(LibfabricEndpoint& end) {
+    fi_cq_data_entry entries[kBuffers];
+    const ssize_t count = fi_cq_read(end.queue(), entries, kBuffers);
+    if (count == -FI_EAGAIN) return 0;
+    require_success(count, "fi_cq_read");
+    return count;
+  }
+
+  const int64_t bytes_;
+  std::vector<char> source_, sink_;
+  fi_context2 contexts_[kBuffers];
+  LibfabricEndpoint sender_, receiver_;
+  const Target target_;
+};
+
+// Shuttles go out full and come back empty, as in a dispatch. The calling thread stands in for the
+// kernels of both ranks.
+class ShuttleStream {
+ public:
+  ShuttleStream(int64_t bytes, Postings postings)
+      : bytes_(bytes), ports_({0, 1}, {kBuffers, bytes}, postings) {
+    ports_.start(over_libfabric());
+  }
+
+  double run(char filling) {
+    char* const source = ports_.port(0).shuttles.buffer(0, 0);
+    std::memset(source, filling, kBuffers * bytes_);
+    const Clock::time_point start = Clock::now();
+    const uint64_t first = sent_;
+    for (bool more = true; more || returned_ < sent_;) {
+      for (; more && has_landed(0, sent_, 0); ++sent_) ports_.post(0, 0, sent_ % kBuffers, 0, bytes_);
+      for (; has_landed(1, returned_, 1); ++returned_) ports_.post(1, 1, returned_ % kBuffers, 0, 0);
+      EP_CHECK(!ports_.is_gone(0, 1) && !ports_.is_gone(1, 0));
+      more = sent_ - first < kBuffers || Clock::now() - start < kRunTime;
+      std::this_thread::sleep_for(20us);  // as the CPU's kernels do when they wait
+    }
+    const double rate = gigabytes_per_second((sent_ - first) * bytes_, start);
+    EP_CHECK(std::memcmp(ports_.port(1).shuttles.buffer(1, 0), source, kBuffers * bytes_) == 0);
+    std::this_thread::sleep_for(50ms);  // until the proxies have stopped spinning
+    return rate;
+  }
+
+ private:
+  // Rank 0's outward link is number 0, and it is number 1 at rank 1.
+  bool has_landed(int rank, uint64_t round, int extra_trips) const {
+    return ports_.landings(rank, rank, round % kBuffers) >= round / kBuffers + extra_trips;
+  }
+
+  const int64_t bytes_;
+  BarePorts ports_;
+  uint64_t sent_ = 0;
+  uint64_t returned_ = 0;
+};
+
+double median(std::vector<double> values) {
+  std::ranges::sort(values);
+  return values[values.size() / 2];
+}
+
+// The three take turns, after a run that connects them.
+void compare(const Offer& offer, int64_t bytes) {
+  BareStream bare(offer, bytes);
+  ShuttleStream rung(bytes, Postings::kRung), polled(bytes, Postings::kPolled);
+  std::vector<double> rates[3];
+  for (char run = 0; run <= kRuns; ++run) {
+    const double measured[] = {bare.run(run), rung.run(run), polled.run(run)};
+    for (int i = 0; run > 0 && i < 3; ++i) rates[i].push_back(measured[i]);
+  }
+  const double base = median(rates[0]), asleep = median(rates[1]), polling = median(rates[2]);
+  std::printf("%7d KiB %12.2f %15.2f (%3.0f%%) %15.2f (%3.0f%%)\n", int(bytes >> 10), base, asleep,
+              100 * asleep / base, polling, 100 * polling / base);
+  std::fflush(stdout);
+}
+
+}  // namespace
+}  // namespace ep::test
+
+int main() try {
+  const ep::Offer offer = ep::test::test_offer();
+  std::printf("libfabric %s, %s on %s, %d buffers. GB/s one way, the median of %d runs.\n",
+              ep_fabric()->version().c_str(), offer.provider.c_str(), offer.domain.c_str(),
+              ep::test::kBuffers, ep::test::kRuns);
+  std::printf("%11s %12s %22s %22s\n", "Write size", "Bare stream", "Proxy as on the CPU",
+              "Proxy as on a GPU");
+  for (const int64_t bytes : {64 << 10, 256 << 10, 1 << 20}) ep::test::compare(offer, bytes);
+} catch (const std::exception& error) {
+  ep::test::fail(error.what());
+}
