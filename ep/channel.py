@@ -1,155 +1,152 @@
-"""Sockets between all the ranks of a node, for set-up, memory handles and error texts.
+"""Sockets between all the ranks, for set-up, memory handles and error texts.
 
-They are in Linux's abstract namespace, so nothing stays on disk. A closed socket is also how a
-rank learns that a peer has died.
+A closed socket is also how a rank learns that a peer has died.
 """
 
+import collections
 import contextlib
 import json
 import os
-import secrets
 import select
 import socket
-import struct
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
-from ep.errors import Error, InputError, PeerError, name_ranks
+from ep import votes
+from ep.errors import Error, PeerError, name_ranks
+from ep.listener import Address, Listener, call
+from ep.wire import Message, Wire, frame
 
-MAX_DESCRIPTORS = 64
-_MAX_MESSAGE_BYTES = 1 << 16
-_MAX_PROBLEM_CHARACTERS = 4000
+# A remote rank's data takes another way than its hang-up, and may come after it.
+GRACE_SECONDS = 1.0
+_GRACE_CHECK_MILLISECONDS = 20
 _channels: "weakref.WeakSet[Channel]" = weakref.WeakSet()
-
-
-class Message(NamedTuple):
-    value: Any
-    descriptors: Sequence[int] = ()
-
-
-def _new_socket() -> socket.socket:
-    return socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-
-
-def _is_own_user(peer: socket.socket) -> bool:
-    credentials = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("3i"))
-    return bool(struct.unpack("3i", credentials)[1] == os.geteuid())
-
-
-@contextlib.contextmanager
-def listen() -> Iterator[tuple[socket.socket, str]]:
-    name = f"ep-{secrets.token_hex(16)}"
-    with _new_socket() as listener:
-        listener.bind(f"\0{name}")
-        listener.listen(socket.SOMAXCONN)
-        yield listener, name
 
 
 class Channel:
     """Collective messages. Once one fails, the channel is shut and its peers see that."""
 
-    def __init__(self, rank: int, peers: dict[int, socket.socket], timeout: float) -> None:
+    def __init__(self, rank: int, nodes: Sequence[int], host: str | None, timeout: float) -> None:
         self.rank = rank
-        self.size = len(peers) + 1
-        self._peers = peers
+        self.size = len(nodes)
+        self._nodes = nodes
+        self._host = host
         self._timeout = timeout
+        self._wires: dict[int, Wire] = {}
+        self._is_shut = False
         self._watcher: threading.Thread | None = None
         _channels.add(self)
 
-    @classmethod
-    def connect(
-        cls, rank: int, listener: socket.socket, names: Sequence[str], timeout: float
-    ) -> "Channel":
-        """Calls the lower ranks and accepts the higher ones."""
-        peers = {}
-        listener.settimeout(timeout)
-        for lower in range(rank):
-            peers[lower] = _new_socket()
-            try:
-                peers[lower].connect(f"\0{names[lower]}")
-                peers[lower].send(str(rank).encode())
-            except OSError as error:
-                raise PeerError(f"rank {lower} is gone during set-up: {error}", [lower]) from error
-        while len(peers) < len(names) - 1:
-            try:
-                caller, _ = listener.accept()
-            except TimeoutError:
-                late = [peer for peer in range(rank + 1, len(names)) if peer not in peers]
-                raise peers_late(late, "set-up", timeout) from None
-            if _is_own_user(caller) and (number := caller.recv(16)).isdigit():
-                peers[int(number)] = caller
-            else:
+    def connect(self, gather: votes.Gather) -> None:
+        """Calls the lower ranks and answers the higher ones. Addresses go through `gather`."""
+        higher = range(self.rank + 1, self.size)
+        callers: dict[int, socket.socket] = {}
+        try:
+            with contextlib.ExitStack() as stack:
+                with votes.all_or_none(gather, "set-up"):
+                    listener = stack.enter_context(Listener(self._host))
+                addresses = [Address(*address) for address in gather(list(listener.address))]
+                thread = stack.enter_context(ThreadPoolExecutor(1, "ep-answer"))
+                stack.callback(listener.stop)
+                answering = thread.submit(listener.answer, higher, callers, self._timeout)
+                with votes.all_or_none(gather, "set-up"):
+                    for lower in range(self.rank):
+                        self._call(lower, addresses[lower])
+                answering.result()
+            self._wires |= {rank: Wire(caller) for rank, caller in callers.items()}
+            if late := [rank for rank in higher if rank not in callers]:
+                raise peers_late(late, "set-up", self._timeout)
+        except BaseException:
+            for caller in callers.values():
                 caller.close()
-        return cls(rank, peers, timeout)
+            self.close()
+            raise
 
     def split(self, timeout: float) -> "Channel":
         """A new channel between the same ranks, with messages and a lifetime of its own."""
-        with listen() as (listener, name):
-            names = [message.value for message in self.all_gather(name, "set-up", timeout=timeout)]
-            return Channel.connect(self.rank, listener, names, timeout)
+        channel = Channel(self.rank, self._nodes, self._host, timeout)
+        channel.connect(self._gather("set-up", timeout))
+        return channel
 
     def all_gather(
         self, value: Any, phase: str, descriptors: Sequence[int] = (), timeout: float | None = None
     ) -> list[Message]:
-        """Every rank's value, as JSON carries it. The caller closes the descriptors."""
-        payload = json.dumps(value).encode()
+        """Every rank's value, as JSON carries it.
+
+        Descriptors reach only the ranks of this node. The caller closes them.
+        """
+        messages = {self.rank: Message(json.loads(json.dumps(value)))}
         try:
-            for peer in self._peers.values():
-                with contextlib.suppress(ConnectionError):  # receiving tells who is gone
-                    socket.send_fds(peer, [payload], descriptors, socket.MSG_NOSIGNAL)
-            messages = self._receive_all(phase, timeout or self._timeout)
+            framed = frame(value)
+            for wire in self._wires.values():
+                wire.start(framed, descriptors)
+            self._finish_round(messages, phase, timeout or self._timeout)
         except BaseException:
             self.shut()
+            for message in messages.values():
+                for descriptor in message.descriptors:
+                    os.close(descriptor)
             raise
-        messages[self.rank] = Message(json.loads(payload))
         return [messages[rank] for rank in range(self.size)]
 
     def vote(self, problem: BaseException | None, phase: str) -> None:
         """If any rank has a problem, raises on all of them and names it."""
-        own = problem and (isinstance(problem, InputError), _describe(problem))
-        problems = [message.value for message in self.all_gather(own, phase)]
-        ranks_by_text: dict[str, list[int]] = {}
-        for rank, found in enumerate(problems):
-            if found:
-                ranks_by_text.setdefault(found[1], []).append(rank)
-        if ranks_by_text:
-            texts = (f"on {name_ranks(ranks)}: {text}" for text, ranks in ranks_by_text.items())
-            kind = InputError if any(found and found[0] for found in problems) else Error
-            raise kind(f"{phase} failed {'; '.join(texts)}") from problem
+        votes.vote(self._gather(phase), problem, phase)
 
-    @contextlib.contextmanager
-    def all_or_none(self, phase: str) -> Iterator[None]:
+    def all_or_none(self, phase: str) -> contextlib.AbstractContextManager[None]:
         """A step that either succeeds on all ranks or raises on all."""
-        problem = None
-        try:
-            yield
-        except Exception as error:
-            problem = error
-        self.vote(problem, phase)
+        return votes.all_or_none(self._gather(phase), phase)
 
-    def watch(self, on_gone: Callable[[int], None]) -> None:
-        """Calls `on_gone(rank)` from a thread when a peer exits or shuts the channel."""
-        ranks = {peer.fileno(): rank for rank, peer in self._peers.items()}
+    def is_remote(self, rank: int) -> bool:
+        return self._nodes[rank] != self._nodes[self.rank]
+
+    def problem(self, rank: int) -> str | None:
+        """Why the connection to that rank broke, unless the rank just hung up."""
+        return self._wires[rank].problem if rank in self._wires else None
+
+    def watch(
+        self, on_gone: Callable[[int], None], on_hang_up: Callable[[int], None] | None = None
+    ) -> None:
+        """Calls `on_gone(rank)` from a thread when a peer exits, shuts the channel or is cut off.
+
+        For a rank on another node `on_hang_up(rank)` comes first, and `on_gone` after the grace.
+        Once this rank has shut the channel, all peers are gone.
+        """
+        ranks = {wire.socket.fileno(): rank for rank, wire in self._wires.items()}
 
         def wait_for_hang_ups() -> None:
             poller = select.poll()
             for descriptor in ranks:
                 poller.register(descriptor, select.POLLRDHUP)
-            while ranks:
-                for descriptor, _ in poller.poll():
+            in_grace: collections.deque[tuple[float, int]] = collections.deque()
+            while ranks or in_grace:
+                for descriptor, _ in poller.poll(_GRACE_CHECK_MILLISECONDS if in_grace else None):
                     poller.unregister(descriptor)
-                    on_gone(ranks.pop(descriptor))
+                    rank = ranks.pop(descriptor)
+                    wire = self._wires[rank]
+                    if self._is_shut or not wire.is_remote:
+                        on_gone(rank)
+                        continue
+                    with contextlib.suppress(OSError):
+                        wire.note_error(wire.socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR))
+                    in_grace.append((time.monotonic() + GRACE_SECONDS, rank))
+                    if on_hang_up is not None:
+                        on_hang_up(rank)
+                while in_grace and (self._is_shut or in_grace[0][0] <= time.monotonic()):
+                    on_gone(in_grace.popleft()[1])
 
         self._watcher = threading.Thread(target=wait_for_hang_ups, name="ep-watch", daemon=True)
         self._watcher.start()
 
     def shut(self) -> None:
-        for peer in self._peers.values():
+        self._is_shut = True
+        for wire in self._wires.values():
             with contextlib.suppress(OSError):
-                peer.shutdown(socket.SHUT_RDWR)
+                wire.socket.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
         self.shut()
@@ -158,48 +155,66 @@ class Channel:
         self._drop_sockets()
 
     def _drop_sockets(self) -> None:
-        for peer in self._peers.values():
-            peer.close()
+        for wire in self._wires.values():
+            wire.close()
 
-    def _receive_all(self, phase: str, timeout: float) -> dict[int, Message]:
-        messages = {}
-        waiting = {peer.fileno(): rank for rank, peer in self._peers.items()}
+    def _gather(self, phase: str, timeout: float | None = None) -> votes.Gather:
+        return lambda own: [each.value for each in self.all_gather(own, phase, timeout=timeout)]
+
+    def _call(self, rank: int, address: Address) -> None:
+        remote = self.is_remote(rank)
+        try:
+            self._wires[rank] = Wire(call(address, self.rank, self._timeout, remote=remote))
+        except OSError as error:
+            if not remote:
+                raise Error(f"cannot reach rank {rank}: {error}") from error
+            raise Error(
+                f"cannot reach rank {rank} at {address.host}: {error}. Set EP_INTERFACE to an"
+                " interface that joins the nodes, and let TCP through on it"
+            ) from error
+
+    def _finish_round(self, messages: dict[int, Message], phase: str, timeout: float) -> None:
+        """Sends and receives at once, since two ranks that both only sent could block."""
+        busy = {wire.socket.fileno(): rank for rank, wire in self._wires.items()}
         poller = select.poll()
-        for descriptor in waiting:
-            poller.register(descriptor, select.POLLIN)
+
+        def await_more(descriptor: int, rank: int) -> None:
+            events = select.POLLOUT * self._wires[rank].is_sending
+            events |= select.POLLIN * (rank not in messages)
+            if events:
+                poller.register(descriptor, events)
+            else:
+                poller.unregister(descriptor)
+                del busy[descriptor]
+
+        for descriptor, rank in busy.items():
+            await_more(descriptor, rank)
         deadline = time.monotonic() + timeout
-        while waiting:
+        while busy:
             left = deadline - time.monotonic()
             if left <= 0:
-                raise peers_late(sorted(waiting.values()), phase, timeout)
+                raise peers_late(sorted(busy.values()), phase, timeout)
             gone = []
             for descriptor, _ in poller.poll(1000 * min(left, 60)):
-                poller.unregister(descriptor)
-                rank = waiting.pop(descriptor)
-                if (message := _receive(self._peers[rank])) is None:
+                rank = busy[descriptor]
+                wire = self._wires[rank]
+                if wire.is_sending:
+                    wire.send()
+                try:
+                    if rank not in messages and (message := wire.receive()) is not None:
+                        messages[rank] = message
+                except EOFError:
                     gone.append(rank)
-                else:
-                    messages[rank] = message
+                await_more(descriptor, rank)
             if gone:
-                raise peers_gone(sorted(gone), phase)
-        return messages
+                raise peers_gone(sorted(gone), phase, {rank: self.problem(rank) for rank in gone})
 
 
-def _receive(peer: socket.socket) -> Message | None:
-    try:
-        payload, descriptors, _, _ = socket.recv_fds(peer, _MAX_MESSAGE_BYTES, MAX_DESCRIPTORS)
-    except ConnectionResetError:
-        return _receive(peer)  # reported once, ahead of any messages that are still queued
-    return Message(json.loads(payload), descriptors) if payload else None
-
-
-def _describe(problem: BaseException) -> str:
-    text = str(problem) if isinstance(problem, Error) else f"{type(problem).__name__}: {problem}"
-    return text[:_MAX_PROBLEM_CHARACTERS]
-
-
-def peers_gone(ranks: Sequence[int], phase: str) -> PeerError:
-    return PeerError(f"{name_ranks(ranks)} exited, closed or gave up during {phase}", ranks)
+def peers_gone(ranks: Sequence[int], phase: str, causes: Mapping[int, str | None]) -> PeerError:
+    text = f"{name_ranks(ranks)} exited, closed or gave up during {phase}"
+    if known := [rank for rank in ranks if causes[rank]]:
+        text += f", or cannot be reached (rank {known[0]}: {causes[known[0]]})"
+    return PeerError(text, ranks)
 
 
 def peers_late(ranks: Sequence[int], phase: str, timeout: float) -> PeerError:

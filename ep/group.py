@@ -1,15 +1,17 @@
 """The ranks that work together, and the device of this one."""
 
-import os
+import contextlib
+import functools
+import sys
 import weakref
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from ep import _core, backends, channel, launchers
-from ep.errors import Error, InputError
+from ep import _core, backends, fabric, launchers, nodes, votes
+from ep.channel import Channel
+from ep.errors import Error, InputError, PeerError, name_ranks
 
 DeviceLike = torch.device | str | int | None
 
@@ -29,23 +31,41 @@ class Group:
         if self.size > _core.MAX_RANKS:
             raise InputError(f"the group has {self.size} ranks; the limit is {_core.MAX_RANKS}")
 
-        with channel.listen() as (listener, name):
-            peers = bootstrap.all_gather([_node_identity(self.rank), name])
-            _require_one_node([node for node, _ in peers])
-            names = [name for _, name in peers]
-            self._channel = channel.Channel.connect(
-                self.rank, listener, names, launchers.SET_UP_TIMEOUT
-            )
+        try:
+            self._join(bootstrap.all_gather, device, keep_current=not is_ours)
+        except Error as error:
+            if not isinstance(error, PeerError):
+                # All ranks raise. Rank 0 may serve the others' store, so it must not leave first.
+                with contextlib.suppress(RuntimeError):
+                    bootstrap.all_gather(None)
+            raise
         weakref.finalize(self, self._channel.close)
+        if self._network is not None and self.rank == 0:
+            _announce(self._network.description)
 
-        with self._channel.all_or_none("choosing a device"):
-            self.device = _choose_device(device, self.rank, keep_current=not is_ours)
-        own = [self.device.type, device_identity(self.device)]
-        devices = [message.value for message in self._channel.all_gather(own, "set-up")]
+    def _join(self, gather: votes.Gather, device: DeviceLike, *, keep_current: bool) -> None:
+        with votes.all_or_none(gather, "finding the nodes"):
+            place = nodes.own_place()
+        places = [nodes.Place(*each) for each in gather(list(place))]
+        self._nodes = nodes.number_nodes(places)
+
+        with votes.all_or_none(gather, "choosing a device"):
+            position = sum(each.machine == place.machine for each in places[: self.rank])
+            self.device = _choose_device(device, position, keep_current=keep_current)
+            own = [self.device.type, device_identity(self.device)]
+        devices = gather(own)
         kinds = [kind for kind, _ in devices]
         if len(set(kinds)) > 1:
             raise InputError(f"the ranks disagree on device: {kinds}; all must be of one type")
         self._ranks_on_device = devices.count(own)
+
+        self._network = None
+        if max(self._nodes) > 0:
+            self._network = _choose_network(gather, self.device, nodes.share_a_namespace(places))
+        host = None if self._network is None else self._network.host
+        self._channel = Channel(self.rank, self._nodes, host, launchers.SET_UP_TIMEOUT)
+        self._channel.connect(gather)
+        self._channel.all_gather(None, "set-up")  # from here on, nobody needs rank 0's store
 
     def __repr__(self) -> str:
         return f"Group(rank={self.rank}, size={self.size}, device={self.device})"
@@ -62,7 +82,7 @@ def init(device: DeviceLike = None) -> Group:
     return group
 
 
-def _choose_device(wanted: DeviceLike, rank: int, *, keep_current: bool) -> torch.device:
+def _choose_device(wanted: DeviceLike, position: int, *, keep_current: bool) -> torch.device:
     if wanted is None:
         wanted = "cuda" if torch.cuda.is_available() else "cpu"
     try:
@@ -87,27 +107,29 @@ def _choose_device(wanted: DeviceLike, rank: int, *, keep_current: bool) -> torc
         return torch.device("cuda", torch.cuda.current_device())
     local_rank = launchers.local_rank()
     if local_rank is None:
-        local_rank = dist.get_rank() if dist.is_initialized() else rank
+        local_rank = dist.get_rank() if dist.is_initialized() else position
     return torch.device("cuda", local_rank % count)
 
 
 def device_identity(device: torch.device) -> str:
-    return "cpu" if device.type == "cpu" else str(torch.cuda.get_device_properties(device).uuid)
+    """Equal for ranks that share a GPU, or a machine's processors."""
+    if device.type == "cpu":
+        return f"cpu of {nodes.machine_identity()}"
+    return str(torch.cuda.get_device_properties(device).uuid)
 
 
-def _node_identity(rank: int) -> str:
-    """Equal for ranks that can reach each other's sockets, and so map each other's memory."""
-    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    part = 0
-    if os.environ.get("EP_RANKS_PER_NODE"):
-        part = rank // max(launchers.environment_int("EP_RANKS_PER_NODE"), 1)
-    return f"{boot} {os.readlink('/proc/self/ns/net')} {part}"
-
-
-def _require_one_node(nodes: list[str]) -> None:
-    if len(set(nodes)) > 1:
+def _choose_network(gather: votes.Gather, device: torch.device, loopback: bool) -> fabric.Network:
+    with votes.all_or_none(gather, "choosing a network between the nodes"):
+        network = fabric.choose_network(device, loopback=loopback)
+    providers = gather(network.provider)
+    if others := [rank for rank, provider in enumerate(providers) if provider != providers[0]]:
         raise Error(
-            f"the ranks are on {len(set(nodes))} nodes (machines, network namespaces or parts made"
-            " by EP_RANKS_PER_NODE), and this version of ep works within one. Give ep.Group a"
-            " subgroup for each node"
+            f"rank 0 chose the libfabric provider {providers[0]}, but {name_ranks(others)} another"
+            f" ({providers[others[0]]}); set FI_PROVIDER to one that all nodes have"
         )
+    return network
+
+
+@functools.cache
+def _announce(line: str) -> None:
+    sys.stderr.write(f"ep: {line}\n")

@@ -1,10 +1,15 @@
 import pytest
-from support.environment import MAX_RANKS, ON_GPU
+from support import topology
+from support.environment import MAX_RANKS, NODES, ON_GPU, SHUTTLES
 from support.pool import Pool
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "ends_a_rank: the last rank that the test uses dies")
+    if NODES:
+        topology.ranks_of(NODES)
+    if SHUTTLES:
+        topology.shuttles_of(SHUTTLES)
 
 
 def pytest_collection_modifyitems(items):
@@ -18,7 +23,8 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_report_header():
-    return f"ep: ranks run on {'a GPU' if ON_GPU else 'the CPU'}"
+    nodes = f", in the nodes {NODES}" if NODES else ""
+    return f"ep: ranks run on {'a GPU' if ON_GPU else 'the CPU'}{nodes}"
 
 
 @pytest.fixture(scope="session", autouse=True)

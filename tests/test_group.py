@@ -1,6 +1,5 @@
 """Groups, and their choice of device and back end."""
 
-import os
 from unittest import mock
 
 import pytest
@@ -77,15 +76,6 @@ def test_a_wrong_device_on_one_rank_raises_on_all(group):
     if DEVICE == "cuda":
         with pytest.raises(ep.InputError, match="disagree on device"):
             ep.Group(job.subgroups[2], "cpu" if group.rank else group.device)
-
-
-@on_ranks(4)
-def test_several_nodes_are_refused(group):
-    with mock.patch.dict(os.environ, EP_RANKS_PER_NODE="2"):
-        with pytest.raises(ep.Error, match=r"on 2 nodes .* works within one"):
-            ep.Group(job.subgroups[4], group.device)
-        if group.rank < 2:
-            assert_works(ep.Group(job.subgroups[2], group.device))
 
 
 def ask_for_a_gpu(group, folder):

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 import ep
-from ep import backends
+from ep import backends, fabric
 from ep.cli import machine, output
 from ep.cli.models import Model
 from ep.cli.options import add_rank_arguments
@@ -37,13 +37,13 @@ def start(options: argparse.Namespace) -> int:
     try:
         backends.load_backend(backends.platform_of(torch.device(device)))
     except ep.Error:
-        _show({"software": _software(), "libraries": _libraries()}, options.json)
+        _show({"software": _software(torch.device("cpu")), "libraries": _libraries()}, options.json)
         raise
     job = functools.partial(_examine, options.json)
     return run_on_ranks(job, device, options.ranks, default_ranks(device, 2))
 
 
-def _software() -> dict[str, str]:
+def _software(device: torch.device) -> dict[str, str]:
     try:
         mpi4py = importlib.metadata.version("mpi4py")
     except importlib.metadata.PackageNotFoundError:
@@ -55,8 +55,16 @@ def _software() -> dict[str, str]:
         "mpi4py": mpi4py,
         "mpirun": shutil.which("mpirun") or "not on PATH",
         "launcher": find_launcher() or "none",
-        "between nodes": "not supported by this version",
+        "between nodes": _network(device),
     }
+
+
+def _network(device: torch.device) -> str:
+    """What this rank would use to reach other machines."""
+    try:
+        return fabric.choose_network(device, loopback=False).description
+    except ep.Error as error:
+        return str(error)
 
 
 def _libraries() -> dict[str, str]:
@@ -86,8 +94,10 @@ def _describe_rank(group: ep.Group) -> dict[str, str]:
         if group._ranks_on_device > 1:
             together = backend.overlaps_processes(device.index)
             peers += "; shared, kernels overlap" if together else "; shared, taking turns (no MPS)"
-    name = machine.device_name(device)
-    return {"rank": str(group.rank), "device": str(device), "name": name, "peers": peers}
+    if (network := group._network) is not None:
+        peers += f"; other nodes by {network.provider} on {network.interface}"
+    place = {"rank": str(group.rank), "node": str(group._nodes[group.rank])}
+    return place | {"device": str(device), "name": machine.device_name(device), "peers": peers}
 
 
 def _self_test(group: ep.Group, model: Model, dtype: torch.dtype) -> dict[str, Any]:
@@ -107,7 +117,7 @@ def _examine(json_path: Path | None, group: ep.Group) -> bool:
     ranks = gather(_describe_rank(group))
     tests = [_self_test(group, model, dtype) for model, dtype in _SELF_TESTS]
     if group.rank == 0:
-        report = {"software": _software(), "libraries": _libraries(), "ranks": ranks}
+        report = {"software": _software(group.device), "libraries": _libraries(), "ranks": ranks}
         _show({**report, "self_test": tests}, json_path)
     return all(test["right"] for test in tests)
 
@@ -118,7 +128,7 @@ def _show(report: dict[str, Any], json_path: Path | None) -> None:
     console.print(output.table(("library", ""), report["libraries"].items(), text_columns=2))
     if "ranks" in report:
         ranks = [list(rank.values()) for rank in report["ranks"]]
-        console.print(output.table(list(report["ranks"][0]), ranks, text_columns=4))
+        console.print(output.table(list(report["ranks"][0]), ranks, text_columns=5))
         tests = [
             (t["test"], "OK" if t["right"] else "FAILED", t["detail"]) for t in report["self_test"]
         ]

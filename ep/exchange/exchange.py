@@ -3,27 +3,29 @@
 T tokens on this rank, H hidden, K top-k, E experts, R ranks.
 """
 
+import contextlib
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, NoReturn, Self, overload
 
 import torch
 from torch import Tensor
 
-from ep import _core, backends
+from ep import backends
 from ep.channel import Channel
-from ep.errors import InputError, require_int
+from ep.errors import InputError
 from ep.exchange import settings as rules
 from ep.exchange.batch import Batch, Route
 from ep.exchange.calls import Calls
+from ep.exchange.config import endpoint_config, kernel_of
 from ep.exchange.fp8 import FP8
 from ep.exchange.link import Link
 from ep.exchange.pending import Pending, Result, SideStream
 from ep.exchange.settings import Placement, Settings
-from ep.exchange.switch import choose_kernel, switch_table
 from ep.group import Group
 from ep.launchers import SET_UP_TIMEOUT
 from ep.memory.arena import Arena
+from ep.nodes import nodes_of_sizes
 
 _CONSTRUCTION = "making the exchange"
 
@@ -69,11 +71,20 @@ class Exchange:
             patience = rules.checked_timeout(timeout)
         except InputError:
             patience = SET_UP_TIMEOUT  # raised again below, where the peers hear of it
-        channel = group._channel.split(patience)
-        try:
+        with contextlib.ExitStack() as on_failure:
+            channel = group._channel.split(patience)
+            on_failure.callback(channel.close)
             with channel.all_or_none(_CONSTRUCTION):
                 settings = Settings.checked(
-                    group.size, num_experts, hidden, top_k, dtype, placement, exact, max_tokens
+                    group.size,
+                    num_experts,
+                    hidden,
+                    top_k,
+                    dtype,
+                    placement,
+                    exact,
+                    max_tokens,
+                    nodes=group._nodes,
                 )
                 self.timeout = rules.checked_timeout(timeout)
                 self.num_sms = rules.choose_blocks(num_sms, group.device, group._ranks_on_device)
@@ -84,10 +95,11 @@ class Exchange:
             rules.require_agreement([message.value for message in terms])
             with channel.all_or_none(_CONSTRUCTION):
                 self._link = self._open(group, channel, settings, limit)
+                on_failure.callback(self._link.close)
             self._link.share_segments(_CONSTRUCTION)
-        except BaseException:
-            channel.close()
-            raise
+            if group._network is not None:
+                self._link.connect_nodes(group._network, _CONSTRUCTION)
+            on_failure.pop_all()
         self._link.watch_peers()
         self._close = weakref.finalize(self, self._link.close)
         self._calls = Calls(self._link)
@@ -106,22 +118,11 @@ class Exchange:
     def _open(self, group: Group, channel: Channel, settings: Settings, limit: int) -> Link:
         platform = backends.platform_of(group.device)
         backend = backends.load_backend(platform)
-        self._kernel = choose_kernel(platform, group.size, settings.dtype, settings.hidden)
-        endpoint = backend.create_endpoint(
-            _core.EndpointConfig(
-                device=group.device.index or 0,
-                rank=group.rank,
-                ranks=group.size,
-                hidden=settings.hidden,
-                top_k=settings.top_k,
-                max_tokens=settings.max_tokens or 0,
-                exact=settings.exact,
-                kernel=switch_table(platform)[self._kernel],
-                blocks=self.num_sms,
-                timeout=self.timeout,
-                placement=settings.placement,
-            )
+        self._kernel = kernel_of(settings, platform)
+        config = endpoint_config(
+            settings, platform, group.rank, group.device.index or 0, self.num_sms, self.timeout
         )
+        endpoint = backend.create_endpoint(config)
         arena = Arena(backend, group.device, endpoint.flags(), limit)
         if settings.max_tokens is not None:
             arena.reserve_static_scratch(*settings.static_scratch_bytes(), settings.static_copies)
@@ -129,7 +130,7 @@ class Exchange:
 
     @staticmethod
     def memory_needed(
-        group: Group | int,
+        group: Group | int | Sequence[int],
         *,
         num_experts: int,
         hidden: int,
@@ -138,29 +139,22 @@ class Exchange:
         dtype: torch.dtype = torch.bfloat16,
         exact: bool = False,
     ) -> int:
-        """The bytes that one rank holds beyond results. `group` may be a number of ranks."""
+        """The bytes that one rank holds beyond results.
+
+        `group` may be a number of ranks on one node, or a list with each node's number of ranks.
+        The answer is then for the rank that needs most.
+        """
         if isinstance(group, Group):
-            ranks, platform = group.size, backends.platform_of(group.device)
+            nodes, platform, ranks = group._nodes, backends.platform_of(group.device), [group.rank]
         else:
-            ranks, platform = require_int("group", group, 1, _core.MAX_RANKS), "host"
+            nodes, platform = nodes_of_sizes(group), "host"
+            ranks = [nodes.index(node) for node in set(nodes)]  # a node's first has the most links
         settings = Settings.checked(
-            ranks, num_experts, hidden, top_k, dtype, None, exact, max_tokens
+            len(nodes), num_experts, hidden, top_k, dtype, None, exact, max_tokens, nodes=nodes
         )
-        config = _core.EndpointConfig(
-            device=0,
-            rank=0,
-            ranks=ranks,
-            hidden=hidden,
-            top_k=top_k,
-            max_tokens=max_tokens,
-            exact=exact,
-            kernel=switch_table(platform)[choose_kernel(platform, ranks, dtype, hidden)],
-            blocks=1,
-            timeout=0,
-            placement=settings.placement,
-        )
-        tables = backends.load_backend(platform).endpoint_bytes(config)
-        return settings.scratch_bytes() + tables
+        backend = backends.load_backend(platform)
+        configs = (endpoint_config(settings, platform, rank) for rank in ranks)
+        return settings.scratch_bytes() + max(map(backend.endpoint_bytes, configs))
 
     @overload
     def dispatch(
@@ -344,12 +338,23 @@ class Exchange:
             link.check()
             link.raise_deferred()
 
-    def traffic(self) -> Traffic:
-        """What the kernels have counted since construction. Waits for them."""
+    def traffic(self, over: Literal["all", "node", "network"] = "all") -> Traffic:
+        """What the kernels have counted since construction. Waits for them.
+
+        Args:
+            over: "node" counts only rows between the ranks of a node, and "network" only those
+                that this rank has sent to other nodes.
+        """
+        if over not in ("all", "node", "network"):
+            raise InputError(f"over is {over!r}; it must be 'all', 'node' or 'network'")
         with self._link:
             self.check()
             counted = self._link.endpoint.traffic()
-        return Traffic(counted.dispatched, counted.combined)
+        within, between = over != "network", over != "node"
+        return Traffic(
+            within * counted.dispatched + between * counted.dispatched_between_nodes,
+            within * counted.combined + between * counted.combined_between_nodes,
+        )
 
     def close(self) -> None:
         """Releases the exchange, without waiting for peers to do so. Results stay valid."""

@@ -8,17 +8,19 @@ from typing import NoReturn, Self, TypeVar
 
 import torch
 
-from ep import _core, backends
+from ep import _core, backends, fabric
 from ep._core import Phase, Verdict
-from ep.channel import MAX_DESCRIPTORS, Channel, Message, peers_gone, peers_late
+from ep.channel import GRACE_SECONDS, Channel, peers_gone, peers_late
 from ep.errors import Error, InputError, PeerError, name_ranks
 from ep.exchange import fp8
 from ep.exchange.refusals import explain_refusal
 from ep.exchange.settings import Settings
+from ep.exchange.sharing import share_segments
 from ep.exchange.tensors import pointer
 from ep.memory.arena import Arena
 
 COMBINE_PAYLOADS = ("rows", "rows and weights", "weights")
+_DRAIN_SECONDS = 30.0
 _Args = TypeVar("_Args", bound=_core.TransferArgs)
 _PHASE_NAMES = {
     Phase.PLAN: "dispatch",
@@ -54,6 +56,7 @@ class Link:
         self.last_sizes: dict[str, tuple[int, int, int]] = {}
         self.on_gpu = device.type == "cuda"
         self._channel = channel
+        self._proxy: fabric.Proxy | None = None
         self._timeout = timeout
         self._lock = threading.RLock()
         self._owner = os.getpid()
@@ -200,36 +203,18 @@ class Link:
         raise AssertionError("a refusal always raises")
 
     def share_segments(self, phase: str) -> None:
-        """All ranks map each other's new segments and drop the retired ones, or all raise."""
-        table = self.arena.table
-        numbers = list(table.unshared)[:MAX_DESCRIPTORS]
-        handles: list[_core.SegmentHandle] = []
-        messages: list[Message] = []
-        try:
-            with self._channel.all_or_none(phase):
-                handles.extend(table.unshared[number].share() for number in numbers)
-            new = [(n, h.size, h.token.hex()) for n, h in zip(numbers, handles, strict=True)]
-            messages = self._channel.all_gather(
-                {"new": new, "retired": list(table.retired)},
-                phase,
-                [handle.descriptor for handle in handles if handle.descriptor >= 0],
-            )
-            with self._channel.all_or_none(phase):
-                for rank, message in enumerate(messages):
-                    if rank != self._channel.rank:
-                        self._map_segments(rank, message)
-        finally:
-            own = (handle.descriptor for handle in handles if handle.descriptor >= 0)
-            for descriptor in (*own, *(d for message in messages for d in message.descriptors)):
-                os.close(descriptor)
-        for number in numbers:
-            self.endpoint.attach(self._channel.rank, number, table.unshared.pop(number))
-        for number in table.retired:
-            self.endpoint.attach(self._channel.rank, number, None)
-        table.retired.clear()
+        share_segments(self._channel, self.endpoint, self.arena.table, self.device, phase)
+
+    def connect_nodes(self, network: fabric.Network, phase: str) -> None:
+        with self._channel.all_or_none(phase):
+            self._proxy = fabric.Proxy(network, self.endpoint.port())
+            address = self._proxy.address()
+        addresses = [message.value for message in self._channel.all_gather(address, phase)]
+        with self._channel.all_or_none(phase):
+            self._proxy.connect(addresses)
 
     def watch_peers(self) -> None:
-        self._channel.watch(self.endpoint.mark_gone)
+        self._channel.watch(self.endpoint.mark_gone, self._proxy.forget if self._proxy else None)
 
     def close(self) -> None:
         if os.getpid() != self._owner:  # a forked worker must not end its parent's exchange
@@ -241,17 +226,21 @@ class Link:
             try:
                 self.synchronize()  # peers may still need the last kernel
             finally:
-                self._channel.close()
-                del self.endpoint, self.arena
+                try:
+                    self._close_proxy()
+                finally:
+                    self._channel.close()
+                    del self.endpoint, self.arena
 
-    def _map_segments(self, rank: int, message: Message) -> None:
-        backend = backends.load_backend(backends.platform_of(self.device))
-        for number in message.value["retired"]:
-            self.endpoint.attach(rank, number, None)
-        descriptors = iter(message.descriptors)
-        for number, size, token in message.value["new"]:
-            handle = _core.SegmentHandle(size, next(descriptors, -1), bytes.fromhex(token))
-            self.endpoint.attach(rank, number, backend.open_segment(self.device.index or 0, handle))
+    def _close_proxy(self) -> None:
+        """Other nodes may still need its last writes; after a failure, to learn the same cause."""
+        if self._proxy is not None:
+            failed = self._failure or self.endpoint.failure()
+            self._proxy.close(GRACE_SECONDS if failed else min(self._timeout, _DRAIN_SECONDS))
+            self._proxy = None
+
+    def _cause(self, rank: int) -> str | None:
+        return (self._proxy.problem(rank) if self._proxy else None) or self._channel.problem(rank)
 
     def _give_up(self, error: PeerError) -> None:
         self._failure = self._failure or PeerError(str(error), error.ranks)
@@ -260,7 +249,9 @@ class Link:
     def _explain(self, failure: _core.Failure) -> PeerError:
         phase = _PHASE_NAMES[failure.phase]
         if failure.verdict is Verdict.LOST:
-            return peers_gone(failure.ranks, phase)
+            return peers_gone(
+                failure.ranks, phase, {rank: self._cause(rank) for rank in failure.ranks}
+            )
         if failure.verdict is Verdict.TIMEOUT:
             return peers_late(failure.ranks, phase, self._timeout)
         if failure.verdict is Verdict.CORRUPT:

@@ -49,6 +49,10 @@ def test_results_outlive_the_exchange(group):
 @pytest.mark.parametrize("ending", ["close", "drop"])
 @on_ranks(2)
 def test_cycles_leave_nothing_behind(group, ending):
+    run_cycles(group, ending, 10 if ON_GPU else 50)
+
+
+def run_cycles(group, ending, cycles):
     def cycle():
         exchange = ep.Exchange(group, num_experts=8, hidden=64, top_k=2, num_sms=2, timeout=TIMEOUT)
         Trip(exchange, make_case(exchange)).run()
@@ -59,7 +63,7 @@ def test_cycles_leave_nothing_behind(group, ending):
 
     cycle()  # the first one loads libraries
     before = held()
-    for _ in range(10 if ON_GPU else 50):
+    for _ in range(cycles):
         cycle()
     # The system lists a thread for a moment after it has been joined.
     for _ in range(50):

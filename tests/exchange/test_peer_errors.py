@@ -134,7 +134,8 @@ def lose_a_peer(group, victim, phase, leave):
         "dispatch": trip.dispatch,
         "combine": lambda: trip.combine(batch),
     }
-    with pytest.raises(ep.PeerError, match=f"^rank {victim} {GONE} during {phase}$") as caught:
+    text = f"^rank {victim} {GONE} during {phase}(, or cannot be reached .*)?$"
+    with pytest.raises(ep.PeerError, match=text) as caught:
         calls[phase]()
     assert caught.value.ranks == (victim,)
     if phase != "set-up":

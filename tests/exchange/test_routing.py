@@ -112,19 +112,27 @@ def test_a_nan_token_spoils_no_other(group):
 def test_one_row_crosses_for_each_token_and_other_rank(group):
     exchange = make_exchange(group, top_k=8, num_sms=2)
     dispatched = combined = 0
-    assert exchange.traffic() == (0, 0)
+    # Across nodes, ranks also move each other's rows, so only the sums are known.
+    across_nodes = max(group._nodes) > 0
+    sources = range(group.size) if across_nodes else [group.rank]
+
+    def traffic():
+        own = exchange.traffic()
+        return tuple(map(sum, zip(*job.gather(own), strict=True))) if across_nodes else own
+
+    assert traffic() == (0, 0)
     # Growing sizes make dispatch launch again, which must not send twice.
     for seed, tokens in enumerate((5, 5, 300, 0)):
         case = make_case(exchange, tokens, seed=seed)
-        homes = reference.homes(case, case.ids[group.rank]).tolist()
-        crossings = sum(len(set(ranks) - {-1, group.rank}) for ranks in homes)
+        crossings = sum(sum(reference.crossings(case, rank)) for rank in sources)
         for layout in LAYOUTS:
             trip = Trip(exchange, case, layout)
             batch = trip.dispatch()
             dispatched += crossings
-            assert exchange.traffic() == (dispatched, combined)
+            assert traffic() == (dispatched, combined)
             for y in (trip.y, trip.visible_y(batch)):
                 trip.combine(batch, y=y)
                 combined += crossings
-                traffic = exchange.traffic()
-                assert (traffic.dispatched, traffic.combined) == (dispatched, combined)
+                assert traffic() == (dispatched, combined)
+    counted = exchange.traffic()
+    assert (counted.dispatched, counted.combined) == counted

@@ -1,7 +1,9 @@
 """Where the tests run.
 
-EP_TEST_DEVICE   cpu or cuda; the default is cuda if there is a GPU.
-EP_TEST_WRAPPER  a command to put before each rank's, such as a memory checker.
+EP_TEST_DEVICE    cpu or cuda; the default is cuda if there is a GPU.
+EP_TEST_WRAPPER   a command to put before each rank's, such as a memory checker.
+EP_TEST_NODES     nodes x ranks, such as 2x4, or each rank's node, such as 0,1,1,0.
+EP_TEST_SHUTTLES  the count and bytes of a link's buffers between nodes, such as 2x1024.
 """
 
 import os
@@ -17,6 +19,8 @@ if DEVICE not in ("cpu", "cuda"):
 ON_GPU = DEVICE == "cuda"
 PLATFORM = "host" if not ON_GPU else "hip" if torch.version.hip else "cuda"
 WRAPPER = shlex.split(os.environ.get("EP_TEST_WRAPPER", ""))
+NODES = os.environ.get("EP_TEST_NODES", "")
+SHUTTLES = os.environ.get("EP_TEST_SHUTTLES", "")
 
 MAX_RANKS = 8
 SLOWDOWN = 10 if WRAPPER else 1

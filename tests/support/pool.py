@@ -14,7 +14,9 @@ from multiprocessing.connection import Connection, wait
 
 import pytest
 
+from support import topology
 from support.environment import DEVICE, JOB_TIMEOUT, MAX_RANKS, TIMEOUT, WRAPPER
+from support.forks import ForkedRank
 
 _GRACE = TIMEOUT + 10  # by then every kernel has given up waiting
 _MOST_RESTARTS = 4  # more would spend minutes on what is likely one fault
@@ -23,10 +25,14 @@ _MOST_RESTARTS = 4  # more would spend minutes on what is likely one fault
 class Pool:
     """A job on R ranks takes the first R processes. If one of those is gone, all start afresh."""
 
-    def __init__(self, size=MAX_RANKS, device=DEVICE, environment=None):
-        self._size = size
+    def __init__(
+        self, size=MAX_RANKS, device=DEVICE, environment=None, *, forked=False, wrappers=None
+    ):
+        self.size = size
         self._restarts = 0
-        self._wrapper = WRAPPER if device == DEVICE else []  # a GPU's checker rejects CPU ranks
+        self._forked = forked
+        # A GPU's checker rejects CPU ranks.
+        self._wrappers = wrappers or [WRAPPER if device == DEVICE else []] * size
         self._environment = {"EP_TEST_DEVICE": device, **(environment or {})}
         self._start()
 
@@ -65,27 +71,24 @@ class Pool:
             "OMP_NUM_THREADS": "1",
             **self._environment,
         }
-        for rank in range(self._size):
+        for rank in range(self.size):
             listener = socket.socket(socket.AF_UNIX)
             listener.bind(f"{self._folder.name}/{rank}")
             listener.listen()
             self._listeners.append(listener)
-            arguments = [
-                "-P",
-                "-m",
-                "support.worker",
-                self._folder.name,
-                str(rank),
-                str(self._size),
-            ]
-            self._processes.append(
-                subprocess.Popen(
-                    [*self._wrapper, sys.executable, *arguments],
-                    env=environment,
-                    stdin=subprocess.DEVNULL,
-                    process_group=0,  # a Ctrl-C must not end a rank whose kernels run
-                )
-            )
+            self._processes.append(self._start_rank(rank, environment))
+
+    def _start_rank(self, rank, environment):
+        arguments = (self._folder.name, rank, self.size)
+        if self._forked:
+            return ForkedRank(arguments, environment)
+        worker = [sys.executable, "-P", "-m", "support.worker", *map(str, arguments)]
+        return subprocess.Popen(
+            [*self._wrappers[rank], *worker],
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            process_group=0,  # a Ctrl-C must not end a rank whose kernels run
+        )
 
     def _connection(self, rank):
         deadline = time.monotonic() + JOB_TIMEOUT
@@ -142,6 +145,16 @@ class Pool:
             process.wait(_GRACE)
         self._folder.cleanup()
         return {rank: self._processes[rank].returncode for rank in in_use}
+
+
+@contextlib.contextmanager
+def nodes_pool(nodes):
+    """A pool on the CPU that is cut into those nodes, whatever the other tests run on."""
+    environment = {"EP_TEST_NODES": nodes, "EP_TEST_SHUTTLES": ""}
+    with contextlib.closing(
+        Pool(topology.ranks_of(nodes), "cpu", environment, forked=True)
+    ) as pool:
+        yield pool
 
 
 def _receive(connection):

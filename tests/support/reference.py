@@ -20,6 +20,7 @@ class Case:
     weights: list | None  # [T, K]
     bias: list | None  # [T, H]
     exact: bool = False
+    nodes: tuple | None = None  # each rank's
 
 
 @dataclass
@@ -46,6 +47,10 @@ def default_placement(experts, ranks):
 
 def homes(case, ids):
     return torch.where(ids >= 0, case.placement[ids.long()], -1)
+
+
+def nodes_of(case, home):
+    return torch.where(home >= 0, torch.tensor(case.nodes or [0] * len(case.x))[home], -1)
 
 
 def is_last_on_its_rank(home):
@@ -123,6 +128,8 @@ def combine(case, rank, layout):
     Each rank adds its products in slot order in f32 and rounds. The source adds the bias, then
     those sums in the order of each rank's last slot, in f32, and rounds once. In an exact case
     it adds the products themselves, in slot order.
+
+    Another node adds its ranks' sums in that same order and rounds, and so counts as one rank.
     """
     x, ids = case.x[rank], case.ids[rank].long()
     home, tokens = homes(case, ids), torch.arange(len(x))
@@ -131,7 +138,10 @@ def combine(case, rank, layout):
     total = torch.zeros(x.shape)
     if case.bias is not None:
         total += case.bias[rank].float()
-    sums = torch.zeros(len(case.x), *x.shape)
+    sums, node_sums = torch.zeros(2, len(case.x), *x.shape)
+    node = nodes_of(case, home)
+    remote = node != nodes_of(case, torch.tensor(rank))
+    last_term = torch.where(remote, is_last_on_its_rank(node), last)
     for k in range(ids.shape[1]):
         term = answer(x, ids[:, k], k).float()
         if case.weights is not None:
@@ -141,8 +151,28 @@ def combine(case, rank, layout):
             continue
         so_far = sums[home[:, k], tokens] + torch.where(has_row[:, k, None], term, 0)
         sums[home[:, k], tokens] = so_far
-        total += torch.where(last[:, k, None], so_far.to(x.dtype).float(), 0)
+        node_sums[node[:, k], tokens] += torch.where(
+            last[:, k, None], so_far.to(x.dtype).float(), 0
+        )
+        so_far = torch.where(remote[:, k, None], node_sums[node[:, k], tokens], so_far)
+        total += torch.where(last_term[:, k, None], so_far.to(x.dtype).float(), 0)
     return total.to(x.dtype)
+
+
+def crossings(case, rank):
+    """How often this rank's tokens must cross within nodes, and between them, to reach their ranks.
+
+    A token enters another node at the rank that has its source's index there, wrapped around.
+    """
+    nodes = case.nodes or [0] * len(case.x)
+    members = [[r for r, node in enumerate(nodes) if node == n] for n in range(max(nodes) + 1)]
+    index = members[nodes[rank]].index(rank)
+    entries = {ranks[index % len(ranks)] for ranks in members}
+    within = between = 0
+    for ranks in homes(case, case.ids[rank]).tolist():
+        within += len(set(ranks) - {-1} - entries)
+        between += len({nodes[r] for r in ranks if r >= 0} - {nodes[rank]})
+    return within, between
 
 
 def quantize(x, block=128, pow2=False):

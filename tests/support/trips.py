@@ -43,6 +43,7 @@ def make_case(exchange, tokens=9, *, seed=0, ids=None, skip=0.1, weighted=True, 
         weights=normal(exchange.top_k, torch.float32) if weighted else None,
         bias=normal(exchange.hidden, exchange.dtype) if bias else None,
         exact=exchange.exact,
+        nodes=exchange.group._nodes,
     )
 
 

@@ -17,14 +17,15 @@ import torch
 import torch.distributed as dist
 
 import ep
-from support import job
-from support.environment import JOB_TIMEOUT, ON_GPU
+from support import job, topology
+from support.environment import JOB_TIMEOUT, MAX_RANKS, NODES, ON_GPU, SHUTTLES
 
 
 def main(folder, rank, size):
     faulthandler.enable()
     signal.signal(signal.SIGINT, signal.default_int_handler)  # background shells ignore it
     torch.set_num_threads(1)
+    topology.impose(NODES)
     job.connection = Client(f"{folder}/{rank}")
     device = torch.device("cpu")
     if ON_GPU:
@@ -35,7 +36,7 @@ def main(folder, rank, size):
     timeout = datetime.timedelta(seconds=JOB_TIMEOUT)
     store = dist.FileStore(f"{folder}/store", size)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timeout)
-    for ranks in range(1, size):
+    for ranks in range(1 if size <= MAX_RANKS else size - 1, size):  # each costs threads
         job.subgroups[ranks] = dist.new_group(list(range(ranks)), timeout=timeout)
     job.subgroups[size] = dist.group.WORLD
     gc.freeze()  # makes the collection after each job cheap
@@ -51,7 +52,7 @@ def serve(device, ranks, module, name, args, kwargs):
     faulthandler.dump_traceback_later(JOB_TIMEOUT - 5)
     try:
         function = inspect.unwrap(getattr(importlib.import_module(module), name))
-        with job.cleanup, warnings.catch_warnings():
+        with job.cleanup, topology.shuttles(SHUTTLES), warnings.catch_warnings():
             warnings.filterwarnings("error", "ep: the arena is full")
             # A group for each job, so that one that fails cannot leave the next out of step.
             result = function(ep.Group(job.subgroups[ranks], device), *args, **kwargs)

@@ -1,0 +1,61 @@
+"""Two hosts on this machine: namespaces with nothing in common but a veth pair.
+
+Each lasts as long as one idle process, so nothing is left behind.
+"""
+
+import contextlib
+import os
+import shutil
+import subprocess
+
+import pytest
+
+INTERFACE = "link0"
+_PATH = os.environ.get("PATH", "") + ":/usr/sbin:/sbin"
+_HOLD = ["sh", "-c", "mount -t tmpfs tmpfs /dev/shm && echo ready && exec cat"]
+_OWN_USERS = os.geteuid() != 0  # a user namespace gives anyone the rights to the others
+
+
+class Host:
+    def __init__(self, stack, prefix):
+        holder = subprocess.Popen(
+            [*prefix, "--net", "--ipc", "--mount", *_HOLD],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        stack.enter_context(holder)
+        if (answer := holder.stdout.readline().strip()) != "ready":
+            _impossible(answer)
+        self.pid = str(holder.pid)
+        users = ["--user", "--preserve-credentials"] if _OWN_USERS else []
+        self.enter_users = ["nsenter", "--target", self.pid, *users]
+        self.enter = [*self.enter_users, "--net", "--ipc", "--mount", f"--wd={os.getcwd()}"]
+
+    def ip(self, command):
+        program = shutil.which("ip", path=_PATH)
+        subprocess.run([*self.enter, program, *command.split()], check=True, timeout=30)
+
+
+@contextlib.contextmanager
+def two_hosts():
+    for program in ("unshare", "nsenter", "ip"):
+        if shutil.which(program, path=_PATH) is None:
+            _impossible(f"{program} is missing (util-linux, iproute2)")
+    with contextlib.ExitStack() as stack:
+        first = Host(stack, ["unshare", *(["--map-root-user"] if _OWN_USERS else [])])
+        second = Host(stack, [*first.enter_users, "unshare"])
+        try:
+            first.ip(f"link add {INTERFACE} type veth peer name {INTERFACE} netns {second.pid}")
+        except subprocess.CalledProcessError:
+            _impossible("the kernel makes no veth pair")
+        for number, host in enumerate((first, second), 1):
+            host.ip("link set lo up")
+            host.ip(f"address add 10.77.0.{number}/24 dev {INTERFACE}")
+            host.ip(f"link set {INTERFACE} up")
+        yield first, second
+
+
+def _impossible(reason):
+    pytest.skip(f"cannot make network namespaces here: {reason}")

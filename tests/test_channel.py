@@ -1,0 +1,160 @@
+"""The sockets between ranks, which are threads here. Ranks 0 and 1 form a node, and 2 another."""
+
+import contextlib
+import os
+import queue
+import socket
+import struct
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import ep
+from ep import channel, listener, wire
+
+NODES = (0, 0, 1)
+HOST = "127.0.0.1"
+TIMEOUT = 20
+
+
+def on_all(function):
+    with ThreadPoolExecutor(len(NODES)) as threads:
+        return list(threads.map(function, range(len(NODES))))
+
+
+def connect(stack, hosts=(HOST,) * 3, meddle=lambda addresses: None):
+    """`meddle` gets the addresses before any rank does."""
+    values = [None] * len(NODES)
+
+    def inspect():
+        if values[0] and len(values[0]) == len(listener.Address._fields):
+            meddle(values)
+
+    filled, read = threading.Barrier(len(NODES), inspect), threading.Barrier(len(NODES))
+
+    def join(rank):
+        def gather(value):
+            values[rank] = value
+            filled.wait(TIMEOUT)
+            result = list(values)
+            read.wait(TIMEOUT)
+            return result
+
+        own = channel.Channel(rank, NODES, hosts[rank], TIMEOUT)
+        stack.callback(own.close)
+        try:
+            own.connect(gather)
+        except ep.Error as error:
+            return error
+        return own
+
+    return on_all(join)
+
+
+@pytest.fixture
+def stack():
+    with contextlib.ExitStack() as stack:
+        yield stack
+
+
+def assert_they_talk(channels):
+    for messages in on_all(lambda rank: channels[rank].all_gather([rank], "a test")):
+        assert [message.value for message in messages] == [[0], [1], [2]]
+
+
+def test_descriptors_travel_only_within_a_node(stack):
+    channels = connect(stack)
+    own = [os.memfd_create(f"rank {rank}") for rank in range(3)]
+    rounds = on_all(lambda r: [channels[r].all_gather(0, "a test", d) for d in ([], [own[r]], [])])
+    for rank, (before, messages, after) in enumerate(rounds):
+        assert not any(message.descriptors for message in before + after)
+        received = [descriptor for message in messages for descriptor in message.descriptors]
+        names = [os.readlink(f"/proc/self/fd/{descriptor}") for descriptor in received]
+        assert names == ([f"/memfd:rank {1 - rank} (deleted)"] if rank < 2 else [])
+        for descriptor in (*received, own[rank]):
+            os.close(descriptor)
+
+
+def test_messages_larger_than_the_sockets_buffers(stack):
+    channels = connect(stack)
+    for each in (each for own in channels for each in own._wires.values()):
+        each.socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1)
+    texts = [str(rank) * (wire.MAX_MESSAGE_BYTES - 2) for rank in range(3)]
+    rounds = on_all(lambda rank: [channels[rank].all_gather(texts[rank], "a test") for _ in "abc"])
+    assert [[m.value for m in messages] for own in rounds for messages in own] == [texts] * 9
+    with pytest.raises(ep.Error, match="the limit is 65536"):
+        channels[0].all_gather(texts[0] + "0", "a test")
+
+
+@pytest.mark.parametrize("data", [struct.pack("!I", 1 << 31), struct.pack("!I", 2) + b"{]"])
+def test_a_corrupt_message(stack, data):
+    channels = connect(stack)
+    channels[2]._wires[0].socket.sendall(data)
+    with pytest.raises(ep.PeerError, match="rank 2: a message is corrupt") as caught:
+        channels[0].all_gather(None, "a test")
+    assert caught.value.ranks == (2,)
+
+
+def test_half_a_message_is_waited_for_no_longer_than_the_timeout(stack):
+    channels = connect(stack)
+    channels[1]._wires[0].socket.sendall(wire.frame("whole"))
+    channels[2]._wires[0].socket.sendall(wire.frame("whole")[:-1])
+    with pytest.raises(ep.PeerError, match=r"^rank 2 did not reach a test within 0\.2 s$"):
+        channels[0].all_gather(None, "a test", timeout=0.2)
+
+
+def test_strangers_are_dropped_and_hold_nobody_up(stack):
+    strangers = []
+
+    def call_first(addresses):
+        address = listener.Address(*addresses[0])
+        for words in (b"", b"hello", b"GET / HTTP/1.1\r\n" * 9, *[b""] * 300):
+            strangers.append(stack.enter_context(socket.create_connection((HOST, address.port))))
+            strangers[-1].sendall(words)
+        wrong = address._replace(secret="00" * 32)
+        for where, rank, remote in [(wrong, 2, True), (wrong, 1, False), (address, 7, True)]:
+            strangers.append(stack.enter_context(listener.call(where, rank, 5, remote=remote)))
+
+    assert_they_talk(connect(stack, meddle=call_first))
+    assert len(strangers) == 306
+    for stranger in strangers:
+        stranger.settimeout(TIMEOUT)
+        with contextlib.suppress(ConnectionResetError):
+            assert stranger.recv(1) == b""
+
+
+def test_a_listener_takes_calls_only_at_its_host():
+    with listener.Listener(HOST) as own, listener.Listener(None) as local:
+        assert [each.getsockname() for each in own._sockets[1:]] == [(HOST, own.address.port)]
+        assert [each.family for each in local._sockets] == [socket.AF_UNIX]
+
+
+def test_a_rank_that_cannot_listen_is_named_by_all(stack):
+    for error in connect(stack, hosts=(HOST, "192.0.2.1", HOST)):  # no interface has this one
+        assert str(error).startswith("set-up failed on rank 1: cannot listen on 192.0.2.1")
+
+
+def test_a_rank_that_cannot_be_reached_is_named_by_all(stack):
+    deaf = stack.enter_context(socket.socket())
+    deaf.bind((HOST, 0))
+
+    def misdirect(addresses):
+        addresses[1] = list(listener.Address(*addresses[1])._replace(port=deaf.getsockname()[1]))
+
+    for error in connect(stack, meddle=misdirect):
+        assert str(error).startswith(f"set-up failed on rank 2: cannot reach rank 1 at {HOST}")
+
+
+def test_a_remote_hang_up_counts_only_after_the_grace(stack):
+    channels, events = connect(stack), queue.Queue()
+    channels[0].watch(lambda r: events.put(("gone", r)), lambda r: events.put(("hung up", r)))
+    start = time.monotonic()
+    channels[2].close()
+    assert events.get(timeout=TIMEOUT) == ("hung up", 2)
+    assert events.get(timeout=TIMEOUT) == ("gone", 2)
+    assert time.monotonic() - start >= channel.GRACE_SECONDS
+    channels[1].close()
+    assert events.get(timeout=TIMEOUT) == ("gone", 1)
+    assert channels[0].problem(2) is None
