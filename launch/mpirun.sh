@@ -3,18 +3,9 @@
 # Needs mpi4py. Without a system MPI, `pip install mpi4py mpich` brings everything.
 set -euo pipefail
 source "$(dirname "$0")/common.sh"
+find_mpirun
 
-# mpi4py prefers an MPI library in its own environment, and mpirun must be of the same MPI.
-if [[ ! ${MPIRUN:-} ]]; then
-  MPIRUN=$("$PYTHON" -c 'import sysconfig; print(sysconfig.get_path("scripts"))')/mpirun
-  [[ -x $MPIRUN ]] || MPIRUN=mpirun
-fi
-if ! command -v "$MPIRUN" >/dev/null; then
-  echo "$0: $MPIRUN was not found: pip install mpi4py mpich, or set MPIRUN" >&2
-  exit 1
-fi
-
-if [[ $("$MPIRUN" --version 2>&1) =~ Open\ ?(MPI|RTE) ]]; then
+if is_open_mpi; then
   # By default Open MPI refuses more ranks than cores, and may pin all of a rank's threads to one.
   options=(--host "localhost:$ranks" --oversubscribe --bind-to none
     --mca oob_tcp_if_include lo --mca btl_tcp_if_include lo)

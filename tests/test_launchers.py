@@ -69,22 +69,107 @@ def free_port():
         return str(server.getsockname()[1])
 
 
+def assert_example_ran(output, ranks):
+    lines = re.findall(rf"rank (\d) of {ranks} on cpu: \d+ experts, (\d+) rows received", output)
+    assert sorted(int(rank) for rank, _ in lines) == list(range(ranks)), output
+    assert sum(int(rows) for _, rows in lines) == ranks * 64 * 2  # tokens, top-k
+
+
 def assert_both_passed(output):
     assert sorted(re.findall(r"rank (\d) passed", output)) == ["0", "1"], output
 
 
 @pytest.mark.parametrize("script", ["torchrun.sh", pytest.param("mpirun.sh", marks=needs_mpi)])
 def test_script_starts_the_example(script):
-    output = run([LAUNCH / script, "2", "--device", "cpu"])
-    lines = re.findall(r"rank (\d) of 2 on cpu: 8 experts, (\d+) rows received, both", output)
-    assert sorted(rank for rank, _ in lines) == ["0", "1"], output
-    assert sum(int(rows) for _, rows in lines) == 2 * 64 * 2  # ranks, tokens, top-k
+    assert_example_ran(run([LAUNCH / script, "2", "--device", "cpu"]), 2)
 
 
-@pytest.mark.parametrize("script", ["torchrun.sh", "mpirun.sh"])
-def test_script_rejects_a_bad_rank_count(script):
-    result = subprocess.run([LAUNCH / script, "0"], capture_output=True, text=True, timeout=30)
+def test_two_torchrun_agents_start_the_example():
+    script = f'exec "$0" 127.0.0.1:{free_port()} 2 "$NODE" 1 --device cpu'
+    agents = [{"NODE": node, "EP_RANKS_PER_NODE": "1"} for node in "01"]
+    assert_example_ran(run(["bash", "-c", script, LAUNCH / "torchrun-nodes.sh"], agents), 2)
+
+
+@needs_mpi
+def test_mpirun_starts_a_module_on_two_hosts(tmp_path):
+    """MPICH takes any two names for two machines, and can start their ranks without ssh."""
+    if not Path(sys.executable).with_name("hydra_pmi_proxy").exists():
+        pytest.skip("needs MPICH (pip install mpich)")
+    settings = {
+        "HYDRA_LAUNCHER": "fork",
+        "HYDRA_IFACE": "lo",
+        "FI_PROVIDER": "tcp",
+        "FI_TCP_IFACE": "lo",
+        "UCX_NET_DEVICES": "lo",
+        "EP_RANKS_PER_NODE": "1",
+        "PYTHONPATH": str(LAUNCH),
+    }
+    command = [LAUNCH / "mpirun-nodes.sh", "127.0.0.1,127.0.0.2", "1", "-m", "example"]
+    assert_example_ran(run([*command, "--device", "cpu"], [settings]), 2)
+
+
+def program_on_path(folder, name, text):
+    path = folder / name
+    path.write_text(text)
+    path.chmod(0o755)
+    return {"PATH": f"{folder}:{os.environ['PATH']}"}
+
+
+def test_open_mpi_gets_the_hosts_and_the_settings(tmp_path):
+    text = '#!/bin/sh\necho "mpirun (Open MPI) 4.1.4"\nprintf "<%s>" "$@"\n'
+    program_on_path(tmp_path, "mpirun", text)
+    settings = {"MPIRUN": str(tmp_path / "mpirun"), "EP_INTERFACE": "ib0", "SECRET": "1"}
+    output = run([LAUNCH / "mpirun-nodes.sh", "a,b.c", "8", "my train.py", "$x"], [settings])
+    assert "<--host><a:8,b.c:8>" in output
+    assert "<--bind-to><none>" in output
+    assert "<-x><EP_INTERFACE>" in output
+    assert "SECRET" not in output
+    assert output.endswith(f"<-n><16><{sys.executable}><my train.py><$x>")
+
+
+@pytest.fixture
+def slurm(tmp_path):
+    text = f"#!{sys.executable}\n" + Path(__file__).with_name("slurm_stand_in.py").read_text()
+    program_on_path(tmp_path, "sbatch", text)
+    return program_on_path(tmp_path, "srun", text) | {"MASTER_PORT": free_port()}
+
+
+def test_slurm_script_submits_itself_and_starts_the_example(slurm):
+    assert_example_ran(run([LAUNCH / "slurm.sh", "2", "1", "--device", "cpu"], [slurm]), 2)
+
+
+@pytest.mark.parametrize("start", [[], ["sbatch", "--nodes", "2", "--ntasks-per-node", "3"]])
+def test_slurm_script_passes_arguments_on_as_they_are(slurm, tmp_path, monkeypatch, start):
+    monkeypatch.chdir(LAUNCH.parent)
+    program = tmp_path / "my program.py"
+    program.write_text("import os, sys\nos.write(1, f'{sys.argv[1:]}\\n'.encode())\n")
+    arguments = ["two words", "$HOME; 'x'", "", "line\nbreak", "*"]
+    output = run([*start, LAUNCH / "slurm.sh", "2", "3", program, *arguments], [slurm])
+    assert output.splitlines() == [str(arguments)] * 6
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("torchrun.sh 0", "RANKS is '0'"),
+        ("mpirun.sh four", "RANKS is 'four'"),
+        ("torchrun-nodes.sh", "HOST[:PORT] is ''"),
+        ("torchrun-nodes.sh 127.0.0.1:port 2 0", "HOST[:PORT] is '127.0.0.1:port'"),
+        ("torchrun-nodes.sh 127.0.0.1 0 0", "NODES is '0'"),
+        ("torchrun-nodes.sh 127.0.0.1 2 2", "NODE is '2'; it must be from 0 to 1"),
+        ("torchrun-nodes.sh 127.0.0.1 2 0 train.py", "RANKS is 'train.py'"),
+        ("mpirun-nodes.sh", "the hosts are ''"),
+        ("mpirun-nodes.sh localhost,,localhost", "the hosts are 'localhost,,localhost'"),
+        ("slurm.sh", "NODES is ''"),
+    ],
+)
+def test_script_rejects_a_bad_argument(command, message):
+    script, *arguments = command.split()
+    result = subprocess.run(
+        [LAUNCH / script, *arguments], capture_output=True, text=True, timeout=30
+    )
     assert result.returncode == 2
+    assert message in result.stderr
     assert "usage" in result.stderr
 
 

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-import torch.distributed as dist
 
 import ep
-from ep.cli.ranks import gather
+from ep.cli.gloo import barrier, gather
 from ep.group import device_identity
+from ep.nodes import machine_identity
 
 _Result = TypeVar("_Result")
 CALLS = 10
@@ -65,6 +65,9 @@ def summary(exchange: ep.Exchange) -> dict[str, Any]:
     group = exchange.group
     return {
         "ranks": group.size,
+        "nodes": len(set(group._nodes)),
+        "machines": len(set(gather(machine_identity()))),
+        "network": group._network and f"{group._network.provider} on {group._network.interface}",
         "device": group.device.type,
         "device_name": device_name(group.device),
         "devices": len(first_ranks_of_devices(group)),
@@ -78,6 +81,9 @@ def summary(exchange: ep.Exchange) -> dict[str, Any]:
 def describe(machine: dict[str, Any]) -> str:
     unit = "threads" if machine["device"] == "cpu" else "multiprocessors"
     text = "{ranks} ranks on {devices} x {device_name}; {unit} a rank: {num_sms}; kernel: {kernel}"
+    if machine["nodes"] > 1:
+        text += "\n{nodes} nodes" + (" of one machine" if machine["machines"] == 1 else "")
+        text += ", joined by libfabric's {network}"
     return text.format(unit=unit, **machine)
 
 
@@ -107,7 +113,7 @@ def time_calls(device: torch.device, call: Callable[[int], object]) -> float:
                 call(number)
 
         synchronize(device)
-        dist.barrier()
+        barrier()
         if lead_in:
             call(calls)  # lines the ranks up more closely than the barrier does
         return float(max(gather(elapsed(device, work)))) / calls

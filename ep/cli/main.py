@@ -9,17 +9,21 @@ from ep.cli import doctor, run
 from ep.cli.bench import command as bench
 from ep.cli.gemm import command as gemm
 from ep.cli.ranks import EXIT_ERROR, EXIT_INTERRUPTED, print_error
+from ep.cli.scale import command as scale
+
+_COMMANDS = {"run": run, "bench": bench, "scale": scale, "gemm": gemm, "doctor": doctor}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="ep", description=ep.__doc__)
     parser.add_argument("--version", action="version", version=f"ep {ep.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, module in (("run", run), ("bench", bench), ("gemm", gemm), ("doctor", doctor)):
+    for name, module in _COMMANDS.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(start=module.start)
     options = parser.parse_args(argv)
+    options.argv = list(sys.argv[1:] if argv is None else argv)
     try:
         return int(options.start(options))
     except ep.Error as error:

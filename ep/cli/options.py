@@ -29,6 +29,10 @@ def add_rank_arguments(parser: argparse.ArgumentParser, ranks_default: str) -> N
         type=whole_number,
         help=f"ranks to start, unless under a launcher (default: {ranks_default})",
     )
+    add_device_arguments(parser)
+
+
+def add_device_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--device", choices=("cpu", "cuda"), help="default: cuda (also for AMD) if there is a GPU"
     )

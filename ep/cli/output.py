@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,9 @@ import ep
 
 def console() -> Console:
     # No markup: file names and error texts are shown as they are.
-    plain = Console(markup=False, highlight=False, emoji=False)
+    # Open MPI gives each rank a terminal of no size, even if its own output goes to a file.
+    terminal = False if "OMPI_COMM_WORLD_SIZE" in os.environ else None
+    plain = Console(markup=False, highlight=False, emoji=False, force_terminal=terminal)
     if not plain.is_terminal:
         plain.width = 160
     return plain

@@ -1,8 +1,6 @@
 """Runs a command's job on every rank: those of a launcher, or ones started here."""
 
 import argparse
-import contextlib
-import datetime
 import multiprocessing
 import os
 import signal
@@ -12,14 +10,14 @@ import time
 from collections.abc import Callable
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
-from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
 import ep
 from ep import _core, backends, launchers
+from ep.cli import gloo
+from ep.cli.gloo import gather as gather
 from ep.cli.mps import private_mps
 from ep.errors import require_int
 
@@ -46,15 +44,8 @@ def default_ranks(device: str, on_one_device: int) -> int:
     return gpus if gpus > 1 else on_one_device
 
 
-def gather(value: Any) -> list[Any]:
-    values: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values
-
-
 def run_on_ranks(job: Job, device: str, ranks: int | None, default: int) -> int:
     """Gives the exit status. The job finds a gloo process group of the same ranks."""
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     backends.library_path(backends.platform_of(torch.device(device)))
     if launchers.find_launcher() is not None:
         return _join_launcher(job, device, ranks)
@@ -102,18 +93,12 @@ def _supervise(processes: list[BaseProcess]) -> int:
     return max(EXIT_ERROR if p.exitcode is None else p.exitcode for p in processes)
 
 
-def _join_gloo(folder: str, rank: int, ranks: int) -> None:
-    store = Path(folder, "store").as_uri()
-    timeout = datetime.timedelta(seconds=launchers.SET_UP_TIMEOUT)
-    dist.init_process_group("gloo", init_method=store, rank=rank, world_size=ranks, timeout=timeout)
-
-
 def _rank_main(job: Job, device: str, rank: int, ranks: int, folder: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent passes Ctrl-C on, once
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     torch.set_num_threads(max(len(os.sched_getaffinity(0)) // ranks, 1))
     try:
-        _join_gloo(folder, rank, ranks)
+        gloo.meet_in_folder(folder, rank, ranks)
         status = _run_job(job, ep.init(device))
     except (ep.Error, torch.OutOfMemoryError) as error:
         if rank == 0 or not isinstance(error, ep.InputError | ep.PeerError):
@@ -128,12 +113,8 @@ def _join_launcher(job: Job, device: str, ranks: int | None) -> int:
     group = ep.init(device)
     if ranks not in (None, group.size):
         raise ep.InputError(f"--ranks is {ranks}, but the launcher started {group.size}")
-    with contextlib.ExitStack() as stack:
-        own = stack.enter_context(tempfile.TemporaryDirectory()) if group.rank == 0 else None
-        _join_gloo(group._channel.all_gather(own, "set-up")[0].value, group.rank, group.size)
-        status = _run_job(job, group)
-        group._channel.all_gather(None, "the end")  # the store's folder is in use until here
-    return status
+    with gloo.meeting(group):
+        return _run_job(job, group)
 
 
 def _run_job(job: Job, group: ep.Group) -> int:

@@ -35,7 +35,7 @@ def _run(workload: Workload, json_path: Path | None, group: ep.Group) -> bool:
         inputs = workload.inputs(group)
         step("running the layer")
         result = experts(*inputs)
-        crossed = exchange.traffic()
+        near, far = exchange.traffic(over="node"), exchange.traffic(over="network")
         step("computing the reference")
         error = relative_error(result, workload.reference(inputs))
 
@@ -52,11 +52,13 @@ def _run(workload: Workload, json_path: Path | None, group: ep.Group) -> bool:
         counts = batch.counts.tolist()
         load = {
             "rank": group.rank,
+            "node": group._nodes[group.rank],
             "experts": len(counts),
             "tokens_received": int(batch.rank_counts.sum()),
             "rows": sum(counts),
             "busiest_expert_rows": max(counts, default=0),
-            "bytes_sent": crossed.dispatched * workload.row_bytes,
+            "bytes_sent": near.dispatched * workload.row_bytes,
+            "bytes_sent_between_nodes": far.dispatched * workload.row_bytes,
         }
         report: dict[str, Any] = {
             "workload": workload.summary(),
@@ -80,7 +82,10 @@ def _show(report: dict[str, Any]) -> None:
     times = [(name, f"{value:,.0f}") for name, value in report["microseconds"].items()]
     console.print(output.table(("phase", "µs"), times))
     mean = sum(load["rows"] for load in report["load"]) / len(report["load"]) or 1
-    headers = ("rank", "experts", "tokens in", "rows", "of mean", "busiest expert", "MB sent")
+    sent = {"bytes_sent": "MB sent"}
+    if report["machine"]["nodes"] > 1:
+        sent = {"bytes_sent": "MB in its node", "bytes_sent_between_nodes": "MB to other nodes"}
+    headers = ("rank", "experts", "tokens in", "rows", "of mean", "busiest expert", *sent.values())
     rows = [
         (
             str(load["rank"]),
@@ -89,7 +94,7 @@ def _show(report: dict[str, Any]) -> None:
             f"{load['rows']:,}",
             f"{load['rows'] / mean:.2f}",
             f"{load['busiest_expert_rows']:,}",
-            f"{load['bytes_sent'] / 1e6:,.1f}",
+            *(f"{load[key] / 1e6:,.1f}" for key in sent),
         )
         for load in report["load"]
     ]

@@ -92,12 +92,17 @@ class Workload:
             scores = torch.rand(self.tokens, self.model.experts, generator=generator, device=device)
             best, ids = scores.topk(self.model.top_k)
             return Inputs(x.to(self.dtype), ids, best.softmax(-1))
+        return Inputs(x.to(self.dtype), *self.recorded(group.rank, variant, device))
+
+    def recorded(
+        self, rank: int, variant: int, device: torch.device
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """A rank's ids and weights."""
+        assert self.routing is not None
         layers, recorded, _ = self.routing.ids.shape
-        chosen = variant % layers, (group.rank * self.tokens + np.arange(self.tokens)) % recorded
+        chosen = variant % layers, (rank * self.tokens + np.arange(self.tokens)) % recorded
         ids = torch.from_numpy(self.routing.ids[chosen]).to(device)
-        return Inputs(
-            x.to(self.dtype), ids, torch.from_numpy(self.routing.weights[chosen]).to(device)
-        )
+        return ids, torch.from_numpy(self.routing.weights[chosen]).to(device)
 
     def expert_weights(self, expert: int, device: torch.device) -> dict[str, torch.Tensor]:
         """By the names of the parameters of `ep.Experts`."""

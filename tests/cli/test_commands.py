@@ -1,31 +1,14 @@
 """The `ep` command, run as a user runs it."""
 
-import json
 import os
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from invoking import ROOT, ep_command, report_of
 from support.environment import DEVICE, ON_GPU
 
 from ep.cli.main import main
-
-ROOT = Path(__file__).parents[2]
-
-
-def ep_command(*arguments, start=("-m", "ep")):
-    command = [sys.executable, *start, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=400, cwd=ROOT)
-
-
-def report_of(tmp_path, *arguments, **options):
-    path = tmp_path / "report.json"
-    result = ep_command(*arguments, "--device", DEVICE, "--json", path, **options)
-    assert result.returncode == 0, result.stdout + result.stderr
-    return json.loads(path.read_text()), result.stdout
 
 
 def test_run_on_the_recorded_routing(tmp_path):
@@ -84,6 +67,7 @@ def test_bench(tmp_path):
     assert crossing["ep", "expert", "exact combine"] > ours
     assert crossing["ep", "expert", "FP8 dispatch, scales by row"] == pytest.approx(ours * 76 / 144)
     assert ours < next(size for name, size in crossing.items() if name[0].startswith("torch ("))
+    assert not any(row["bytes_between_nodes"] for row in rows.values())
     assert chart.read_bytes().startswith(b"\x89PNG")
 
 

@@ -1,12 +1,17 @@
-"""The usual hand-written exchange: sort, `all_to_all_single`, and `index_add_` on the way back."""
+"""The usual hand-written exchange: sort, an all-to-all, and `index_add_` on the way back."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
 
+import ep
 from ep.cli import machine
-from ep.cli.bench.bench import Bench, scale_rows, stand_in_factor
+from ep.cli.bench.bench import Bench, Crossing, scale_rows, stand_in_factor
+
+# Takes rows, and how many go to each rank and come from each; gives those that come.
+AllToAll = Callable[[torch.Tensor, list[int], list[int]], torch.Tensor]
 
 
 @dataclass
@@ -19,55 +24,79 @@ class _Sent:
     received: list[int]
 
 
-def measure_all_to_all(bench: Bench) -> None:
-    group, top_k = bench.group, bench.workload.model.top_k
-    # NCCL refuses ranks that share a GPU; gloo then goes through host memory.
-    own_gpus = (
-        group.device.type == "cuda"
-        and len(machine.first_ranks_of_devices(bench.group)) == group.size
-    )
-    backend = "nccl" if own_gpus else "gloo"
-    comm = dist.new_group(backend=backend)
+class HandWritten:
+    """Its calls take the number of a variant. Making it is collective."""
 
-    def all_to_all(values: torch.Tensor, sent: list[int], received: list[int]) -> torch.Tensor:
-        values = values if own_gpus else values.cpu()
-        result = values.new_empty((sum(received), *values.shape[1:]))
-        dist.all_to_all_single(result, values, received, sent, group=comm)
-        return result.to(group.device)
+    def __init__(self, bench: Bench, all_to_all: AllToAll) -> None:
+        self._bench, self._all_to_all = bench, all_to_all
+        self._top_k = bench.workload.model.top_k
+        self._batches = bench.each_variant(self.dispatch)
+        for batch in self._batches:
+            batch.rows = scale_rows(batch.rows, stand_in_factor(batch.experts))
 
-    def dispatch(variant: int) -> _Sent:
+    def dispatch(self, variant: int) -> _Sent:
+        bench, all_to_all = self._bench, self._all_to_all
         x, ids, _ = bench.inputs[variant]
         ids = ids.flatten()
         slots = ids.argsort(stable=True)[int((ids < 0).sum()) :]
-        counts = torch.bincount(bench.placement[ids[slots]], minlength=group.size)
-        ones = [1] * group.size
+        counts = torch.bincount(bench.placement[ids[slots]], minlength=bench.group.size)
+        ones = [1] * bench.group.size
         sent, received = counts.tolist(), all_to_all(counts, ones, ones).tolist()
         experts, by_expert = all_to_all(ids[slots], sent, received).sort(stable=True)
-        rows = all_to_all(x[slots // top_k], sent, received)[by_expert]
+        rows = all_to_all(x[slots // self._top_k], sent, received)[by_expert]
         return _Sent(rows, experts, by_expert, slots, sent, received)
 
-    batches = bench.each_variant(dispatch)
-    for batch in batches:
-        batch.rows = scale_rows(batch.rows, stand_in_factor(batch.experts))
-
-    def combine(variant: int) -> torch.Tensor:
-        x, _, weights = bench.inputs[variant]
-        batch = batches[variant]
+    def combine(self, variant: int) -> torch.Tensor:
+        x, _, weights = self._bench.inputs[variant]
+        batch = self._batches[variant]
         by_source = torch.empty_like(batch.rows).index_copy_(0, batch.by_expert, batch.rows)
-        rows = all_to_all(by_source, batch.received, batch.sent)
+        rows = self._all_to_all(by_source, batch.received, batch.sent)
         weighted = rows * weights.flatten()[batch.slots, None]
         out = torch.zeros_like(x, dtype=torch.float32)
-        return out.index_add_(0, batch.slots // top_k, weighted).to(x.dtype)
+        return out.index_add_(0, batch.slots // self._top_k, weighted).to(x.dtype)
 
-    error, floor = bench.error(combine), bench.floor("expert")
-    crossing = bench.rows("expert", crossing=True)
-    for name, call in (("dispatch", dispatch), ("combine", combine)):
+    def round_trip(self, variant: int) -> torch.Tensor:
+        self.dispatch(variant)
+        return self.combine(variant)
+
+
+def torch_backend(group: ep.Group) -> str:
+    """NCCL refuses ranks that share a GPU; gloo then goes through host memory. Collective."""
+    own_devices = len(machine.first_ranks_of_devices(group)) == group.size
+    return "nccl" if group.device.type == "cuda" and own_devices else "gloo"
+
+
+def through_torch(comm: dist.ProcessGroup) -> AllToAll:
+    on_host = dist.get_backend(comm) == "gloo"
+
+    def all_to_all(values: torch.Tensor, sent: list[int], received: list[int]) -> torch.Tensor:
+        staged = values.cpu() if on_host else values
+        result = staged.new_empty((sum(received), *values.shape[1:]))
+        dist.all_to_all_single(result, staged, received, sent, group=comm)
+        return result.to(values.device)
+
+    return all_to_all
+
+
+def measure_all_to_all(bench: Bench) -> None:
+    backend = torch_backend(bench.group)
+    comm = dist.new_group(backend=backend)
+    theirs = HandWritten(bench, through_torch(comm))
+    error, floor = bench.error(theirs.combine), bench.floor("expert")
+    crossing = bench.direct_rows("expert")
+    calls = {
+        "dispatch": theirs.dispatch,
+        "combine": theirs.combine,
+        "round trip": theirs.round_trip,
+    }
+    for name, call in calls.items():
+        ways = 2 if name == "round trip" else 1
         bench.step(f"{name} through {backend}")
         bench.record(
             (f"torch ({backend})", "expert", name),
             seconds=bench.time(call),
-            floor=floor,
+            floor=ways * floor,
             error=error,
-            crossing_rows=crossing,
+            crossing_rows=Crossing(*(ways * rows for rows in crossing)),
         )
     dist.destroy_process_group(comm)

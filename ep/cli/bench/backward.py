@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 
 from ep.cli.bench.bench import Answer, Bench, scale_rows
-from ep.cli.ranks import gather
+from ep.cli.gloo import gather
 
 _Gradients = tuple[torch.Tensor, ...]
 

@@ -1,6 +1,6 @@
 """What the measurements share: inputs, floors, the check of results, and the list of findings."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import ep
 from ep.cli import machine
-from ep.cli.ranks import gather
+from ep.cli.gloo import gather
 from ep.cli.workload import TOLERANCE, Inputs, Workload, relative_error
 
 VARIANTS = 3  # successive calls differ in data and routing, as a model's layers do
@@ -27,7 +27,15 @@ class Measurement:
     error: float
     tolerance: float
     # Over all ranks. ep's kernels count them; for the others they follow from the routing.
-    bytes_across_ranks: float
+    bytes_across_ranks: float  # of one node
+    bytes_between_nodes: float
+
+
+class Crossing(NamedTuple):
+    """Rows that leave their rank in a call, over all ranks."""
+
+    in_node: float = 0
+    between_nodes: float = 0
 
 
 class Answer(NamedTuple):
@@ -82,31 +90,47 @@ class Bench:
             options["capacity"] = max(len(batch.x) for batch in batches)
         return options
 
-    def counted_rows(self, call: Callable[[int], object]) -> float:
-        """The rows that cross between ranks in a timed call, as the kernels count them."""
+    def counted_rows(self, call: Callable[[int], object]) -> Crossing:
+        """Those of a timed call, as the kernels count them."""
 
-        def count(variant: int) -> int:
-            before = sum(self.exchange.traffic())
+        def so_far() -> tuple[int, int]:
+            traffic = self.exchange.traffic
+            return sum(traffic(over="node")), sum(traffic(over="network"))
+
+        def count(variant: int) -> list[int]:
+            before = so_far()
             call(variant)
-            return sum(self.exchange.traffic()) - before
+            return [new - old for new, old in zip(so_far(), before, strict=True)]
 
-        return self.mean_over_timed_calls(self.each_variant(count))
+        return Crossing(
+            *map(self.mean_over_timed_calls, zip(*self.each_variant(count), strict=True))
+        )
 
     def each_variant(self, make: Callable[[int], _Result]) -> list[_Result]:
         return [make(variant) for variant in range(VARIANTS)]
 
-    def rows(self, layout: str, *, crossing: bool = False) -> float:
-        """Rows delivered by a timed call, over all ranks, worked out from the routing alone."""
+    def rows(self, layout: str, to: Sequence[int] | None = None) -> float:
+        """Rows delivered by a timed call, over all ranks, worked out from the routing alone.
+
+        With `to`, only those that each rank sends to the ranks that it names.
+        """
+        ranks = self.placement.new_tensor(range(self.group.size) if to is None else to)
 
         def count(inputs: Inputs) -> int:
             homes = torch.where(inputs.ids >= 0, self.placement[inputs.ids], -1)
-            hits = homes[:, :, None] == torch.arange(self.group.size, device=homes.device)
-            by_rank = (hits.any(1) if layout == "rank" else hits.sum(1)).sum(0)
-            return int(by_rank.sum() - (by_rank[self.group.rank] if crossing else 0))
+            hits = homes[:, :, None] == ranks
+            return int((hits.any(1) if layout == "rank" else hits).sum())
 
         return self.mean_over_timed_calls([count(inputs) for inputs in self.inputs])
 
-    def mean_over_timed_calls(self, by_variant: list[int]) -> float:
+    def direct_rows(self, layout: str) -> Crossing:
+        """Those of a library that sends each row straight to its rank."""
+        nodes, own = self.group._nodes, self.group.rank
+        near = [rank for rank, node in enumerate(nodes) if node == nodes[own] and rank != own]
+        far = [rank for rank, node in enumerate(nodes) if node != nodes[own]]
+        return Crossing(self.rows(layout, near), self.rows(layout, far))
+
+    def mean_over_timed_calls(self, by_variant: Sequence[int]) -> float:
         own = sum(by_variant[number % VARIANTS] for number in range(machine.CALLS))
         return float(sum(gather(own))) / machine.CALLS
 
@@ -160,14 +184,14 @@ class Bench:
         seconds: float,
         floor: float,
         error: float,
-        crossing_rows: float,
+        crossing_rows: Crossing,
         row_bytes: int | None = None,
         tolerance: float | None = None,
     ) -> None:
-        crossing_bytes = crossing_rows * (row_bytes or self.workload.row_bytes)
+        crossing_bytes = (rows * (row_bytes or self.workload.row_bytes) for rows in crossing_rows)
         tolerance = tolerance or TOLERANCE[self.workload.dtype]
         self.measurements.append(
-            Measurement(*name, seconds * 1e6, floor * 1e6, error, tolerance, crossing_bytes)
+            Measurement(*name, seconds * 1e6, floor * 1e6, error, tolerance, *crossing_bytes)
         )
 
 

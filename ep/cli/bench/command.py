@@ -38,6 +38,7 @@ _PARTS: dict[str, Callable[..., None]] = {
 _SLOW_ON_CPU = ("ffn", "training")
 _SPEEDS = {
     "speed_over_torch": "ep is {:.2f} times as fast as torch._grouped_mm",
+    "speed_over_all_to_all": "ep is {:.2f} times as fast as torch's all-to-all",
     "speed_with_fp8": "FP8 weights make it {:.2f} times as fast",
     "speed_with_int4": "int4 weights make it {:.2f} times as fast",
 }
@@ -123,6 +124,7 @@ def _bench(
         "measurements": measurements,
         "static": static,
         **findings,
+        **_round_trips(measurements),
         "skipped": skipped,
         "right": all(row["error"] <= row["tolerance"] for row in measurements),
     }
@@ -132,6 +134,17 @@ def _bench(
         if options.plot and measurements:
             plot(report, options.plot)
     return bool(report["right"])
+
+
+def _round_trips(measurements: list[dict[str, Any]]) -> dict[str, dict[str, float]]:
+    times = {
+        row["library"].split()[0]: row["microseconds"]
+        for row in measurements
+        if (row["layout"], row["call"]) == ("expert", "round trip")
+    }
+    if times.keys() != {"ep", "torch"}:
+        return {}
+    return {"round_trip": {"speed_over_all_to_all": times["torch"] / times["ep"]}}
 
 
 def _speeds(findings: dict[str, float]) -> str:
@@ -145,7 +158,10 @@ def _show(report: dict[str, Any]) -> None:
     console.print(
         f"copy rate: {report['copy_bytes_per_second'] / 1e9:,.1f} GB/s, read plus written"
     )
-    headers = ("library", "layout", "call", "µs", "floor", "x floor", "MB across", "error")
+    crossing = {"bytes_across_ranks": "MB across"}
+    if hardware["nodes"] > 1:
+        crossing = {"bytes_across_ranks": "MB in nodes", "bytes_between_nodes": "MB between"}
+    headers = ("library", "layout", "call", "µs", "floor", "x floor", *crossing.values(), "error")
     rows = [
         (
             row["library"],
@@ -154,7 +170,7 @@ def _show(report: dict[str, Any]) -> None:
             f"{row['microseconds']:,.0f}",
             f"{row['floor_microseconds']:,.0f}",
             f"{row['microseconds'] / row['floor_microseconds']:.2f}",
-            f"{row['bytes_across_ranks'] / 1e6:,.1f}",
+            *(f"{row[key] / 1e6:,.1f}" for key in crossing),
             f"{row['error']:.0e}",
         )
         for row in report["measurements"]
@@ -163,6 +179,8 @@ def _show(report: dict[str, Any]) -> None:
         console.print(output.table(headers, rows, text_columns=3))
     if report["static"] and any(not row[2].startswith(("FFN", layer.TRAINING)) for row in rows):
         console.print("ep's forward calls are static; on a GPU they run from a graph.")
+    if round_trip := report.get("round_trip"):
+        console.print(f"Round trip in expert layout: {_speeds(round_trip)}")
     if alone := report.get("ffn"):
         setting = "FFN of one rank alone, {local_experts} experts x {mean_rows:,} rows".format(
             **alone
@@ -183,5 +201,9 @@ def _show(report: dict[str, Any]) -> None:
     for name, reason in report["skipped"].items():
         console.print(f"Not measured: {name}, because {reason}.")
     if hardware["device"] == "cuda" and hardware["devices"] < hardware["ranks"]:
-        console.print("Ranks share a GPU, so no link was crossed: this is no forecast for several.")
+        console.print(
+            "Ranks share a GPU, with no link between them: this is no forecast for several."
+        )
+    if hardware["nodes"] > 1:
+        console.print("The floors are those of memory alone, and leave out the network.")
     console.print("OK: all results are right" if report["right"] else "WRONG: see the error column")

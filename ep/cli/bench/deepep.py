@@ -16,6 +16,8 @@ def _obstacle(bench: Bench) -> str | None:
     ranks, model = bench.group.size, bench.workload.model
     if bench.group.device.type != "cuda":
         return "it needs a GPU"
+    if len(set(bench.group._nodes)) > 1:
+        return "only its kernels for one node are measured here"
     if ranks not in (2, 4, 8) or model.experts % ranks or bench.exchange.num_sms < 2:
         return "it needs 2, 4 or 8 ranks with equally many experts, and 2 multiprocessors"
     if bench.workload.dtype != torch.bfloat16 or model.hidden % 256:
@@ -69,7 +71,7 @@ def measure_deepep(bench: Bench) -> None:
         return min(map(with_config, [None, *tried]))
 
     error, floor = bench.error(combine), bench.floor("rank")
-    crossing = bench.rows("rank", crossing=True)
+    crossing = bench.direct_rows("rank")
     for name, call in (("dispatch", dispatch), ("combine", combine)):
         bench.step(f"DeepEP's {name}")
         bench.record(

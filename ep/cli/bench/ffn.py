@@ -12,7 +12,7 @@ from torch import Tensor
 import ep
 from ep.cli import machine
 from ep.cli.bench import ceilings, grouped_mm, turns
-from ep.cli.bench.bench import DECODE_TOKENS, Bench
+from ep.cli.bench.bench import DECODE_TOKENS, Bench, Crossing
 from ep.cli.workload import plain_feed_forward, relative_error
 from ep.exchange.fp8 import native_dtype
 from ep.gemm.activations import Activation
@@ -98,7 +98,7 @@ class _Race:
                 seconds=seconds,
                 floor=max(arithmetic, used * (_bytes(up) + _bytes(down)) / copy_rate),
                 error=error,
-                crossing_rows=0,
+                crossing_rows=Crossing(),
             )
         by_name = {
             contender.name: time for (contender, _), time in zip(checked, times, strict=True)

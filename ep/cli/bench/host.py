@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from ep.cli import machine
 from ep.cli.bench.bench import Bench
-from ep.cli.ranks import gather
+from ep.cli.gloo import gather
 
 _TOKENS = 8
 _CALLS = 50  # few enough for the device's queue to take them all

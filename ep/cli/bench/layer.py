@@ -8,7 +8,7 @@ from torch import Tensor
 from ep.cli import machine
 from ep.cli.bench import ceilings, grouped_mm
 from ep.cli.bench.bench import VARIANTS, Bench
-from ep.cli.ranks import gather
+from ep.cli.gloo import gather
 from ep.cli.workload import TOLERANCE, Inputs, relative_error
 
 TRAINING = "layer, forward and backward"  # which is never static

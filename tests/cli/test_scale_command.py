@@ -1,0 +1,161 @@
+"""`ep scale`, run as a user runs it."""
+
+import ctypes.util
+import importlib.util
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+from invoking import ep_command, report_of
+from support.environment import DEVICE, ON_GPU
+
+SMALL = ("scale", "--model", "granite-1b", "--hidden", 64, "--tokens", 8)
+ROW_BYTES = 128
+
+needs_mpi = pytest.mark.skipif(
+    importlib.util.find_spec("mpi4py") is None, reason="needs mpi4py (pip install mpi4py mpich)"
+)
+
+
+def by_place(rows):
+    return {(row["scaling"], row["nodes"], row["ranks"]): row for row in rows}
+
+
+def rows_of(by_link):
+    return [size / ROW_BYTES for size in by_link.values()]
+
+
+def patch_the_ranks(tmp_path, monkeypatch, text):
+    """Python runs this file at the start of every process."""
+    (tmp_path / "sitecustomize.py").write_text(text)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+
+
+@needs_mpi
+def test_scaling_over_ranks_and_nodes_beside_mpi(tmp_path):
+    """Every token names the first expert, and the last two: those of the first and last ranks."""
+    routing, chart = tmp_path / "[bold]$routing$.npz", tmp_path / "chart.svg"
+    np.savez(routing, topk_idx=np.array([[0, 30, 31, *[-1] * 5]]))
+    speeds = ("--memory-speed", 1000, "--network-speed", "8Gb/s", "--node-size", 16)
+    report, shown = report_of(
+        tmp_path, *SMALL, "--ranks", 2, 4, "--routing", routing, "--plot", chart, *speeds
+    )
+    assert report["right"]
+    assert report["all_to_all"]["name"] == "MPI_Alltoallv"
+    assert report["all_to_all"]["through_host"] == ("through host memory" in shown)
+    measured = by_place(report["measurements"])
+    assert list(measured) == [(s, n, r) for s in ("weak", "strong") for n in (1, 2) for r in (2, 4)]
+    assert [row["tokens_per_rank"] for row in measured.values()] == [8] * 4 + [4, 2] * 2
+    assert measured["weak", 1, 2]["efficiency"] == measured["strong", 1, 2]["efficiency"] == 1
+    for row in measured.values():
+        for side in (row["ep"], row["all_to_all"]):
+            assert min(side["dispatch_microseconds"], side["combine_microseconds"]) > 0
+            assert 0 < side["error"] < 1e-2
+    # On two nodes, half of the tokens land on the other node's wrong rank, and go on from there.
+    counts = {(1, 2): [32, 16, 0], (1, 4): [48, 48, 0], (2, 2): [48, 0, 16], (2, 4): [64, 32, 32]}
+    for shape, expected in counts.items():
+        counted = measured["weak", *shape]["ep"]["bytes"]
+        assert rows_of(counted["dispatch"]) == rows_of(counted["combine"]) == expected
+    assert rows_of(measured["weak", 2, 4]["all_to_all"]["bytes_from_routing"])[2] == 48
+
+    projection = report["projection"]
+    assert (projection["measured"], projection["assumed_speeds"]) == (False, ["node"])
+    assert all(row["projected"] for row in projection["bounds"])
+    largest = by_place(projection["bounds"])["weak", 10, 160]
+    # Ranks 0, 30 and 31 hold the experts. Each rank of their nodes is the gateway of 9 others.
+    assert rows_of(largest["bytes"])[2] == 2 * 144 * 8
+    assert largest["microseconds_by_link"] == pytest.approx(
+        {
+            "memory": (8 + 160 * 8) * ROW_BYTES / 1e6,
+            "node": 150 * 8 * ROW_BYTES / 450e3,
+            "network": 9 * 8 * ROW_BYTES / 1e3,
+        }
+    )
+    assert largest["bound_by"] == "network"
+    assert largest["all_to_all_bound_microseconds"] == pytest.approx(144 * 8 * ROW_BYTES / 1e3)
+    assert shown.count("PROJECTION, NOT MEASURED") == shown.count(routing.name) == 1
+    assert "MPI does not know" in shown
+    assert chart.read_text().count("PROJECTION, not measured") == 2
+
+
+def system_open_mpi():
+    mpirun, library = shutil.which("mpirun.openmpi"), ctypes.util.find_library("mpi")
+    if not (mpirun and library and library.startswith("libmpi.so.4")):
+        pytest.skip("needs the system's Open MPI")
+    assert "Open" in subprocess.check_output([mpirun, "--version"], text=True)
+    return {"MPIRUN": mpirun, "MPI4PY_LIBMPI": library}
+
+
+@needs_mpi
+def test_static_calls_with_a_node_limit_under_open_mpi(tmp_path, monkeypatch):
+    for name, value in system_open_mpi().items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("EP_RANKS_PER_NODE", "1")
+    arguments = ("--ranks", 3, "--only", "weak", "--static", "--max-nodes", 1)
+    report, shown = report_of(tmp_path, *SMALL, *arguments)
+    assert report["right"]
+    assert report["all_to_all"]["library"].startswith("Open MPI")
+    assert list(by_place(report["measurements"])) == [("weak", n, n) for n in (1, 2, 3)]
+    assert 0 < rows_of(report["measurements"][-1]["ep"]["bytes"]["dispatch"])[2] <= 3 * 8
+    assert 0 < rows_of(report["projection"]["bounds"][-1]["bytes"])[2] <= 160 * 8
+    assert "\x1b" not in shown
+
+
+def test_without_mpi4py_it_compares_with_torch_and_says_so(tmp_path, monkeypatch):
+    patch_the_ranks(tmp_path, monkeypatch, "import sys\nsys.modules['mpi4py'] = None\n")
+    report, shown = report_of(tmp_path, *SMALL, "--ranks", 2, "--nodes", 1, "--only", "strong")
+    assert report["right"]
+    assert report["all_to_all"]["name"].startswith("torch")
+    assert "MPI_Alltoallv, because mpi4py is not installed (pip install" in shown
+    assert [row["tokens_per_rank"] for row in report["measurements"]] == [8, 4]
+
+
+FAULTS = {
+    "a count": (
+        "import ep\n"
+        "right = ep.Exchange.traffic\n"
+        "ep.Exchange.traffic = lambda self, over: right(self, over)._replace(combined=0)\n"
+    ),
+    "ep's sum": (
+        "import ep\n"
+        "right = ep.Exchange.combine\n"
+        "ep.Exchange.combine = lambda *given, weights: right(*given, weights=None)\n"
+    ),
+    "MPI's rows": (
+        "from ep.cli.scale.baseline import _Alltoallv\n"
+        "right = _Alltoallv.__call__\n"
+        "_Alltoallv.__call__ = lambda self, x, *counts: right(self, x, *counts) * x.dim()\n"
+    ),
+}
+
+
+@needs_mpi
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_wrong_result_fails_the_command(tmp_path, monkeypatch, fault):
+    patch_the_ranks(tmp_path, monkeypatch, FAULTS[fault])
+    ranks = 2 if fault == "a count" else 1
+    result = ep_command(
+        *SMALL, "--ranks", ranks, "--nodes", 1, "--only", "weak", "--device", DEVICE
+    )
+    assert result.returncode == 1, result.stdout + result.stderr
+    assert "WRONG" in result.stdout
+    assert ("but the routing implies" in result.stdout) == (fault == "a count")
+
+
+@needs_mpi
+@pytest.mark.skipif(ON_GPU, reason="ends ranks whose kernels may be running")
+def test_an_error_on_one_rank_ends_them_all(tmp_path, monkeypatch):
+    text = (
+        "import ep, ep.cli.bench.all_to_all as theirs\n"
+        "right = theirs.HandWritten.combine\n"
+        "def combine(self, variant):\n"
+        "    if self._bench.group.rank == 1:\n"
+        "        raise ep.Error('no room on this rank')\n"
+        "    return right(self, variant)\n"
+        "theirs.HandWritten.combine = combine\n"
+    )
+    patch_the_ranks(tmp_path, monkeypatch, text)
+    result = ep_command(*SMALL, "--ranks", 2, "--nodes", 1, "--only", "weak", "--device", DEVICE)
+    assert result.returncode == 2
+    assert "ep: error: no room on this rank" in result.stderr
