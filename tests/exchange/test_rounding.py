@@ -22,13 +22,13 @@ CPU_FLAGS = {"sse2": "sse2", "avx2": "avx2", "avx512": "avx512f"}
 
 
 def sum_of_rows(exchange, rows, weights, bias=None):
-    """Combines rows [T, K, H] with weights [T, K], all of which go to the last rank's expert."""
+    """Combines rows [T, K, H] with weights [T, K], all of which go to the last expert."""
     group, (tokens, slots, hidden) = exchange.group, rows.shape
     ids = torch.full((tokens, exchange.top_k), -1, device=group.device)
     ids[:, :slots] = exchange.num_experts - 1
     x = torch.zeros(tokens, hidden, dtype=exchange.dtype, device=group.device)
     route = exchange.dispatch(x, ids).route
-    senders = group.size if group.rank == group.size - 1 else 0
+    senders = group.size if group.rank == exchange.placement[-1] else 0
     y = rows.flatten(0, 1).repeat(senders, 1).to(group.device)
     options = {
         "weights": None if weights is None else weights.flatten().repeat(senders).to(group.device),
