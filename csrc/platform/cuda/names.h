@@ -8,6 +8,7 @@
 namespace ep::platform {
 
 inline constexpr int kLanes = 32;
+inline constexpr int kBlockThreads = 1024;
 inline constexpr auto kMultiprocessorCount = cudaDevAttrMultiProcessorCount;
 
 inline cudaError_t allocate_mapped(void** memory, size_t bytes) {

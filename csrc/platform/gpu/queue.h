@@ -6,7 +6,6 @@
 
 namespace ep::platform {
 
-inline constexpr int kBlockThreads = 1024;
 inline constexpr int kBlockWarps = kBlockThreads / kLanes;
 inline constexpr bool kRingsDoorbell = false;
 inline constexpr size_t kSegmentGranularity = size_t{2} << 20;

@@ -8,6 +8,8 @@
 namespace ep::platform {
 
 inline constexpr int kLanes = 64;
+// With 1024 a thread has only 128 registers, and the sums spill.
+inline constexpr int kBlockThreads = 512;
 inline constexpr auto kMultiprocessorCount = hipDeviceAttributeMultiprocessorCount;
 
 // Without the coherent flag the host would see a kernel's writes only when it ends.
