@@ -50,7 +50,10 @@ class Workload:
     @classmethod
     def from_options(cls, options: argparse.Namespace, name: str, tokens: int) -> "Workload":
         name = options.model or name
-        model = MODELS[name]
+        sizes = {size: getattr(options, size, None) for size in ("hidden", "experts")}
+        model = MODELS[name]._replace(**{size: value for size, value in sizes.items() if value})
+        if model.experts < model.top_k:
+            raise ep.InputError(f"--experts is {model.experts}; {name} needs {model.top_k} or more")
         source = options.routing or (GRANITE_PROSE if name == "granite-1b" else "uniform")
         path = None if source == "uniform" else Path(os.path.expanduser(source))
         return cls(

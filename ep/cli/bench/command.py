@@ -49,7 +49,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser, model="deepseek-v3 on a GPU, else qwen3-30b", tokens="4096 on a GPU, else 2048"
     )
     add_rank_arguments(parser, "one for each of several GPUs, 8 on one GPU, 2 on the CPU")
-    parser.add_argument("--hidden", type=whole_number, help="in place of the model's")
+    for size in ("--hidden", "--experts"):
+        parser.add_argument(size, type=whole_number, help="in place of the model's")
     parser.add_argument("--sms", type=whole_number, help="multiprocessors (CPU: threads) a rank")
     parser.add_argument(
         "--only",
@@ -80,10 +81,6 @@ def start(options: argparse.Namespace) -> int:
     device = choose_device(options)
     model, tokens, ranks = ("deepseek-v3", 4096, 8) if device == "cuda" else ("qwen3-30b", 2048, 2)
     workload = Workload.from_options(options, model, tokens)
-    if options.hidden:
-        workload = dataclasses.replace(
-            workload, model=workload.model._replace(hidden=options.hidden)
-        )
     left_out = _SLOW_ON_CPU if device == "cpu" and options.only is None else ()
     options.only = options.only or [part for part in _PARTS if part not in left_out]
     if (options.local_experts or options.rows) and "ffn" not in options.only:

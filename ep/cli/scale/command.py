@@ -1,7 +1,6 @@
 """Measure strong and weak scaling beside MPI_Alltoallv, and project bounds for clusters."""
 
 import argparse
-import dataclasses
 import functools
 import os
 import sys
@@ -56,7 +55,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_device_arguments(parser)
     parser.add_argument("--plot", type=output_file, metavar="FILE", help="also draw a chart")
     parser.add_argument("--only", nargs="+", choices=_SCALINGS, help="default: both")
-    parser.add_argument("--hidden", type=whole_number, help="in place of the model's")
+    for size in ("--hidden", "--experts"):
+        parser.add_argument(size, type=whole_number, help="in place of the model's")
     parser.add_argument("--sms", type=whole_number, help="multiprocessors (CPU: threads) a rank")
     parser.add_argument("--static", action="store_true", help="static calls, in a graph on a GPU")
     parser.add_argument(
@@ -118,8 +118,6 @@ def _workload(options: argparse.Namespace, device: str) -> ClusterWorkload:
         options.routing = "uniform"
     model, tokens = ("deepseek-v3", 4096) if device == "cuda" else ("qwen3-30b", 512)
     plain = Workload.from_options(options, model, tokens)
-    if options.hidden:
-        plain = dataclasses.replace(plain, model=plain.model._replace(hidden=options.hidden))
     return ClusterWorkload(**vars(plain), max_nodes=options.max_nodes)
 
 
