@@ -25,7 +25,9 @@ EFA = [Offer("efa", f"rdmap{n}-rdm", "") for n in range(2)]
 @pytest.fixture
 def choice(tmp_path):
     def choose_among(offers, gpu=None, loopback=False, **wishes):
-        machine = Machine(offers, ["tcp", "verbs", "efa", "ofi_rxm"], INTERFACES, ["eth0"], tmp_path)
+        machine = Machine(
+            offers, ["tcp", "verbs", "efa", "ofi_rxm"], INTERFACES, ["eth0"], tmp_path
+        )
         return choose(machine, gpu=gpu, loopback=loopback, **wishes)
 
     return choose_among

@@ -121,7 +121,8 @@ def test_memory_needed_covers_the_worst_routing(group):
     exchange = make_exchange(group, **settings)
     scratch = exchange._link.arena._reserved[0]
     needed = ep.Exchange.memory_needed(group, **settings)
-    assert abs(needed - scratch.size) < 4 << 20  # segments come in whole pages
+    shuttles = {1: 0, 2: 32 << 20}.get(len(set(group._nodes)), 64 << 20)
+    assert abs(needed - scratch.size - shuttles) < 4 << 20  # segments come in whole pages
     case = make_case(exchange, ids=[[0, 1, 2] * 200] * 4)
     check_both_layouts(exchange, case)
     Trip(exchange, case, static=True).check_gradients()

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import job
+from support import job, topology
 from support.pool import Pool, on_ranks
 from support.trips import (
     DTYPES,
@@ -102,6 +102,7 @@ def test_order_of_random_sums(group):
 
 @on_ranks(3)
 def test_bias_comes_first_then_ranks_by_their_last_slots(group):
+    group = topology.regroup(group, "1x3")
     exchange = make_exchange(group, num_experts=3, hidden=4, dtype=torch.float32)
     device, large = group.device, 2.0**25  # beside which a 1 is lost
     ids = torch.tensor([[0, 1, 2, -1], [2, 0, 1, -1], [2, 0, 1, 2], [0, 1, -1, -1]], device=device)

@@ -1,7 +1,5 @@
 """A cross-section of the exchange's tests, on the CPU, with the ranks cut into nodes."""
 
-import functools
-
 import pytest
 import test_async_calls
 import test_input_errors
@@ -14,7 +12,7 @@ import test_static_errors
 import torch
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
-from support import job, reference, topology
+from support import job, reference
 from support.chains import ALL_LAYOUTS, Chain, make_small_exchange, routings
 from support.pool import nodes_pool
 from support.trips import LAYOUTS, Trip, assert_same, make_case, make_exchange
@@ -22,37 +20,23 @@ from test_manual_backward import step_by_hand
 
 import ep
 
+TINY = "2x512"  # shuttles with which every call takes many rounds
+# Nodes and shuttles. The native tests have tiny ones on many ranks.
 TOPOLOGIES = {
-    "2x2": "2x2",
-    "3x2": "3x2",
-    "2x8": "2x8",
-    "20x1": "20x1",
-    "uneven": "0,1,1,1,1,2,2",
-    "interleaved": "0,1,1,0,1",
+    "2x2": ("2x2", ""),
+    "2x2, tiny": ("2x2", TINY),
+    "3x2": ("3x2", ""),
+    "2x8": ("2x8", ""),
+    "20x1": ("20x1", ""),
+    "uneven": ("0,1,1,1,1,2,2", ""),
+    "uneven, interleaved, tiny": ("0,1,1,0,1", TINY),
 }
-SHUTTLES = {"default": "", "tiny": "2x512"}
 
 
 @pytest.fixture(scope="module", params=TOPOLOGIES)
 def nodes(request):
-    with nodes_pool(TOPOLOGIES[request.param]) as pool:
+    with nodes_pool(*TOPOLOGIES[request.param]) as pool:
         yield pool
-
-
-@pytest.fixture(params=SHUTTLES)
-def run(nodes, request):
-    return functools.partial(nodes.run, nodes.size, with_shuttles, SHUTTLES[request.param])
-
-
-def with_shuttles(group, shuttles, module, name, *arguments):
-    body = getattr(__import__(module), name)
-    with topology.shuttles(shuttles):
-        getattr(body, "__wrapped__", body)(group, *arguments)
-
-
-def check(run, body, *arguments):
-    __tracebackhide__ = True
-    run(body.__module__, body.__name__, *arguments)
 
 
 def uneven_tokens(group, most):
@@ -163,8 +147,8 @@ SECTIONS = {
 
 
 @pytest.mark.parametrize("section", SECTIONS)
-def test_section(run, section):
-    check(run, *SECTIONS[section])
+def test_section(nodes, section):
+    nodes.run(nodes.size, *SECTIONS[section])
 
 
 def test_a_late_peer_is_waited_for(nodes):
@@ -175,7 +159,7 @@ def test_a_peer_that_has_closed(nodes):
     nodes.run(nodes.size, test_peer_errors.test_a_peer_that_has_closed, "combine")
 
 
-def test_any_configuration_matches_the_reference(nodes, run):
+def test_any_configuration_matches_the_reference(nodes):
     ranks = nodes.size
 
     @settings(
@@ -190,6 +174,6 @@ def test_any_configuration_matches_the_reference(nodes, run):
         st.lists(test_properties.calls(ranks), min_size=2, max_size=2),
     )
     def check_example(settings_by_rank, calls):
-        check(run, test_properties.run_calls, settings_by_rank, calls)
+        nodes.run(ranks, test_properties.run_calls, settings_by_rank, calls)
 
     check_example()

@@ -71,7 +71,8 @@ std::vector<Outcome> run_damaged(Message kind, Layout layout, Options options,
   };
   UnrulyNetwork network({.largest_write = INT32_MAX, .tamper = tamper});
   options.shuttle_bytes = 8192;
-  const std::vector<Outcome> outcomes = Cluster(kShape, options, network.proxies()).run(calls, layout);
+  const std::vector<Outcome> outcomes =
+      Cluster(kShape, options, network.proxies()).run(calls, layout);
   EP_CHECK(done);
   return outcomes;
 }
@@ -143,7 +144,8 @@ const Damages kOfCounts{
 };
 
 EP_TEST(without_damage_all_goes_well) {
-  for (const Message kind : {Message::kCounts, Message::kHeader, Message::kRows, Message::kRequest}) {
+  for (const Message kind :
+       {Message::kCounts, Message::kHeader, Message::kRows, Message::kRequest}) {
     for (const Outcome& outcome : run_damaged(kind, Layout::kExpert, {}, [](auto&) {})) {
       EP_CHECK(outcome.verdict == Verdict::kGo && outcome.is_right);
     }

@@ -45,7 +45,8 @@ EP_TEST(uneven_nodes_out_of_order) {
 }
 
 EP_TEST(exact_sums_out_of_order) {
-  check_out_of_order(kUneven, {.exact = true, .blocks = 2, .shuttles = 4, .shuttle_bytes = 4096}, 5);
+  check_out_of_order(kUneven, {.exact = true, .blocks = 2, .shuttles = 4, .shuttle_bytes = 4096},
+                     5);
 }
 
 // Those with a kernel of their own, and two without. Some ranks have no expert.

@@ -57,9 +57,9 @@ class BareStream {
  private:
   bool write(int buffer) {
     const int64_t offset = buffer * bytes_;
-    const ssize_t result = fi_writedata(sender_.endpoint(), &source_[offset], bytes_,
-                                        sender_.memory_descriptor(), 0, target_.endpoint,
-                                        target_.base + offset, target_.key, &contexts_[buffer]);
+    const ssize_t result =
+        fi_writedata(sender_.endpoint(), &source_[offset], bytes_, sender_.memory_descriptor(), 0,
+                     target_.endpoint, target_.base + offset, target_.key, &contexts_[buffer]);
     if (result != -FI_EAGAIN) require_success(result, "fi_writedata");
     return result == 0;
   }
@@ -94,8 +94,10 @@ class ShuttleStream {
     const Clock::time_point start = Clock::now();
     const uint64_t first = sent_;
     for (bool more = true; more || returned_ < sent_;) {
-      for (; more && has_landed(0, sent_, 0); ++sent_) ports_.post(0, 0, sent_ % kBuffers, 0, bytes_);
-      for (; has_landed(1, returned_, 1); ++returned_) ports_.post(1, 1, returned_ % kBuffers, 0, 0);
+      for (; more && has_landed(0, sent_, 0); ++sent_)
+        ports_.post(0, 0, sent_ % kBuffers, 0, bytes_);
+      for (; has_landed(1, returned_, 1); ++returned_)
+        ports_.post(1, 1, returned_ % kBuffers, 0, 0);
       EP_CHECK(!ports_.is_gone(0, 1) && !ports_.is_gone(1, 0));
       more = sent_ - first < kBuffers || Clock::now() - start < kRunTime;
       std::this_thread::sleep_for(20us);  // as the CPU's kernels do when they wait
