@@ -21,6 +21,8 @@ class PeerError(Error):
 
 def name_ranks(ranks: Iterable[int]) -> str:
     numbers = [str(rank) for rank in ranks]
+    if not numbers:  # it came in the moment between a wait's end and its report
+        return "a rank"
     return f"rank {numbers[0]}" if len(numbers) == 1 else f"ranks {', '.join(numbers)}"
 
 

@@ -56,10 +56,15 @@ void bind_endpoint(nb::module_& module) {
       .def_ro("matrix_rows", &PlanReport::matrix_rows)
       .def_ro("arrivals", &PlanReport::arrivals)
       .def_ro("bad_slot", &PlanReport::bad_slot);
+  nb::class_<Standing>(module, "Standing")
+      .def_ro("call", &Standing::call)
+      .def_ro("phase", &Standing::phase);
   nb::class_<Failure>(module, "Failure")
       .def_ro("verdict", &Failure::verdict)
-      .def_ro("phase", &Failure::phase)
+      .def_ro("at", &Failure::at)
+      .def_ro("last_meeting", &Failure::last_meeting)
       .def_ro("ranks", &Failure::ranks)
+      .def_ro("missing", &Failure::missing)
       .def_ro("calls", &Failure::calls);
   nb::class_<Traffic>(module, "Traffic")
       .def_ro("dispatched", &Traffic::dispatched)
@@ -95,6 +100,7 @@ void bind_endpoint(nb::module_& module) {
       .def("failure", &Endpoint::failure)
       .def("take_refusal", &Endpoint::take_refusal)
       .def("was_captured", &Endpoint::was_captured)
+      .def("void_graphs", &Endpoint::void_graphs)
       .def("traffic", &Endpoint::traffic, WithoutGil())
       .def("mark_gone", &Endpoint::mark_gone);
 }

@@ -19,6 +19,15 @@ enum class Phase : int32_t {
   kCombineEnd,
 };
 
+// How far a rank has come. Calls count from 1.
+struct Standing {
+  uint64_t call;
+  Phase phase;
+};
+
+// What a wait that failed says of a peer. One that is only missing may be held up by another.
+enum class Presence : uint8_t { kArrived, kBlamed, kMissing };
+
 // What all ranks must agree on in a call.
 struct Call {
   Phase phase;
@@ -153,9 +162,10 @@ struct Mailbox {
   uint64_t refused_calls;
 
   // To the host, once. `failure` publishes the fields before it.
-  Phase failed_phase;
+  Standing failed_at;
+  Standing last_meeting;
   Call calls[kMaxRanks];
-  uint8_t blamed[kMaxRanks];
+  Presence presence[kMaxRanks];
   uint64_t failure;  // a Verdict
 
   // To the kernels.

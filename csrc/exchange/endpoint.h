@@ -46,9 +46,11 @@ struct PlanReport {
 
 struct Failure {
   Verdict verdict;
-  Phase phase;
+  Standing at;
+  Standing last_meeting;  // the last swap of headers that all ranks came to
   std::vector<int> ranks;
-  std::vector<Call> calls;  // by rank; only for kMismatch
+  std::vector<int> missing;  // these, and any that they hold up
+  std::vector<Call> calls;   // by rank; only for kMismatch
 };
 
 class Endpoint {
@@ -78,6 +80,8 @@ class Endpoint {
   // The earliest static call refused since this was last asked, if any.
   virtual std::optional<Refusal> take_refusal() = 0;
   virtual bool was_captured() const = 0;
+  // For when no call runs and none will be made. A graph that replays one then gets no result.
+  virtual void void_graphs() = 0;
   virtual Traffic traffic() const = 0;
 
   // Ends any wait for that rank, now or later. May be called from any thread.

@@ -5,6 +5,7 @@
 #include <chrono>
 #include <map>
 #include <thread>
+#include <tuple>
 #include <utility>
 
 #include "exchange/network_side.h"
@@ -175,9 +176,10 @@ class PlatformEndpoint final : public Endpoint {
   std::optional<Failure> failure() const override {
     const auto verdict = Verdict(load(mailbox_.failure));
     if (verdict == Verdict::kGo) return std::nullopt;
-    Failure failure{verdict, mailbox_.failed_phase, {}, {}};
+    Failure failure{verdict, mailbox_.failed_at, mailbox_.last_meeting, {}, {}, {}};
     for (int rank = 0; rank < context_.ranks; ++rank) {
-      if (mailbox_.blamed[rank]) failure.ranks.push_back(rank);
+      if (mailbox_.presence[rank] == Presence::kBlamed) failure.ranks.push_back(rank);
+      if (mailbox_.presence[rank] != Presence::kArrived) failure.missing.push_back(rank);
       if (verdict == Verdict::kMismatch) failure.calls.push_back(mailbox_.calls[rank]);
     }
     return failure;
@@ -193,6 +195,15 @@ class PlatformEndpoint final : public Endpoint {
   }
 
   bool was_captured() const override { return queue_.was_captured(); }
+
+  // After a failure the kernels read only these few tables, which are kept for good.
+  void void_graphs() override {
+    if (!was_captured()) return;
+    State state = state_.read(0);
+    state.verdict = Verdict::kInterrupted;
+    state_.write(0, {&state, 1});
+    new std::tuple(state_, segments_, homes_, first_expert_);
+  }
 
   Traffic traffic() const override { return state_.read(0).traffic; }
 

@@ -32,6 +32,14 @@ EP_DEVICE void fill_with_nan(const Team& team, const Context& context, const Com
        warps * kLanes, [&](int index) { args.values[index] = platform::float_of(~0u); });
 }
 
+// As `end_transfer`. The call may have returned by now, so its result must show a failure.
+EP_DEVICE void end_combine(const Team& team, const Context& context, const CombineArgs& args,
+                           bool waits) {
+  if (end_transfer(team, context, Phase::kCombineEnd, waits) != Verdict::kGo) [[unlikely]] {
+    fill_with_nan(team, context, args, 0, 1);
+  }
+}
+
 // A job's head is the bias. Its terms are the ranks in the order of their last slots, or the slots.
 template <class T, int kUsualTerms, bool kExact>
 struct Sum {
@@ -119,9 +127,8 @@ struct CombineKernel {
                  launch.shares.round_size, sum);
       if (!signals && !args.returns_values) return;
       if (args.returns_values) fetch_values(team, context, args);
-      if (signals && is_last_warp(team, context)) {
-        end_transfer(team, context, Phase::kCombineEnd, !args.is_static || args.rows.visible());
-      }
+      if (!signals || !is_last_warp(team, context)) return;
+      end_combine(team, context, args, !args.is_static || args.rows.visible());
     } else if (args.is_static) {
       fill_with_nan(team, context, args, team.warp(), team.warps());
     }

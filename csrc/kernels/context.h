@@ -74,6 +74,7 @@ struct State {
   Taken taken;
   uint32_t finished_blocks;
   bool any_rows_visible;
+  Standing last_meeting;
   Peer peers[kMaxRanks];
 };
 

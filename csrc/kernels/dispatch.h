@@ -36,10 +36,13 @@ struct DispatchKernel {
     team.sync_grid();
     if (team.warp() == 0) end_transfer(team, context, Phase::kDispatchEnd, true);
     team.sync_grid();
-    // Rows that are to be weighted stay in the scratch, for a third kernel.
-    if (context.state->verdict != Verdict::kGo || (context.spans_nodes && args.weighs_rows()))
+    if (context.state->verdict != Verdict::kGo) [[unlikely]] {
+      // The call may have returned by now, and its ids and counts may be used as indices.
+      void_result(team, context, args);
       return;
-    Receiver::run(team, context, args);
+    }
+    // Rows that are to be weighted stay in the scratch, for a third kernel.
+    if (!context.spans_nodes || !args.weighs_rows()) Receiver::run(team, context, args);
   }
 
  private:

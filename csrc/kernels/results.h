@@ -130,7 +130,7 @@ EP_DEVICE void mark_surplus(const Team& team, const Context& context, const Disp
   });
 }
 
-// What a static call gives when it has moved nothing: no rows or, along an old route, NaN.
+// What a call gives that has failed after it returned: no rows or, along an old route, NaN.
 EP_DEVICE void void_result(const Team& team, const Context& context, const DispatchArgs& args) {
   mark_surplus(team, context, args, 0);
   if (args.along_route) {

@@ -125,6 +125,9 @@ class Meeting {
     state.verdict = verdict;
     state.any_rows_visible = visible;
     state.taken = {};
+    state.last_meeting.phase = phase_;
+    // Unlike a load and a store, this does not wait for memory.
+    platform::atomic_count(state.last_meeting.call, opens_call(phase_, standing_));
   }
 
   // The last three steps.
@@ -205,22 +208,28 @@ EP_DEVICE bool is_last_warp(const Team& team, const Context& context) {
 
 // One warp only, after the rest of the grid. Says that this rank's rows have moved. With `waits`,
 // returns once no peer needs this rank's memory.
-EP_DEVICE void end_transfer(const Team& team, const Context& context, Phase phase, bool waits) {
+EP_DEVICE Verdict end_transfer(const Team& team, const Context& context, Phase phase, bool waits) {
   prefetch_segments(team, context);
   const uint64_t epoch = context.state->epoch;
+  const auto tell_neighbours = [&](uint64_t done) {
+    each_neighbour(team, context, [&](int peer) {
+      platform::store_release(context.flags_of(peer).done(context.rank), done);
+    });
+  };
   Verdict verdict = Verdict::kGo;
   if (context.spans_nodes) verdict = Verdict(context.network->abandoned);
   if (verdict == Verdict::kGo) {
-    each_neighbour(team, context, [&](int peer) {
-      platform::store_release(context.flags_of(peer).done(context.rank), epoch);
-    });
-    if (!waits) return;
+    tell_neighbours(epoch);
+    if (!waits) return verdict;
     verdict = await_peers(team, context, phase, [&](int peer) {
       return !is_near(context, peer) ||
              platform::load_acquire(context.own_flags().done(peer)) >= epoch;
     });
+    // The program may now write over `y`, so a peer that has yet to read it must fail too.
+    if (verdict != Verdict::kGo) tell_neighbours(0);
   }
   if (team.lane() == 0) context.state->verdict = verdict;
+  return verdict;
 }
 
 }  // namespace ep

@@ -12,14 +12,24 @@ EP_DEVICE bool any_peer(const Team& team, const Context& context, Condition cond
   return any_lane(team, found);
 }
 
-template <class Blamed>
+// A call that is launched again, once segments have been shared, keeps its number.
+EP_DEVICE bool opens_call(Phase phase, Verdict last_verdict) {
+  return (phase == Phase::kPlan || phase == Phase::kRedispatch || phase == Phase::kCombineStart) &&
+         last_verdict != Verdict::kShare;
+}
+
+// `presence` gives a Presence, or whether the peer is blamed.
+template <class PresenceOf>
 EP_DEVICE Verdict record_failure(const Team& team, const Context& context, Verdict verdict,
-                                 Phase phase, Blamed blamed) {
+                                 Phase phase, PresenceOf presence) {
   Mailbox& mailbox = *context.mailbox;
-  each_lane(team, context.ranks, [&](int peer) { mailbox.blamed[peer] = blamed(peer); });
+  each_lane(team, context.ranks,
+            [&](int peer) { mailbox.presence[peer] = Presence(presence(peer)); });
   team.sync_warp();
   if (team.lane() == 0) {
-    mailbox.failed_phase = phase;
+    const State& state = *context.state;
+    mailbox.last_meeting = state.last_meeting;
+    mailbox.failed_at = {state.last_meeting.call + opens_call(phase, state.verdict), phase};
     platform::store_release(mailbox.failure, uint64_t(verdict));
   }
   return verdict;
@@ -45,7 +55,9 @@ EP_DEVICE Verdict find_trouble(const Team& team, const Context& context, Phase p
     return Verdict::kGo;
   }
   return record_failure(team, context, verdict, phase, [&](int peer) {
-    return verdict == Verdict::kLost ? lost(peer) : late(peer);
+    if (!missing(peer)) return Presence::kArrived;
+    return (verdict == Verdict::kLost ? lost(peer) : late(peer)) ? Presence::kBlamed
+                                                                 : Presence::kMissing;
   });
 }
 

@@ -18,6 +18,7 @@ from ep.exchange.tensors import (
     pointer,
     protect_route,
 )
+from ep.profiling import profiled
 
 # Reading `y` in place costs a second wait for the peers. A static call saves that time below this
 # many bytes of tokens, by sending every row.
@@ -48,6 +49,7 @@ def describe_way(link: Link, args: _core.TransferArgs, way: Way) -> int:
     return stream
 
 
+@profiled("combine")
 def combine(
     link: Link,
     way: Way,
@@ -127,6 +129,7 @@ def offer_static(link: Link, args: _core.CombineArgs, y: torch.Tensor, arrivals:
         )
 
 
+@profiled("redispatch")
 def redispatch(
     link: Link,
     way: Way,

@@ -16,20 +16,13 @@ from ep.exchange import fp8
 from ep.exchange.refusals import explain_refusal
 from ep.exchange.settings import Settings
 from ep.exchange.sharing import share_segments
+from ep.exchange.standings import PHASE_NAMES, describe_standings
 from ep.exchange.tensors import pointer
 from ep.memory.arena import Arena
 
 COMBINE_PAYLOADS = ("rows", "rows and weights", "weights")
 _DRAIN_SECONDS = 30.0
 _Args = TypeVar("_Args", bound=_core.TransferArgs)
-_PHASE_NAMES = {
-    Phase.PLAN: "dispatch",
-    Phase.DISPATCH_START: "dispatch's transfer",
-    Phase.REDISPATCH: "redispatch, or the backward pass of combine",
-    Phase.DISPATCH_END: "the end of dispatch",
-    Phase.COMBINE_START: "combine",
-    Phase.COMBINE_END: "the end of combine",
-}
 
 
 class Link:
@@ -225,6 +218,7 @@ class Link:
             self._closed = True
             try:
                 self.synchronize()  # peers may still need the last kernel
+                self.endpoint.void_graphs()
             finally:
                 try:
                     self._close_proxy()
@@ -247,13 +241,16 @@ class Link:
         self._channel.shut()  # so that peers who wait for this rank need not sit out their timeout
 
     def _explain(self, failure: _core.Failure) -> PeerError:
-        phase = _PHASE_NAMES[failure.phase]
+        phase = PHASE_NAMES[failure.at.phase]
         if failure.verdict is Verdict.LOST:
             return peers_gone(
                 failure.ranks, phase, {rank: self._cause(rank) for rank in failure.ranks}
             )
         if failure.verdict is Verdict.TIMEOUT:
-            return peers_late(failure.ranks, phase, self._timeout)
+            settings = self.settings
+            standings = describe_standings(failure, settings.ranks, settings.node_count > 1)
+            late = peers_late(failure.ranks, phase, self._timeout)
+            return PeerError(f"{late}{standings}", failure.ranks)
         if failure.verdict is Verdict.CORRUPT:
             cause = f"{name_ranks(failure.ranks)} sent counts or places out of bounds in {phase}"
             return PeerError(f"{cause}; the network or that rank is faulty", failure.ranks)
@@ -286,4 +283,4 @@ def _describe(call: _core.Call) -> str:
         details.append(f"FP8 {fp8.format_of(call.payload)}")
     if call.route:
         details.append(f"route {call.route}")
-    return f"{_PHASE_NAMES[call.phase]} ({', '.join(details)})"
+    return f"{PHASE_NAMES[call.phase]} ({', '.join(details)})"

@@ -19,6 +19,7 @@ from ep.exchange.op import Op
 from ep.exchange.planned import dispatch_by_plan
 from ep.exchange.registry import find_link
 from ep.exchange.request import Options, Received
+from ep.profiling import in_range, profiled
 
 _WAY = "Tensor plan, Tensor arrivals, Tensor tie, str exchange, str layout, bool static"
 
@@ -41,7 +42,7 @@ def run_dispatch(
 ) -> Received:
     run = dispatch_in_one_pass if options.static else dispatch_by_plan
     with link:
-        return run(link, x, ids, weights, scales, options)
+        return in_range("dispatch", run)(link, x, ids, weights, scales, options)
 
 
 def _dispatch(
@@ -164,6 +165,7 @@ combine_weights = _define(
 # compiler must keep the op to get it.
 
 
+@profiled("dispatch.backward")
 def _dispatch_backward(
     rows: Tensor | None, values: Tensor | None, *parts: Any
 ) -> tuple[Tensor | None, ...]:
@@ -189,6 +191,7 @@ dispatch_backward = _define(
 )
 
 
+@profiled("combine.backward")
 def _combine_backward(
     gradient: Tensor, weights: Tensor | None, y: Tensor | None, *parts: Any
 ) -> tuple[Tensor | None, ...]:

@@ -18,6 +18,7 @@ from ep.exchange.link import Link
 from ep.exchange.refusals import explain_cause
 from ep.exchange.request import Buffers, Options, Received
 from ep.exchange.tensors import mark_stream
+from ep.profiling import in_range
 
 _SPARE_BYTES = 1 << 20  # a result may always hold this much more than it needs
 
@@ -49,7 +50,7 @@ def dispatch_by_plan(
         )
     except Exception as error:
         link.refuse_dispatch(error, static=False)
-    link.endpoint.plan(args, stream)
+    in_range("dispatch.plan", link.endpoint.plan)(args, stream)
 
     size = _guess(link, tokens, options)
     args.fresh_plan = True
@@ -63,7 +64,7 @@ def dispatch_by_plan(
                 continue
             problem = error
         args.status = link.status(problem)
-        verdict = link.endpoint.dispatch(args, stream)
+        verdict = in_range("dispatch.transfer", link.endpoint.dispatch)(args, stream)
         args.fresh_plan = False
         report = link.endpoint.plan_report()
         size = Size(report.matrix_rows, report.arrivals)

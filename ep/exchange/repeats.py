@@ -17,6 +17,7 @@ from ep.exchange.fp8 import FP8
 from ep.exchange.link import Link
 from ep.exchange.request import Options
 from ep.exchange.tensors import VECTOR_BYTES
+from ep.profiling import in_range
 
 _MOST_ENTRIES = 1024
 _UNUSUAL = "unusual"
@@ -121,7 +122,7 @@ class Repeats:
                 args.offsets = offsets.data_ptr()
             if scales is not None:
                 args.scales.received = scales.data_ptr()
-            link.endpoint.dispatch(args, stream)
+            in_range("dispatch", link.endpoint.dispatch)(args, stream)
         routing = counts, offsets, rank_counts
         route = Route(
             plan, arrivals, tie, None, *routing, row_ids, self._name, options.layout, True
@@ -167,7 +168,7 @@ class Repeats:
             args.out = result.data_ptr()
             if weights is not None:
                 args.weights = weights.data_ptr()
-            link.endpoint.combine(args, stream)
+            in_range("combine", link.endpoint.combine)(args, stream)
         return result
 
 

@@ -7,9 +7,11 @@ import torch
 from ep import _core, backends
 from ep.channel import Channel
 from ep.memory.arena import SegmentTable
+from ep.profiling import profiled
 from ep.wire import MAX_DESCRIPTORS, Message
 
 
+@profiled("share_memory")
 def share_segments(
     channel: Channel,
     endpoint: _core.Endpoint,

@@ -10,6 +10,7 @@ from ep.gemm import ffn
 from ep.gemm.activations import Activation
 from ep.nn import operands
 from ep.nn.operands import ROWS, SITE, Projection, Rows, Site, rows_operand, weights_operand
+from ep.profiling import profiled
 
 _Results = tuple[Tensor | None, ...]
 _ACTIVATION = "str kind, bool interleaved, float alpha, float limit"
@@ -25,6 +26,7 @@ def feed_forward(
     return y
 
 
+@profiled("experts")
 def _forward(
     x: Tensor,
     x_scales: Tensor | None,
@@ -70,6 +72,7 @@ forward_op = operands.define(
 )
 
 
+@profiled("experts.backward")
 def _backward(
     grad: Tensor,
     x: Tensor | None,

@@ -8,6 +8,7 @@ from ep.gemm import ffn, plans
 from ep.gemm.products import RowProduct
 from ep.nn import operands
 from ep.nn.operands import ROWS, SITE, Projection, Rows, Site, rows_operand, weights_operand
+from ep.profiling import profiled
 
 _Results = tuple[Tensor | None, ...]
 
@@ -18,6 +19,7 @@ def linear(rows: Rows, projection: Projection, site: Site, *, last: bool) -> Ten
     return result
 
 
+@profiled("experts")
 def _forward(
     x: Tensor,
     x_scales: Tensor | None,
@@ -48,6 +50,7 @@ forward_op = operands.define(
 )
 
 
+@profiled("experts.backward")
 def _backward(
     grad: Tensor, x: Tensor | None, weights: Tensor, inputs: int, bias: bool, last: bool, *rest: Any
 ) -> _Results:

@@ -125,3 +125,16 @@ def test_calls_along_a_planned_route_are_refused_under_capture(group):
                 call()
     trip.check_result(trip.combine(batch))
     trip.run()
+
+
+@gpu_only
+@on_ranks(2)
+@torch.no_grad()
+def test_a_replay_after_close_gives_no_result(group):
+    exchange = make_exchange(group, max_tokens=9)
+    trip = Trip(exchange, make_case(exchange), static=True)
+    replay = capture(functools.partial(round_trip, trip))
+    trip.check_result(replay()[1])
+    exchange.close()
+    batch, result = replay()
+    assert not batch.counts.any() and result.isnan().all()

@@ -84,7 +84,7 @@ def test_a_peer_later_than_the_timeout(group, phase):
         exchange.check()  # a GPU may learn of it only after the call has returned
     if group.rank != 1:
         job.barrier()
-        assert str(caught.value) == f"rank 1 did not reach {phase} within {timeout:g} s"
+        assert str(caught.value).startswith(f"rank 1 did not reach {phase} within {timeout:g} s\n")
         assert caught.value.ranks == (1,)
     assert_finished(exchange, trip, caught.value)
     assert_a_new_exchange_works(group)

@@ -127,14 +127,9 @@ struct NetworkCombineKernel {
       if (args.is_static) fill_with_nan(team, context, args, team.warp(), team.warps());
       return;
     }
-    const Duties duties(team, context, Phase::kCombineEnd);
-    duties.run(args.tokens, CombineDuties<T, kExact>{team, context, args, rounds});
-    if (!team.outlasts_others(context.state->finished_blocks)) return;
-    // The call may have returned by now, so its result must show a failure.
-    if (duties.outcome() != Verdict::kGo) {
-      fill_with_nan(team, context, args, team.warp_in_block(), platform::kBlockWarps);
-    }
-    if (team.warp_in_block() == 0) end_transfer(team, context, Phase::kCombineEnd, true);
+    Duties(team, context, Phase::kCombineEnd)
+        .run(args.tokens, CombineDuties<T, kExact>{team, context, args, rounds});
+    if (is_last_warp(team, context)) end_combine(team, context, args, true);
   }
 };
 

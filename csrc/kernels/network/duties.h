@@ -60,9 +60,6 @@ class Duties {
     }
   }
 
-  // Any thread. What a block sees here when `run` ends may yet turn into a failure.
-  EP_DEVICE Verdict outcome() const { return Verdict(platform::load_acquire(network_.abandoned)); }
-
  private:
   EP_DEVICE Manifest& manifest_of(uint64_t round) const {
     return network_.manifests[network_.shuttle_of(round)];

@@ -1,0 +1,28 @@
+"""Named ranges for torch's profiler, which cost next to nothing while it is off."""
+
+import functools
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+import torch
+from torch.profiler import record_function
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+_is_profiling = torch.autograd._profiler_enabled
+
+
+def in_range(name: str, call: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """For calling at once. Not for code that torch.compile traces."""
+    return record_function(f"ep.{name}")(call) if _is_profiling() else call  # type: ignore[no-any-return]
+
+
+def profiled(name: str) -> Callable[[Callable[_Arguments, _Result]], Callable[_Arguments, _Result]]:
+    def decorate(call: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+        @functools.wraps(call)
+        def maybe_in_range(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+            return in_range(name, call)(*args, **kwargs)
+
+        return maybe_in_range
+
+    return decorate
