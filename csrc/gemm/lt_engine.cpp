@@ -102,6 +102,10 @@ class Engine final : public GemmEngine {
     Handle raw = nullptr;
     EP_LT_CALL(shape, Create, &raw);
     Library library(raw);
+    // hipblasLtCreate clears that memory on the null stream, which torch's streams do not wait for.
+    if (kHandleForEachStream) {
+      check_runtime(EP_GPU(StreamSynchronize)(nullptr), "waiting for a new handle", shape);
+    }
     libraries_.emplace(std::pair{shape.device, lane}, std::move(library));
     return raw;
   }

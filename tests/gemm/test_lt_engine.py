@@ -121,7 +121,7 @@ def test_what_hipblaslt_lacks(lt):
 
 
 def test_streams(lt, monkeypatch):
-    """The stand-in for hipBLASLt objects if they share a handle."""
+    """The stand-in for hipBLASLt objects if they share a handle, or use one too soon."""
     for stream in (16, 32, 16):
         monkeypatch.setattr(backends, "current_stream", lambda device, stream=stream: stream)
         run(5)

@@ -3,6 +3,8 @@
 
 #include <cuda_runtime_api.h>
 
+#include "platform/cuda/driver.h"
+
 #define EP_GPU(name) cuda##name
 
 namespace ep::platform {
@@ -10,6 +12,27 @@ namespace ep::platform {
 inline constexpr int kLanes = 32;
 inline constexpr int kBlockThreads = 1024;
 inline constexpr auto kMultiprocessorCount = cudaDevAttrMultiProcessorCount;
+inline constexpr bool kCapturesCooperativeLaunches = true;
+
+// Gives the thread back its context, or its lack of one. Such a thread reports device 0, and
+// cudaSetDevice(0) would give every rank a context there.
+class KeptDevice {
+ public:
+  KeptDevice() {
+    if (has_driver()) EP_DRIVER(cuCtxGetCurrent)(&context_);
+  }
+  ~KeptDevice() {
+    if (has_driver()) EP_DRIVER(cuCtxSetCurrent)(context_);
+  }
+
+ private:
+  static bool has_driver() {
+    static const bool found = find_driver_symbol("cuCtxSetCurrent") != nullptr;
+    return found;
+  }
+
+  CUcontext context_ = nullptr;
+};
 
 inline cudaError_t allocate_mapped(void** memory, size_t bytes) {
   return cudaHostAlloc(memory, bytes, cudaHostAllocMapped | cudaHostAllocPortable);

@@ -56,6 +56,9 @@ void Queue::begin_call(Stream stream) {
 }
 
 void Queue::launch_entry(const void* entry, bool cooperative, void* params, int blocks) {
+  if (cooperative && current_->capture != 0 && !kCapturesCooperativeLaunches) {
+    throw std::runtime_error("a graph can capture this call only with ROCm 7 or later");
+  }
   const dim3 grid(blocks);
   const dim3 block(kBlockThreads);
   const auto stream = current_->stream;

@@ -19,25 +19,21 @@ inline void check(EP_GPU(Error_t) error, const char* doing) {
   throw std::runtime_error(std::string(doing) + " failed: " + EP_GPU(GetErrorString)(error));
 }
 
-// For destructors, which may run after the driver has shut down.
-inline void ignore(EP_GPU(Error_t)) {}
+// For destructors, which may run after the driver has shut down. HIP's runtime is torch's too, and
+// torch would blame an error that is left behind on its own next kernel.
+inline void ignore(EP_GPU(Error_t) error) {
+  if (error != EP_GPU(Success)) static_cast<void>(EP_GPU(GetLastError)());
+}
 
 // Makes a device current for a scope. Errors show in the calls that follow.
 class DeviceGuard {
  public:
-  explicit DeviceGuard(int device) : device_(device), previous_(device) {
-    ignore(EP_GPU(GetDevice)(&previous_));
-    ignore(EP_GPU(SetDevice)(device));
-  }
+  explicit DeviceGuard(int device) { ignore(EP_GPU(SetDevice)(device)); }
   DeviceGuard(const DeviceGuard&) = delete;
   DeviceGuard& operator=(const DeviceGuard&) = delete;
-  ~DeviceGuard() {
-    if (previous_ != device_) ignore(EP_GPU(SetDevice)(previous_));
-  }
 
  private:
-  int device_;
-  int previous_;
+  KeptDevice kept_;
 };
 
 inline void zero_now(void* memory, size_t bytes) {

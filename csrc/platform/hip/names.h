@@ -12,6 +12,26 @@ inline constexpr int kLanes = 64;
 inline constexpr int kBlockThreads = 512;
 inline constexpr auto kMultiprocessorCount = hipDeviceAttributeMultiprocessorCount;
 
+// ROCm 6.3 runs such a kernel at once, and leaves it out of the graph.
+#if HIP_VERSION_MAJOR >= 7
+inline constexpr bool kCapturesCooperativeLaunches = true;
+#else
+inline constexpr bool kCapturesCooperativeLaunches = false;
+#endif
+
+// Gives the thread back its current device.
+class KeptDevice {
+ public:
+  KeptDevice() : known_(hipGetDevice(&device_) == hipSuccess) {}
+  ~KeptDevice() {
+    if (known_) static_cast<void>(hipSetDevice(device_));
+  }
+
+ private:
+  int device_ = 0;
+  bool known_;
+};
+
 // Without the coherent flag the host would see a kernel's writes only when it ends.
 inline hipError_t allocate_mapped(void** memory, size_t bytes) {
   return hipHostMalloc(memory, bytes,

@@ -1,4 +1,5 @@
-// HIP segments travel as IPC handles.
+// HIP segments travel as IPC handles. Flags are uncached. Rows are cached, since GEMMs read them;
+// docs/protocol.md says why peers still see them.
 #include <cstring>
 
 #include "platform/runtime.h"
@@ -41,7 +42,8 @@ class HipSegment final : public Segment {
   SegmentHandle share() const override {
     const DeviceGuard guard(device_);
     hipIpcMemHandle_t token;
-    check(hipIpcGetMemHandle(&token, data_), "exporting memory");
+    check(hipIpcGetMemHandle(&token, data_),
+          "exporting memory (some drivers need HSA_ENABLE_IPC_MODE_LEGACY=0)");
     return {bytes_, -1, std::string(reinterpret_cast<const char*>(&token), sizeof(token))};
   }
 

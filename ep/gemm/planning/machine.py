@@ -69,6 +69,8 @@ def _triton_version() -> str | None:
 
 def _lt_version(device: torch.device) -> int | None:
     try:
-        return backends.load_gemm_engine(backends.platform_of(device)).version()
+        library = backends.load_gemm_engine(backends.platform_of(device))
+        with torch.cuda.device(device):  # hipBLASLt takes memory there to answer
+            return library.version()
     except (Error, RuntimeError):
         return None

@@ -37,6 +37,10 @@ struct Algorithm {
 
 }  // namespace fake
 
+namespace ep::platform {
+struct KeptDevice {};
+}  // namespace ep::platform
+
 enum EP_GPU(Error_t) { EP_GPU(Success), EP_GPU(ErrorMemoryAllocation), EP_GPU(ErrorUnknown) };
 enum FakeCapture { EP_GPU(StreamCaptureStatusNone), EP_GPU(StreamCaptureStatusActive) };
 using EP_GPU(Event_t) = fake::Event*;

@@ -110,6 +110,7 @@ FakeStatus LT(Create)(Library** library) {
   ENTER("Create", FakeStatus);
   require(!controls.capturing, "no handle is made during a capture");
   *library = new Library;
+  null_stream_busy = !kCuda;
   return {};
 }
 
@@ -216,6 +217,7 @@ FakeStatus LT(Matmul)(Library* library, Operation* operation, const void* alpha,
   require(algorithm->split_k == 1 || algorithm->reduction == CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE,
           "split sums stay f32");
   require(kCuda || library->stream.value_or(stream) == stream, "a handle serves one stream");
+  require(!null_stream_busy || stream == nullptr, "a new handle's memory has been cleared");
   require(load(beta, 0, REAL(32F)) == 0, "the result is overwritten");
   library->stream = stream;
   std::memset(workspace, 0xff, kWorkspace);

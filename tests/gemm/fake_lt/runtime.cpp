@@ -26,6 +26,12 @@ FakeError EP_GPU(MemsetAsync)(void* memory, int value, size_t bytes, Stream*) {
   return {};
 }
 
+FakeError EP_GPU(StreamSynchronize)(Stream* stream) {
+  ENTER("StreamSynchronize", FakeError);
+  null_stream_busy &= stream != nullptr;
+  return {};
+}
+
 FakeError EP_GPU(StreamIsCapturing)(Stream*, FakeCapture* status) {
   ENTER("StreamIsCapturing", FakeError);
   *status = FakeCapture(controls.capturing);

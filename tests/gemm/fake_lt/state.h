@@ -32,6 +32,7 @@ inline Controls& controls = fake_controls;
 inline std::mutex mutex;
 inline float clock = 0;
 inline bool caches_empty = false;
+inline bool null_stream_busy = false;
 
 inline bool require(bool holds, const char* rule) {
   if (!holds && controls.misuse[0] == 0) std::strncpy(controls.misuse, rule, 127);
