@@ -6,12 +6,15 @@
 
 #include <algorithm>
 #include <stdexcept>
+#include <string_view>
 
 namespace ep {
 namespace {
 
-// The oldest release that works. Later ones keep to its rules when asked for it.
-constexpr uint32_t kInterface = FI_VERSION(1, 11);
+constexpr uint32_t kOldestRelease = FI_VERSION(1, 11);
+// Later releases keep to the rules of the one that is asked for. Under those before 1.18, EFA
+// leaves RDMA unused on its older cards, and aborts on a newer one that lacks it.
+constexpr uint32_t kWantedRelease = FI_VERSION(1, 18);
 
 constexpr char kRemedy[] =
     "More than one node needs libfabric 1.11 or later: install libfabric1 (Debian, Ubuntu) or "
@@ -57,12 +60,12 @@ Libfabric load() {
   find(found.freeinfo, "fi_freeinfo");
   find(found.fabric, "fi_fabric");
   find(found.strerror, "fi_strerror");
-  if (found.version() < kInterface) {
+  if (found.version() < kOldestRelease) {
     throw std::runtime_error("libfabric is " + version_text(found.version()) + ". " + kRemedy);
   }
   // The first query loads the providers that are libraries of their own.
   fi_info* all = nullptr;
-  if (found.getinfo(kInterface, nullptr, nullptr, FI_PROV_ATTR_ONLY, nullptr, &all) == 0) {
+  if (found.getinfo(kOldestRelease, nullptr, nullptr, FI_PROV_ATTR_ONLY, nullptr, &all) == 0) {
     found.freeinfo(all);
   }
   return found;
@@ -70,7 +73,8 @@ Libfabric load() {
 
 Info query(uint64_t flags, const fi_info* hints) {
   fi_info* found = nullptr;
-  const int result = libfabric().getinfo(kInterface, nullptr, nullptr, flags, hints, &found);
+  const uint32_t release = std::min(libfabric().version(), kWantedRelease);
+  const int result = libfabric().getinfo(release, nullptr, nullptr, flags, hints, &found);
   if (result != -FI_ENODATA) require_success(result, "fi_getinfo");
   return Info(found);
 }
@@ -87,6 +91,12 @@ Info usable_infos() {
   hints->domain_attr->mr_mode =
       FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_ENDPOINT;
   return query(0, hints.get());
+}
+
+// It is listed first, under EFA's own names, but leaves the card's limits to the caller. Only
+// recent releases of it provide for empty writes.
+bool is_bare_efa(const fi_info& info) {
+  return info.fabric_attr->name && std::string_view(info.fabric_attr->name) == "efa-direct";
 }
 
 Offer offer_of(const fi_info& info) {
@@ -124,6 +134,7 @@ std::vector<Offer> list_offers() {
   std::vector<Offer> offers;
   const Info all = usable_infos();
   for (const fi_info* info = all.get(); info != nullptr; info = info->next) {
+    if (is_bare_efa(*info)) continue;
     Offer offer = offer_of(*info);
     if (std::ranges::find(offers, offer) == offers.end()) offers.push_back(std::move(offer));
   }
@@ -133,7 +144,7 @@ std::vector<Offer> list_offers() {
 Info info_of(const Offer& offer) {
   const Info all = usable_infos();
   for (const fi_info* info = all.get(); info != nullptr; info = info->next) {
-    if (offer_of(*info) != offer) continue;
+    if (is_bare_efa(*info) || offer_of(*info) != offer) continue;
     Info copy(libfabric().dupinfo(info));
     if (!copy) throw std::bad_alloc();
     return copy;

@@ -53,6 +53,7 @@ LibfabricEndpoint::LibfabricEndpoint(const Offer& offer, std::span<char> memory)
   });
   require_success(fi_ep_bind(endpoint(), &queue_->fid, FI_TRANSMIT | FI_RECV), "fi_ep_bind");
   require_success(fi_ep_bind(endpoint(), &targets_->fid, 0), "fi_ep_bind");
+  if (offer.provider == "efa") open_events();
   require_success(fi_enable(endpoint()), "fi_enable");
   register_memory();
 }
@@ -78,6 +79,27 @@ void LibfabricEndpoint::open_queue() {
     if (!usable || fi_control(&queue->fid, FI_GETWAIT, &descriptor_) != 0) descriptor_ = -1;
     return;
   }
+}
+
+// EFA aborts the process at an error that belongs to no write, unless it has this queue for it.
+void LibfabricEndpoint::open_events() {
+  fi_eq_attr attributes{};
+  attributes.wait_obj = FI_WAIT_NONE;
+  events_ = open<fid_eq>(
+      "fi_eq_open", [&](auto out) { return fi_eq_open(fabric_.get(), &attributes, out, nullptr); });
+  require_success(fi_ep_bind(endpoint(), &events_->fid, 0), "fi_ep_bind");
+}
+
+void LibfabricEndpoint::check_events() const {
+  if (!events_) return;
+  uint32_t kind = 0;
+  fi_eq_entry event{};
+  if (fi_eq_read(events_.get(), &kind, &event, sizeof event, 0) != -FI_EAVAIL) return;
+  fi_eq_err_entry error{};
+  require_success(fi_eq_readerr(events_.get(), &error, 0), "fi_eq_readerr");
+  throw std::runtime_error(std::string("the provider reports: ") +
+                           libfabric().strerror(std::abs(error.err)) + " (its own code is " +
+                           std::to_string(error.prov_errno) + ")");
 }
 
 void LibfabricEndpoint::register_memory() {

@@ -34,9 +34,12 @@ class LibfabricEndpoint {
   // -1 if the provider has no wait object.
   int descriptor() const { return descriptor_; }
   bool may_sleep() const;
+  // Throws if the provider has met an error that it cannot go on from.
+  void check_events() const;
 
  private:
   void open_queue();
+  void open_events();
   void register_memory();
   bool has_mode(int bit) const { return (info_->domain_attr->mr_mode & bit) != 0; }
 
@@ -44,6 +47,7 @@ class LibfabricEndpoint {
   const Info info_;
   Opened<fid_fabric> fabric_;
   Opened<fid_domain> domain_;
+  Opened<fid_eq> events_;
   Opened<fid_cq> queue_;
   Opened<fid_av> targets_;
   Opened<fid_mr> region_;

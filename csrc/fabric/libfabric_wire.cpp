@@ -53,7 +53,10 @@ class LibfabricWire final : public Wire {
   bool poll(Listener& listener) override {
     fi_cq_data_entry entries[64];
     const ssize_t count = fi_cq_read(endpoint_.queue(), entries, std::size(entries));
-    if (count == -FI_EAGAIN || count == -FI_EINTR) return false;
+    if (count == -FI_EAGAIN || count == -FI_EINTR) {
+      endpoint_.check_events();
+      return false;
+    }
     if (count == -FI_EAVAIL) return take_error(listener);
     require_success(count, "fi_cq_read");
     for (const fi_cq_data_entry& entry : std::span(entries, count)) {

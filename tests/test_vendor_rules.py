@@ -1,0 +1,91 @@
+"""Rules of CUDA, HIP and EFA that no machine here shows, on the stand-ins in stand_ins/."""
+
+import os
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+STAND_INS = Path(__file__).with_name("stand_ins")
+HEADERS = {
+    "cuda": ("cuda.h", ["/usr/local/cuda"]),
+    "hip": ("hip/hip_runtime_api.h", ["/opt/rocm", ROOT / "build/toolchains/rocm/usr"]),
+}
+
+
+def build(library, *arguments):
+    compiler = shlex.split(os.environ.get("CXX", "g++"))
+    options = ["-std=c++20", "-shared", "-fPIC", f"-Wl,-soname,{library.name}", "-o", library]
+    subprocess.run([*compiler, *options, *arguments], check=True)
+
+
+def python(program, *arguments, start=(), **environment):
+    command = [sys.executable, *start, "-c", program, *arguments]
+    environment = os.environ | {name: str(value) for name, value in environment.items()}
+    ended = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=400)
+    assert ended.returncode == 0, ended.stderr
+    return ended.stdout
+
+
+@pytest.mark.parametrize("vendor", HEADERS)
+def test_the_current_device_and_the_last_error(tmp_path, vendor):
+    header, roots = HEADERS[vendor]
+    folders = [Path(root, "include") for root in roots if Path(root, "include", header).exists()]
+    if not folders:
+        pytest.skip(f"needs {header}")
+    library = tmp_path / "libcuda.so.1"
+    options = [f"-DEP_PLATFORM_{vendor.upper()}", f"-I{ROOT / 'csrc'}", "-isystem", folders[0]]
+    if vendor == "hip":
+        options += ["-D__HIP_PLATFORM_AMD__", ROOT / "csrc/platform/hip/runtime.cpp"]
+    build(library, STAND_INS / "runtime.cpp", *options)
+    program = """if True:
+        import ctypes, sys
+        check = ctypes.CDLL(sys.argv[1]).check_rules
+        check.restype = ctypes.c_char_p
+        print(check().decode())
+    """
+    assert python(program, library) == "none\n"
+
+
+ON_EFA = """if True:
+    import os, pathlib, torch, ep
+    group = ep.init("cpu")
+    assert group._network.provider == "efa"
+    exchange = ep.Exchange(group, num_experts=2, hidden=8, top_k=1, timeout=200)
+    x, ids = torch.rand(5, 8).bfloat16(), torch.full((5, 1), 1 - group.rank)
+
+    def trip():
+        batch = exchange.dispatch(x, ids)
+        assert torch.equal(exchange.combine(batch.x, batch.route, weights=None), x)
+
+    trip()
+    group._channel.all_gather(None, "the test")
+    if group.rank == 0:
+        pathlib.Path(os.environ["EFA_FAULT"]).touch()
+    try:
+        for _ in range(1000):
+            trip()
+    except ep.PeerError as error:
+        print(error)
+"""
+
+
+def test_efa(tmp_path):
+    found = [*Path("/usr/lib").glob("*/libfabric.so.1"), *Path("/usr/lib64").glob("libfabric.so.1")]
+    if not found or not Path("/usr/include/rdma/fabric.h").exists():
+        pytest.skip("needs the system's libfabric, with its headers")
+    build(tmp_path / "libfabric.so.1", STAND_INS / "efa.cpp")
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+    torchrun += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "--no-python"]
+    said = python(
+        ON_EFA,
+        start=[*torchrun, sys.executable],
+        LD_LIBRARY_PATH=tmp_path,
+        REAL_LIBFABRIC=found[0],
+        EFA_FAULT=tmp_path / "fault",
+        EP_RANKS_PER_NODE=1,
+    )
+    assert "the provider reports: No buffer space available (its own code is 4100)" in said
