@@ -69,18 +69,18 @@ struct Vector {
   uint32_t words[4];
 };
 
-using NativeVector = uint32_t __attribute__((ext_vector_type(4)));
+using NativeVector = uint32_t __attribute__((vector_size(16)));
 using GlobalVector = __attribute__((address_space(1))) NativeVector;
 
 EP_DEVICE Vector load_vector(const char* from) {
   const NativeVector v = __builtin_nontemporal_load((const GlobalVector*)from);
-  return {{v.x, v.y, v.z, v.w}};
+  return {{v[0], v[1], v[2], v[3]}};
 }
 
 // For this rank's own input, where a lane's next load needs the rest of the cache line.
 EP_DEVICE Vector load_input_vector(const char* from) {
   const NativeVector v = *(const GlobalVector*)from;
-  return {{v.x, v.y, v.z, v.w}};
+  return {{v[0], v[1], v[2], v[3]}};
 }
 
 EP_DEVICE void store_vector(char* to, const Vector& v) {
@@ -114,12 +114,12 @@ EP_DEVICE uint32_t pack(BFloat16, const float (&values)[2]) {
   return nearest_even(values[0]) | nearest_even(values[1]) << 16;
 }
 
-using HalfPair = _Float16 __attribute__((ext_vector_type(2)));
+using HalfPair = _Float16 __attribute__((vector_size(4)));
 
 EP_DEVICE void unpack(Float16, uint32_t word, float (&values)[2]) {
   const auto pair = __builtin_bit_cast(HalfPair, word);
-  values[0] = pair.x;
-  values[1] = pair.y;
+  values[0] = pair[0];
+  values[1] = pair[1];
 }
 EP_DEVICE uint32_t pack(Float16, const float (&values)[2]) {
   return __builtin_bit_cast(uint32_t, HalfPair{_Float16(values[0]), _Float16(values[1])});
