@@ -6,6 +6,7 @@
 namespace ep {
 
 inline constexpr uint8_t kNaNByte = 0xff;  // repeated, a NaN in every float type but e4m3fnuz
+inline constexpr uint8_t kFp8NaNByte = platform::Fp8::kNaN | 0x80;
 
 // Whole block.
 EP_DEVICE void prefetch_route(const Team& team, const Context& context, const TransferArgs& args) {
@@ -90,7 +91,8 @@ struct alignas(16) ScaleGroup {
 
 EP_DEVICE void fill_result_row(const Team& team, const Context& context, const DispatchArgs& args,
                                int row, uint8_t byte) {
-  platform::fill_row(team, context.row(args.rows.pointer, row), context.row_bytes, byte);
+  const uint8_t of_row = byte == kNaNByte && args.scales.words != 0 ? kFp8NaNByte : byte;
+  platform::fill_row(team, context.row(args.rows.pointer, row), context.row_bytes, of_row);
   const uint32_t word = byte * 0x01010101u;
   each_lane(team, ScaleGroup::per_row(args.scales),
             [&](int group) { ScaleGroup{{word, word, word, word}}.store(args, row, group); });

@@ -115,6 +115,25 @@ def test_the_backward_pass_gives_nan(group, fault):
         Chain(exchange, layout=layout, static=True).run(make_case(exchange))
 
 
+@on_ranks(2)
+def test_fp8_rows_along_a_route_that_fails_are_nan(group):
+    """The formats differ in their NaN, and a scale that is only an exponent cannot hold one."""
+    exchange = make_exchange(group, max_tokens=9)
+    trip = Trip(exchange, make_case(exchange), static=True)
+    route = trip.dispatch().route
+    for scale_layout in ("row", "ue8m0"):
+        format = ep.FP8(scale_layout=scale_layout)
+        if group.rank == CULPRIT:
+            with pytest.raises(ep.InputError, match=r"has dtype torch\.float32"):
+                exchange.redispatch(trip.x.float(), route, quantize=format)
+            continue
+        batch = exchange.redispatch(trip.x, route, quantize=format)
+        assert batch.x.float()[trip.arrival.defined].isnan().all()
+        assert batch.dequantize()[trip.arrival.defined].isnan().all()
+        with raises("its arguments were wrong"):
+            exchange.check()
+
+
 @on_ranks(2, 4)
 def test_a_wrong_type_raises_at_once_on_its_own_rank_alone(group):
     exchange = make_exchange(group, max_tokens=9)

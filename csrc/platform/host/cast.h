@@ -8,6 +8,8 @@
 
 namespace ep::platform {
 
+using Fp8 = E4m3;
+
 inline float widened(float value) { return value; }
 inline float widened(BFloat16 value) { return float_of(uint32_t{value.bits} << 16); }
 inline float widened(Float16 value) {
@@ -32,9 +34,9 @@ void cast_row(const Team&, const char* source, char* const* destinations, int co
       const uint32_t magnitude = bits_of(widened(values[at])) & 0x7fffffff;
       largest = larger(largest, magnitude > 0x7f800000 ? 0 : magnitude);
     }
-    const float inverse = 1.0f / (*scales++ = scaling.scale<E4m3>(float_of(largest)));
+    const float inverse = 1.0f / (*scales++ = scaling.scale<Fp8>(float_of(largest)));
     for (int at = first; at < end; ++at) {
-      out[at] = char(encode_fp8<E4m3>(widened(values[at]) * inverse));
+      out[at] = char(encode_fp8<Fp8>(widened(values[at]) * inverse));
     }
   }
   for (int i = 1; i < count; ++i) std::memcpy(destinations[i], out, elements);
