@@ -183,6 +183,7 @@ def on_ranks(*sizes):
             __tracebackhide__ = True
             pool.run(ranks, body, **arguments)
 
+        test.body_on_ranks = body  # with its own decorators, which unwrapping would drop
         names = ["pool", "ranks", *list(inspect.signature(body).parameters)[1:]]
         kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
         test.__signature__ = inspect.Signature([inspect.Parameter(name, kind) for name in names])

@@ -5,7 +5,6 @@ import datetime
 import faulthandler
 import gc
 import importlib
-import inspect
 import pickle
 import signal
 import sys
@@ -51,7 +50,8 @@ def main(folder, rank, size):
 def serve(device, ranks, module, name, args, kwargs):
     faulthandler.dump_traceback_later(JOB_TIMEOUT - 5)
     try:
-        function = inspect.unwrap(getattr(importlib.import_module(module), name))
+        function = getattr(importlib.import_module(module), name)
+        function = getattr(function, "body_on_ranks", function)
         with job.cleanup, topology.shuttles(SHUTTLES), warnings.catch_warnings():
             warnings.filterwarnings("error", "ep: the arena is full")
             # A group for each job, so that one that fails cannot leave the next out of step.
