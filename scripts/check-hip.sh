@@ -43,6 +43,7 @@ unpack_from_sid() {
 if [[ -x $ROCM/bin/amdclang++ || -x $ROCM/bin/hipcc ]]; then
   folder=build/check-hip-rocm
   toolchain=("-DEP_ROCM=$ROCM")
+  objdump=$ROCM/llvm/bin/llvm-objdump
 else
   grep -qx ID=debian /etc/os-release || fail "this check needs Debian, or ROCm (set ROCM_PATH)"
   apt_install clang-$CLANG clang-tools-$CLANG lld-$CLANG llvm-$CLANG
@@ -52,6 +53,7 @@ else
   flags="--rocm-path=$UNPACKED/usr;-isystem;$UNPACKED/usr/include;--rocm-device-lib-path=$bitcode"
   flags+=";-D__AMDGCN_WAVEFRONT_SIZE=64"
   folder=build/check-hip
+  objdump=$(command -v llvm-objdump-$CLANG)
   toolchain=("-DEP_ROCM=$UNPACKED/usr" "-DEP_HIP_COMPILER=$(command -v clang++-$CLANG)"
     "-DEP_HIP_FLAGS=$flags" -DEP_HIP_COMPILE_ONLY=ON)
 fi
@@ -59,4 +61,5 @@ fi
 cmake -S . -B $folder -G Ninja -DEP_PYTHON=OFF -DEP_CUDA=OFF -DEP_HIP=ON -DEP_WERROR=ON \
   "-DEP_HIP_ARCHITECTURES=gfx90a;gfx942;gfx950" "${toolchain[@]}"
 cmake --build $folder --target ep_hip ep_hip_lt
+python3 scripts/check_amd_code.py "$objdump" $folder/hip_{,network_}kernels.o
 echo "check-hip: ep_hip and ep_hip_lt compile for gfx90a, gfx942 and gfx950"

@@ -127,7 +127,7 @@ class Meeting {
     state.taken = {};
     state.last_meeting.phase = phase_;
     // Unlike a load and a store, this does not wait for memory.
-    platform::atomic_count(state.last_meeting.call, opens_call(phase_, standing_));
+    if (opens_call(phase_, standing_)) platform::atomic_count(state.last_meeting.call, 1);
   }
 
   // The last three steps.

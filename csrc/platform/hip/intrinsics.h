@@ -24,16 +24,24 @@ EP_DEVICE void warp_barrier() {
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
 }
 
+// Clang 22 drops the fence's own wait where no other access is in flight, and a flag could then
+// overtake the write-back.
+EP_DEVICE void release_fence() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "");
+  __builtin_amdgcn_s_waitcnt(0);
+}
+
 // Each chiplet has its own L2, so every block writes back and invalidates at system scope.
 EP_DEVICE void grid_barrier() {
-  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "");
+  release_fence();
   cooperative_groups::this_grid().sync();
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "");
 }
 
 // Counts a block in, after its accesses.
 EP_DEVICE void check_in(uint32_t& counter) {
-  __hip_atomic_fetch_add(&counter, 1, __ATOMIC_RELEASE, __HIP_MEMORY_SCOPE_SYSTEM);
+  release_fence();
+  __hip_atomic_fetch_add(&counter, 1, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_SYSTEM);
 }
 
 EP_DEVICE uint32_t checked_in(uint32_t& counter) {
@@ -54,7 +62,8 @@ EP_DEVICE uint64_t load_acquire(uint64_t& flag) {
 }
 
 EP_DEVICE void store_release(uint64_t& flag, uint64_t value) {
-  __hip_atomic_store(&flag, value, __ATOMIC_RELEASE, __HIP_MEMORY_SCOPE_SYSTEM);
+  release_fence();
+  __hip_atomic_store(&flag, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_SYSTEM);
 }
 
 // No instruction fetches ahead.
