@@ -5,12 +5,12 @@ import os
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from ep import _core
 from ep.backends import load_fabric
+from ep.devices import pci_address
 from ep.errors import Error
 from ep.networks import Machine, Network, Offer, choose
 
@@ -28,7 +28,7 @@ def choose_network(device: torch.device, loopback: bool = False) -> Network:
 
 @functools.cache
 def _choose_network(device: torch.device, loopback: bool, provider: str, interface: str) -> Network:
-    gpu = _pci_address(device)
+    gpu = pci_address(device)
     return choose(survey(), gpu=gpu, loopback=loopback, provider=provider, interface=interface)
 
 
@@ -52,13 +52,6 @@ def _interfaces_with_default_route() -> list[str]:
     except OSError:
         return []
     return [route[0] for route in map(str.split, lines) if route[1] == route[7] == "00000000"]
-
-
-def _pci_address(device: torch.device) -> str | None:
-    if device.type == "cpu":
-        return None
-    gpu: Any = torch.cuda.get_device_properties(device)  # its stubs lack these fields
-    return f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
 
 
 class Proxy:

@@ -7,13 +7,11 @@ import weakref
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
-from ep import _core, backends, fabric, launchers, nodes, votes
+from ep import _core, fabric, launchers, nodes, peers, votes
 from ep.channel import Channel
+from ep.devices import DeviceLike, choose_device, device_identity, device_kind
 from ep.errors import Error, InputError, PeerError, name_ranks
-
-DeviceLike = torch.device | str | int | None
 
 
 class Group:
@@ -51,17 +49,42 @@ class Group:
 
         with votes.all_or_none(gather, "choosing a device"):
             position = sum(each.machine == place.machine for each in places[: self.rank])
-            self.device = _choose_device(device, position, keep_current=keep_current)
-            own = [self.device.type, device_identity(self.device)]
+            self.device = choose_device(device, position, keep_current=keep_current)
+            own = [device_kind(self.device), device_identity(self.device)]
         devices = gather(own)
         kinds = [kind for kind, _ in devices]
         if len(set(kinds)) > 1:
             raise InputError(f"the ranks disagree on device: {kinds}; all must be of one type")
         self._ranks_on_device = devices.count(own)
 
+        loopback = nodes.share_a_namespace(places)
+        self._connect(gather, loopback)
+        try:
+            self._obstacles = peers.find_obstacles(self._channel, self.device)
+        except BaseException:
+            self._channel.close()
+            raise
+        if self._obstacles:
+            self._channel.close()
+            self._part_nodes(gather, loopback)
+
+    def _part_nodes(self, gather: votes.Gather, loopback: bool) -> None:
+        self._nodes = nodes.part_nodes(self._nodes, self._obstacles)
+        cause = peers.describe(self._obstacles)
+        try:
+            self._connect(gather, loopback)
+        except PeerError:
+            raise
+        except Error as error:
+            raise type(error)(f"{cause}, so they need a network, but {error}") from error
+        if self.rank == 0:
+            count = max(self._nodes) + 1
+            _announce(f"{cause}, so the ranks form {count} nodes, joined by a slower network")
+
+    def _connect(self, gather: votes.Gather, loopback: bool) -> None:
         self._network = None
         if max(self._nodes) > 0:
-            self._network = _choose_network(gather, self.device, nodes.share_a_namespace(places))
+            self._network = _choose_network(gather, self.device, loopback)
         host = None if self._network is None else self._network.host
         self._channel = Channel(self.rank, self._nodes, host, launchers.SET_UP_TIMEOUT)
         self._channel.connect(gather)
@@ -80,42 +103,6 @@ def init(device: DeviceLike = None) -> Group:
     if group.device.type == "cuda":
         torch.cuda.set_device(group.device)
     return group
-
-
-def _choose_device(wanted: DeviceLike, position: int, *, keep_current: bool) -> torch.device:
-    if wanted is None:
-        wanted = "cuda" if torch.cuda.is_available() else "cpu"
-    try:
-        device = torch.device("cuda", wanted) if isinstance(wanted, int) else torch.device(wanted)
-    except (RuntimeError, TypeError):
-        device = None
-    if device is None or device.type not in ("cpu", "cuda"):
-        raise InputError(f"device is {wanted!r}; it must be 'cpu', 'cuda' or 'cuda:N'")
-    backends.load_backend(backends.platform_of(device))
-    if device.type == "cpu":
-        return torch.device("cpu")
-
-    count = torch.cuda.device_count()
-    if (device.index or 0) >= count:
-        raise InputError(
-            f"device is {wanted!r}, but torch {torch.__version__} sees {count} GPUs; check the"
-            " driver, CUDA_VISIBLE_DEVICES and that torch is a GPU build, or use 'cpu'"
-        )
-    if device.index is not None:
-        return device
-    if keep_current and torch.cuda.is_initialized():
-        return torch.device("cuda", torch.cuda.current_device())
-    local_rank = launchers.local_rank()
-    if local_rank is None:
-        local_rank = dist.get_rank() if dist.is_initialized() else position
-    return torch.device("cuda", local_rank % count)
-
-
-def device_identity(device: torch.device) -> str:
-    """Equal for ranks that share a GPU, or a machine's processors."""
-    if device.type == "cpu":
-        return f"cpu of {nodes.machine_identity()}"
-    return str(torch.cuda.get_device_properties(device).uuid)
 
 
 def _choose_network(gather: votes.Gather, device: torch.device, loopback: bool) -> fabric.Network:

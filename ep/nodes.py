@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -56,6 +56,24 @@ def number_nodes(places: Sequence[Place]) -> tuple[int, ...]:
         seen[place] += 1
         nodes.append(numbers.setdefault((place, part), len(numbers)))
     return tuple(nodes)
+
+
+def part_nodes(nodes: Sequence[int], apart: Container[tuple[int, int]]) -> tuple[int, ...]:
+    """Cuts nodes so that none holds a pair of `apart`. A rank joins the first part that it can."""
+    parts: list[list[int]] = []
+    numbers = []
+
+    def fits(rank: int, part: list[int]) -> bool:
+        clashes = ((rank, other) in apart or (other, rank) in apart for other in part)
+        return nodes[part[0]] == nodes[rank] and not any(clashes)
+
+    for rank in range(len(nodes)):
+        number = next((n for n, part in enumerate(parts) if fits(rank, part)), len(parts))
+        if number == len(parts):
+            parts.append([])
+        parts[number].append(rank)
+        numbers.append(number)
+    return tuple(numbers)
 
 
 def nodes_of_sizes(group: int | Sequence[int]) -> tuple[int, ...]:

@@ -12,7 +12,7 @@ import torch
 
 import ep
 from ep.cli.gloo import barrier, gather
-from ep.group import device_identity
+from ep.devices import device_identity
 from ep.nodes import machine_identity
 
 _Result = TypeVar("_Result")

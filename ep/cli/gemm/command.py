@@ -20,10 +20,10 @@ from ep.cli.gemm.model import Layer
 from ep.cli.gemm.single import Single
 from ep.cli.gemm.timing import Method
 from ep.cli.ranks import EXIT_WRONG, choose_device, default_ranks, gather, run_on_ranks
+from ep.devices import device_identity
 from ep.gemm import plans
 from ep.gemm.code_object import CodeObject
 from ep.gemm.code_object_engine import CodeObjectEngine
-from ep.group import device_identity
 
 add_arguments = arguments.add_arguments
 _Step = Callable[[str], None]
