@@ -4,13 +4,14 @@ BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 NATIVE := $(shell find csrc cmake -type f) CMakeLists.txt pyproject.toml
-CXX_FILES := $(filter %.h %.cpp %.cu %.hip,$(NATIVE) $(wildcard launch/kernels/* tests/native/*))
+CXX_FILES := $(filter %.h %.cpp %.cu %.hip,$(NATIVE) $(wildcard launch/kernels/* tests/native/* \
+  tests/stand_ins/*))
 # The release that CI tests. Any from 2.11 works, as in: make test TORCH=torch==2.11.0
 TORCH ?= torch==2.13.0
 WERROR ?= OFF
 
 SETTINGS := $(WERROR) $(EP_CUDA) $(EP_HIP) $(EP_CUDA_ARCHITECTURES) $(EP_HIP_ARCHITECTURES) \
-  $(EP_FABRIC) $(LIBFABRIC_ROOT) $(wildcard /usr/include/rdma/fabric.h)
+  $(EP_FABRIC) $(LIBFABRIC_ROOT) $(ROCM_PATH) $(wildcard /usr/include/rdma/fabric.h)
 INSTALL := $(BIN)/pip install --no-build-isolation --editable . --quiet \
   -Cbuild-dir=build/dev -Ccmake.define.EP_WERROR=$(WERROR)
 
@@ -72,8 +73,9 @@ format: .venv/tools
 check-cuda: .venv/tools
 	scripts/check-cuda.sh $(FOLDER)
 
-check-hip: .venv/tools
+check-hip: build
 	scripts/check-hip.sh
+	EP_TEST_DEVICE=cpu $(BIN)/python -m pytest tests/gemm/test_triton_plans.py -k 'compile and gfx942'
 
 check-verbs: native-tests
 	scripts/check-verbs.sh build/dev

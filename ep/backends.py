@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from ep import _core
+from ep import _core, rocm
 from ep.errors import Error
 
 NATIVE_DTYPES = {
@@ -36,7 +36,10 @@ LIBRARIES = {
         "the HIP back end",
         "install ROCm (or set ROCM_PATH) and " + _REINSTALL.format("EP_HIP"),
     ),
-    "hip_lt": ("the hipBLASLt engine", "install hipBLASLt and " + _REINSTALL.format("EP_HIP")),
+    "hip_lt": (
+        "the hipBLASLt engine",
+        "install hipBLASLt's headers and " + _REINSTALL.format("EP_HIP"),
+    ),
     "fabric": (
         "the transport between nodes",
         "install libfabric's headers (libfabric-dev on Debian and Ubuntu, libfabric-devel on "
@@ -59,10 +62,16 @@ def library_path(name: str) -> Path:
     return path
 
 
+def _loadable_path(name: str) -> str:
+    path = library_path(name)
+    rocm.prepare(name, path)
+    return str(path)
+
+
 @functools.cache
 def load_backend(name: str) -> _core.Backend:
     try:
-        backend = _core.load_backend(str(library_path(name)))
+        backend = _core.load_backend(_loadable_path(name))
         backend.architectures()  # rejects a bad EP_CPU_ISA now rather than inside a kernel
     except RuntimeError as error:
         raise Error(f"{LIBRARIES[name][0]} does not load: {error}") from error
@@ -73,7 +82,7 @@ def load_backend(name: str) -> _core.Backend:
 def load_gemm_engine(platform: str) -> _core.GemmEngine:
     name = f"{platform}_lt"
     try:
-        return _core.create_gemm_engine(str(library_path(name)))
+        return _core.create_gemm_engine(_loadable_path(name))
     except RuntimeError as error:
         raise Error(f"{LIBRARIES[name][0]} does not load: {error}") from error
 
