@@ -27,7 +27,7 @@ def find_obstacles(channel: Channel, device: torch.device) -> Obstacles:
     near = [r for r in range(channel.size) if r != channel.rank and not channel.is_remote(r)]
     backend = backends.load_backend(backends.platform_of(device))
     with contextlib.ExitStack() as stack:
-        offer = {"device": device_identity(device), "hive": _hive(device), "size": 0, "token": ""}
+        offer = {"device": device_identity(device), "hive": hive_of(device), "size": 0, "token": ""}
         descriptors = []
         with channel.all_or_none(_PHASE):
             if near:
@@ -83,7 +83,7 @@ def _known_obstacles(device: torch.device, offers: dict[int, Message]) -> dict[i
     """Those that mapping might not show, until a kernel faults or reads old rows."""
     if device.type == "cpu" or not offers:
         return {}
-    own, hive = device_identity(device), _hive(device)
+    own, hive = device_identity(device), hive_of(device)
     visible = {
         device_identity(torch.device("cuda", index)): index
         for index in range(torch.cuda.device_count())
@@ -101,7 +101,7 @@ def _known_obstacles(device: torch.device, offers: dict[int, Message]) -> dict[i
     return found
 
 
-def _hive(device: torch.device) -> str | None:
+def hive_of(device: torch.device) -> str | None:
     """Equal for AMD GPUs that Infinity Fabric joins."""
     try:
         folder = _PCI_DEVICES / str(pci_address(device))

@@ -101,7 +101,7 @@ def test_what_is_known_before_mapping(tmp_path, monkeypatch, machine, hives, apa
         folder.mkdir(parents=True)
         (folder / "xgmi_hive_id").write_text(f"{hive}\n")
         with seeing(gpu):
-            offers[gpu] = Message({"device": identity_of(gpu), "hive": peers._hive(cuda(0))})
+            offers[gpu] = Message({"device": identity_of(gpu), "hive": peers.hive_of(cuda(0))})
     with seeing(2, 0, 1, **machine):
         assert list(peers._known_obstacles(cuda(1), offers)) == apart
 

@@ -5,8 +5,9 @@ import sys
 from collections.abc import Sequence
 
 import ep
-from ep.cli import doctor, run
+from ep.cli import run
 from ep.cli.bench import command as bench
+from ep.cli.doctor import command as doctor
 from ep.cli.gemm import command as gemm
 from ep.cli.ranks import EXIT_ERROR, EXIT_INTERRUPTED, print_error
 from ep.cli.scale import command as scale

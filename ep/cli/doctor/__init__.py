@@ -1,0 +1,1 @@
+"""`ep doctor`: what is built and seen here, and whether it works."""
