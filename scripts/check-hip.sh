@@ -55,7 +55,7 @@ else
   folder=build/check-hip
   objdump=$(command -v llvm-objdump-$CLANG)
   toolchain=("-DEP_ROCM=$UNPACKED/usr" "-DEP_HIP_COMPILER=$(command -v clang++-$CLANG)"
-    "-DEP_HIP_FLAGS=$flags" -DEP_HIP_COMPILE_ONLY=ON)
+    "-DEP_HIP_FLAGS=$flags")
 fi
 
 cmake -S . -B $folder -G Ninja -DEP_PYTHON=OFF -DEP_CUDA=OFF -DEP_HIP=ON -DEP_WERROR=ON \
