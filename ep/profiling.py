@@ -9,12 +9,12 @@ from torch.profiler import record_function
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
-_is_profiling = torch.autograd._profiler_enabled
+_is_profiling = torch._C._autograd._profiler_enabled
 
 
 def in_range(name: str, call: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
     """For calling at once. Not for code that torch.compile traces."""
-    return record_function(f"ep.{name}")(call) if _is_profiling() else call  # type: ignore[no-any-return]
+    return record_function(f"ep.{name}")(call) if _is_profiling() else call
 
 
 def profiled(name: str) -> Callable[[Callable[_Arguments, _Result]], Callable[_Arguments, _Result]]:

@@ -12,6 +12,7 @@ for module in /modules/*; do insmod "$module"; done
 
 # An address set aside for documentation, on a link that leads nowhere.
 export EP_TEST_ADDRESS=198.51.100.1 EP_TEST_PROVIDER='verbs;ofi_rxm'
+echo "127.0.0.1 localhost" >/etc/hosts # the verbs provider looks it up
 ip link set lo up
 ip address add $EP_TEST_ADDRESS/24 dev dummy0
 ip link set dummy0 up

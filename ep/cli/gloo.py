@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
+from torch._C._distributed_c10d import TCPStore
 
 import ep
 from ep import fabric, launchers, nodes
@@ -71,7 +72,7 @@ def meeting(group: ep.Group) -> Iterator[None]:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", fabric.survey().interfaces[host])
             store = _serve_store(host) if group.rank == 0 else None
             host, port = all_gather([host, store.port if store else None])[0]
-            store = store or dist.TCPStore(host, port, timeout=_TIMEOUT)
+            store = store or TCPStore(host, port, timeout=_TIMEOUT)
             dist.init_process_group(
                 "gloo", store=store, rank=group.rank, world_size=group.size, timeout=_TIMEOUT
             )
@@ -79,11 +80,11 @@ def meeting(group: ep.Group) -> Iterator[None]:
         group._channel.all_gather(None, "the end")  # rank 0's store is in use until here
 
 
-def _serve_store(host: str) -> dist.TCPStore:
+def _serve_store(host: str) -> TCPStore:
     """On a socket of our own, since torch's would listen on every interface."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     listener = socket.create_server((host, 0), family=family)
-    return dist.TCPStore(
+    return TCPStore(
         host,
         listener.getsockname()[1],
         is_master=True,
