@@ -1,0 +1,57 @@
+"""All that the drop-in reads of a route's internal tables."""
+
+import dataclasses
+
+import torch
+from torch import Tensor
+
+from ep import _core
+from ep.exchange.batch import Batch, Route
+from ep.exchange.exchange import Exchange
+
+_SPAN_WORDS = 2
+_FIRST_SLOT_WORD = _core.plan_head_words(0) - _SPAN_WORDS
+
+
+def lend(route: Route, exchange: Exchange) -> Route:
+    """The same route for an exchange that differs only in its rows' length and type."""
+    return dataclasses.replace(route, exchange=exchange._calls._name)
+
+
+def tables(route: Route) -> list[Tensor]:
+    offsets = [] if route.offsets is None else [route.offsets]
+    return [route.plan, route.arrivals, route.counts, route.rank_counts, *offsets]
+
+
+def arrivals(route: Route) -> tuple[Tensor, Tensor, Tensor]:
+    """For each token received: its K rows (in rank layout, experts), its number and its rank.
+
+    -1 stands for other ranks' slots, and fills a static call's surplus.
+    """
+    table = route.arrivals
+    if route.static:
+        numbers = torch.arange(len(table), device=table.device)
+        table = torch.where(numbers[:, None] < route.rank_counts.sum(), table, -1)
+    return table[:, :-2], table[:, -2], table[:, -1]
+
+
+def row_sources(route: Route) -> tuple[Tensor, Tensor]:
+    """`Batch.source`, for a handle, which must not keep the batch's rows alive."""
+    counts = route.counts, route.offsets, route.rank_counts
+    return Batch(route.tie, None, None, *counts, route, None, None, 0, route.tie.dtype).source()
+
+
+def departures(route: Route) -> tuple[Tensor, Tensor, Tensor]:
+    """[T, K] each: a slot's rank or -1, its local expert there, and its token's arrival or -1."""
+    top_k = route.arrivals.shape[1] - 2
+    words = route.tokens * top_k * _core.SLOT_WORDS
+    slots = route.plan[_FIRST_SLOT_WORD:][:words].view(route.tokens, top_k, _core.SLOT_WORDS)
+    expert, _, arrival, rank_and_count = slots.unbind(2)
+    rank = rank_and_count << 16 >> 16
+    return rank, expert, torch.where(rank >= 0, arrival, -1)
+
+
+def sent_ids(route: Route) -> Tensor:
+    """The `topk_idx` that made the route. All ranks have equally many experts."""
+    rank, expert, _ = departures(route)
+    return torch.where(rank >= 0, rank * len(route.counts) + expert, -1).long()

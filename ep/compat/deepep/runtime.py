@@ -1,0 +1,136 @@
+"""What a buffer holds. It learns its shapes only from calls, so it makes exchanges on demand."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ep.compat.deepep import routes
+from ep.compat.deepep.streams import Streams, is_capturing
+from ep.errors import InputError
+from ep.exchange.batch import Route
+from ep.exchange.exchange import Exchange
+from ep.group import Group
+
+TIMEOUT = 600.0
+
+
+class Shape(NamedTuple):
+    experts: int
+    top_k: int
+    hidden: int
+    dtype: torch.dtype
+    exact: bool = False
+
+
+class Path(NamedTuple):
+    """A route, and the exchange that it belongs to."""
+
+    exchange: Exchange
+    route: Route
+
+
+def report_errors(path: Path) -> None:
+    """Clients know of no `check`. Called after a launch, so that the peers are not left waiting."""
+    if path.route.static:
+        path.exchange.check(wait=False)
+
+
+def refuse_unsupported(**used: object) -> None:
+    for name, value in used.items():
+        if value:
+            raise InputError(f"{name} is not supported by ep's deep_ep; leave it at its default")
+
+
+def require_matrix(name: str, value: object) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise InputError(f"{name} is a {type(value).__name__}; it must be a tensor")
+    if value.ndim != 2:
+        raise InputError(f"{name} has shape {list(value.shape)}; it must have two dimensions")
+    return value
+
+
+class Runtime:
+    def __init__(self, comm: Any, timeout: float | None = None) -> None:
+        self.group = comm if isinstance(comm, Group) else Group(comm)
+        self.device = self.group.device
+        self.streams = Streams(self.device)
+        self._timeout = timeout or TIMEOUT
+        # By shape and by whether they are static. None is dropped, since a graph may use it.
+        self._exchanges: dict[tuple[Shape, bool], list[Exchange]] = {}
+        self._closed = False
+
+    def half_of_device(self) -> int:
+        """Multiprocessors: enough to fill the memory's bandwidth, with room for other kernels."""
+        if self.device.type == "cpu":
+            return torch.get_num_threads()
+        total: int = torch.cuda.get_device_properties(self.device).multi_processor_count
+        return max(total // 4 * 2, 2)
+
+    def local_experts(self, experts: int) -> int:
+        if not isinstance(experts, int) or experts < 1 or experts % self.group.size:
+            raise InputError(
+                f"num_experts is {experts!r}; it must be a multiple of the {self.group.size} ranks"
+            )
+        return experts // self.group.size
+
+    def exchange(
+        self, shape: Shape, num_sms: int | None, max_tokens: int | None = None
+    ) -> Exchange:
+        """With `max_tokens`, one for static calls. Making it is collective and fixes `num_sms`."""
+        key = shape, max_tokens is not None
+        for exchange in self._exchanges.get(key, ()):
+            if max_tokens is None or max_tokens <= (exchange.max_tokens or 0):
+                return exchange
+        self.require_set_up("a call of a new shape")
+        self.local_experts(shape.experts)
+        made = self._exchanges.setdefault(key, [])
+        if made and max_tokens is not None:  # so that rising bounds make few of them
+            max_tokens = max(max_tokens, 2 * (made[-1].max_tokens or 0))
+        exchange = Exchange(
+            self.group,
+            num_experts=shape.experts,
+            top_k=shape.top_k,
+            hidden=shape.hidden,
+            dtype=shape.dtype,
+            exact=shape.exact,
+            max_tokens=max_tokens,
+            num_sms=(num_sms or self.half_of_device()) if self.device.type == "cuda" else None,
+            timeout=self._timeout,
+        )
+        made.append(exchange)
+        return exchange
+
+    def require_set_up(self, what: str) -> None:
+        if self._closed:
+            raise InputError("the buffer has been destroyed")
+        if is_capturing(self.device):
+            raise InputError(
+                f"{what} has to set up with its peers, which a CUDA graph cannot capture; make the"
+                " same call once before the capture"
+            )
+
+    def carrying(self, path: Path, hidden: int, dtype: torch.dtype) -> Path:
+        """The same way, for rows of another length or type."""
+        first = path.exchange
+        if hidden == first.hidden and dtype is first.dtype:
+            return path
+        shape = Shape(first.num_experts, first.top_k, hidden, dtype, first.exact)
+        exchange = self.exchange(shape, first.num_sms, first.max_tokens)
+        return Path(exchange, routes.lend(path.route, exchange))
+
+    def all_to_all(self, rows: Tensor) -> Tensor:
+        """Sends row r of int32 [R, n] to rank r, without the host waiting."""
+        ranks = self.group.size
+        exchange = self.exchange(Shape(ranks, 1, rows.shape[1], torch.float32), 1, ranks)
+        ids = torch.arange(ranks, device=self.device)[:, None]
+        batch = exchange.dispatch(
+            rows.view(torch.float32), ids, layout="rank", static=True, capacity=ranks
+        )
+        return batch.x.view(torch.int32)
+
+    def close(self) -> None:
+        self._closed = True
+        while self._exchanges:
+            for exchange in self._exchanges.popitem()[1]:
+                exchange.close()
