@@ -39,6 +39,7 @@ _SLOW_ON_CPU = ("ffn", "training")
 _SPEEDS = {
     "speed_over_torch": "ep is {:.2f} times as fast as torch._grouped_mm",
     "speed_over_all_to_all": "ep is {:.2f} times as fast as torch's all-to-all",
+    "speed_over_deepep": "the drop-in is {:.2f} times as fast as DeepEP",
     "speed_with_fp8": "FP8 weights make it {:.2f} times as fast",
     "speed_with_int4": "int4 weights make it {:.2f} times as fast",
 }
@@ -178,6 +179,8 @@ def _show(report: dict[str, Any]) -> None:
         console.print("ep's forward calls are static; on a GPU they run from a graph.")
     if round_trip := report.get("round_trip"):
         console.print(f"Round trip in expert layout: {_speeds(round_trip)}")
+    if drop_in := report.get("drop_in"):
+        console.print(f"Dispatch plus combine through deep_ep: {_speeds(drop_in)}")
     if alone := report.get("ffn"):
         setting = "FFN of one rank alone, {local_experts} experts x {mean_rows:,} rows".format(
             **alone

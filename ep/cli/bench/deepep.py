@@ -1,15 +1,37 @@
-"""DeepEP's normal kernels (`deep_ep.Buffer`), where that package is installed."""
+"""The normal calls of `deep_ep.Buffer`: ep's drop-in and, where it is installed, DeepEP itself."""
 
+import importlib
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from ep.cli.bench.bench import Bench
+from ep.compat.__main__ import FOLDER
+from ep.compat.deepep.buffer import Buffer, Config
 
 # Its speed depends on the rows a send; these are tried beside its default, and the best is kept.
 _CHUNKS = (4, 8, 16, 32)
 _RING_ROWS = 256
+
+
+def import_deepep() -> ModuleType:
+    """The real one, even if the drop-in's folder comes first on the path."""
+    path = sys.path[:]
+    sys.path[:] = [entry for entry in path if Path(entry).resolve() != FOLDER]
+    try:
+        module = importlib.import_module("deep_ep")
+    finally:
+        sys.path[:] = path
+    if not hasattr(module, "Buffer"):
+        raise ImportError("deep_ep has no Buffer")
+    if issubclass(module.Buffer, Buffer):
+        raise ImportError(f"{module.__file__} is ep's drop-in")
+    return module
 
 
 def _obstacle(bench: Bench) -> str | None:
@@ -18,31 +40,49 @@ def _obstacle(bench: Bench) -> str | None:
         return "it needs a GPU"
     if len(set(bench.group._nodes)) > 1:
         return "only its kernels for one node are measured here"
-    if ranks not in (2, 4, 8) or model.experts % ranks or bench.exchange.num_sms < 2:
-        return "it needs 2, 4 or 8 ranks with equally many experts, and 2 multiprocessors"
+    if ranks not in (2, 4, 8) or bench.exchange.num_sms < 2:
+        return "it needs 2, 4 or 8 ranks, and 2 multiprocessors"
     if bench.workload.dtype != torch.bfloat16 or model.hidden % 256:
         return "it needs bfloat16, and a hidden size that is a multiple of 256"
     return None
 
 
 def measure_deepep(bench: Bench) -> None:
+    ranks = bench.group.size
+    if bench.workload.model.experts % ranks:
+        for library in ("the drop-in", "DeepEP"):
+            bench.skipped[library] = "it needs equally many experts on each rank"
+        return
+    sms = max(bench.exchange.num_sms // 2 * 2, 1)  # DeepEP's must be even
+    ours = _measure(bench, "drop-in", Buffer(bench.group), [Config(sms)], in_place=True)
+
     try:
-        import deep_ep
+        deep_ep = import_deepep()
     except ImportError as cause:
         bench.skipped["DeepEP"] = f"it cannot be imported ({cause})"
         return
     if obstacle := _obstacle(bench):
         bench.skipped["DeepEP"] = obstacle
         return
-
-    ranks, experts = bench.group.size, bench.workload.model.experts
-    sms = bench.exchange.num_sms // 2 * 2
+    torch.cuda.empty_cache()
     deep_ep.Buffer.set_num_sms(sms)
     tried = [deep_ep.Config(sms, chunk, _RING_ROWS) for chunk in _CHUNKS]
     size = tried[0].get_nvl_buffer_size_hint(bench.workload.row_bytes, ranks)
     buffer = deep_ep.Buffer(dist.group.WORLD, size, explicitly_destroy=True)
+    theirs = _measure(bench, "DeepEP", buffer, [None, *tried], in_place=False)
+    bench.findings["drop_in"] = {"speed_over_deepep": theirs / ours}
 
-    def dispatch(variant: int, config: Any = None) -> Any:
+
+def _measure(
+    bench: Bench, library: str, buffer: Any, configs: Sequence[Any], *, in_place: bool
+) -> float:
+    """Gives the seconds of a dispatch plus those of a combine from an ordinary tensor.
+
+    `in_place` also times a combine from the dispatch's own result.
+    """
+    experts = bench.workload.model.experts
+
+    def dispatch(variant: int, config: Any = configs[0]) -> Any:
         x, ids, weights = bench.inputs[variant]
         per_rank, _, per_expert, in_rank, _ = buffer.get_dispatch_layout(ids, experts)
         return buffer.dispatch(
@@ -55,30 +95,34 @@ def measure_deepep(bench: Bench) -> None:
             config=config,
         )
 
-    def run_experts(variant: int) -> tuple[torch.Tensor, Any]:
-        rows, local_ids, weights, _, handle, _ = dispatch(variant)
-        return bench.scale_rank_rows(rows, local_ids, weights), handle
+    def new_combine(overwrite: bool) -> Callable[..., Any]:
+        def run_experts(variant: int) -> tuple[torch.Tensor, Any]:
+            rows, local_ids, weights, _, handle, _ = dispatch(variant)
+            y = bench.scale_rank_rows(rows, local_ids, weights)
+            return rows.copy_(y) if overwrite else y, handle
 
-    outputs = bench.each_variant(run_experts)
+        outputs = bench.each_variant(run_experts)
+        return lambda v, config=configs[0]: buffer.combine(*outputs[v], config=config)[0]
 
-    def combine(variant: int, config: Any = None) -> Any:
-        return buffer.combine(*outputs[variant], config=config)[0]
-
-    def best_time(call: Any) -> float:
+    def record(name: str, call: Callable[..., Any], proof: Callable[..., Any]) -> float:
         def with_config(config: Any) -> float:
             return bench.time(lambda variant: call(variant, config))
 
-        return min(map(with_config, [None, *tried]))
-
-    error, floor = bench.error(combine), bench.floor("rank")
-    crossing = bench.direct_rows("rank")
-    for name, call in (("dispatch", dispatch), ("combine", combine)):
-        bench.step(f"DeepEP's {name}")
+        bench.step(f"{library}: {name}")
+        seconds = min(map(with_config, configs))
         bench.record(
-            ("DeepEP", "rank", name),
-            seconds=best_time(call),
-            floor=floor,
-            error=error,
-            crossing_rows=crossing,
+            (library, "rank", name),
+            seconds=seconds,
+            floor=bench.floor("rank"),
+            error=bench.error(proof),
+            crossing_rows=bench.direct_rows("rank"),
         )
+        return seconds
+
+    combine = new_combine(overwrite=False)
+    total = record("dispatch", dispatch, combine) + record("combine", combine, combine)
+    if in_place:
+        combine = new_combine(overwrite=True)
+        record("combine from dispatch's result", combine, combine)
     buffer.destroy()
+    return total
