@@ -34,20 +34,18 @@ def up_projection(activation: Function, intermediate: int) -> tuple[str, int]:
 
 
 def activate(
-    activation: Function, values: torch.Tensor, valid_rows: torch.Tensor | None = None
+    activation: Function, values: torch.Tensor, width: int, valid_rows: torch.Tensor | None = None
 ) -> torch.Tensor:
-    """The result in the values' dtype. Rows from `valid_rows` on may hold anything, even NaN."""
+    """[rows, width] in the values' dtype. Rows from `valid_rows` on may hold anything, even NaN."""
     if type(activation) is Activation:
         return activation.in_own_dtype(values)
-    rows, width = values.shape
-    valid = None
+    rows, valid = values.shape[0], None
     if valid_rows is not None:
         # The gradient of a parameter in the caller's function is a sum over all rows. Surplus rows
         # get a zero gradient, and ones as input, since many functions have no derivative at zero.
         valid = (torch.arange(rows, device=values.device) < valid_rows)[:, None]
         values = torch.where(valid, values, 1)
-    shape = (rows, width // 2 if is_gated(activation) else width)
     result = require_tensor(
-        "the activation's result", activation(values), shape, None, values.device
+        "the activation's result", activation(values), (rows, width), None, values.device
     ).to(values.dtype)
     return result if valid is None else torch.where(valid, result, 0)

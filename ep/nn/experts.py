@@ -21,7 +21,7 @@ from ep.nn.activations import Function, activate, find_activation, up_projection
 from ep.nn.failures import refusing_combine
 from ep.nn.formats import DEFAULT_GROUP, choose_quantization
 from ep.nn.linear import linear
-from ep.nn.operands import Rows, Site, rows_of
+from ep.nn.operands import Projection, Rows, Site, rows_of
 from ep.nn.weights import ExpertWeights
 
 
@@ -117,16 +117,8 @@ class Experts(ExpertWeights):
         return exchange.combine(y, batch.route, weights=batch.weights, bias=bias)
 
     def _feed_forward(self, batch: Batch) -> Tensor:
-        assert batch.offsets is not None
-        route, activation = batch.route, self.activation
-        site = Site(batch.offsets, route.host_counts, route.plan, route.exchange, self.engine)
         up, down = self._projection(0), self._projection(1)
-        rows = rows_of(batch, up)
-        if type(activation) is Activation:  # a subclass may compute something else
-            return fused.feed_forward(rows, up, down, activation, site)
-        valid_rows = batch.offsets[-1] if route.static else None
-        inner = activate(activation, linear(rows, up, site, last=False), valid_rows)
-        return linear(Rows(inner), down, site, last=True)
+        return run_experts(batch, up, down, self.activation, self.intermediate, self.engine)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "activation":
@@ -144,6 +136,26 @@ class Experts(ExpertWeights):
             f" hidden={exchange.hidden}, intermediate={self.intermediate}"
             + ("" if stored is None else f", weight_format={stored!r}")
         )
+
+
+def run_experts(
+    batch: Batch,
+    up: Projection,
+    down: Projection,
+    activation: Function,
+    intermediate: int,
+    engine: str | None = None,
+) -> Tensor:
+    """The experts' results for a batch in the expert layout."""
+    assert batch.offsets is not None
+    route = batch.route
+    site = Site(batch.offsets, route.host_counts, route.plan, route.exchange, engine)
+    rows = rows_of(batch, up)
+    if type(activation) is Activation:  # a subclass may compute something else
+        return fused.feed_forward(rows, up, down, activation, site)
+    valid_rows = batch.offsets[-1] if route.static else None
+    inner = activate(activation, linear(rows, up, site, last=False), intermediate, valid_rows)
+    return linear(Rows(inner), down, site, last=True)
 
 
 def expert_parameters(module: nn.Module) -> list[nn.Parameter]:

@@ -51,7 +51,8 @@ class SharedExpert(nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         up = _linear(x, getattr(self, self._up), getattr(self, self._up_bias))
-        return _linear(activate(self.activation, up), self.down_proj, self.down_proj_bias)
+        inner = activate(self.activation, up, self.intermediate)
+        return _linear(inner, self.down_proj, self.down_proj_bias)
 
     def extra_repr(self) -> str:
         return f"hidden={self.hidden}, intermediate={self.intermediate}"
