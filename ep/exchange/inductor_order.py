@@ -8,6 +8,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+_ordered: set[Any] = set()
+
 
 @functools.cache
 def keep_order(ops: tuple[Any, ...]) -> None:
@@ -22,7 +24,7 @@ def keep_order(ops: tuple[Any, ...]) -> None:
             calls = (
                 node
                 for node in reversed(V.graph.operations)
-                if isinstance(node, ir.FallbackKernel) and node.op_overload in ops
+                if isinstance(node, ir.FallbackKernel) and node.op_overload in _ordered
             )
             own, previous = next(calls), next(calls, None)
             if previous is not None:
@@ -31,6 +33,7 @@ def keep_order(ops: tuple[Any, ...]) -> None:
 
         return lower
 
+    _ordered.update(ops)
     for op in ops:
         lowering.make_fallback(op, lowering.constrain_to_fake_tensors, warn=False)
         lowering.lowerings[op] = after_the_last_call(lowering.lowerings[op])
