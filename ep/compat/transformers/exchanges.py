@@ -1,0 +1,102 @@
+"""The exchanges that a model's layers share. Only a call tells the top-k and the dtype."""
+
+import itertools
+import threading
+import weakref
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+from ep.errors import require_int
+from ep.exchange.exchange import Exchange
+from ep.exchange.settings import MAX_ROWS, checked_timeout
+from ep.group import Group
+from ep.launchers import Bootstrap
+
+
+@dataclass
+class _Settings:
+    timeout: float = 600.0
+    max_tokens: int = 128
+
+
+_settings = _Settings()
+_opening = threading.RLock()
+_numbers = itertools.count()
+_by_key: "weakref.WeakValueDictionary[str, Exchanges]" = weakref.WeakValueDictionary()
+
+
+class Exchanges:
+    """Those of one group, or with none, those of this process alone. They close with their owner.
+
+    Each is an attribute of its own: torch.compile would miss a dictionary's newest entries.
+    """
+
+    def __init__(self, group: Group | None = None) -> None:
+        self.group, self.key = group, str(next(_numbers))
+        _by_key[self.key] = self
+
+    def get(self, experts: int, top_k: int, rows: Tensor) -> Exchange:
+        """One for rows like these. Making it is collective."""
+        sizes = experts, top_k, rows.shape[-1]
+        if torch.compiler.is_compiling():  # they may be symbols
+            sizes = tuple(guard_scalar(size) for size in sizes)  # type: ignore[assignment]
+        exchange: Exchange = getattr(self, _open(self.key, *sizes, rows.dtype, rows.device))
+        return exchange
+
+    def close(self) -> None:
+        for name, value in list(vars(self).items()):
+            if isinstance(value, Exchange):
+                delattr(self, name)
+                value.close()
+
+
+ALONE = Exchanges()
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _open(
+    key: str, experts: int, top_k: int, hidden: int, dtype: torch.dtype, device: torch.device
+) -> str:
+    """Gives the attribute's name. torch.compile runs this while it traces."""
+    owner = _by_key[key]
+    name = f"top{top_k}_of_{experts}_by_{hidden}_{str(dtype)[6:]}_{device.type}{device.index}"
+    with _opening:
+        known = getattr(owner, name, None)
+        # A Ctrl-C within a call finishes an exchange. With no peers, a new one can take over.
+        if known is None or (owner.group is None and known._link._failure is not None):
+            with torch.inference_mode(False):
+                exchange = Exchange(
+                    owner.group or Group(Bootstrap(0, 1, lambda value: [value]), device),
+                    num_experts=experts,
+                    hidden=hidden,
+                    top_k=top_k,
+                    dtype=dtype,
+                    max_tokens=_settings.max_tokens,
+                    timeout=_settings.timeout,
+                )
+            setattr(owner, name, exchange)
+    return name
+
+
+def configure(*, timeout: float | None = None, max_tokens: int | None = None) -> None:
+    """Changes the settings that are given. It closes the exchanges, so call it as `close`.
+
+    Args:
+        timeout: seconds to wait for a live peer; at first 600.
+        max_tokens: the most tokens on a rank in a call that a CUDA graph can hold; at first 128.
+    """
+    timeout = _settings.timeout if timeout is None else checked_timeout(timeout)
+    if max_tokens is not None:
+        _settings.max_tokens = require_int("max_tokens", max_tokens, 0, MAX_ROWS)
+    _settings.timeout = timeout
+    close()
+
+
+def close() -> None:
+    """Releases all models' exchanges. Every rank calls it; a later forward pass makes new ones."""
+    with _opening:
+        for owner in list(_by_key.values()):
+            owner.close()

@@ -1,0 +1,124 @@
+"""Ranks that hold the same batch each send a share of it, so that no token is computed twice."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ep.compat.transformers.exchanges import Exchanges
+from ep.errors import InputError, name_ranks
+from ep.exchange.exchange import Exchange
+from ep.exchange.inductor_order import keep_order
+from ep.exchange.op import Op
+from ep.exchange.ops import run_dispatch
+from ep.exchange.registry import find_link
+from ep.exchange.request import Options
+
+_SAMPLED_COLUMNS = 8
+_MOST_DEVIATION = 0.1  # far more than rounding, so that only other tokens exceed it
+
+
+class Shares:
+    """For one call, on `tokens` tokens. The gradient of taking a share is joining, and back."""
+
+    def __init__(self, exchanges: Exchanges, tokens: int) -> None:
+        assert exchanges.group is not None
+        self._exchanges, self._ranks, self._tokens = exchanges, exchanges.group.size, tokens
+        rank = exchanges.group.rank
+        self.own = slice(tokens * rank // self._ranks, tokens * (rank + 1) // self._ranks)
+        self.largest = (tokens + self._ranks - 1) // self._ranks
+
+    def take(self, whole: Tensor, static: bool) -> Tensor:
+        if not (torch.is_grad_enabled() and whole.requires_grad):
+            return whole[self.own]
+        share: Tensor = _Take.apply(whole, *self._way(whole, static))
+        return share
+
+    def join(self, share: Tensor, static: bool) -> Tensor:
+        whole: Tensor = _Join.apply(share, *self._way(share, static))
+        return whole
+
+    def require_same_batch(self, x: Tensor, *, compare_values: bool) -> None:
+        """On the host. Otherwise each rank would go on with parts of the others' results."""
+        sums = []
+        if compare_values:
+            sums = x.detach()[:, :_SAMPLED_COLUMNS].sum(0, dtype=torch.float32).tolist()
+        with self._exchange(x)._link as link:
+            messages = link._channel.all_gather([self._tokens, sums], "comparing the batches")
+        counts, samples = zip(*(message.value for message in messages), strict=True)
+        limit = _MOST_DEVIATION * math.hypot(*samples[0])
+        others = [
+            rank
+            for rank, sample in enumerate(samples)
+            if len(sample) == len(samples[0]) and math.dist(sample, samples[0]) > limit
+        ]
+        if len(set(counts)) > 1:
+            cause = f"they have {', '.join(map(str, counts))} tokens"
+        elif others:
+            cause = f"the tokens of {name_ranks(others)} differ from those of rank 0"
+        else:
+            return
+        raise InputError(
+            f"the ranks of a tensor-parallel group must hold the same batch, but {cause}. Give"
+            " them the same inputs and random seed; for a batch on each rank, load the model with"
+            " fsdp_size in place of tp_size"
+        )
+
+    def _exchange(self, rows: Tensor) -> Exchange:
+        """Each rank is one expert, and every row goes to all of them."""
+        return self._exchanges.get(self._ranks, self._ranks, rows)
+
+    def _way(self, rows: Tensor, static: bool) -> tuple[Any, ...]:
+        name, most = self._exchange(rows)._calls._name, self.largest if static else None
+        return name, self.own.start, self.own.stop, self._tokens, most
+
+
+def _all_gather(share: Tensor, exchange: str, tokens: int, most: int | None) -> Tensor:
+    """It is static if the largest share, `most`, is given."""
+    link = find_link(exchange)
+    ranks = link.settings.ranks
+    everyone = torch.arange(ranks, device=share.device).expand(share.shape[0], -1)
+    options = Options("rank", 1, most is not None, most, None if most is None else ranks * most, 0)
+    rows = run_dispatch(link, share, everyone, None, None, options).x
+    if most is not None:
+        return rows[:tokens].clone()
+    if len(rows) != tokens:
+        raise InputError(f"the ranks must hold the same batch; {len(rows)} tokens are not {tokens}")
+    return rows
+
+
+def _fake_all_gather(share: Tensor, exchange: str, tokens: int, most: int | None) -> Tensor:
+    keep_order((_gather.overload,))
+    return share.new_empty((tokens, share.shape[1]))
+
+
+# Unlike a dispatch's, its shape is known, which a compiled autograd function needs.
+_gather: Op = Op(
+    "gather_shares(Tensor share, str exchange, SymInt tokens, SymInt? most) -> Tensor",
+    _all_gather,
+    _fake_all_gather,
+)
+
+
+class _Take(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, whole: Tensor, *way: Any) -> Tensor:
+        ctx.exchange, start, stop, ctx.tokens, ctx.most = way
+        return whole[start:stop].clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return _gather(grad, ctx.exchange, ctx.tokens, ctx.most), *(None,) * 5
+
+
+class _Join(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, share: Tensor, *way: Any) -> Tensor:
+        exchange, ctx.start, ctx.stop, tokens, most = way
+        whole: Tensor = _gather(share, exchange, tokens, most)
+        return whole
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return grad[ctx.start : ctx.stop], *(None,) * 5

@@ -1,0 +1,85 @@
+"""Brings a layer's tokens to the ranks of their experts, and the results back."""
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ep.compat.transformers import experts as local
+from ep.compat.transformers.exchanges import Exchanges
+from ep.compat.transformers.shares import Shares
+from ep.errors import InputError
+from ep.exchange.batch import Batch
+from ep.group import Group
+
+
+class _Ranks:
+    """What the layers of one model have in common. Making it is collective."""
+
+    def __init__(self, model: object, ep_mesh: Any, tp_mesh: Any) -> None:
+        self.model = model  # kept alive, so that nothing else gets its id
+        self.of_experts = Exchanges(Group(ep_mesh.get_group(), ep_mesh.device_type))
+        self.of_batch = None
+        if tp_mesh.size() > 1:
+            self.of_batch = Exchanges(Group(tp_mesh.get_group(), tp_mesh.device_type))
+        self.one_batch = tp_mesh.size() == ep_mesh.size()
+
+
+# Never shared between models: ranks collect an old one at different times, and would disagree on
+# whether to make a new one.
+_by_model: weakref.WeakValueDictionary[int, _Ranks] = weakref.WeakValueDictionary()
+
+
+class Transport:
+    """An `EPImplementation` of transformers, which makes one for each layer.
+
+    Args:
+        tp_mesh: the ranks that hold the same batch.
+        model: an object that stands for the model. By default `ep_mesh`, which is made for each.
+    """
+
+    def __init__(self, experts: Any, ep_mesh: Any, tp_mesh: Any, model: object = None) -> None:
+        model = ep_mesh if model is None else model
+        self._ranks = _by_model.get(id(model)) or _Ranks(model, ep_mesh, tp_mesh)
+        _by_model[id(model)] = self._ranks
+        self._module, self._own_forward = experts, experts.forward
+        self._num_experts = experts.num_experts * ep_mesh.size()
+
+    def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        x, ids, weights, ranks = hidden_states, top_k_index, top_k_weights, self._ranks
+        if self._is_on_gemms():
+            x = x.to(local.gemm_dtype(self._module, x))
+        exchange = ranks.of_experts.get(self._num_experts, ids.shape[-1], x)
+        compiling = torch.compiler.is_compiling()
+        capturing = not compiling and exchange._link.is_capturing()
+
+        shares, most = None, None
+        if ranks.of_batch is not None:
+            shares = Shares(ranks.of_batch, x.shape[0])
+            if not (compiling or capturing):
+                # In training, dropout may tell the ranks' copies apart.
+                shares.require_same_batch(x, compare_values=not self._module.training)
+            elif ranks.one_batch:  # only then do all ranks know that the call is small
+                most = local.static_tokens(exchange, shares.largest)
+        if capturing and most is None:
+            raise InputError(
+                "a CUDA graph needs ep_size to equal tp_size, and the batch to have at most"
+                f" {exchange.max_tokens} tokens a rank; see ep.compat.transformers.configure"
+            )
+
+        static = most is not None
+        if shares is not None:
+            x, ids, weights = shares.take(x, static), ids[shares.own], shares.take(weights, static)
+        out = local.round_trip(exchange, x, ids, weights, most, self._run_experts)
+        return (out if shares is None else shares.join(out, static)).to(hidden_states.dtype)
+
+    def _is_on_gemms(self) -> bool:
+        """Asked in each call, since a loaded model can change its implementation."""
+        config = getattr(self._module, "config", None)
+        return getattr(config, "_experts_implementation", None) == local.NAME
+
+    def _run_experts(self, batch: Batch) -> Tensor:
+        if self._is_on_gemms():
+            return local.on_gemms(self._module, batch)
+        return local.on_own_forward(self._own_forward, batch)
