@@ -73,7 +73,9 @@ def test_the_gemms_behind_transformers_own_transport(group, tmp_path, kind, tran
     checkpoint = Checkpoint(group, tmp_path, kind)
     model, reference = checkpoint.load("ep", "one batch", transport), checkpoint.load()
     for length in (5, 40):
+        before = products()
         assert_same_step(model, reference, [tokens(group.device, length)])
+        assert products() > before
 
 
 @needs_ep_registry
