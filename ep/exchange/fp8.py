@@ -104,14 +104,18 @@ def choose_format(quantize: object, scales: torch.Tensor | None, hidden: int) ->
     return Format(int(quantize.block), pow2, quantize.scale_layout, scales is None)
 
 
+def amd_architecture(device: torch.device) -> str | None:
+    """Such as "gfx942". None for any other kind of device."""
+    if device.type == "cpu" or not torch.version.hip:
+        return None
+    return str(torch.cuda.get_device_properties(device).gcnArchName).split(":")[0]
+
+
 @functools.cache
 def native_dtype(device: torch.device) -> torch.dtype | None:
     """The device's own e4m3 format, if it has one."""
-    if device.type == "cpu" or not torch.version.hip:
-        return torch.float8_e4m3fn
-    architecture = torch.cuda.get_device_properties(device).gcnArchName.split(":")[0]
     formats = {"gfx90a": None, "gfx942": torch.float8_e4m3fnuz}
-    return formats.get(architecture, torch.float8_e4m3fn)
+    return formats.get(amd_architecture(device) or "", torch.float8_e4m3fn)
 
 
 def dequantize(
