@@ -1,6 +1,6 @@
 import pytest
-from support import topology
-from support.environment import MAX_RANKS, NODES, ON_GPU, SHUTTLES
+from support import emulation, topology
+from support.environment import EMULATED, MAX_RANKS, NODES, ON_GPU, SHUTTLES
 from support.pool import Pool
 
 
@@ -10,6 +10,8 @@ def pytest_configure(config):
         topology.ranks_of(NODES)
     if SHUTTLES:
         topology.shuttles_of(SHUTTLES)
+    if EMULATED:
+        emulation.require(EMULATED)
 
 
 def pytest_collection_modifyitems(items):

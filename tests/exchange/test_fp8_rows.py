@@ -6,6 +6,7 @@ import pytest
 import torch
 from support import job, reference
 from support.chains import ALL_LAYOUTS
+from support.environment import fp8_dtype
 from support.pool import on_ranks
 from support.trips import DTYPES, Trip, assert_same, make_case, make_exchange, tracked
 
@@ -46,7 +47,7 @@ def test_values_scales_and_strides(group, dtype, hidden):
         for static in (False, True):
             trip = Trip(exchange, case, layout, static=static)
             batch = trip.check_fp8(ep.FP8(scale_layout=scale_layout))
-            assert batch.x.dtype is torch.float8_e4m3fn
+            assert batch.x.dtype is fp8_dtype()
             assert_strides(batch.scales, scale_layout)
 
 
@@ -63,19 +64,26 @@ def test_columns_follow_the_rows_from_call_to_call(group):
 @static_or_not
 @on_ranks(2)
 def test_every_finite_bf16_value_is_cast_as_torch_casts_it(group, static):
-    exchange = make_exchange(group, hidden=128, top_k=1, max_tokens=512)
+    for hidden in (128, 120):  # a GPU casts whole vectors, or else element by element
+        with job.noting(f"hidden {hidden}"):
+            cast_every_value(make_exchange(group, hidden=hidden, top_k=1, max_tokens=544), static)
+
+
+def cast_every_value(exchange, static):
+    hidden = exchange.hidden
     values = torch.arange(-(2**15), 2**15).short().view(torch.bfloat16)
     values = values[values.isfinite()]
 
-    # With 448 in each block, every scale is 1.
-    small = values[values.abs() <= 448]
-    x = torch.nn.functional.pad(small, (0, -len(small) % 127)).view(-1, 127)
-    x = torch.nn.functional.pad(x, (0, 1), value=448)
+    # With the format's largest value in each block, every scale is 1.
+    largest = torch.finfo(fp8_dtype()).max
+    small = values[values.abs() <= largest]
+    x = torch.nn.functional.pad(small, (0, -len(small) % (hidden - 1))).view(-1, hidden - 1)
+    x = torch.nn.functional.pad(x, (0, 1), value=largest)
     batch = send_to_the_next_rank(exchange, x, quantize="fp8", static=static)
     assert batch.scales.eq(1).all()
-    assert_same(batch.x.view(torch.uint8), x.to(torch.float8_e4m3fn).view(torch.uint8))
+    assert_same(batch.x.view(torch.uint8), x.to(fp8_dtype()).view(torch.uint8))
 
-    x = values.view(-1, 128)
+    x = values.view(-1, hidden)
     for pow2 in (False, True):
         batch = send_to_the_next_rank(exchange, x, quantize=ep.FP8(pow2=pow2), static=static)
         rows, scales = reference.quantize(x, pow2=pow2)
@@ -90,7 +98,7 @@ def test_zeros_and_no_rows_at_all(group, static):
     for tokens in (3, 0):
         x = torch.zeros(tokens, 200, dtype=exchange.dtype)
         batch = send_to_the_next_rank(exchange, x, quantize="fp8", static=static)
-        assert_same(batch.scales, torch.full((tokens, 2), 1e-4) / 448)
+        assert_same(batch.scales, torch.full((tokens, 2), 1e-4) / torch.finfo(fp8_dtype()).max)
         assert_same(batch.dequantize(), x)
         for scale_layout in SCALE_LAYOUTS:
             format = ep.FP8(scale_layout=scale_layout)
@@ -180,7 +188,7 @@ def test_wrong_fp8_arguments(group):
     mistakes = [
         ({"quantize": "int8"}, "quantize is 'int8'; it must be None, 'fp8' or an ep.FP8"),
         ({"quantize": True}, "quantize is True"),
-        ({"scales": None}, "x has dtype torch.float8_e4m3fn; it must be torch.bfloat16"),
+        ({"scales": None}, f"x has dtype {fp8_dtype()}; it must be torch.bfloat16"),
         ({"x": trip.x}, "x, which has scales, has dtype torch.bfloat16"),
         ({"x": rows.view(torch.float8_e5m2)}, "x, which has scales, has dtype torch.float8_e5m2"),
         ({"scales": scales[1:]}, "scales has shape [8, 2]"),

@@ -40,14 +40,14 @@ def sum_of_rows(exchange, rows, weights, bias=None):
     return result
 
 
-def check_every_bit_pattern(group):
+def check_every_bit_pattern(group, widths=(256, 251)):
     torch.manual_seed(0)
     for dtype in (torch.bfloat16, torch.float16):
         ulp = torch.finfo(dtype).eps
         # Exact, ties either way, just off a tie, into subnormals, into overflow, and NaN.
         factors = [1, -1, 1.5, 1 + ulp / 2, 1 + ulp / 2 + 2**-23, 1 - ulp / 4, 0.5, 2**-9, 0.3, 300]
         factors += [0, torch.inf]
-        for hidden in (256, 251):  # whole vectors, and a ragged end
+        for hidden in widths:  # by default whole vectors, and a ragged end
             exchange = make_exchange(group, hidden=hidden, top_k=2, dtype=dtype)
             tokens = -(-(1 << 16) // hidden)
             values = torch.arange(tokens * hidden).short().view(dtype).view(tokens, hidden)

@@ -4,6 +4,7 @@ EP_TEST_DEVICE    cpu or cuda; the default is cuda if there is a GPU.
 EP_TEST_WRAPPER   a command to put before each rank's, such as a memory checker.
 EP_TEST_NODES     nodes x ranks, such as 2x4, or each rank's node, such as 0,1,1,0.
 EP_TEST_SHUTTLES  the count and bytes of a link's buffers between nodes, such as 2x1024.
+EP_TEST_EMULATE   gfx942 or gfx950: ranks on the CPU run that GPU's kernels, emulated.
 """
 
 import os
@@ -21,6 +22,7 @@ PLATFORM = "host" if not ON_GPU else "hip" if torch.version.hip else "cuda"
 WRAPPER = shlex.split(os.environ.get("EP_TEST_WRAPPER", ""))
 NODES = os.environ.get("EP_TEST_NODES", "")
 SHUTTLES = os.environ.get("EP_TEST_SHUTTLES", "")
+EMULATED = "" if ON_GPU else os.environ.get("EP_TEST_EMULATE", "")
 
 MAX_RANKS = 8
 SLOWDOWN = 10 if WRAPPER else 1
@@ -29,3 +31,9 @@ JOB_TIMEOUT = 180.0 * SLOWDOWN
 
 gpu_only = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 cpu_only = pytest.mark.skipif(ON_GPU, reason="is for the CPU back end")
+
+
+def fp8_dtype():
+    """The e4m3 format that a rank's device must use."""
+    name = torch.cuda.get_device_properties().gcnArchName if PLATFORM == "hip" else EMULATED
+    return torch.float8_e4m3fnuz if name.startswith("gfx942") else torch.float8_e4m3fn

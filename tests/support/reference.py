@@ -9,6 +9,8 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
+from support.environment import fp8_dtype
+
 
 @dataclass
 class Case:
@@ -176,14 +178,15 @@ def crossings(case, rank):
 
 
 def quantize(x, block=128, pow2=False):
-    """OCP e4m3 rows and their f32 scales."""
-    hidden = x.shape[-1]
+    """Rows in the device's e4m3 format, and their f32 scales."""
+    hidden, dtype = x.shape[-1], fp8_dtype()
+    largest = {torch.float8_e4m3fn: 448, torch.float8_e4m3fnuz: 240}[dtype]
     blocks = F.pad(x.float(), (0, -hidden % block)).unflatten(-1, (-(-hidden // block), block))
-    scales = blocks.abs().nan_to_num(0, torch.inf).amax(-1).clamp(min=1e-4) / 448
+    scales = blocks.abs().nan_to_num(0, torch.inf).amax(-1).clamp(min=1e-4) / largest
     if pow2:
         scales = scales.double().log2().ceil().exp2().float()
-    values = (blocks * (1 / scales)[..., None]).clamp(-448, 448).flatten(-2)[..., :hidden]
-    return values.to(torch.float8_e4m3fn), scales
+    values = (blocks * (1 / scales)[..., None]).clamp(-largest, largest).flatten(-2)[..., :hidden]
+    return values.to(dtype), scales
 
 
 def pack_exponents(scales):

@@ -16,8 +16,8 @@ import torch
 import torch.distributed as dist
 
 import ep
-from support import job, topology
-from support.environment import JOB_TIMEOUT, MAX_RANKS, NODES, ON_GPU, SHUTTLES
+from support import emulation, job, topology
+from support.environment import EMULATED, JOB_TIMEOUT, MAX_RANKS, NODES, ON_GPU, SHUTTLES
 
 
 def main(folder, rank, size):
@@ -25,6 +25,7 @@ def main(folder, rank, size):
     signal.signal(signal.SIGINT, signal.default_int_handler)  # background shells ignore it
     torch.set_num_threads(1)
     topology.impose(NODES)
+    emulation.impose(EMULATED)
     job.connection = Client(f"{folder}/{rank}")
     device = torch.device("cpu")
     if ON_GPU:

@@ -1,0 +1,93 @@
+// The emulated device, and its launches.
+#include <string>
+
+#include "hip/hip_runtime.h"
+#include "kernels/table.h"
+
+namespace ep::platform {
+
+// What Team::block_memory declares.
+thread_local uint4 memory[emulation::kSharedBytes / sizeof(uint4)];
+
+std::shared_ptr<CodeObject> load_code_object(int, std::string_view) {
+  throw std::runtime_error("a code object needs a real GPU");
+}
+
+}  // namespace ep::platform
+
+namespace {
+
+constexpr int kMultiprocessors = 304;
+constexpr int kMostBlockThreads = 1024;
+
+thread_local std::string last_fault;
+
+bool fits(int threads, size_t shared_bytes) {
+  return threads <= kMostBlockThreads && threads % emulation::kWavefrontLanes == 0 &&
+         shared_bytes <= emulation::kSharedBytes;
+}
+
+// A GPU's compiler records the types of a kernel's parameters. Here the table has to tell.
+bool is_combine(const void* entry) {
+  for (const ep::KernelSet& kernels : ep::kernel_table()) {
+    for (const ep::CombineSteps& steps : {kernels.combine, kernels.exact_combine}) {
+      if (entry == steps.stage.entry || entry == steps.sum.entry) return true;
+    }
+  }
+  return false;
+}
+
+template <class Params>
+std::function<void()> bound(const void* entry, const void* params) {
+  const auto kernel = reinterpret_cast<void (*)(Params)>(const_cast<void*>(entry));
+  return [=] { kernel(*static_cast<const Params*>(params)); };
+}
+
+hipError_t launch(const void* entry, dim3 grid, dim3 block, void** params, size_t shared_bytes,
+                  bool cooperative) {
+  if (entry == nullptr || grid.x == 0 || !fits(block.x, shared_bytes)) return hipErrorInvalidValue;
+  char* const shared = reinterpret_cast<char*>(ep::platform::memory);
+  try {
+    emulation::run_grid({int(grid.x), int(block.x), cooperative, shared, shared_bytes},
+                        is_combine(entry) ? bound<ep::Launch<ep::CombineArgs>>(entry, *params)
+                                          : bound<ep::Launch<ep::DispatchArgs>>(entry, *params));
+  } catch (const std::runtime_error& error) {
+    last_fault = error.what();
+    return hipErrorLaunchFailure;
+  }
+  return hipSuccess;
+}
+
+}  // namespace
+
+const char* hipGetErrorString(hipError_t error) {
+  return error == hipErrorLaunchFailure ? last_fault.c_str() : "invalid argument";
+}
+
+hipError_t hipDeviceGetAttribute(int* value, hipDeviceAttribute_t attribute, int) {
+  switch (attribute) {
+    case hipDeviceAttributeMultiprocessorCount:
+      *value = kMultiprocessors;
+      return hipSuccess;
+    case hipDeviceAttributeWallClockRate:
+      *value = emulation::kClockKilohertz;
+      return hipSuccess;
+  }
+  return hipErrorInvalidValue;
+}
+
+hipError_t hipOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, const void*, int threads,
+                                                        size_t shared_bytes) {
+  *blocks = fits(threads, shared_bytes) ? 1 : 0;
+  return hipSuccess;
+}
+
+hipError_t hipLaunchKernel(const void* entry, dim3 grid, dim3 block, void** params,
+                           size_t shared_bytes, hipStream_t) {
+  return launch(entry, grid, block, params, shared_bytes, false);
+}
+
+hipError_t hipLaunchCooperativeKernel(const void* entry, dim3 grid, dim3 block, void** params,
+                                      size_t shared_bytes, hipStream_t) {
+  return launch(entry, grid, block, params, shared_bytes, true);
+}
