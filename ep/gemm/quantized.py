@@ -9,6 +9,8 @@ from torch import Tensor
 
 FP8_BLOCK = 128
 INT4_GROUPS = (32, 64, 128)
+E4M3_FORMATS = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
+FNUZ_NAN = 0x80  # which is negative zero in the other format
 _INT4_ZERO = 8  # the nibble that stands for zero
 _INT4_LARGEST = 7
 
@@ -51,10 +53,8 @@ class Fp8Weights:
     def quantize(cls, weights: Tensor, dtype: torch.dtype) -> Self:
         """`dtype` is the device's e4m3 type."""
         outputs, inputs = weights.shape[-2:]
-        sizes = F.pad(weights.abs(), (0, -inputs % FP8_BLOCK, 0, -outputs % FP8_BLOCK))
-        blocks = sizes.unflatten(-1, (-1, FP8_BLOCK)).unflatten(-3, (-1, FP8_BLOCK))
         largest = torch.finfo(dtype).max
-        scales = _usable(blocks.amax((-1, -3)).float() / largest)
+        scales = _usable(_largest_in_blocks(weights.abs()).float() / largest)
         spread = _spread(_spread(scales, -1, inputs), -2, outputs)
         return cls((weights.float() / spread).clamp(-largest, largest).to(dtype), scales)
 
@@ -69,6 +69,20 @@ class Fp8Weights:
         outputs, inputs = self.shape[-2:]
         spread = _spread(_spread(self.scales, -1, inputs), -2, outputs)
         return (self.values.float() * spread).to(dtype)
+
+    def converted(self, dtype: torch.dtype) -> "Fp8Weights":
+        """In either e4m3 format. The same bits mean half as much in fnuz, so the scales change."""
+        if self.values.dtype is dtype:
+            return self
+        bits, scales = self.values.view(torch.uint8), self.scales.float()
+        highest = bits & 0x7F == 0x7F  # 240 in fnuz, and otherwise NaN
+        if dtype is torch.float8_e4m3fnuz:
+            bits = bits.masked_fill(bits == FNUZ_NAN, 0).masked_fill_(highest, FNUZ_NAN)
+            return Fp8Weights(bits.view(dtype), scales * 2)
+        # A block with 240 cannot be doubled, and so its values below 1/64 lose their last bit.
+        factors = torch.where(_largest_in_blocks(highest), 1.0, 2.0)
+        spread = _spread(_spread(factors, -1, self.shape[-1]), -2, self.shape[-2])
+        return Fp8Weights((self.values.float() * spread).to(dtype), scales / factors)
 
 
 @dataclass(slots=True)
@@ -102,6 +116,13 @@ class Int4Weights:
         nibbles = torch.stack((self.values & 0xF, self.values >> 4), -1)
         steps = nibbles.view(*self.scales.shape, self.group).to(self.scales.dtype) - _INT4_ZERO
         return (steps * self.scales[..., None]).flatten(-2).to(dtype)
+
+
+def _largest_in_blocks(sizes: Tensor) -> Tensor:
+    outputs, inputs = sizes.shape[-2:]
+    padded = F.pad(sizes, (0, -inputs % FP8_BLOCK, 0, -outputs % FP8_BLOCK))
+    blocks = padded.unflatten(-1, (-1, FP8_BLOCK)).unflatten(-3, (-1, FP8_BLOCK))
+    return torch.amax(blocks, (-1, -3))
 
 
 def _spread(scales: Tensor, dimension: int, size: int) -> Tensor:

@@ -15,6 +15,7 @@ from torch import nn
 from torch.distributed.checkpoint import state_dict as dcp
 
 from ep.errors import InputError
+from ep.gemm.quantized import Fp8Weights
 from ep.nn.data_parallel import is_dtensor
 from ep.nn.experts import Experts
 from ep.nn.formats import conversion_fault
@@ -150,10 +151,30 @@ def load_safetensors(model: nn.Module, path: str | os.PathLike[str]) -> None:
                 raise InputError(f"{name} in {path} has shape {found}; it must be {shape}")
             _require_dtype(stored[name], name, target.dtype, numbered.get(key, [key])[0] in exact)
             sources[key] = name, expert
-        for key, (name, expert) in sources.items():
+
+        def read(key: str) -> Any:
+            name, expert = sources[key]
             file = stored[name]
-            value = file.get_tensor(name) if expert is None else file.get_slice(name)[expert]
-            targets[key].copy_(value)
+            return file.get_tensor(name) if expert is None else file.get_slice(name)[expert]
+
+        fp8_pairs = dict(_fp8_keys(model))
+        in_pairs = {*fp8_pairs, *fp8_pairs.values()}
+        for key in (key for key in sources if key not in in_pairs):
+            targets[key].copy_(read(key))
+        for values, scales in fp8_pairs.items():  # the file may have the other e4m3 format
+            given = (read(key).to(targets[key].device) for key in (values, scales))
+            weights = Fp8Weights(*given).converted(targets[values].dtype)
+            targets[values].copy_(weights.values)
+            targets[scales].copy_(weights.scales)
+
+
+def _fp8_keys(model: nn.Module) -> Iterator[tuple[str, str]]:
+    """The keys of the values and the scales, for each FP8 projection of this rank's experts."""
+    for key, experts in _stacked_keys(model):
+        if key.endswith("_fp8"):
+            scales = key.removesuffix("fp8") + "scale"
+            for expert in experts.exchange.local_experts:
+                yield numbered_key(key, expert), numbered_key(scales, expert)
 
 
 def _require_same_formats(model: nn.Module, stored: dict[str, Any]) -> set[str]:

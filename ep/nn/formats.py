@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from ep.errors import InputError, require_int
+from ep.exchange import fp8
 from ep.exchange.exchange import Exchange
-from ep.exchange.fp8 import native_dtype
-from ep.gemm.quantized import FP8_BLOCK, INT4_GROUPS, Fp8Weights, Int4Weights
+from ep.gemm.quantized import E4M3_FORMATS, FP8_BLOCK, INT4_GROUPS, Fp8Weights, Int4Weights
 from ep.nn.arguments import is_plain, require_choice
 
 FORMATS = ("fp8", "int4")
@@ -62,9 +62,10 @@ def choose_quantization(
         listed = " or ".join(map(str, sizes))
         raise InputError(f"{group_name} is {size}; for {format} it must be {listed}")
     if format == "fp8":
-        dtype = native_dtype(exchange.group.device)
+        dtype = fp8.native_dtype(exchange.group.device)
         if dtype is None:
-            raise InputError("weight_format is 'fp8', which this GPU lacks; it must be 'int4'")
+            gpu = fp8.amd_architecture(exchange.group.device)
+            raise InputError(f"weight_format is 'fp8', which {gpu} lacks; it must be 'int4'")
         return Quantization(format, size, dtype, torch.float32)
     for name, inputs in (("hidden", exchange.hidden), ("intermediate", intermediate)):
         if inputs % size:
@@ -81,8 +82,9 @@ def conversion_fault(found: torch.dtype, target: torch.dtype, *, exact: bool) ->
     """What a stored tensor's dtype must be, unless it can be loaded into `target`.
 
     Quantised values mean nothing without their scales, and `exact` ones must not be rounded.
+    The other e4m3 format is converted together with its scales.
     """
-    if found is target:
+    if found is target or (exact and found in E4M3_FORMATS and target in E4M3_FORMATS):
         return None
     if not is_plain(target):
         return str(target)

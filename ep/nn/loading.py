@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ep.nn.formats import FORMATS, conversion_fault
+from ep.gemm.quantized import FNUZ_NAN, Fp8Weights
+from ep.nn.formats import FORMATS, Part, conversion_fault
 from ep.nn.numbering import numbered_key, stack_own_experts
 
 if TYPE_CHECKING:
@@ -45,6 +46,11 @@ def find_fault(layer: "ExpertWeights", state: dict[str, Any], prefix: str) -> st
             whole = [layer.exchange.num_experts] if key == prefix + name else []
             if name in exact and list(value.shape) != (shape := [*whole, *parameter.shape[1:]]):
                 return f"{key} has shape {list(value.shape)}; it must be {shape}"
+            if _has_overflowed(value):
+                return (
+                    f"{key} holds NaN, as after a cast from float8_e4m3fn, whose values go up to"
+                    " 448; it must be given uncast, to load_state_dict or load_safetensors"
+                )
     for values, *scales in layer._stored:
         for expert in layer.exchange.local_experts if scales else ():
             keys = [prefix + part.name for part in (values, *scales)]
@@ -63,12 +69,40 @@ def take_shards(
     """Leaves `state` with this rank's shard under each parameter's name."""
     exchange, exact = layer.exchange, layer._exact_names()
     own, total = exchange.local_experts, exchange.num_experts
+    if layer.weight_format == "fp8":
+        for parts in layer._stored:
+            _convert_fp8(layer, state, prefix, *parts)
     for name, parameter in layer.named_parameters(recurse=False):
         shard = stack_own_experts(state, prefix + name, parameter, own, total, missing_keys, errors)
         if shard.is_meta and not own:  # `assign=True` must take this rank off meta too
             shard = torch.empty_like(shard, device=exchange.group.device)
         # That also takes a tensor's dtype and strides as they come.
         state[prefix + name] = shard.to(parameter.dtype).contiguous() if name in exact else shard
+
+
+def _has_overflowed(value: torch.Tensor) -> bool:
+    """torch.distributed.checkpoint casts what it loads, without a word."""
+    if value.dtype is not torch.float8_e4m3fnuz or value.is_meta:
+        return False
+    return bool((value.view(torch.uint8) == FNUZ_NAN).any())
+
+
+def _convert_fp8(
+    layer: "ExpertWeights", state: dict[str, Any], prefix: str, values: Part, scales: Part
+) -> None:
+    """Replaces entries in the other e4m3 format by numbered ones in the device's."""
+    keys, dtype = (prefix + values.name, prefix + scales.name), getattr(layer, values.name).dtype
+    if all(state[key].dtype is dtype for key in _present(layer, state, keys[0])):
+        return
+    wholes = [state.pop(key, None) for key in keys]
+    for expert in layer.exchange.local_experts:
+        names = [numbered_key(key, expert) for key in keys]
+        state |= {
+            n: whole[expert] for n, whole in zip(names, wholes, strict=True) if whole is not None
+        }
+        if names[0] in state:
+            converted = Fp8Weights(state[names[0]], state[names[1]]).converted(dtype)
+            state[names[0]], state[names[1]] = converted.values, converted.scales
 
 
 def _present(layer: "ExpertWeights", keys: Container[str], whole: str) -> Iterator[str]:
