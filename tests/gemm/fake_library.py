@@ -18,7 +18,9 @@ VENDOR_HEADERS = [
     "platform/cuda/names.h",
     "platform/hip/names.h",
 ]
-INTERNAL_ERROR, NOT_SUPPORTED = 14, 15
+# A folder with ROCm's headers. The stand-in for hipBLASLt is then built against those.
+ROCM_INCLUDE = os.environ.get("EP_TEST_ROCM_INCLUDE")
+INTERNAL_ERROR, NOT_SUPPORTED = (6, 7) if ROCM_INCLUDE else (14, 15)
 _NUMBERS = (
     *("spared", "failure", "offers", "fastest", "even_only", "turns_down", "splitting", "batches"),
     *("capturing", "live", "launches", "last_number", "last_split_k"),
@@ -36,7 +38,12 @@ class Controls(ctypes.Structure):
 
 
 def build(folder, platform):
-    for name in VENDOR_HEADERS:
+    stand_in, options = HERE / "fake_lt", [f"-I{folder}"]
+    if ROCM_INCLUDE:
+        stand_in /= "rocm"
+        # These headers export their functions, which must still bind within this library.
+        options = ["-D__HIP_PLATFORM_AMD__", f"-I{ROCM_INCLUDE}", "-Wl,-Bsymbolic,-z,defs"]
+    for name in [] if ROCM_INCLUDE else VENDOR_HEADERS:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text('#include "api.h"\n')
     library = folder / "libfake_lt.so"
@@ -44,9 +51,9 @@ def build(folder, platform):
         *shlex.split(os.environ.get("CXX", "g++")),
         *("-std=c++20", "-shared", "-fPIC", f"-DEP_PLATFORM_{platform.upper()}", "-o", library),
         # Its names must bind neither to the real library's, nor to the other stand-in's.
-        *("-fvisibility=hidden", f"-I{folder}", f"-I{HERE / 'fake_lt'}", f"-I{CSRC}"),
+        *("-fvisibility=hidden", *options, f"-I{stand_in}", f"-I{CSRC}"),
         CSRC / "gemm" / "lt_engine.cpp",
-        *sorted((HERE / "fake_lt").glob("*.cpp")),
+        *(stand_in / "library.cpp", HERE / "fake_lt" / "runtime.cpp"),
     ]
     subprocess.run(command, check=True)
     return library

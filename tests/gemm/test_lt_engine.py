@@ -21,22 +21,23 @@ from ep.gemm.planning import machine
 
 SMALL = Case(inputs=24, outputs=16, on_host=True)
 KINDS = [{"bias": True}, {"bias": True, "transposed": True}, {}, {"weight_product": True}]
+PLATFORMS = ["hip"] if fake_library.ROCM_INCLUDE else ["cuda", "hip"]
 cuda_only = pytest.mark.parametrize("built", ["cuda"], indirect=True)
 hip_only = pytest.mark.parametrize("built", ["hip"], indirect=True)
 
 
 @pytest.fixture(scope="module")
 def libraries(tmp_path_factory):
-    folders = {platform: tmp_path_factory.mktemp(platform) for platform in ("cuda", "hip")}
+    folders = {platform: tmp_path_factory.mktemp(platform) for platform in PLATFORMS}
     with ThreadPoolExecutor() as pool:
         return dict(
             zip(folders, pool.map(fake_library.build, folders.values(), folders), strict=True)
         )
 
 
-@pytest.fixture(params=["cuda", "hip"])
+@pytest.fixture(params=PLATFORMS)
 def built(request, libraries):
-    return libraries[request.param]
+    return libraries.get(request.param) or pytest.skip("this run is for ROCm's headers")
 
 
 @pytest.fixture
@@ -228,6 +229,25 @@ def test_a_failure_while_splitting_sums(lt, call):
         run(5, wishes=Traits(split_k=2))
 
 
+def test_a_device_that_cannot_be_selected(lt):
+    lt.fail("SetDevice")
+    with pytest.raises(ep.Error, match=r"selecting the device for .* 24 inputs"):
+        run(5)
+    lt.fail("")
+    run(5)
+
+
+@hip_only
+@pytest.mark.parametrize(
+    ("call", "named"),
+    [("GetDevice", "current device"), ("Create", "LtCreate"), ("GetVersion", "LtGetVersion")],
+)
+def test_a_failure_while_asking_for_the_version(lt, call, named):
+    lt.fail(call)
+    with pytest.raises(RuntimeError, match=f"{named} failed"):
+        lt.library(None).version()
+
+
 def test_nothing_is_queried_or_timed_during_a_capture(lt):
     for known in (False, True):  # whether it has a handle
         with capture(lt), pytest.raises(ep.Error, match=r"40 rows.* once before the capture"):
@@ -283,7 +303,7 @@ def test_a_saved_algorithm_is_checked_for_each_row_count(lt, tmp_path):
         assert lt.controls.last_number == number
 
 
-@pytest.mark.parametrize("digits", ["00" * 20, "ab", ""])
+@pytest.mark.parametrize("digits", ["00" * 20, "00" * 24, "ab", ""])
 def test_a_saved_algorithm_that_the_library_rejects(lt, tmp_path, digits):
     path = tmp_path / "plans.json"
     lt = tune_and_restart(lt, path)

@@ -20,6 +20,7 @@
 #define BLAS_CONSTANT(name) HIPBLAS_##name
 #define REAL(name) HIP_R_##name
 #endif
+#define FAKE_EVENT fake::Event
 
 namespace fake {
 
@@ -71,8 +72,8 @@ enum BLAS(Status_t) {
 using FakeStatus = BLAS(Status_t);
 enum FakeType { REAL(16BF), REAL(16F), REAL(32F) };
 enum FakeCompute { BLAS_CONSTANT(COMPUTE_32F) };
-enum FakeTranspose { BLAS_CONSTANT(OP_N), BLAS_CONSTANT(OP_T) };
-enum FakeEpilogue { LT_CONSTANT(EPILOGUE_DEFAULT), LT_CONSTANT(EPILOGUE_BIAS) };
+enum FakeTranspose { BLAS_CONSTANT(OP_N) = 5, BLAS_CONSTANT(OP_T) };
+enum FakeEpilogue { LT_CONSTANT(EPILOGUE_DEFAULT) = 9, LT_CONSTANT(EPILOGUE_BIAS) };
 enum FakeLayoutAttribute {
   LT_CONSTANT(MATRIX_LAYOUT_BATCH_COUNT),
   LT_CONSTANT(MATRIX_LAYOUT_STRIDED_BATCH_OFFSET),

@@ -22,8 +22,8 @@ struct Library {
 };
 
 struct Operation {
-  int32_t transposes_a = 0, transposes_b = 0;
-  uint32_t epilogue = 0;
+  bool transposes_a = false, transposes_b = false;
+  bool adds_bias = false;
   const char* bias = nullptr;
   int64_t bias_stride = 0;
 };
@@ -57,6 +57,16 @@ FakeStatus assign(T& field, const void* value, size_t bytes) {
   return {};
 }
 
+template <class T>
+FakeStatus choose(bool& field, T no, T yes, const void* value, size_t bytes) {
+  T chosen{};
+  if (assign(chosen, value, bytes) != FakeStatus{}) return kInvalid;
+  field = chosen == yes;
+  return require(field || chosen == no, "an attribute has a known value") ? FakeStatus{} : kInvalid;
+}
+
+FakeStatus unknown_attribute() { return require(false, "an attribute is known"), kInvalid; }
+
 float load(const void* data, int64_t offset, FakeType type) {
   const char* at = static_cast<const char*>(data) + offset;
   if (type == REAL(32F)) return *reinterpret_cast<const float*>(at);
@@ -89,8 +99,12 @@ struct Problem {
                        (flips_b ? b.columns : b.rows) == terms() && c.rows == d.rows &&
                        c.columns == d.columns,
                    "the matrices' sizes agree") &&
-           require(a.batch == d.batch && b.batch == d.batch, "the batch counts agree") &&
-           require((operation.epilogue != 0) == (operation.bias != nullptr), "a bias is used");
+           require(a.type == d.type && b.type == d.type && c.type == d.type, "the types agree") &&
+           require(a.batch == d.batch && b.batch == d.batch && c.batch == d.batch,
+                   "the batch counts agree") &&
+           require(d.batch == 1 || d.batch_stride >= (d.columns - 1) * d.leading + d.rows,
+                   "a batch's results do not overlap") &&
+           require(operation.adds_bias == (operation.bias != nullptr), "a bias is used");
   }
 
   FakeStatus check(const Algorithm& algorithm) const {
@@ -119,8 +133,9 @@ FakeStatus LT(Destroy)(Library* library) {
   return {};
 }
 
-FakeStatus LT(MatmulDescCreate)(Operation** operation, FakeCompute, FakeType scale) {
+FakeStatus LT(MatmulDescCreate)(Operation** operation, FakeCompute compute, FakeType scale) {
   ENTER("MatmulDescCreate", FakeStatus);
+  require(compute == BLAS_CONSTANT(COMPUTE_32F), "sums are f32");
   require(scale == REAL(32F), "f32 sums have f32 scales");
   create(operation);
   return {};
@@ -148,26 +163,33 @@ FakeStatus LT(MatmulPreferenceDestroy)(Preference* wish) { return destroy(wish),
 FakeStatus LT(MatmulDescSetAttribute)(Operation* operation, FakeOperationAttribute attribute,
                                       const void* value, size_t bytes) {
   ENTER("MatmulDescSetAttribute", FakeStatus);
+  constexpr int32_t kPlain = BLAS_CONSTANT(OP_N), kTransposed = BLAS_CONSTANT(OP_T);
   switch (attribute) {
     case LT_CONSTANT(MATMUL_DESC_TRANSA):
-      return assign(operation->transposes_a, value, bytes);
+      return choose(operation->transposes_a, kPlain, kTransposed, value, bytes);
     case LT_CONSTANT(MATMUL_DESC_TRANSB):
-      return assign(operation->transposes_b, value, bytes);
+      return choose(operation->transposes_b, kPlain, kTransposed, value, bytes);
     case LT_CONSTANT(MATMUL_DESC_EPILOGUE):
-      return assign(operation->epilogue, value, bytes);
+      return choose<uint32_t>(operation->adds_bias, LT_CONSTANT(EPILOGUE_DEFAULT),
+                              LT_CONSTANT(EPILOGUE_BIAS), value, bytes);
     case LT_CONSTANT(MATMUL_DESC_BIAS_POINTER):
       return assign(operation->bias, value, bytes);
     default:
-      return assign(operation->bias_stride, value, bytes);
+      return kCuda ? assign(operation->bias_stride, value, bytes) : unknown_attribute();
   }
 }
 
 FakeStatus LT(MatrixLayoutSetAttribute)(Layout* layout, FakeLayoutAttribute attribute,
                                         const void* value, size_t bytes) {
   ENTER("MatrixLayoutSetAttribute", FakeStatus);
-  return attribute == LT_CONSTANT(MATRIX_LAYOUT_BATCH_COUNT)
-             ? assign(layout->batch, value, bytes)
-             : assign(layout->batch_stride, value, bytes);
+  switch (attribute) {
+    case LT_CONSTANT(MATRIX_LAYOUT_BATCH_COUNT):
+      return assign(layout->batch, value, bytes);
+    case LT_CONSTANT(MATRIX_LAYOUT_STRIDED_BATCH_OFFSET):
+      return assign(layout->batch_stride, value, bytes);
+    default:
+      return unknown_attribute();
+  }
 }
 
 FakeStatus LT(MatmulPreferenceSetAttribute)(Preference* wish, FakePreferenceAttribute attribute,
@@ -176,6 +198,7 @@ FakeStatus LT(MatmulPreferenceSetAttribute)(Preference* wish, FakePreferenceAttr
   if (attribute == LT_CONSTANT(MATMUL_PREF_MAX_WORKSPACE_BYTES)) {
     return assign(wish->workspace, value, bytes);
   }
+  if (!kCuda) return unknown_attribute();
   return assign(attribute < 4 ? wish->alignments[attribute] : wish->reductions, value, bytes);
 }
 
@@ -274,6 +297,7 @@ FakeStatus cublasLtMatmulAlgoConfigSetAttribute(Algorithm* algorithm, FakeConfig
 #else
 
 FakeStatus hipblasLtGetVersion(Library* library, int* version) {
+  ENTER("GetVersion", FakeStatus);
   *version = 100100;
   return library != nullptr ? FakeStatus{} : kInvalid;
 }

@@ -5,16 +5,21 @@ using namespace fake;
 
 Controls fake_controls;
 
-struct fake::Event {
+struct FAKE_EVENT {
   float time = -1;
   bool awaited = false;
 };
 
 const char* EP_GPU(GetErrorString)(FakeError) { return "unknown error"; }
 FakeError EP_GPU(GetLastError)() { return {}; }
-FakeError EP_GPU(SetDevice)(int) { return {}; }
+
+FakeError EP_GPU(SetDevice)(int) {
+  ENTER("SetDevice", FakeError);
+  return {};
+}
 
 FakeError EP_GPU(GetDevice)(int* device) {
+  ENTER("GetDevice", FakeError);
   *device = 0;
   return {};
 }

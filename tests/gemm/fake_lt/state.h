@@ -1,10 +1,10 @@
 // What a test sets and reads, and the bookkeeping that all calls share.
 #pragma once
 
+#include <api.h>  // this folder's, or rocm/api.h
+
 #include <cstring>
 #include <mutex>
-
-#include "api.h"
 
 // tests/gemm/fake_library.py has the same fields. A mask has a bit for each algorithm's number.
 struct Controls {
