@@ -9,6 +9,7 @@ CXX_FILES := $(filter %.h %.cpp %.cu %.hip,$(NATIVE) $(wildcard launch/kernels/*
 # The release that CI tests. Any from 2.11 works, as in: make test TORCH=torch==2.11.0
 TORCH ?= torch==2.13.0
 WERROR ?= OFF
+CXX_FILES += $(shell find tests/wavefront tests/gemm/fake_lt -type f)
 
 SETTINGS := $(WERROR) $(EP_CUDA) $(EP_HIP) $(EP_CUDA_ARCHITECTURES) $(EP_HIP_ARCHITECTURES) \
   $(EP_FABRIC) $(LIBFABRIC_ROOT) $(ROCM_PATH) $(wildcard /usr/include/rdma/fabric.h)

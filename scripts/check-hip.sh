@@ -43,6 +43,7 @@ unpack_from_sid() {
 if [[ -x $ROCM/bin/amdclang++ || -x $ROCM/bin/hipcc ]]; then
   folder=build/check-hip-rocm
   toolchain=("-DEP_ROCM=$ROCM")
+  headers=$ROCM/include
   objdump=$ROCM/llvm/bin/llvm-objdump
 else
   grep -qx ID=debian /etc/os-release || fail "this check needs Debian, or ROCm (set ROCM_PATH)"
@@ -53,6 +54,7 @@ else
   flags="--rocm-path=$UNPACKED/usr;-isystem;$UNPACKED/usr/include;--rocm-device-lib-path=$bitcode"
   flags+=";-D__AMDGCN_WAVEFRONT_SIZE=64"
   folder=build/check-hip
+  headers=$UNPACKED/usr/include
   objdump=$(command -v llvm-objdump-$CLANG)
   toolchain=("-DEP_ROCM=$UNPACKED/usr" "-DEP_HIP_COMPILER=$(command -v clang++-$CLANG)"
     "-DEP_HIP_FLAGS=$flags")
@@ -63,3 +65,6 @@ cmake -S . -B $folder -G Ninja -DEP_PYTHON=OFF -DEP_CUDA=OFF -DEP_HIP=ON -DEP_WE
 cmake --build $folder --target ep_hip ep_hip_lt
 python3 scripts/check_amd_code.py "$objdump" $folder/hip_{,network_}kernels.o
 echo "check-hip: ep_hip and ep_hip_lt compile for gfx90a, gfx942 and gfx950"
+
+# The lt engine's tests, with its stand-in for hipBLASLt built against the real headers.
+EP_TEST_ROCM_INCLUDE=$headers python -m pytest tests/gemm/test_lt_engine.py
