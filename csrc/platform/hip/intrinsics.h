@@ -141,7 +141,9 @@ EP_DEVICE float rounded(T, float value) {
   return values[0];
 }
 
-#ifdef __gfx942__
+#if defined(__gfx9_4_generic__)
+#error "gfx942 and gfx950 differ in their FP8 format, so build for each by its name"
+#elif defined(__gfx942__)
 using Fp8 = E4m3Fnuz;
 #else
 using Fp8 = E4m3;
