@@ -25,7 +25,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND EXISTS ${PROJECT_SOURCE_DIR
     set_target_properties(${name} PROPERTIES LIBRARY_OUTPUT_DIRECTORY wavefront)
     add_dependencies(native_tests ${name})
   endforeach()
-  target_sources(emulated_gfx942 PRIVATE tests/wavefront/network_kernels.cpp)
+  target_sources(emulated_gfx942 PRIVATE tests/wavefront/network_kernels.cpp
+                                         tests/wavefront/wrong_kernels.cpp)
 endif()
 
 if(NOT TARGET fabric_parts OR NOT EXISTS ${PROJECT_SOURCE_DIR}/tests/native)

@@ -6,6 +6,7 @@ The sizes lie on both sides of 32 and 64 lanes, and of the 512 and 1,024 bytes t
 import contextlib
 import ctypes
 import functools
+import re
 import warnings
 
 import pytest
@@ -20,14 +21,13 @@ import test_static_shapes
 import torch
 from support import emulation, job, reference, topology
 from support.chains import ALL_LAYOUTS
-from support.pool import Pool
+from support.pool import nodes_pool
 from support.trips import DTYPES, Trip, assert_same, make_case, make_exchange
 
 import ep
 from ep import backends
 from ep.exchange.switch import RUN_TIME
 
-RANKS = 3
 FORMATS = {"gfx942": torch.float8_e4m3fnuz, "gfx950": torch.float8_e4m3fn}
 pytestmark = pytest.mark.skipif(
     not emulation.library_of("gfx942").exists(), reason="needs `make native-tests`, on x86-64"
@@ -40,9 +40,7 @@ def pools():
 
         @functools.cache
         def pool_of(architecture):
-            environment = {"EP_TEST_EMULATE": architecture, "EP_TEST_NODES": ""}
-            pool = Pool(RANKS, "cpu", environment, forked=True)
-            return stack.enter_context(contextlib.closing(pool))
+            return stack.enter_context(nodes_pool("1x3", EP_TEST_EMULATE=architecture))
 
         yield pool_of
 
@@ -98,6 +96,24 @@ def identity(group):
 @pytest.mark.parametrize("architecture", FORMATS)
 def test_the_ranks_run_the_emulated_kernels(pools, architecture):
     assert pools(architecture).run(1, identity) == [(architecture, FORMATS[architecture])]
+
+
+@pytest.mark.parametrize(
+    ("kernel", "cooperative", "objection"),
+    [
+        ("none", True, "^$"),
+        ("none", False, "not cooperative"),
+        ("half a ballot", True, "at a ballot, and thread .* at the block's barrier"),
+        ("half a grid", True, "only a part of the grid"),
+        ("two barriers", True, "different barriers"),
+        ("misaligned", True, "misaligned vector"),
+        ("overrun", True, "beyond the shared memory"),
+    ],
+)
+def test_the_emulation_objects_to_a_wrong_kernel(kernel, cooperative, objection):
+    launch = ctypes.CDLL(str(emulation.library_of("gfx942"))).launch_wrong_kernel
+    launch.restype = ctypes.c_char_p
+    assert re.search(objection, launch(kernel.encode(), cooperative).decode())
 
 
 SUMS = ("expert", "rank")
