@@ -1,34 +1,9 @@
 // Instantiates the kernels. Each platform includes this once, in a file for its own compiler.
 #pragma once
 
-#include "kernels/collect.h"
-#include "kernels/combine.h"
-#include "kernels/dispatch.h"
-#include "kernels/plan.h"
-#include "kernels/table.h"
+#include "kernels/set.h"
 
 namespace ep {
-
-template <class T, int kRanks, int kHidden>
-KernelSet make_kernels() {
-  using platform::kernel_of;
-  constexpr int kRowBytes = kHidden * sizeof(T);
-  return {.shape = {kRanks, kDTypeOf<T>, kHidden, 1},
-          .plan = kernel_of<PlanKernel<kRanks>>(),
-          .send = kernel_of<DispatchKernel<NodeTransfer<kRanks, kRowBytes>>>(),
-          .send_scaled = kernel_of<DispatchKernel<NodeTransfer<0, 0, T>>>(),
-          .post = kernel_of<PostKernel<kRanks>>(),
-          .post_scaled = kernel_of<PostKernel<0, T>>(),
-          .post_again = kernel_of<RepostKernel<T>>(),
-          .collect = kernel_of<CollectKernel<PostedArrivals, Payload::kPlain, kRowBytes>>(),
-          .collect_scaled = kernel_of<CollectKernel<PostedArrivals, Payload::kAny>>(),
-          .collect_again = kernel_of<CollectKernel<KnownArrivals, Payload::kAny>>(),
-          .collect_weighted = kernel_of<CollectKernel<KnownArrivals, Payload::kWeighted, 0, T>>(),
-          .combine = {kernel_of<StageKernel<T, kRowBytes>>(),
-                      kernel_of<CombineKernel<kRanks, T, kHidden>>()},
-          .exact_combine = {kernel_of<StageKernel<void, 0>>(),
-                            kernel_of<CombineKernel<0, T, 0, true>>()}};
-}
 
 template <class T, int kRanks, int... kHidden>
 void add_each_hidden(std::vector<KernelSet>& table, Values<kHidden...>) {
