@@ -12,7 +12,6 @@ from pydoc_data.topics import topics
 
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
 from language_model import CONTEXT, EXPERTS, HIDDEN, TOP_K, LanguageModel
 from torch import nn
@@ -22,7 +21,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 import ep
-from ep.nn.checkpoint import OptimizerState
+from ep.nn.checkpoint import OptimizerState, load_state, save_state
 
 DTYPES = {"bf16": torch.bfloat16, "f32": torch.float32}
 LEARNING_RATE, MAX_GRADIENT_NORM = 3e-3, 1.0
@@ -122,8 +121,8 @@ def train(exchange: ep.Exchange, text: torch.Tensor, options: argparse.Namespace
     optimizer = make_optimizer(model)
 
     state = {"model": model, "optimizer": OptimizerState(model, optimizer), "step": 0}
-    if options.checkpoint and (options.checkpoint / ".metadata").exists():
-        dcp.load(state, checkpoint_id=options.checkpoint)
+    if options.checkpoint:
+        load_state(state, options.checkpoint, missing_ok=True)
 
     while state["step"] < options.steps:
         state["step"] += 1
@@ -149,7 +148,7 @@ def train(exchange: ep.Exchange, text: torch.Tensor, options: argparse.Namespace
 
     exchange.check()  # compiled calls report their errors here
     if options.checkpoint:
-        dcp.save(state, checkpoint_id=options.checkpoint)
+        save_state(state, options.checkpoint)
 
 
 def main() -> None:

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import safetensors
 import safetensors.torch
 import torch
 from torch import nn
@@ -21,15 +20,17 @@ from ep.nn.experts import Experts
 from ep.nn.formats import conversion_fault
 from ep.nn.loading import find_other_format
 from ep.nn.numbering import numbered_key
+from ep.nn.state import load_state, save_state
+from ep.nn.state_files import open_safetensors, stored_dtype
 
-__all__ = ["OptimizerState", "load_safetensors", "save_safetensors"]
+__all__ = ["OptimizerState", "load_safetensors", "load_state", "save_safetensors", "save_state"]
 
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
 _RANK_FILE = re.compile(r"rank-\d+-of-(\d+)\.safetensors")
 
 
 class OptimizerState:
-    """An optimizer's state for torch.distributed.checkpoint, with an entry for each expert.
+    """An optimizer's state for a distributed checkpoint, with an entry for each expert.
 
     In torch's own form every rank has a `down_proj.exp_avg`, and only one of them would be saved.
     """
@@ -129,7 +130,14 @@ def load_safetensors(model: nn.Module, path: str | os.PathLike[str]) -> None:
     Experts may be stored by number or as whole [E, ...] tensors. Other entries are ignored.
     """
     model, path = _unwrapped(model), Path(os.path.expanduser(path))
-    files = [path] if path.is_file() else sorted(path.glob("*.safetensors"))
+    try:
+        files = sorted(p for p in path.iterdir() if p.suffix == ".safetensors")
+    except NotADirectoryError:
+        files = [path]
+    except FileNotFoundError:
+        files = []
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}") from error
     if not files:
         raise InputError(
             f"path is {str(path)!r}; it must be a safetensors file or a folder of them"
@@ -190,8 +198,7 @@ def _require_same_formats(model: nn.Module, stored: dict[str, Any]) -> set[str]:
 
 
 def _require_dtype(file: Any, name: str, target: torch.dtype, exact: bool) -> None:
-    entry = file.get_slice(name)
-    found = (entry[:0] if entry.get_shape() else file.get_tensor(name)).dtype
+    found = stored_dtype(file, name)
     if (exact or target.is_floating_point) and (
         wanted := conversion_fault(found, target, exact=exact)
     ):
@@ -202,10 +209,7 @@ def _open_entries(files: list[Path], stack: contextlib.ExitStack) -> dict[str, A
     """Each key's open file."""
     stored: dict[str, Any] = {}
     for path in files:
-        try:
-            file = stack.enter_context(safetensors.safe_open(path, "pt"))
-        except safetensors.SafetensorError as error:
-            raise InputError(f"{path} is not a whole safetensors file: {error}") from error
+        file = open_safetensors(path, stack)
         keys = file.keys()
         if twice := stored.keys() & keys:
             raise InputError(f"{min(twice)} is in {path} and in another file; it must be in one")

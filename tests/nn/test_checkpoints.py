@@ -13,7 +13,13 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 
 import ep
-from ep.nn.checkpoint import OptimizerState, load_safetensors, save_safetensors
+from ep.nn.checkpoint import (
+    OptimizerState,
+    load_safetensors,
+    load_state,
+    save_safetensors,
+    save_state,
+)
 
 SAVED_ON = [3, 0, 3, 1, 0, 0]  # rank 2 has no expert
 LOADED_ON = {1: None, 2: [1, 0, 0, 1, 1, 1], 3: [2, 2, 2, 0, 0, 2]}
@@ -51,7 +57,8 @@ def save_training(group, folder):
     for _ in range(3):
         advance(model, optimizer)
     state = {"model": get_model_state_dict(model), "optimizer": OptimizerState(model, optimizer)}
-    dcp.save(state, checkpoint_id=folder, process_group=job.subgroups[group.size])
+    dcp.save(state, checkpoint_id=folder / "torch", process_group=job.subgroups[group.size])
+    save_state(state, folder / "ep", process_group=job.subgroups[group.size])
     advance(model, optimizer)
     return whole_state(model)
 
@@ -60,7 +67,10 @@ def resume_training(group, folder):
     model = build(group, LOADED_ON[group.size], 1)
     optimizer = make_optimizer(model)
     state = {"model": get_model_state_dict(model), "optimizer": OptimizerState(model, optimizer)}
-    dcp.load(state, checkpoint_id=folder, process_group=job.subgroups[group.size])
+    if folder.name == "torch":
+        dcp.load(state, checkpoint_id=folder, process_group=job.subgroups[group.size])
+    else:
+        load_state(state, folder)
     set_model_state_dict(model, state["model"])
     advance(model, optimizer)
     return whole_state(model)
@@ -69,7 +79,8 @@ def resume_training(group, folder):
 def test_training_resumes_from_a_distributed_checkpoint(pool, tmp_path):
     expected = pool.run(4, save_training, tmp_path)[0]
     for ranks in LOADED_ON:
-        torch.testing.assert_close(pool.run(ranks, resume_training, tmp_path)[0], expected)
+        for folder in (tmp_path / "torch", tmp_path / "ep"):
+            torch.testing.assert_close(pool.run(ranks, resume_training, folder)[0], expected)
 
 
 @on_ranks(2)
