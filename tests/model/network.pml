@@ -1,0 +1,245 @@
+/* Shuttles and gateways between two nodes, for any CALLS calls: HeaderRelay, Duties and
+ * end_transfer, over a wire that delivers in any order and reads a buffer as late as it may.
+ *
+ * The last rank has a node to itself. It is the others' gateway, and rank 0 is its own. So each rank
+ * has one outward link, which bears its number. A buffer holds the round that filled it.
+ *
+ * -DOMIT=name takes out one of the safeguards in the first list. The check must then fail. */
+
+mtype = {
+  NOTHING,
+  /* safeguards: */
+  wait_before_envelope, wait_for_envelope, one_envelope_a_call, wait_for_headers, second_header,
+  wait_before_parcel, wait_for_parcel, wait_for_answer, wait_for_manifest, wait_for_neighbours
+  /* end of safeguards */
+};
+mtype:step = { halt /* a plan, or any verdict but go */, dispatch, combine };
+
+#ifndef OMIT
+#define OMIT NOTHING
+#endif
+#define has(safeguard) (OMIT != safeguard)
+
+#ifdef ONE_LINK /* Only rank 0 has tokens, in more rounds than there are shuttles. */
+#define RANKS 2
+#define BLOCKS 2
+#define SHUTTLES 2
+#define CALLS 2
+#define most_rounds(r) (r == 0 -> 3 : 0)
+#else /* Rank 1 is nobody's gateway, and rank 0 has no tokens. */
+#define RANKS 3
+#define BLOCKS 1
+#define SHUTTLES 1
+#define CALLS 3
+#define most_rounds(r) (r != 0)
+#endif
+
+#define LAST (RANKS - 1)
+#define node_of(r) (r == LAST)
+#define gateway_of(r) (r == LAST -> 0 : LAST)
+#define all(condition) (condition(0) && condition(1) && condition(LAST))
+
+#define SOURCE 0
+#define GATEWAY 1
+#define ROUNDS 16 /* an envelope has this times the rounds that follow it */
+#define ENVELOPE 64
+#define PARCEL 128
+#define ANSWER 192
+
+typedef End { byte buffer; byte landings; bool is_posted };
+typedef Rank {
+  End ends[2 * SHUTTLES]; /* of its outward link */
+  byte headers[4];        /* the epochs of its own, by node and copy */
+  byte sent, answered, first_round, end_round;
+  byte served, served_end; /* these two lie at its gateway */
+  byte manifest[SHUTTLES], finished[SHUTTLES];
+  byte epoch, done, busy_blocks, started;
+  bool is_open; /* neighbours may touch its rows and scratch */
+  byte touches
+};
+
+Rank ranks[RANKS];
+mtype:step steps[2]; /* by epoch; the first rank to come chooses */
+byte all_rounds[2];
+byte chosen;
+
+#define own ranks[me]
+#define end(link, round, side) ranks[link].ends[round % SHUTTLES * 2 + side]
+#define has_landed(link, round, side) (end(link, round, side).landings >= round / SHUTTLES + 1)
+#define is_free_for(round) (end(me, round, SOURCE).landings >= round / SHUTTLES)
+#define header_of(r) ranks[r].headers[2 * node_of(me) + (has(second_header) -> own.epoch % 2 : 0)]
+#define has_arrived(r) (header_of(r) == own.epoch)
+#define is_source(r) (gateway_of(r) == me)
+#define is_near(r) (node_of(r) == node_of(me))
+#define is_done(r) (!is_near(r) || ranks[r].done >= own.epoch)
+#define is_served(r) (!is_source(r) || ranks[r].served >= ranks[r].served_end)
+#define is(kind) (steps[own.epoch % 2] == kind)
+
+/* What `Carrier` would reject: a shuttle that is away, or on another trip. */
+inline post(link, round, side, content) {
+  assert(!end(link, round, side).is_posted);
+  assert(end(link, round, side).landings == round / SHUTTLES + side);
+  end(link, round, side).buffer = content + round;
+  end(link, round, side).is_posted = true
+}
+
+/* Stores or loads a round's rows on all ranks of this node. */
+inline touch_node() {
+  for (index : 0 .. LAST) {
+    if :: is_near(index) ->
+          assert(ranks[index].is_open && ranks[index].epoch == own.epoch);
+          ranks[index].touches++
+       :: else fi
+  };
+  index = 0
+}
+
+#define may_relay(r) (is_source(r) && (!has_arrived(r) || !has(one_envelope_a_call)) && \
+                      (has_landed(r, ranks[r].served, GATEWAY) || !has(wait_for_envelope)))
+inline relay(r) {
+  round = ranks[r].served;
+  index = end(r, round, GATEWAY).buffer;
+  assert(index >= ENVELOPE && index < PARCEL && index % ROUNDS == round);
+  ranks[r].served = round + 1;
+  ranks[r].served_end = round + 1 + (index - ENVELOPE) / ROUNDS;
+  header_of(r) = own.epoch;
+  post(r, round, GATEWAY, ANSWER);
+  round = 0; index = 0
+}
+
+inline swap_headers() {
+  atomic {
+    own.epoch < CALLS;
+    own.epoch++;
+    if :: chosen < own.epoch ->
+          chosen++;
+          all_rounds[chosen % 2] = 0;
+          if :: steps[chosen % 2] = halt :: steps[chosen % 2] = dispatch
+             :: steps[chosen % 2] = combine fi
+       :: else fi;
+    own.is_open = true;
+    header_of(me) = own.epoch
+  };
+  atomic {
+    is_free_for(own.sent) || !has(wait_before_envelope);
+    select(index : 0 .. most_rounds(me));
+    post(me, own.sent, SOURCE, ENVELOPE + index * ROUNDS);
+    own.sent++;
+    own.answered = own.sent;
+    own.first_round = own.sent;
+    own.end_round = own.sent + index;
+    all_rounds[own.epoch % 2] = all_rounds[own.epoch % 2] + index;
+    index = 0
+  };
+  do
+  :: d_step { !all(has_arrived) && may_relay(0) -> relay(0) }
+  :: d_step { !all(has_arrived) && may_relay(1) -> relay(1) }
+  :: d_step { !all(has_arrived) && may_relay(LAST) -> relay(LAST) }
+  :: atomic { all(has_arrived) || !has(wait_for_headers) -> assert(all(has_arrived)); break }
+  od
+}
+
+#define has_free_manifest(round) \
+  (round < own.first_round + SHUTTLES || own.finished[round % SHUTTLES] + SHUTTLES > round)
+#define may_serve(r) (!is_served(r) && \
+                      (has_landed(r, ranks[r].served, GATEWAY) || !has(wait_for_parcel)))
+inline serve(r) {
+  d_step { may_serve(r) -> round = ranks[r].served; ranks[r].served++ };
+  d_step {
+    assert(end(r, round, GATEWAY).buffer == PARCEL + round);
+    touch_node();
+    post(r, round, GATEWAY, ANSWER);
+    round = 0
+  }
+}
+
+/* A claim's conditions stay true until it is made, so they are one step with it. */
+inline do_duties() {
+  do
+  :: d_step {
+       is(combine) && own.answered < own.sent &&
+           (has_landed(me, own.answered, SOURCE) || !has(wait_for_answer)) ->
+       round = own.answered; own.answered++
+     };
+     d_step {
+       assert(end(me, round, SOURCE).buffer == ANSWER + round);
+       assert(own.manifest[round % SHUTTLES] == round);
+       touch_node();
+       own.finished[round % SHUTTLES] = round + 1;
+       round = 0
+     }
+  :: d_step {
+       own.sent < own.end_round && (is_free_for(own.sent) || !has(wait_before_parcel)) &&
+           (is(dispatch) || has_free_manifest(own.sent) || !has(wait_for_manifest)) ->
+       round = own.sent; own.sent++
+     };
+     d_step {
+       own.manifest[round % SHUTTLES] = round;
+       if :: is(dispatch) -> touch_node() :: else fi;
+       post(me, round, SOURCE, PARCEL);
+       round = 0
+     }
+  :: serve(0)
+  :: serve(LAST)
+#if RANKS == 3
+  :: serve(1)
+#endif
+  :: atomic {
+       all(is_served) && own.sent == own.end_round &&
+           (is(dispatch) || own.answered == own.end_round) ->
+       own.busy_blocks--; break
+     }
+  od
+}
+
+active [RANKS] proctype first_block() {
+  byte me = _pid, round, index;
+  do
+  :: own.epoch == CALLS -> break
+  :: swap_headers();
+     if
+     :: d_step { is(halt) -> own.is_open = false }
+     :: d_step { !is(halt) -> own.busy_blocks = BLOCKS; own.started = BLOCKS - 1 };
+        do_duties();
+        atomic { own.busy_blocks == 0 -> own.done = own.epoch };
+        atomic {
+          all(is_done) || !has(wait_for_neighbours);
+          assert(own.touches == all_rounds[own.epoch % 2]);
+          own.is_open = false; own.touches = 0;
+          for (index : 0 .. SHUTTLES - 1) { own.manifest[index] = 0; own.finished[index] = 0 };
+          index = 0
+        }
+     fi
+  od
+}
+
+#if BLOCKS == 2
+active [RANKS] proctype second_block() {
+  byte me = _pid - RANKS, round, index;
+end_idle:
+  do :: d_step { own.started -> own.started = 0 }; do_duties(); skip od
+}
+#endif
+
+inline carry(link, from) {
+  d_step {
+    ranks[link].ends[from].is_posted ->
+    ranks[link].ends[from].is_posted = false;
+    ranks[link].ends[from ^ 1].buffer = ranks[link].ends[from].buffer;
+    ranks[link].ends[from ^ 1].landings++;
+    ranks[link].ends[from].buffer = 0
+  }
+}
+
+active proctype wire() {
+end_quiet:
+  do
+  :: carry(0, 0) :: carry(0, 1) :: carry(1, 0) :: carry(1, 1)
+#if SHUTTLES == 2
+  :: carry(0, 2) :: carry(0, 3) :: carry(1, 2) :: carry(1, 3)
+#endif
+#if RANKS == 3
+  :: carry(2, 0) :: carry(2, 1)
+#endif
+  od
+}
