@@ -1,7 +1,5 @@
 #include "cluster.h"
 
-#include <sys/resource.h>
-
 #include <cstring>
 #include <span>
 
@@ -190,12 +188,7 @@ class Cluster::Rank {
 
 Cluster::Cluster(const Shape& shape, const Options& options, const ProxyMaker& make_proxy)
     : options_(options) {
-  // All ranks' sockets are in this one process.
-  rlimit files;
-  getrlimit(RLIMIT_NOFILE, &files);
-  files.rlim_cur = files.rlim_max;
-  setrlimit(RLIMIT_NOFILE, &files);
-
+  allow_many_files();
   for (int rank = 0; rank < shape.ranks(); ++rank) {
     ranks_.push_back(std::make_unique<Rank>(shape, options, rank));
     proxies_.push_back(make_proxy(rank, ranks_[rank]->endpoint->port()));

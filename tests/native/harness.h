@@ -2,6 +2,8 @@
 // other threads may be waiting for the one that failed.
 #pragma once
 
+#include <sys/resource.h>
+
 #include <chrono>
 #include <cstdio>
 #include <cstdlib>
@@ -44,6 +46,14 @@ std::string error_of(Action action, Place place = Place::current()) {
     return error.what();
   }
   fail("nothing was thrown", place);
+}
+
+// All ranks' descriptors are in this one process.
+inline void allow_many_files() {
+  rlimit files;
+  getrlimit(RLIMIT_NOFILE, &files);
+  files.rlim_cur = files.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &files);
 }
 
 // The limit only turns a hang into a failure. It suits an emulated machine too.

@@ -1,0 +1,187 @@
+// A player's calls.
+#include "player.h"
+
+namespace ep::test {
+
+template <class Args>
+Verdict Player::launch(Verdict (Endpoint::*call)(const Args&, Stream, InterruptCheck), Args& args) {
+  for (;;) {
+    args.status =
+        !args.is_static && dice_.one_in(4 * shape_.ranks()) ? Verdict::kShare : Verdict::kGo;
+    const Verdict verdict = (*endpoint.*call)(args, 0, never);
+    if (verdict != Verdict::kShare) return verdict;
+  }
+}
+
+void Player::dispatch(const Step& step) {
+  const Trip& trip = script_.trips[step.trip];
+  const Fault own = step.culprit == rank_ ? step.fault : Fault::kNone;
+  const int experts = shape_.experts_on(rank_), slots = int(trip.work.ids[rank_].size());
+  const bool padded = trip.layout == Layout::kPadded;
+  DispatchArgs args;
+  args.layout = trip.layout;
+  args.is_static = trip.is_static;
+  args.weighted = step.weighted;
+  args.tokens = trip.work.tokens(rank_);
+  if (step.weighted) args.weights = trip.work.weights[rank_].data();
+  std::vector<int32_t> ids = trip.work.ids[rank_];
+  if (own == Fault::kExpert) ids[dice_.between(0, slots - 1)] = dice_.pick({-2, shape_.experts});
+  const std::vector<int64_t> wide_ids(ids.begin(), ids.end());
+  args.wide_ids = dice_.one_in(2);
+  args.ids = args.wide_ids ? static_cast<const void*>(wide_ids.data()) : ids.data();
+  offer_rows(step, args);
+  args.plan = reinterpret_cast<Plan*>(of_routes_.take<char>(sizeof(Plan) + slots * sizeof(Slot) +
+                                                            (experts + 1) * sizeof(Plan::Span)));
+  args.counts = of_call_.take<int32_t>(experts);
+  args.rank_counts = of_call_.take<int32_t>(shape_.ranks());
+  if (!args.by_rank()) args.offsets = of_call_.take<int32_t>(experts + 1);
+
+  const Rows least(shape_, trip, rank_);
+  Rows rows = least;
+  Verdict verdict;
+  if (trip.is_static) {
+    const int spare = own == Fault::kRoom ? -trip.align : dice_.between(0, 1) * trip.align;
+    const int capacity = (padded ? least.expert_rows : least.size()) + spare;
+    if (padded) rows = Rows(shape_, trip, rank_, capacity);
+    args.room = {trip.align, capacity, padded ? experts * capacity : capacity,
+                 shape_.ranks() * shape_.most_tokens};
+    args.scratch = scratch(reservation_.notes, reservation_.staging);
+    make_result(step, args, false);
+    verdict = endpoint->dispatch(args, 0, never);
+  } else {
+    verdict = dispatch_by_plan(step, args, rows);
+  }
+  if (has_moved(step, verdict)) {
+    check_rows(step, args, rows);
+    check_routing(step, args, rows);
+  } else if (!trip.is_static || endpoint->failure()) {
+    return;
+  } else {
+    expect(std::count(args.counts, args.counts + experts, 0) == experts);
+  }
+  TransferArgs kept;
+  kept.layout = args.layout;
+  kept.is_static = args.is_static;
+  kept.tokens = args.tokens;
+  kept.plan = args.plan;
+  kept.arrivals = args.arrivals;
+  kept.room = trip.is_static ? Room{1, 0, args.room.rows, args.room.arrivals}
+                             : Room{1, 0, rows.size(), rows.arrivals};
+  routes_.emplace(step.trip, Route{rows, kept});
+}
+
+Verdict Player::dispatch_by_plan(const Step& step, DispatchArgs& args, const Rows& rows) {
+  const int align = script_.trips[step.trip].align;
+  args.room = {align, 0, 0, 0};
+  endpoint->plan(args, 0, never);
+  args.fresh_plan = true;
+  for (bool misses = dice_.one_in(4);; misses = false) {
+    const int spare = args.fresh_plan && args.layout != Layout::kPadded ? dice_.between(0, 5) : 0;
+    args.room = {align, 0, misses ? 0 : rows.size() + spare, misses ? 0 : rows.arrivals + spare};
+    arena_.clear();
+    make_result(step, args, true);
+    args.status = step.culprit == rank_ && step.fault == Fault::kRoom && !misses ? Verdict::kRefused
+                  : dice_.one_in(4 * shape_.ranks())                             ? Verdict::kShare
+                                                                                 : Verdict::kGo;
+    const Verdict verdict = endpoint->dispatch(args, 0, never);
+    args.fresh_plan = false;
+    if (verdict != Verdict::kResize && verdict != Verdict::kShare) return verdict;
+    expect(endpoint->plan_report().rows == rows.size());
+    expect(endpoint->plan_report().arrivals == rows.arrivals);
+  }
+}
+
+void Player::redispatch(const Step& step, const Route& route) {
+  const Payloads payloads(script_, step);
+  DispatchArgs args;
+  static_cast<TransferArgs&>(args) = route.args;
+  args.along_route = true;
+  args.weighted = step.weighted;
+  offer_rows(step, args);
+  make_result(step, args, !args.is_posted());
+  if (args.is_static) {
+    args.scratch = scratch(reservation_.notes, reservation_.staging);
+  } else if (step.weighted) {
+    args.scratch =
+        scratch(0, (script_.config.nodes.empty() ? args.tokens : args.room.arrivals) * row_bytes_);
+  }
+  const int count = smaller(route.rows.size(), args.room.rows);
+  if (step.weighted) {
+    float* const weights = of_call_.take<float>(args.room.rows);
+    char* const partners = of_call_.take<char>(args.room.rows * row_bytes_);
+    for (int row = 0; row < count; ++row) {
+      const Origin from = route.rows.origins[row];
+      if (from.rank < 0) continue;
+      weights[row] = payloads.weight(from, rank_);
+      payloads.write(partners + row * row_bytes_, from, 3);
+    }
+    args.weights = weights;
+    if (dice_.one_in(2)) {
+      args.partners = partners;
+      args.received_weights = of_call_.take<float>(args.room.rows);
+    }
+  }
+  if (!has_moved(step, launch(&Endpoint::dispatch, args))) return;
+  check_rows(step, args, route.rows);
+  for (int row = 0; args.received_weights != nullptr && row < args.room.rows; ++row) {
+    const Origin from = row < count ? route.rows.origins[row] : Rows::kPadding;
+    expect(args.received_weights[row] == (from.rank < 0 ? 0 : 3 * payloads.square(from)));
+  }
+}
+
+void Player::combine(const Step& step, const Route& route) {
+  const Payloads payloads(script_, step);
+  const Workload& work = script_.trips[step.trip].work;
+  const int top_k = shape_.top_k;
+  CombineArgs args{route.args};
+  args.weighted = step.weighted;
+  args.sums_rows = step.sums_rows;
+  args.returns_values = step.returns_values;
+  const int width = step.returns_values && args.by_rank() ? top_k : 1;
+  float* const weights = of_call_.take<float>(args.room.rows * width);
+  if (step.weighted || step.returns_values) args.weights = weights;
+  if (step.returns_values) args.values = of_call_.take<float>(args.tokens * top_k);
+  if (step.sums_rows) {
+    args.rows = rows_buffer(args.room.rows * row_bytes_, true);
+    args.out = of_call_.take<char>(args.tokens * row_bytes_);
+  }
+  for (int row = 0; row < smaller(route.rows.size(), args.room.rows); ++row) {
+    const Origin from = route.rows.origins[row];
+    if (from.rank < 0) continue;
+    if (step.sums_rows)
+      payloads.write(args.rows.pointer + row * row_bytes_, from, payloads.factor(from, rank_));
+    weights[row * width] = payloads.weight(from, rank_);
+    for (int k = 0; step.returns_values && args.by_rank() && k < top_k; ++k)
+      weights[row * top_k + k] = work.weight({from.rank, from.token, k});
+  }
+  if (step.bias) {
+    char* const bias = of_call_.take<char>(args.tokens * row_bytes_);
+    for (int t = 0; t < args.tokens; ++t) payloads.write(bias + t * row_bytes_, {rank_, t, -1}, 1);
+    args.bias = bias;
+  }
+  const bool exact = script_.config.exact;
+  const bool stays = !step.sums_rows || (args.rows.visible() && (exact || args.by_rank()));
+  const int staged = stays ? 0 : exact ? args.room.rows : args.room.arrivals;
+  args.scratch = args.is_static
+                     ? scratch(reservation_.notes, reservation_.staging)
+                     : scratch(args.room.arrivals * note_bytes(top_k, 0), staged * row_bytes_);
+
+  const bool moved = has_moved(step, launch(&Endpoint::combine, args));
+  if (!moved && !args.is_static) return;
+  // A failure may come when the sums are complete.
+  const bool may_have_moved = moved || endpoint->failure();
+  for (Origin at{rank_, 0, 0}; at.token < args.tokens; ++at.token) {
+    if (step.sums_rows) {
+      const char* const row = args.out + at.token * row_bytes_;
+      expect((may_have_moved && payloads.holds(row, at, payloads.combined_factor(at))) ||
+             (!moved && payloads.is_nan(row)));
+    }
+    for (at.slot = 0; step.returns_values && at.slot < top_k; ++at.slot) {
+      const float value = args.values[at.token * top_k + at.slot];
+      expect((may_have_moved && value == (work.expert(at) < 0 ? 0 : work.weight(at))) ||
+             (!moved && std::isnan(value)));
+    }
+  }
+}
+
+}  // namespace ep::test

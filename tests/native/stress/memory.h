@@ -1,0 +1,94 @@
+// A rank's memory. All ranks see it at one address, so ThreadSanitizer follows it between them.
+// Every buffer has exactly its size for AddressSanitizer, and starts and ends as junk.
+#pragma once
+
+#include <sanitizer/asan_interface.h>
+
+#include <cstring>
+#include <memory>
+#include <vector>
+
+#include "exchange/endpoint.h"
+#include "harness.h"
+#include "platform/runtime.h"
+
+namespace ep::test {
+
+inline constexpr char kJunk = 0x7f;  // far out of range as an index
+
+// What peers cannot see. As in torch, an empty buffer is null.
+class Heap {
+ public:
+  template <class T>
+  T* take(int64_t count) {
+    if (count == 0) return nullptr;
+    blocks_.emplace_back(count * sizeof(T), kJunk);
+    return reinterpret_cast<T*>(blocks_.back().data());
+  }
+  void clear() { blocks_.clear(); }
+
+ private:
+  std::vector<std::vector<char>> blocks_;
+};
+
+class SharedMemory {
+ public:
+  SharedMemory(int number, int64_t bytes)
+      : number(number), segment(platform::create_segment(0, bytes + kGap, SegmentUse::kRows)) {
+    ASAN_POISON_MEMORY_REGION(segment->data(), segment->bytes());
+  }
+  SharedMemory(const SharedMemory&) = delete;
+  ~SharedMemory() { ASAN_UNPOISON_MEMORY_REGION(segment->data(), segment->bytes()); }
+
+  Buffer take(int64_t bytes) {
+    const int64_t begin = used_;
+    used_ = round_up(begin + bytes + kGap, kGap);
+    EP_CHECK(size_t(used_) <= segment->bytes());
+    ASAN_UNPOISON_MEMORY_REGION(segment->data() + begin, bytes);
+    std::memset(segment->data() + begin, kJunk, bytes);
+    return {segment->data() + begin, Address(number) << kOffsetBits | begin};
+  }
+
+  // A peer that still uses the memory races with this.
+  void clear() {
+    ASAN_UNPOISON_MEMORY_REGION(segment->data(), used_);
+    std::memset(segment->data(), kJunk, used_);
+    ASAN_POISON_MEMORY_REGION(segment->data(), used_);
+    used_ = 0;
+  }
+
+  const int number;
+  const std::shared_ptr<Segment> segment;
+
+ private:
+  static constexpr int64_t kGap = 256;
+
+  int64_t used_ = 0;
+};
+
+// The scratch that `max_tokens` reserves, as ep/exchange/settings.py sizes it.
+struct Reservation {
+  Reservation(const EndpointConfig& config, int64_t row_bytes) {
+    const auto aligned = [](int64_t bytes) { return round_up(bytes, int64_t{256}); };
+    const int ranks = config.ranks, top_k = config.top_k;
+    const int64_t tokens = config.max_tokens;
+    notes = aligned(ranks * tokens * note_bytes(top_k, 0));
+    if (!config.nodes.empty()) {
+      staging = aligned(ranks * tokens * (row_bytes * (config.exact ? top_k : 1) + 64) + 512);
+      return;
+    }
+    int rows = lands_by_slot(ranks, top_k, config.exact) ? top_k : ranks;
+    if (2 * top_k > ranks) rows = larger(rows, ranks);
+    notes = larger(notes, aligned(posted_notes_bytes(tokens, top_k, ranks)));
+    staging = aligned(tokens * (rows * row_bytes + 4) + 16);
+    copies = 2;
+  }
+
+  int64_t copy_bytes() const { return notes + staging; }
+
+  int64_t notes;
+  int64_t staging;
+  int copies = 1;
+};
+
+}  // namespace ep::test

@@ -1,0 +1,85 @@
+// Random calls with no barrier between them, for the sanitizers to watch. Threads are the ranks,
+// and share nothing but the exchange. EP_STRESS_SEEDS="first count" chooses the scripts.
+#include <latch>
+
+#include "player.h"
+#include "unruly_network.h"
+
+// A doorbell must not pass for synchronisation, since a GPU has none.
+extern "C" const char* __tsan_default_options() { return "halt_on_error=1:io_sync=0"; }
+
+namespace ep::test {
+namespace {
+
+void check_ending(const Step& last, int rank, const std::optional<Failure>& failure) {
+  if (last.fault < Fault::kLeaves) return EP_CHECK(!failure);
+  if (rank == last.culprit && last.fault != Fault::kOtherCall) return;
+  EP_CHECK(failure && !failure->ranks.empty());
+  EP_CHECK(failure->verdict == Verdict::kLost ||
+           (failure->verdict == Verdict::kTimeout && last.fault == Fault::kLate) ||
+           (failure->verdict == Verdict::kMismatch && last.fault == Fault::kOtherCall));
+}
+
+void play(const Script& script) {
+  const int ranks = script.shape.ranks();
+  UnrulyNetwork network({.largest_write = 3000, .longest_delay = std::chrono::microseconds(100)});
+  std::vector<std::unique_ptr<Player>> players;
+  std::vector<std::unique_ptr<Proxy>> proxies;
+  for (int rank = 0; rank < ranks; ++rank) {
+    players.push_back(std::make_unique<Player>(script, rank));
+    if (!script.config.nodes.empty())
+      proxies.push_back(network.proxies()(rank, players[rank]->endpoint->port()));
+  }
+  for (int rank = 0; rank < ranks; ++rank) {
+    for (int other = 0; other < ranks; ++other) {
+      if (script.shape.nodes[rank] == script.shape.nodes[other])
+        players[rank]->attach(*players[other]);
+    }
+  }
+  connect_all(proxies);
+
+  std::latch others_have_ended(ranks - 1);
+  const auto run = [&](int rank) {
+    const Step& last = script.steps.back();
+    for (const Step& step : script.steps) {
+      if (step.culprit == rank && step.fault == Fault::kLeaves) break;
+      if (step.culprit == rank && step.fault == Fault::kLate) others_have_ended.wait();
+      if (!players[rank]->play(step)) break;
+    }
+    check_ending(last, rank, players[rank]->endpoint->failure());
+    if (rank != last.culprit) others_have_ended.count_down();
+    if (last.fault < Fault::kLeaves) return;
+    for (const auto& other : players) other->endpoint->mark_gone(rank);
+  };
+  std::vector<std::jthread> threads;
+  for (int rank = 0; rank < ranks; ++rank) threads.emplace_back(run, rank);
+}
+
+void play_scripts(Setting setting, int count, std::vector<Fault> endings = {Fault::kNone}) {
+  int first = 0;
+  if (const char* const seeds = std::getenv("EP_STRESS_SEEDS"))
+    EP_CHECK(std::sscanf(seeds, "%d %d", &first, &count) == 2 && first >= 0);
+  for (int seed = first; seed < first + count; ++seed)
+    play(Script(setting, seed, endings[seed % endings.size()]));
+}
+
+const std::vector<Fault> kEndings{Fault::kLeaves, Fault::kLate, Fault::kOtherCall};
+
+EP_TEST(one_node) { play_scripts(Setting::kOneNode, 100); }
+EP_TEST(one_node_with_a_listed_shape) { play_scripts(Setting::kListedShape, 10); }
+EP_TEST(one_node_where_a_rank_gives_up) { play_scripts(Setting::kOneNode, 45, kEndings); }
+EP_TEST(several_nodes) { play_scripts(Setting::kSeveralNodes, 30); }
+EP_TEST(several_nodes_where_a_rank_gives_up) { play_scripts(Setting::kSeveralNodes, 30, kEndings); }
+
+// ThreadSanitizer would take minutes over these.
+#ifdef __SANITIZE_ADDRESS__
+EP_TEST(the_most_ranks) {
+  allow_many_files();
+  play(Script(Setting::kOneNode, 3, Fault::kNone, Shape{even_nodes(1, kMaxRanks), 300, 3, 5, 3}));
+  play(Script(Setting::kSeveralNodes, 3, Fault::kNone,
+              Shape{even_nodes(8, kMaxRanks / 8), 300, 3, 5, 3}));
+}
+#endif
+
+}  // namespace
+}  // namespace ep::test
