@@ -5,7 +5,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 NATIVE := $(shell find csrc cmake -type f) CMakeLists.txt pyproject.toml
 CXX_FILES := $(filter %.h %.cpp %.cu %.hip,$(NATIVE) $(wildcard launch/kernels/* tests/native/* \
-  tests/stand_ins/*))
+  tests/native/stress/* tests/stand_ins/*))
 # The release that CI tests. Any from 2.11 works, as in: make test TORCH=torch==2.11.0
 TORCH ?= torch==2.13.0
 WERROR ?= OFF
@@ -17,7 +17,7 @@ INSTALL := $(BIN)/pip install --no-build-isolation --editable . --quiet \
   -Cbuild-dir=build/dev -Ccmake.define.EP_WERROR=$(WERROR)
 
 .PHONY: build run test native-tests bench-fabric lint format check-cuda check-hip check-verbs \
-  clean always
+  check-sanitizers check-model clean always
 
 run: build
 	$(BIN)/ep run $(ARGS)
@@ -81,6 +81,12 @@ check-hip: build
 
 check-verbs: native-tests
 	scripts/check-verbs.sh build/dev
+
+check-sanitizers: .venv/tools
+	scripts/check-sanitizers.sh $(ARGS)
+
+check-model:
+	scripts/check-model.sh
 
 clean:
 	rm -rf build .venv ep/_core.pyi
