@@ -86,9 +86,9 @@ Fault draw_fault(Dice& dice, const Shape& shape, const Trip& trip, const Step& s
 
 }  // namespace
 
-Script::Script(Setting setting, int seed, Fault ending, std::optional<Shape> given) : seed(seed) {
+Script::Script(Setting setting, int seed, Fault ending) : seed(seed) {
   Dice dice(seed);
-  do shape = given ? *given : draw_shape(dice, setting);
+  do shape = draw_shape(dice, setting);
   while (ending != Fault::kNone && shape.ranks() == 1);
   dtype = setting == Setting::kListedShape ? DType::kBFloat16 : DType::kFloat32;
   config = draw_config(dice, setting, shape);
@@ -97,9 +97,7 @@ Script::Script(Setting setting, int seed, Fault ending, std::optional<Shape> giv
 
   std::vector<int> routes;  // the trips that have left one
   bool is_owed = false;
-  const size_t count = given                    ? kSteps / 3
-                       : ending == Fault::kNone ? kSteps
-                                                : dice.between(1, kSteps / 3);
+  const size_t count = ending == Fault::kNone ? kSteps : dice.between(1, kSteps / 3);
   while (steps.size() < count) {
     const bool ends = ending != Fault::kNone && steps.size() + 1 == count;
     Kind kind = dice.pick({Kind::kDispatch, Kind::kDispatch, Kind::kRedispatch,
@@ -127,6 +125,21 @@ Script::Script(Setting setting, int seed, Fault ending, std::optional<Shape> giv
       if (!is_refused || trip.is_static) routes.push_back(step.trip);
     }
     steps.push_back(step);
+  }
+}
+
+Script::Script(Setting setting, const Shape& given)
+    : seed(0), shape(given), dtype(DType::kFloat32) {
+  Dice dice(seed);
+  config = draw_config(dice, setting, shape);
+  config.blocks = 1;
+  config.max_tokens = shape.most_tokens;
+  for (const bool is_static : {false, true}) {
+    for (const Kind kind : {Kind::kDispatch, Kind::kCombine}) {
+      steps.push_back(draw_step(dice, shape, kind));
+      steps.back().trip = int(trips.size());
+    }
+    trips.push_back({Workload(shape, is_static, true), Layout::kExpert, 1, is_static});
   }
 }
 

@@ -1,8 +1,6 @@
 // An exchange and a sequence of calls on it, drawn from one seed.
 #pragma once
 
-#include <optional>
-
 #include "exchange/endpoint.h"
 #include "workload.h"
 
@@ -63,7 +61,9 @@ struct Step {
 enum class Setting { kOneNode, kListedShape, kSeveralNodes };
 
 struct Script {
-  Script(Setting, int seed, Fault ending, std::optional<Shape> = {});
+  Script(Setting, int seed, Fault ending);
+  // A planned round trip and a static one.
+  Script(Setting, const Shape&);
 
   int seed;
   Shape shape;

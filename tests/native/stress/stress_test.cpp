@@ -75,9 +75,8 @@ EP_TEST(several_nodes_where_a_rank_gives_up) { play_scripts(Setting::kSeveralNod
 #ifdef __SANITIZE_ADDRESS__
 EP_TEST(the_most_ranks) {
   allow_many_files();
-  play(Script(Setting::kOneNode, 3, Fault::kNone, Shape{even_nodes(1, kMaxRanks), 300, 3, 5, 3}));
-  play(Script(Setting::kSeveralNodes, 3, Fault::kNone,
-              Shape{even_nodes(8, kMaxRanks / 8), 300, 3, 5, 3}));
+  play(Script(Setting::kOneNode, Shape{even_nodes(1, kMaxRanks), 300, 3, 5, 3}));
+  play(Script(Setting::kSeveralNodes, Shape{even_nodes(8, kMaxRanks / 8), 300, 3, 5, 3}));
 }
 #endif
 
