@@ -18,6 +18,7 @@ _COMPILE = {
     "cuda": "nvcc -cubin -arch={}",
     "hip": "hipcc --genco --offload-arch={}",
 }
+_MAX_BYTES = 1 << 30
 _ELF_MAGIC = b"\x7fELF\x02\x01"  # 64 bits, little-endian
 _BUNDLE_MAGIC = b"__CLANG_OFFLOAD_BUNDLE__"  # what hipcc puts around one hsaco or several
 _OTHER_FORMATS = {
@@ -71,6 +72,8 @@ def read_image(source: Source, platform: str) -> Image:
         path = _locate(os.fspath(source), _SUFFIXES[platform])
         label = f"the code object {path!r}"
         try:
+            if (size := os.path.getsize(path)) > _MAX_BYTES:
+                raise InputError(f"{label} has {size:,} bytes; the limit is {_MAX_BYTES:,}")
             data = Path(path).read_bytes()
         except OSError as error:
             raise InputError(f"{label} cannot be read: {error.strerror}") from error
@@ -97,6 +100,8 @@ def _locate(name: str, suffix: str) -> str:
     for place in places:
         if os.path.isfile(place):
             return place
+    if os.path.isdir(places[0]):
+        raise InputError(f"the code object {name!r} is a folder; it must be a file")
     raise InputError(
         f"the code object {name!r} was not found: there is no file {' or '.join(map(repr, places))}"
         + ("" if setting or os.path.isabs(places[0]) else ", and EP_KERNEL_DIR is not set")

@@ -1,5 +1,10 @@
 """Routing files, as people save them."""
 
+import io
+import struct
+import tracemalloc
+import zipfile
+
 import numpy as np
 import pytest
 
@@ -68,3 +73,50 @@ def test_files_that_are_no_routing(tmp_path):
             read_routing(path, MODEL)
     with pytest.raises(ep.InputError, match="Is a directory"):
         read_routing(tmp_path, MODEL)
+
+
+def header(shape, descr="<i8"):
+    text = repr({"descr": descr, "fortran_order": False, "shape": shape}).encode()
+    return b"\x93NUMPY\x01\x00" + struct.pack("<H", len(text)) + text
+
+
+@pytest.mark.parametrize(
+    ("start", "method", "message"),
+    [
+        (header((1 << 30, 2)), zipfile.ZIP_DEFLATED, "the limit is 134,217,728 numbers"),
+        (header((3, 2), "S1000000000"), zipfile.ZIP_DEFLATED, "the limit is 134,217,728 numbers"),
+        (b"\x93NUMPY\x02\x00\xff\xff\xff\xff", zipfile.ZIP_DEFLATED, "header .* is damaged"),
+        (b"no array", zipfile.ZIP_DEFLATED, "header of topk_idx is damaged"),
+        (header((3, 2)), zipfile.ZIP_BZIP2, "compressed in a way"),
+    ],
+    ids=["shape", "dtype", "header", "no array", "bzip2"],
+)
+def test_a_small_file_that_would_unpack_to_a_huge_one(tmp_path, start, method, message):
+    with zipfile.ZipFile(tmp_path / "bomb.npz", "w", method, compresslevel=1) as archive:
+        archive.writestr("topk_idx.npy", start + bytes(16 << 20))
+    tracemalloc.start()
+    try:
+        with pytest.raises(ep.InputError, match=message):
+            read_routing(tmp_path / "bomb.npz", MODEL)
+        assert tracemalloc.get_traced_memory()[1] < 4 << 20
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.filterwarnings("ignore")  # numpy's and Python's, about odd headers
+@pytest.mark.parametrize("save", [np.save, np.savez, np.savez_compressed])
+def test_a_file_that_is_cut_or_changed_anywhere(tmp_path, save):
+    whole, path = io.BytesIO(), tmp_path / "bad"
+    save(whole, IDS) if save is np.save else save(whole, topk_idx=IDS)
+    data = whole.getvalue()
+    for place in range(len(data)):
+        path.write_bytes(data[:place])
+        with pytest.raises(ep.InputError, match=r"cannot be used: \w"):
+            read_routing(path, MODEL)
+        for bits in (1, 0x80):
+            path.write_bytes(data[:place] + bytes([data[place] ^ bits]) + data[place + 1 :])
+            try:
+                ids = read_routing(path, MODEL).ids
+            except ep.InputError:
+                continue
+            assert save is np.save or ids.tolist() == [IDS.tolist()]  # only .npz has a checksum

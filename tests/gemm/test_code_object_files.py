@@ -119,8 +119,11 @@ def test_paths_and_names(tmp_path, monkeypatch):
         assert read_image(name, "cuda").data == data
     with pytest.raises(ep.InputError, match=r"was not found.*my kernels/one\.hsaco"):
         read_image("one", "hip")
-    with pytest.raises(ep.InputError, match="was not found"):
+    with pytest.raises(ep.InputError, match="my kernels' is a folder"):
         CodeObject(folder)
+    os.truncate(folder / "one.cubin", 1 << 36)
+    with pytest.raises(ep.InputError, match="has 68,719,476,736 bytes; the limit is"):
+        CodeObject("one.cubin")
 
 
 @pytest.mark.skipif(torch.cuda.device_count() > 0, reason="needs a machine with no GPU")

@@ -256,6 +256,16 @@ def test_paths_that_cannot_serve(tmp_path):
     assert (tmp_path / "pipe").is_fifo()
 
 
+def test_a_huge_file_is_neither_read_nor_replaced(path):
+    os.truncate(path, 1 << 36)
+    tune(4)
+    with pytest.raises(ep.InputError, match="it has 68,719,476,736 bytes"):
+        save_plans(path)
+    with pytest.warns(RuntimeWarning, match="it has 68,719,476,736 bytes"):
+        load_plans(path)
+    assert path.stat().st_size == 1 << 36
+
+
 def test_saving_keeps_links_and_permissions(path):
     path.chmod(0o640)
     (link := path.with_name("link.json")).symlink_to(path)

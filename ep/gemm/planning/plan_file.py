@@ -20,6 +20,7 @@ TABLES = ("plans", "algorithms")
 
 _HEAD = f'{{\n  "format": "{FORMAT}",\n'
 _LOCK_SECONDS = 60
+_MAX_BYTES = 256 << 20
 
 Record = dict[str, Any]
 
@@ -60,6 +61,8 @@ def read(path: Path) -> dict[str, Section]:
     """
     if path.exists() and not path.is_file():
         raise OSError("it is not a regular file")
+    if (size := path.stat().st_size) > _MAX_BYTES:
+        raise Foreign(f"it has {size:,} bytes, and a plan file has at most {_MAX_BYTES:,}")
     data = path.read_bytes()
     text = data.decode(json.detect_encoding(data), errors="replace")
     if not text.strip():
