@@ -138,6 +138,9 @@ def call(address: Address, rank: int, seconds: float, *, remote: bool) -> socket
             limit = struct.pack("2l", int(seconds) + 1, 0)
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, limit)
             connection.connect(f"\0{address.name}")
+            # Anyone can see the name, and take it once its listener has gone.
+            if not _is_own_user(connection):
+                raise PermissionError("its socket belongs to another user")
         greeting = _GREETING.pack(bytes.fromhex(address.secret), rank)
         connection.sendall(greeting, socket.MSG_NOSIGNAL)
     except BaseException:

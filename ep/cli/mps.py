@@ -18,7 +18,12 @@ _PATIENCE = 60
 
 
 def _daemon_is_running() -> bool:
-    return Path(os.environ.get(_FOLDERS[0], _DEFAULT_PIPES), "control").exists()
+    if named := os.environ.get(_FOLDERS[0]):
+        return os.path.exists(Path(named, "control"))
+    try:  # anyone can make the default folder, and a daemon sees its clients' memory
+        return Path(_DEFAULT_PIPES, "control").stat().st_uid in (0, os.geteuid())
+    except OSError:
+        return False
 
 
 @contextlib.contextmanager

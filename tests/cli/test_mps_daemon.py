@@ -44,3 +44,20 @@ def test_a_running_daemon_is_left_alone(calls, tmp_path):
     with mps.private_mps(ranks=8):
         assert os.environ[PIPES] == str(tmp_path)
     assert calls() == []
+
+
+def test_its_folder_is_private(calls):
+    with mps.private_mps(ranks=3):
+        assert Path(os.environ[PIPES]).stat().st_mode & 0o777 == 0o700
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
+@pytest.mark.parametrize(("owner", "own_calls"), [(0, 0), (65534, 2)])
+def test_another_users_daemon_is_not_used_unasked(calls, tmp_path, monkeypatch, owner, own_calls):
+    monkeypatch.delenv(PIPES)
+    monkeypatch.setattr(mps, "_DEFAULT_PIPES", str(tmp_path))
+    (tmp_path / "control").touch()
+    os.chown(tmp_path / "control", owner, owner)
+    with mps.private_mps(ranks=3):
+        pass
+    assert len(calls()) == own_calls

@@ -2,6 +2,7 @@
 // user could open, and vanish with their last process, however it ends.
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <sys/sysinfo.h>
 #include <unistd.h>
 
@@ -32,6 +33,7 @@ class HostSegment final : public Segment {
     }
     descriptor_ = memfd_create("ep", MFD_CLOEXEC);
     if (descriptor_ < 0) fail("memfd_create");
+    if (fchmod(descriptor_, S_IRUSR | S_IWUSR) != 0) fail("fchmod");  // it starts open to all
     // Taking the pages now turns a later SIGBUS into an error here.
     while (fallocate(descriptor_, 0, 0, off_t(bytes)) != 0) {
       if (errno != EINTR) fail("fallocate");
