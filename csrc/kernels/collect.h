@@ -193,7 +193,7 @@ struct CollectKernel {
       // Only a static call's scratch is sure to have a second copy for the next call.
       if (kPayload == Payload::kWeighted && Arrivals::kLieWithPeers && !args.is_static &&
           is_last_warp(team, context)) {
-        end_transfer(team, context, Phase::kDispatchEnd, true);
+        end_transfer(team, context, Phase::kDispatchEnd);
       }
     } else if (args.is_static) {
       void_result(team, context, args);

@@ -33,9 +33,8 @@ EP_DEVICE void fill_with_nan(const Team& team, const Context& context, const Com
 }
 
 // As `end_transfer`. The call may have returned by now, so its result must show a failure.
-EP_DEVICE void end_combine(const Team& team, const Context& context, const CombineArgs& args,
-                           bool waits) {
-  if (end_transfer(team, context, Phase::kCombineEnd, waits) != Verdict::kGo) [[unlikely]] {
+EP_DEVICE void end_combine(const Team& team, const Context& context, const CombineArgs& args) {
+  if (end_transfer(team, context, Phase::kCombineEnd) != Verdict::kGo) [[unlikely]] {
     fill_with_nan(team, context, args, 0, 1);
   }
 }
@@ -121,6 +120,7 @@ struct CombineKernel {
     if (is_reporter(team, args)) report_verdict(team, context, verdict);
     if (verdict == Verdict::kGo) {
       // A static call's scratch has a second copy for the next call, so only `y` needs the wait.
+      // Its readers wait too, since its owner may have given up and written over it.
       const bool signals = !args.is_static || context.state->any_rows_visible;
       const Sum<T, kRanks != 0 ? kRanks : 8, kExact> sum{team, context, args};
       rounds.run(context.state->taken.crossing, args.sums_rows ? args.tokens : 0,
@@ -128,7 +128,7 @@ struct CombineKernel {
       if (!signals && !args.returns_values) return;
       if (args.returns_values) fetch_values(team, context, args);
       if (!signals || !is_last_warp(team, context)) return;
-      end_combine(team, context, args, !args.is_static || args.rows.visible());
+      end_combine(team, context, args);
     } else if (args.is_static) {
       fill_with_nan(team, context, args, team.warp(), team.warps());
     }

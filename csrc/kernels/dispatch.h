@@ -34,7 +34,7 @@ struct DispatchKernel {
     Transfer{team, context, args}.run();
     zero_padding(team, context, args);
     team.sync_grid();
-    if (team.warp() == 0) end_transfer(team, context, Phase::kDispatchEnd, true);
+    if (team.warp() == 0) end_transfer(team, context, Phase::kDispatchEnd);
     team.sync_grid();
     if (context.state->verdict != Verdict::kGo) [[unlikely]] {
       // The call may have returned by now, and its ids and counts may be used as indices.

@@ -206,9 +206,9 @@ EP_DEVICE bool is_last_warp(const Team& team, const Context& context) {
   return team.outlasts_others(context.state->finished_blocks) && team.warp_in_block() == 0;
 }
 
-// One warp only, after the rest of the grid. Says that this rank's rows have moved. With `waits`,
+// One warp only, after the rest of the grid. Says that this rank's rows have moved, and
 // returns once no peer needs this rank's memory.
-EP_DEVICE Verdict end_transfer(const Team& team, const Context& context, Phase phase, bool waits) {
+EP_DEVICE Verdict end_transfer(const Team& team, const Context& context, Phase phase) {
   prefetch_segments(team, context);
   const uint64_t epoch = context.state->epoch;
   const auto tell_neighbours = [&](uint64_t done) {
@@ -220,7 +220,6 @@ EP_DEVICE Verdict end_transfer(const Team& team, const Context& context, Phase p
   if (context.spans_nodes) verdict = Verdict(context.network->abandoned);
   if (verdict == Verdict::kGo) {
     tell_neighbours(epoch);
-    if (!waits) return verdict;
     verdict = await_peers(team, context, phase, [&](int peer) {
       return !is_near(context, peer) ||
              platform::load_acquire(context.own_flags().done(peer)) >= epoch;

@@ -129,7 +129,7 @@ struct NetworkCombineKernel {
     }
     Duties(team, context, Phase::kCombineEnd)
         .run(args.tokens, CombineDuties<T, kExact>{team, context, args, rounds});
-    if (is_last_warp(team, context)) end_combine(team, context, args, true);
+    if (is_last_warp(team, context)) end_combine(team, context, args);
   }
 };
 
