@@ -35,8 +35,10 @@ check_safeguards() {
   [[ $safeguards ]] || fail "$1.pml lists no safeguards"
   for safeguard in $safeguards; do
     local options=()
-    # This one matters when a shuttle has two rounds in one call.
-    [[ $safeguard != wait_for_manifest ]] || options=(-DONE_LINK)
+    case $safeguard in
+      wait_for_manifest) options=(-DONE_LINK) ;;
+      wait_of_ranks_without_y | taking_done_back) options=(-DGIVING_UP) ;;
+    esac
     breaks "$1" "$safeguard" "${options[@]}" || fail "$1.pml does not fail without $safeguard"
     echo "$1: fails without $safeguard"
   done
@@ -46,6 +48,7 @@ check_safeguards() {
   must_hold node node.pml
   check_safeguards node
 ) &
+must_hold giving-up node.pml -DGIVING_UP
 must_hold gateways network.pml
 must_hold shuttles network.pml -DONE_LINK
 check_safeguards network

@@ -7,6 +7,9 @@
  * modulo 4. Once all ranks have left one, its data becomes OLD, as a lower number would be.
  * Stores with no wait between them are one statement here, and so are loads.
  *
+ * With -DGIVING_UP, rank 0 may give up any wait, and its program then writes over its rows. No
+ * other rank may finish a step with what it has read of those.
+ *
  * -DOMIT=name takes out one of the safeguards in the first list. The check must then fail. */
 
 mtype = {
@@ -14,7 +17,8 @@ mtype = {
   /* safeguards: */
   wait_in_plan, wait_in_send, wait_in_post, wait_in_repost, wait_in_fetch, wait_in_stage,
   wait_in_land, wait_after_send, wait_after_fetch, wait_after_stage, wait_after_land,
-  done_from_ranks_without_y, second_header, second_counts, second_scratch
+  done_from_ranks_without_y, wait_of_ranks_without_y, taking_done_back,
+  second_header, second_counts, second_scratch
   /* end of safeguards */
 };
 mtype:step = {
@@ -125,21 +129,40 @@ inline prepare() {
    is(fetch) && has(wait_in_fetch) || is(stage) && has(wait_in_stage) || \
    is(land) && has(wait_in_land))
 
-#define transfer(moves, waits) d_step { moves; ranks[me].done = now }; !(waits) || all(is_done)
+#ifdef GIVING_UP
+#define or_give_up \
+  :: atomic { \
+       me == 0 -> \
+       if :: has(taking_done_back) -> ranks[me].done = OLD :: else fi; \
+       wipe(ranks[me].rows); \
+       goto end_failed \
+     } \
+  :: timeout -> goto end_failed
+#else
+#define or_give_up
+#endif
+
+#define transfer(moves, waits) \
+  d_step { moves; ranks[me].done = now }; \
+  if :: !(waits) || all(is_done) or_give_up fi
 
 active [RANKS] proctype rank() {
   byte now; /* its epoch */
   bool goes;
+  bool is_spoiled; /* it has read a y that was not there */
   byte grown, shows_y; /* a bit for each rank, as `State::peers` keeps them */
   do
   :: atomic { prepare() };
-     d_step {
-       !waits_for_headers || all(has_arrived);
-       assert(all(has_arrived));
-       assert(!(is(plan) || is(post)) || all(has_counted));
-       goes = !any(has_objected);
-       each(note_header)
-     };
+     if
+     :: d_step {
+          !waits_for_headers || all(has_arrived);
+          assert(all(has_arrived));
+          assert(!(is(plan) || is(post)) || all(has_counted));
+          goes = !any(has_objected);
+          each(note_header)
+        }
+     or_give_up
+     fi;
      if
      :: goes && is(send) ->
         transfer(each(write_result), has(wait_after_send));
@@ -152,16 +175,21 @@ active [RANKS] proctype rank() {
      :: goes && is(fetch) ->
         transfer(assert(all(has_staged)), has(wait_after_fetch))
      :: goes && is(stage) ->
-        transfer(assert(all(has_staged) && all(has_y)), has(wait_after_stage))
+        transfer(assert(all(has_staged)); is_spoiled = !all(has_y), has(wait_after_stage))
      :: goes && is(land) ->
-        assert(all(has_staged) && all(has_y) && holds(scratch_of(me), EVERYONE));
+        d_step {
+          assert(all(has_staged) && holds(scratch_of(me), EVERYONE));
+          is_spoiled = !all(has_y)
+        };
         if :: shows_y >> me & 1 || shows_y != 0 && has(done_from_ranks_without_y) ->
-              transfer(skip, shows_y >> me & 1 && has(wait_after_land))
+              transfer(skip, has(wait_after_land) &&
+                             (shows_y >> me & 1 || has(wait_of_ranks_without_y)))
            :: else
         fi
      :: !goes || is(plan)
      fi;
      d_step {
+       assert(!is_spoiled);
        /* The program may now reuse its rows, and replace a scratch that has grown. */
        wipe(ranks[me].rows);
        wipe(ranks[me].scratch[GROWN]);
@@ -170,5 +198,7 @@ active [RANKS] proctype rank() {
        now = (now + 1) % 4;
        goes = false; grown = 0; shows_y = 0
      }
-  od
+  od;
+end_failed:
+  false
 }

@@ -167,6 +167,8 @@ void Player::combine(const Step& step, const Route& route) {
                      : scratch(args.room.arrivals * note_bytes(top_k, 0), staged * row_bytes_);
 
   const bool moved = has_moved(step, launch(&Endpoint::combine, args));
+  if (endpoint->failure() && step.sums_rows)
+    spoil_unseen(args.rows.pointer, args.room.rows * row_bytes_);
   if (!moved && !args.is_static) return;
   // A failure may come when the sums are complete.
   const bool may_have_moved = moved || endpoint->failure();

@@ -16,6 +16,12 @@ namespace ep::test {
 
 inline constexpr char kJunk = 0x7f;  // far out of range as an index
 
+// After a failure a program may write over its `y`. A late peer's loads race with that by design:
+// it must then fail too.
+[[gnu::no_sanitize("thread")]] inline void spoil_unseen(volatile char* rows, int64_t bytes) {
+  for (int64_t at = 0; at < bytes; ++at) rows[at] = kJunk;
+}
+
 // What peers cannot see. As in torch, an empty buffer is null.
 class Heap {
  public:

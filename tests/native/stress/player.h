@@ -14,7 +14,7 @@ class Player {
   Player(const Script&, int rank);
 
   void attach(const Player& neighbour);
-  // False if the exchange has failed. The step's buffers are then left alone, for late peers.
+  // False if the exchange has failed. The step's buffers then stay, for late peers.
   bool play(const Step&);
 
   const std::unique_ptr<Endpoint> endpoint;

@@ -102,6 +102,7 @@ Script::Script(Setting setting, int seed, Fault ending) : seed(seed) {
     const bool ends = ending != Fault::kNone && steps.size() + 1 == count;
     Kind kind = dice.pick({Kind::kDispatch, Kind::kDispatch, Kind::kRedispatch,
                            Kind::kWeightedRedispatch, Kind::kCombine, Kind::kCombine});
+    if (ends && ending == Fault::kLate && dice.one_in(2)) kind = Kind::kCombine;
     if (routes.empty() || (ends && ending == Fault::kOtherCall)) kind = Kind::kDispatch;
     Step step = draw_step(dice, shape, kind);
     if (kind == Kind::kDispatch) trips.push_back(draw_trip(dice, shape, config));

@@ -7,6 +7,8 @@
 
 // A doorbell must not pass for synchronisation, since a GPU has none.
 extern "C" const char* __tsan_default_options() { return "halt_on_error=1:io_sync=0"; }
+// A call that has failed makes its rows NaN, while a late peer may still be storing the right ones.
+extern "C" const char* __tsan_default_suppressions() { return "race:ep::void_result"; }
 
 namespace ep::test {
 namespace {
@@ -68,6 +70,7 @@ const std::vector<Fault> kEndings{Fault::kLeaves, Fault::kLate, Fault::kOtherCal
 EP_TEST(one_node) { play_scripts(Setting::kOneNode, 100); }
 EP_TEST(one_node_with_a_listed_shape) { play_scripts(Setting::kListedShape, 10); }
 EP_TEST(one_node_where_a_rank_gives_up) { play_scripts(Setting::kOneNode, 45, kEndings); }
+EP_TEST(one_node_where_a_rank_is_late) { play_scripts(Setting::kOneNode, 60, {Fault::kLate}); }
 EP_TEST(several_nodes) { play_scripts(Setting::kSeveralNodes, 30); }
 EP_TEST(several_nodes_where_a_rank_gives_up) { play_scripts(Setting::kSeveralNodes, 30, kEndings); }
 
