@@ -120,6 +120,7 @@ Script::Script(Setting setting, int seed, Fault ending) : seed(seed) {
     const bool is_refused = step.fault != Fault::kNone;
     // Alone, a rank raises its own bad arguments at once, and nobody else hears of them.
     step.takes_refusals |= !trip.is_static || (is_refused && shape.ranks() == 1);
+    step.takes_refusals |= ending != Fault::kNone;  // or a refusal could take the ending's place
     is_owed = (is_owed || is_refused) && !step.takes_refusals;
     if (kind == Kind::kDispatch) {
       trip.fault = step.fault;
