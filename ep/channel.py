@@ -1,44 +1,50 @@
 """Sockets between all the ranks, for set-up, memory handles and error texts.
 
-A closed socket is also how a rank learns that a peer has died.
+A closed socket is also how a rank learns that a peer has died. A rank that leaves for another
+reason says farewell first, and names the ranks at fault.
 """
 
-import collections
 import contextlib
 import json
 import os
-import select
 import socket
 import threading
 import time
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from ep import votes
-from ep.errors import Error, PeerError, name_ranks
+from ep.agreement import agree_on_members
+from ep.blame import Cause, Inquiry, peers_late
+from ep.errors import Error, InputError, PeerError
 from ep.listener import Address, Listener, call
-from ep.wire import Message, Wire, frame
+from ep.mesh import Farewell, Mesh, Peer
+from ep.watcher import GRACE_SECONDS, Watcher
+from ep.wire import Kind, Message, frame
 
-# A remote rank's data takes another way than its hang-up, and may come after it.
-GRACE_SECONDS = 1.0
-_GRACE_CHECK_MILLISECONDS = 20
+_MAX_FAREWELL_CHARACTERS = 4000
 _channels: "weakref.WeakSet[Channel]" = weakref.WeakSet()
 
 
 class Channel:
-    """Collective messages. Once one fails, the channel is shut and its peers see that."""
+    """Collective messages. Once one fails, all later ones do, and the peers hear why."""
 
     def __init__(self, rank: int, nodes: Sequence[int], host: str | None, timeout: float) -> None:
         self.rank = rank
         self.size = len(nodes)
-        self._nodes = nodes
+        self.nodes = tuple(nodes)
         self._host = host
         self._timeout = timeout
-        self._wires: dict[int, Wire] = {}
-        self._is_shut = False
-        self._watcher: threading.Thread | None = None
+        self._mesh = Mesh(rank)
+        self._can_shrink = True  # if so, a failure leaves the sockets open
+        self._splits: weakref.WeakSet[Channel] = weakref.WeakSet()
+        self._has_left = False
+        self._failure: PeerError | None = None
+        self._report: Farewell | None = None  # the peer's that explains the failure
+        self._refusal: Error | None = None  # set by `shrink`
+        self._watcher: Watcher | None = None
         _channels.add(self)
 
     def connect(self, gather: votes.Gather) -> None:
@@ -57,20 +63,50 @@ class Channel:
                     for lower in range(self.rank):
                         self._call(lower, addresses[lower])
                 answering.result()
-            self._wires |= {rank: Wire(caller) for rank, caller in callers.items()}
+            self._mesh.peers |= {rank: Peer(caller) for rank, caller in callers.items()}
             if late := [rank for rank in higher if rank not in callers]:
                 raise peers_late(late, "set-up", self._timeout)
-        except BaseException:
+        except BaseException as error:
+            self.leave(error if isinstance(error, PeerError) else None)
+            self.close()
             for caller in callers.values():
                 caller.close()
-            self.close()
             raise
 
     def split(self, timeout: float) -> "Channel":
         """A new channel between the same ranks, with messages and a lifetime of its own."""
-        channel = Channel(self.rank, self._nodes, self._host, timeout)
-        channel.connect(self._gather("set-up", timeout))
+        channel = Channel(self.rank, self.nodes, self._host, timeout)
+        channel._can_shrink = False
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(channel.close)
+            with channel._leaving_on_failure("set-up"), self._leaving_on_failure("set-up"):
+                channel.connect(self._gather("set-up", timeout))
+                # After this, any rank that fails can say so on the new channel.
+                self.all_gather(None, "set-up", timeout=timeout)
+            on_failure.pop_all()
+        self._splits.add(channel)
         return channel
+
+    def shrink(self, timeout: float) -> tuple["Channel", tuple[int, ...]]:
+        """Hands the sockets on to a channel of the ranks that are left, whose numbers it gives."""
+        with self._mesh.lock:
+            self._require_sockets()
+            self._refusal = Error("this rank has left the group, since its shrink was interrupted")
+            try:
+                for channel in (*self._splits, self):  # peers may be waiting on any of them
+                    channel.leave()
+                    channel._failure = channel._failure or PeerError(
+                        "this rank has shrunk the group, which ends its exchanges", [self.rank]
+                    )
+                members = agree_on_members(self._mesh, timeout)
+            except BaseException as error:
+                self._refusal = Error(str(error)) if isinstance(error, Error) else self._refusal
+                self.close()
+                raise
+            successor = self._hand_over(members)
+            self._refusal = InputError("this group has shrunk; use the one that shrink() returned")
+            self.close()
+        return successor, members
 
     def all_gather(
         self, value: Any, phase: str, descriptors: Sequence[int] = (), timeout: float | None = None
@@ -79,18 +115,20 @@ class Channel:
 
         Descriptors reach only the ranks of this node. The caller closes them.
         """
-        messages = {self.rank: Message(json.loads(json.dumps(value)))}
-        try:
-            framed = frame(value)
-            for wire in self._wires.values():
-                wire.start(framed, descriptors)
-            self._finish_round(messages, phase, timeout or self._timeout)
-        except BaseException:
-            self.shut()
-            for message in messages.values():
-                for descriptor in message.descriptors:
-                    os.close(descriptor)
-            raise
+        with self._mesh.lock, self._leaving_on_failure(phase):
+            self._require_sockets()
+            if self._has_left:
+                raise self.explain_gone(sorted(self._mesh.peers), phase)
+            try:
+                framed = frame(value)
+            except Error as error:
+                self.leave(PeerError(str(error), [self.rank]))
+                raise
+            for peer in self._mesh.peers.values():
+                peer.start(framed, descriptors)
+            self._finish_round(phase, timeout or self._timeout)
+            messages = {rank: peer.inbox.popleft() for rank, peer in self._mesh.peers.items()}
+        messages[self.rank] = Message(json.loads(json.dumps(value)))
         return [messages[rank] for rank in range(self.size)]
 
     def vote(self, problem: BaseException | None, phase: str) -> None:
@@ -102,61 +140,107 @@ class Channel:
         return votes.all_or_none(self._gather(phase), phase)
 
     def is_remote(self, rank: int) -> bool:
-        return self._nodes[rank] != self._nodes[self.rank]
+        return self.nodes[rank] != self.nodes[self.rank]
 
-    def problem(self, rank: int) -> str | None:
-        """Why the connection to that rank broke, unless the rank just hung up."""
-        return self._wires[rank].problem if rank in self._wires else None
+    def explain_gone(
+        self, ranks: Sequence[int], phase: str, cause: Cause = lambda rank: None
+    ) -> PeerError:
+        """The error of a wait for ranks that have left."""
+        return self._inquire(ranks, phase, lambda inquiry: inquiry.gone(cause))
+
+    def explain_late(
+        self, ranks: Sequence[int], phase: str, timeout: float, details: str = ""
+    ) -> PeerError:
+        """The error of a kernel's wait that ran out. Any rank may be what holds those up."""
+        return self._inquire(
+            ranks, phase, lambda inquiry: inquiry.late(timeout, self._mesh.peers, details)
+        )
 
     def watch(
-        self, on_gone: Callable[[int], None], on_hang_up: Callable[[int], None] | None = None
+        self,
+        on_gone: Callable[[int], None],
+        on_hang_up: Callable[[int], None] | None = None,
+        has_failed: Callable[[], object] = bool,
     ) -> None:
-        """Calls `on_gone(rank)` from a thread when a peer exits, shuts the channel or is cut off.
+        """Starts a `Watcher`. If a kernel `has_failed` and nobody asks, it leaves the channel."""
+        sound_at: float | None = None
 
-        For a rank on another node `on_hang_up(rank)` comes first, and `on_gone` after the grace.
-        Once this rank has shut the channel, all peers are gone.
-        """
-        ranks = {wire.socket.fileno(): rank for rank, wire in self._wires.items()}
+        def release_peers() -> None:
+            nonlocal sound_at
+            if sound_at is None or not has_failed():
+                sound_at = time.monotonic()
+            elif time.monotonic() - sound_at > GRACE_SECONDS:
+                self.leave()
 
-        def wait_for_hang_ups() -> None:
-            poller = select.poll()
-            for descriptor in ranks:
-                poller.register(descriptor, select.POLLRDHUP)
-            in_grace: collections.deque[tuple[float, int]] = collections.deque()
-            while ranks or in_grace:
-                for descriptor, _ in poller.poll(_GRACE_CHECK_MILLISECONDS if in_grace else None):
-                    poller.unregister(descriptor)
-                    rank = ranks.pop(descriptor)
-                    wire = self._wires[rank]
-                    if self._is_shut or not wire.is_remote:
-                        on_gone(rank)
-                        continue
-                    with contextlib.suppress(OSError):
-                        wire.note_error(wire.socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR))
-                    in_grace.append((time.monotonic() + GRACE_SECONDS, rank))
-                    if on_hang_up is not None:
-                        on_hang_up(rank)
-                while in_grace and (self._is_shut or in_grace[0][0] <= time.monotonic()):
-                    on_gone(in_grace.popleft()[1])
-
-        self._watcher = threading.Thread(target=wait_for_hang_ups, name="ep-watch", daemon=True)
+        self._watcher = Watcher(self._mesh, on_gone, on_hang_up, release_peers)
         self._watcher.start()
 
-    def shut(self) -> None:
-        self._is_shut = True
-        for wire in self._wires.values():
-            with contextlib.suppress(OSError):
-                wire.socket.shutdown(socket.SHUT_RDWR)
+    def leave(self, error: PeerError | None = None) -> None:
+        """Tells the peers, so that none waits for this rank or takes it for dead."""
+        with self._mesh.lock:
+            if self._has_left:
+                return
+            self._has_left = True
+            farewell = Farewell()
+            if error is not None:
+                self._failure = PeerError(str(error), error.ranks)
+                text = str(error)[:_MAX_FAREWELL_CHARACTERS]
+                farewell = self._report or Farewell(error.ranks, self.rank, text)
+            for peer in self._mesh.peers.values():
+                peer.withdraw_descriptors()
+            self._mesh.tell(self._mesh.peers, Kind.FAREWELL, farewell)
+            if not self._can_shrink:
+                self._mesh.pump()
+                self._mesh.shut()
 
     def close(self) -> None:
-        self.shut()
-        if self._watcher not in (None, threading.current_thread()):
-            self._watcher.join()
-        self._drop_sockets()
+        try:
+            self.leave()
+        finally:
+            self._mesh.shut()
+            if self._watcher not in (None, threading.current_thread()):
+                self._watcher.join()
+            self._mesh.drop_sockets()
 
-    def _drop_sockets(self) -> None:
-        for wire in self._wires.values():
-            wire.close()
+    def _require_sockets(self) -> None:
+        if self._refusal is not None:
+            raise type(self._refusal)(str(self._refusal))
+
+    def _hand_over(self, members: Sequence[int]) -> "Channel":
+        numbers: dict[int, int] = {}
+        nodes = [numbers.setdefault(self.nodes[old], len(numbers)) for old in members]
+        host = self._host if len(numbers) > 1 else None
+        successor = Channel(members.index(self.rank), nodes, host, self._timeout)
+        successor._mesh.era = self._mesh.era + 1
+        for new, old in enumerate(members):
+            if old != self.rank:
+                successor._mesh.peers[new] = self._mesh.peers.pop(old)
+        return successor
+
+    @contextlib.contextmanager
+    def _leaving_on_failure(self, phase: str) -> Iterator[None]:
+        try:
+            yield
+        except PeerError as error:
+            self.leave(error)
+            raise
+        except Error:  # all ranks raise it together, which leaves them in step
+            raise
+        except BaseException as error:
+            text = f"this rank left {phase} through {type(error).__name__}"
+            self.leave(PeerError(text, [self.rank]))
+            raise
+
+    def _inquire(
+        self, ranks: Sequence[int], phase: str, find: Callable[[Inquiry], PeerError]
+    ) -> PeerError:
+        with self._mesh.lock:
+            if self._failure is not None:
+                return PeerError(str(self._failure), self._failure.ranks)
+            inquiry = Inquiry(self._mesh, ranks, phase)
+            error = find(inquiry)
+            self._report = inquiry.report
+            return error
 
     def _gather(self, phase: str, timeout: float | None = None) -> votes.Gather:
         return lambda own: [each.value for each in self.all_gather(own, phase, timeout=timeout)]
@@ -164,7 +248,7 @@ class Channel:
     def _call(self, rank: int, address: Address) -> None:
         remote = self.is_remote(rank)
         try:
-            self._wires[rank] = Wire(call(address, self.rank, self._timeout, remote=remote))
+            self._mesh.peers[rank] = Peer(call(address, self.rank, self._timeout, remote=remote))
         except OSError as error:
             if not remote:
                 raise Error(f"cannot reach rank {rank}: {error}") from error
@@ -173,58 +257,32 @@ class Channel:
                 " interface that joins the nodes, and let TCP through on it"
             ) from error
 
-    def _finish_round(self, messages: dict[int, Message], phase: str, timeout: float) -> None:
+    def _finish_round(self, phase: str, timeout: float) -> None:
         """Sends and receives at once, since two ranks that both only sent could block."""
-        busy = {wire.socket.fileno(): rank for rank, wire in self._wires.items()}
-        poller = select.poll()
-
-        def await_more(descriptor: int, rank: int) -> None:
-            events = select.POLLOUT * self._wires[rank].is_sending
-            events |= select.POLLIN * (rank not in messages)
-            if events:
-                poller.register(descriptor, events)
-            else:
-                poller.unregister(descriptor)
-                del busy[descriptor]
-
-        for descriptor, rank in busy.items():
-            await_more(descriptor, rank)
-        deadline = time.monotonic() + timeout
-        while busy:
-            left = deadline - time.monotonic()
+        mesh, deadline = self._mesh, time.monotonic() + timeout
+        left = timeout
+        while True:
+            unheard = {r for r, p in mesh.peers.items() if not (p.inbox and mesh.is_current(r))}
+            if gone := sorted(filter(mesh.has_left, unheard)):
+                raise self.explain_gone(gone, phase)
+            deaf = {r for r, peer in mesh.peers.items() if peer.is_sending and not mesh.has_left(r)}
+            if not (busy := sorted(unheard | deaf)):
+                return
             if left <= 0:
-                raise peers_late(sorted(busy.values()), phase, timeout)
-            gone = []
-            for descriptor, _ in poller.poll(1000 * min(left, 60)):
-                rank = busy[descriptor]
-                wire = self._wires[rank]
-                if wire.is_sending:
-                    wire.send()
-                try:
-                    if rank not in messages and (message := wire.receive()) is not None:
-                        messages[rank] = message
-                except EOFError:
-                    gone.append(rank)
-                await_more(descriptor, rank)
-            if gone:
-                raise peers_gone(sorted(gone), phase, {rank: self.problem(rank) for rank in gone})
-
-
-def peers_gone(ranks: Sequence[int], phase: str, causes: Mapping[int, str | None]) -> PeerError:
-    text = f"{name_ranks(ranks)} exited, closed or gave up during {phase}"
-    if known := [rank for rank in ranks if causes[rank]]:
-        text += f", or cannot be reached (rank {known[0]}: {causes[known[0]]})"
-    return PeerError(text, ranks)
-
-
-def peers_late(ranks: Sequence[int], phase: str, timeout: float) -> PeerError:
-    return PeerError(f"{name_ranks(ranks)} did not reach {phase} within {timeout:g} s", ranks)
+                break
+            left = deadline - time.monotonic()
+            mesh.pump(left)
+        # A rank that holds up another in the last round is itself missing from this one.
+        ask = busy if len(busy) > 1 else []
+        raise self._inquire(busy, phase, lambda inquiry: inquiry.late(timeout, ask))
 
 
 def _drop_inherited_sockets() -> None:
     # A forked worker's copies would keep a dead rank's sockets open.
     for channel in _channels:
-        channel._drop_sockets()
+        channel._has_left = True
+        channel._mesh.lock = threading.RLock()  # its holder may not have been forked
+        channel._mesh.drop_sockets()
 
 
 os.register_at_fork(after_in_child=_drop_inherited_sockets)

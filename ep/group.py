@@ -1,6 +1,7 @@
 """The ranks that work together, and the device of this one."""
 
 import contextlib
+import copy
 import functools
 import sys
 import weakref
@@ -12,6 +13,7 @@ from ep import _core, fabric, launchers, nodes, peers, votes
 from ep.channel import Channel
 from ep.devices import DeviceLike, choose_device, device_identity, device_kind
 from ep.errors import Error, InputError, PeerError, name_ranks
+from ep.exchange.settings import checked_timeout
 
 
 class Group:
@@ -26,6 +28,7 @@ class Group:
         bootstrap = comm if is_ours else launchers.wrap_communicator(comm)
         self.rank: int = bootstrap.rank
         self.size: int = bootstrap.size
+        self.old_ranks = tuple(range(self.size))
         if self.size > _core.MAX_RANKS:
             raise InputError(f"the group has {self.size} ranks; the limit is {_core.MAX_RANKS}")
 
@@ -34,7 +37,7 @@ class Group:
         except Error as error:
             if not isinstance(error, PeerError):
                 # All ranks raise. Rank 0 may serve the others' store, so it must not leave first.
-                with contextlib.suppress(RuntimeError):
+                with contextlib.suppress(RuntimeError, PeerError):
                     bootstrap.all_gather(None)
             raise
         weakref.finalize(self, self._channel.close)
@@ -89,6 +92,21 @@ class Group:
         self._channel = Channel(self.rank, self._nodes, host, launchers.SET_UP_TIMEOUT)
         self._channel.connect(gather)
         self._channel.all_gather(None, "set-up")  # from here on, nobody needs rank 0's store
+
+    def shrink(self, timeout: float = 60.0) -> "Group":
+        """The group of the ranks that are left. Collective among them, after a `PeerError`.
+
+        Ranks keep their order, and the new group's `old_ranks` has each one's number in this group,
+        which is finished, as are its exchanges. A rank that has not come within `timeout` seconds
+        is left out, and its own call raises `ep.Error`.
+        """
+        group = copy.copy(self)
+        group._channel, group.old_ranks = self._channel.shrink(checked_timeout(timeout))
+        weakref.finalize(group, group._channel.close)
+        group.rank, group.size = group._channel.rank, group._channel.size
+        group._nodes = group._channel.nodes
+        group._network = self._network if max(group._nodes) > 0 else None
+        return group
 
     def __repr__(self) -> str:
         return f"Group(rank={self.rank}, size={self.size}, device={self.device})"

@@ -1,10 +1,13 @@
-"""Messages on one socket: JSON behind its length, and within a node descriptors too."""
+"""Messages on one socket: JSON behind its kind and length, and within a node descriptors too."""
 
+import enum
 import errno
+import fcntl
 import json
 import os
 import socket
 import struct
+import termios
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,20 +15,32 @@ from ep.errors import Error
 
 MAX_DESCRIPTORS = 64
 MAX_MESSAGE_BYTES = 1 << 16
-_LENGTH = struct.Struct("!I")
+_HEAD = struct.Struct("!I")
+_KIND_PLACE = 1 << 24  # the length takes the bits below
 _HANG_UPS = (0, errno.EPIPE, errno.ECONNRESET)
+
+
+class Kind(enum.IntEnum):
+    DATA = 0  # a rank's part in a collective round
+    FAREWELL = 1
+    ROLL_CALL = 2
+    PRESENT = 3
+    VOTE = 4  # this and the rest serve ep.agreement
+    DECISION = 5
+    DISMISSAL = 6
 
 
 class Message(NamedTuple):
     value: Any
     descriptors: Sequence[int] = ()
+    kind: Kind = Kind.DATA
 
 
-def frame(value: Any) -> bytes:
+def frame(value: Any, kind: Kind = Kind.DATA) -> bytes:
     payload = json.dumps(value).encode()
     if len(payload) > MAX_MESSAGE_BYTES:
         raise Error(f"a message has {len(payload)} bytes; the limit is {MAX_MESSAGE_BYTES}")
-    return _LENGTH.pack(len(payload)) + payload
+    return _HEAD.pack(kind * _KIND_PLACE + len(payload)) + payload
 
 
 class Wire:
@@ -45,10 +60,21 @@ class Wire:
     def is_sending(self) -> bool:
         return bool(self._unsent)
 
-    def start(self, framed: bytes, descriptors: Sequence[int]) -> None:
-        self._unsent = framed
-        self._unsent_descriptors = () if self.is_remote else descriptors
+    def is_delivered(self) -> bool:
+        """Whether the peer's kernel holds all that was sent, even if the peer itself is stopped."""
+        if self._unsent or not self.is_remote:
+            return not self._unsent
+        return not any(fcntl.ioctl(self.socket, termios.TIOCOUTQ, bytes(4)))
+
+    def start(self, framed: bytes, descriptors: Sequence[int] = ()) -> None:
+        self._unsent += framed
+        if descriptors and not self.is_remote:
+            self._unsent_descriptors = descriptors
         self.send()
+
+    def withdraw_descriptors(self) -> None:
+        """Their owner is about to close them."""
+        self._unsent_descriptors = ()
 
     def send(self) -> None:
         try:
@@ -70,14 +96,13 @@ class Wire:
     def receive(self) -> Message | None:
         """The next message, once it is whole. Raises EOFError if it never will be."""
         try:
-            self._fill(_LENGTH.size)
-            (length,) = _LENGTH.unpack_from(self._received)
+            self._fill(_HEAD.size)
+            number, length = divmod(_HEAD.unpack_from(self._received)[0], _KIND_PLACE)
+            kind = Kind(number)
             if length > MAX_MESSAGE_BYTES:
                 raise ValueError(f"it has {length} bytes")
-            self._fill(_LENGTH.size + length)
-            message = Message(
-                json.loads(self._received[_LENGTH.size :]), self._received_descriptors
-            )
+            self._fill(_HEAD.size + length)
+            value = json.loads(self._received[_HEAD.size :])
         except BlockingIOError:
             return None
         except OSError as error:
@@ -86,8 +111,11 @@ class Wire:
         except (ValueError, RecursionError) as error:
             self.problem = f"a message is corrupt: {error}"
             raise EOFError from error
-        self._received, self._received_descriptors = bytearray(), []
-        return message
+        self._received = bytearray()
+        if kind is not Kind.DATA:
+            return Message(value, (), kind)
+        descriptors, self._received_descriptors = self._received_descriptors, []
+        return Message(value, descriptors)
 
     def note_error(self, number: int | None) -> None:
         if number is not None and number not in _HANG_UPS:

@@ -19,20 +19,20 @@ HOST = "127.0.0.1"
 TIMEOUT = 20
 
 
-def on_all(function):
-    with ThreadPoolExecutor(len(NODES)) as threads:
-        return list(threads.map(function, range(len(NODES))))
+def on_all(function, size=3):
+    with ThreadPoolExecutor(size) as threads:
+        return list(threads.map(function, range(size)))
 
 
-def connect(stack, hosts=(HOST,) * 3, meddle=lambda addresses: None):
+def connect(stack, hosts=None, meddle=lambda addresses: None, nodes=NODES):
     """`meddle` gets the addresses before any rank does."""
-    values = [None] * len(NODES)
+    values = [None] * len(nodes)
 
     def inspect():
         if values[0] and len(values[0]) == len(listener.Address._fields):
             meddle(values)
 
-    filled, read = threading.Barrier(len(NODES), inspect), threading.Barrier(len(NODES))
+    filled, read = threading.Barrier(len(nodes), inspect), threading.Barrier(len(nodes))
 
     def join(rank):
         def gather(value):
@@ -42,7 +42,7 @@ def connect(stack, hosts=(HOST,) * 3, meddle=lambda addresses: None):
             read.wait(TIMEOUT)
             return result
 
-        own = channel.Channel(rank, NODES, hosts[rank], TIMEOUT)
+        own = channel.Channel(rank, nodes, hosts[rank] if hosts else HOST, TIMEOUT)
         stack.callback(own.close)
         try:
             own.connect(gather)
@@ -50,7 +50,7 @@ def connect(stack, hosts=(HOST,) * 3, meddle=lambda addresses: None):
             return error
         return own
 
-    return on_all(join)
+    return on_all(join, len(nodes))
 
 
 @pytest.fixture
@@ -79,7 +79,7 @@ def test_descriptors_travel_only_within_a_node(stack):
 
 def test_messages_larger_than_the_sockets_buffers(stack):
     channels = connect(stack)
-    for each in (each for own in channels for each in own._wires.values()):
+    for each in (each for own in channels for each in own._mesh.peers.values()):
         each.socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1)
     texts = [str(rank) * (wire.MAX_MESSAGE_BYTES - 2) for rank in range(3)]
     rounds = on_all(lambda rank: [channels[rank].all_gather(texts[rank], "a test") for _ in "abc"])
@@ -91,7 +91,7 @@ def test_messages_larger_than_the_sockets_buffers(stack):
 @pytest.mark.parametrize("data", [struct.pack("!I", 1 << 31), struct.pack("!I", 2) + b"{]"])
 def test_a_corrupt_message(stack, data):
     channels = connect(stack)
-    channels[2]._wires[0].socket.sendall(data)
+    channels[2]._mesh.peers[0].socket.sendall(data)
     with pytest.raises(ep.PeerError, match="rank 2: a message is corrupt") as caught:
         channels[0].all_gather(None, "a test")
     assert caught.value.ranks == (2,)
@@ -99,8 +99,8 @@ def test_a_corrupt_message(stack, data):
 
 def test_half_a_message_is_waited_for_no_longer_than_the_timeout(stack):
     channels = connect(stack)
-    channels[1]._wires[0].socket.sendall(wire.frame("whole"))
-    channels[2]._wires[0].socket.sendall(wire.frame("whole")[:-1])
+    channels[1]._mesh.peers[0].socket.sendall(wire.frame("whole"))
+    channels[2]._mesh.peers[0].socket.sendall(wire.frame("whole")[:-1])
     with pytest.raises(ep.PeerError, match=r"^rank 2 did not reach a test within 0\.2 s$"):
         channels[0].all_gather(None, "a test", timeout=0.2)
 
@@ -157,4 +157,4 @@ def test_a_remote_hang_up_counts_only_after_the_grace(stack):
     assert time.monotonic() - start >= channel.GRACE_SECONDS
     channels[1].close()
     assert events.get(timeout=TIMEOUT) == ("gone", 1)
-    assert channels[0].problem(2) is None
+    assert channels[0]._mesh.peers[2].problem is None

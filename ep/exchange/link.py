@@ -10,7 +10,7 @@ import torch
 
 from ep import _core, backends, fabric
 from ep._core import Phase, Verdict
-from ep.channel import GRACE_SECONDS, Channel, peers_gone, peers_late
+from ep.channel import Channel
 from ep.errors import Error, InputError, PeerError, name_ranks
 from ep.exchange import fp8
 from ep.exchange.refusals import explain_refusal
@@ -19,6 +19,7 @@ from ep.exchange.sharing import share_segments
 from ep.exchange.standings import PHASE_NAMES, describe_standings
 from ep.exchange.tensors import pointer
 from ep.memory.arena import Arena
+from ep.watcher import GRACE_SECONDS
 
 COMBINE_PAYLOADS = ("rows", "rows and weights", "weights")
 _DRAIN_SECONDS = 30.0
@@ -207,7 +208,8 @@ class Link:
             self._proxy.connect(addresses)
 
     def watch_peers(self) -> None:
-        self._channel.watch(self.endpoint.mark_gone, self._proxy.forget if self._proxy else None)
+        forget = self._proxy.forget if self._proxy else None
+        self._channel.watch(self.endpoint.mark_gone, forget, self.endpoint.failure)
 
     def close(self) -> None:
         if os.getpid() != self._owner:  # a forked worker must not end its parent's exchange
@@ -219,6 +221,8 @@ class Link:
             try:
                 self.synchronize()  # peers may still need the last kernel
                 self.endpoint.void_graphs()
+                if self._failure is None and (failure := self.endpoint.failure()):
+                    self._give_up(self._explain(failure))  # or peers would blame this rank
             finally:
                 try:
                     self._close_proxy()
@@ -234,23 +238,20 @@ class Link:
             self._proxy = None
 
     def _cause(self, rank: int) -> str | None:
-        return (self._proxy.problem(rank) if self._proxy else None) or self._channel.problem(rank)
+        return self._proxy.problem(rank) if self._proxy else None
 
     def _give_up(self, error: PeerError) -> None:
         self._failure = self._failure or PeerError(str(error), error.ranks)
-        self._channel.shut()  # so that peers who wait for this rank need not sit out their timeout
+        self._channel.leave(error)  # so that peers who wait for this rank hear the cause at once
 
     def _explain(self, failure: _core.Failure) -> PeerError:
         phase = PHASE_NAMES[failure.at.phase]
         if failure.verdict is Verdict.LOST:
-            return peers_gone(
-                failure.ranks, phase, {rank: self._cause(rank) for rank in failure.ranks}
-            )
+            return self._channel.explain_gone(failure.ranks, phase, self._cause)
         if failure.verdict is Verdict.TIMEOUT:
             settings = self.settings
             standings = describe_standings(failure, settings.ranks, settings.node_count > 1)
-            late = peers_late(failure.ranks, phase, self._timeout)
-            return PeerError(f"{late}{standings}", failure.ranks)
+            return self._channel.explain_late(failure.ranks, phase, self._timeout, standings)
         if failure.verdict is Verdict.CORRUPT:
             cause = f"{name_ranks(failure.ranks)} sent counts or places out of bounds in {phase}"
             return PeerError(f"{cause}; the network or that rank is faulty", failure.ranks)

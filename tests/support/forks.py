@@ -6,15 +6,21 @@ import subprocess
 
 _context = multiprocessing.get_context("forkserver")
 _PRELOADED = ["torch", "torch._dynamo", "torch.distributed", "ep", "pytest", "hypothesis"]
+pipe = _context.Pipe
+
+
+def fork(function, *args):
+    _context.set_forkserver_preload(_PRELOADED)
+    process = _context.Process(target=function, args=args)
+    process.start()
+    return process
 
 
 class ForkedRank:
     """As much of a Popen as a pool uses."""
 
     def __init__(self, arguments, environment):
-        _context.set_forkserver_preload(_PRELOADED)
-        self._process = _context.Process(target=_serve, args=(arguments, environment))
-        self._process.start()
+        self._process = fork(_serve, arguments, environment)
         self.kill = self._process.kill
 
     @property
