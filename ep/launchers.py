@@ -3,7 +3,6 @@
 import datetime
 import functools
 import itertools
-import json
 import os
 import re
 import sys
@@ -12,9 +11,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch.distributed as dist
-from torch.distributed.rendezvous import rendezvous
 
-from ep.errors import Error, InputError
+from ep.bootstrap import GlooGather, StoreGather, await_store, name_store
+from ep.errors import Error, InputError, PeerError, require_int
 
 SET_UP_TIMEOUT = 600.0
 _LOCAL_RANK_VARIABLES = (
@@ -24,7 +23,7 @@ _LOCAL_RANK_VARIABLES = (
     "MV2_COMM_WORLD_LOCAL_RANK",
     "SLURM_LOCALID",
 )
-_store_rounds = itertools.count()
+_store_joins = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -62,10 +61,10 @@ def local_rank() -> int | None:
 def join_launcher() -> Bootstrap:
     launcher = find_launcher()
     if launcher == "torchrun":
-        return _through_store("env://", environment_int("RANK"), environment_int("WORLD_SIZE"))
+        return _through_store(_given_address, *map(environment_int, ("RANK", "WORLD_SIZE")))
     if launcher == "srun":
         rank, size = environment_int("SLURM_PROCID"), environment_int("SLURM_STEP_NUM_TASKS")
-        return _through_store(_slurm_address(), rank, size)
+        return _through_store(_slurm_address, rank, size)
     if launcher == "mpirun":
         return wrap_communicator(_mpi_world())
     if dist.is_initialized():
@@ -75,6 +74,8 @@ def join_launcher() -> Bootstrap:
 
 def wrap_communicator(comm: Any) -> Bootstrap:
     if isinstance(comm, dist.ProcessGroup):
+        if "cpu:gloo" in _backends_of(comm):
+            return Bootstrap(comm.rank(), comm.size(), GlooGather(comm))
 
         def all_gather(value: Any) -> list[Any]:
             values: list[Any] = [None] * comm.size()
@@ -89,6 +90,13 @@ def wrap_communicator(comm: Any) -> Bootstrap:
         f"comm is {comm!r}; it must be a torch.distributed group or an mpi4py communicator"
         " that this process belongs to"
     )
+
+
+def _backends_of(comm: dist.ProcessGroup) -> str:
+    try:
+        return dist.get_backend_config(comm)
+    except (KeyError, ValueError):  # it was made without torch.distributed's functions
+        return ""
 
 
 def _mpi_world() -> Any:
@@ -108,35 +116,55 @@ def _mpi_world() -> Any:
 
 
 @functools.cache
-def _open_store(address: str, rank: int, size: int) -> Any:
+def _open_store(host: str, port: int, rank: int, size: int, server: int | None) -> dist.Store:
     """Kept for good: rank 0 may be the server, which a peer's `init_process_group` then shares."""
-    timeout = datetime.timedelta(seconds=SET_UP_TIMEOUT)
+    connect = functools.partial(
+        dist.TCPStore,
+        host,
+        port,
+        size,
+        is_master=rank == server,
+        timeout=datetime.timedelta(seconds=SET_UP_TIMEOUT),
+        wait_for_workers=False,  # that wait could not name a rank that never comes
+        multi_tenant=True,
+        use_libuv=os.environ.get("USE_LIBUV", "1") == "1",
+    )
     try:
-        store, _, _ = next(rendezvous(address, rank, size, timeout=timeout))
-    except (ValueError, dist.DistError) as error:
-        raise Error(f"the ranks could not meet: {error}") from error
-    return store
+        return await_store(lambda abandoned: connect(), server, SET_UP_TIMEOUT)
+    except RuntimeError as error:
+        text = f"the ranks could not meet at {host}:{port}, {name_store(server)}: {error}"
+        raise (Error(text) if server in (None, rank) else PeerError(text, [0])) from error
 
 
-def _through_store(address: str, rank: int, size: int) -> Bootstrap:
+def _through_store(address: Callable[[], tuple[str, int]], rank: int, size: int) -> Bootstrap:
     """Uses only torch's store, which leaves the default process group to the program."""
+    if rank >= size:
+        raise InputError(f"the launcher calls this rank {rank} of {size}; it must be below that")
     if size == 1:
         return Bootstrap(0, 1, lambda value: [value])
-    store = _open_store(address, rank, size)
+    server = None if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" else 0
     restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-
-    def all_gather(value: Any) -> list[Any]:
-        prefix = f"ep/{restart}/{next(_store_rounds)}"
-        store.set(f"{prefix}/{rank}", json.dumps(value))
-        return [json.loads(store.get(f"{prefix}/{peer}")) for peer in range(size)]
-
-    return Bootstrap(rank, size, all_gather)
+    store = _open_store(*address(), rank, size, server)
+    store = dist.PrefixStore(f"ep/{restart}/{next(_store_joins)}", store)
+    return Bootstrap(rank, size, StoreGather(store, rank, size, server, SET_UP_TIMEOUT))
 
 
-def _slurm_address() -> str:
+def _given_address() -> tuple[str, int]:
+    if not (host := os.environ.get("MASTER_ADDR")):
+        raise InputError(
+            "the environment variable MASTER_ADDR is unset; it must name rank 0's host"
+        )
+    return host, _given_port()
+
+
+def _given_port() -> int:
+    return require_int("MASTER_PORT", environment_int("MASTER_PORT"), 1, 65535)
+
+
+def _slurm_address() -> tuple[str, int]:
     environment = os.environ
     nodes = environment.get("SLURM_STEP_NODELIST", "localhost")
     first_node = re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).split(",")[0]
     step = 97 * environment_int("SLURM_JOB_ID") + environment_int("SLURM_STEP_ID")
-    host = environment.get("MASTER_ADDR", first_node)
-    return f"tcp://{host}:{environment.get('MASTER_PORT', 20000 + step % 10000)}"
+    port = _given_port() if "MASTER_PORT" in environment else 20000 + step % 10000
+    return environment.get("MASTER_ADDR", first_node), port
