@@ -39,12 +39,19 @@ class Host:
 
 
 @contextlib.contextmanager
-def two_hosts():
+def one_host():
     for program in ("unshare", "nsenter", "ip"):
         if shutil.which(program, path=_PATH) is None:
             _impossible(f"{program} is missing (util-linux, iproute2)")
     with contextlib.ExitStack() as stack:
-        first = Host(stack, ["unshare", *(["--map-root-user"] if _OWN_USERS else [])])
+        host = Host(stack, ["unshare", *(["--map-root-user"] if _OWN_USERS else [])])
+        host.ip("link set lo up")
+        yield host
+
+
+@contextlib.contextmanager
+def two_hosts():
+    with one_host() as first, contextlib.ExitStack() as stack:
         second = Host(stack, [*first.enter_users, "unshare"])
         try:
             first.ip(f"link add {INTERFACE} type veth peer name {INTERFACE} netns {second.pid}")

@@ -6,12 +6,17 @@
 #include <sys/sysinfo.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <system_error>
 
+#include "platform/host/memory_limit.h"
 #include "platform/runtime.h"
 
 namespace ep::platform {
 namespace {
+
+constexpr size_t kPieceBytes = size_t{16} << 20;
+constexpr size_t kSpareBytes = 4 * kPieceBytes;  // for the others' pieces, and to go on living
 
 [[noreturn]] void fail(const char* call) {
   if (errno == ENOMEM || errno == ENOSPC || errno == EFBIG) throw std::bad_alloc();
@@ -34,9 +39,14 @@ class HostSegment final : public Segment {
     descriptor_ = memfd_create("ep", MFD_CLOEXEC);
     if (descriptor_ < 0) fail("memfd_create");
     if (fchmod(descriptor_, S_IRUSR | S_IWUSR) != 0) fail("fchmod");  // it starts open to all
-    // Taking the pages now turns a later SIGBUS into an error here.
-    while (fallocate(descriptor_, 0, 0, off_t(bytes)) != 0) {
-      if (errno != EINTR) fail("fallocate");
+    // Taking the pages now turns a later SIGBUS into an error here. It goes in pieces, since the
+    // container's other ranks are taking theirs.
+    for (size_t taken = 0; taken < bytes; taken += kPieceBytes) {
+      if (!fits_in_cgroups(bytes - taken + kSpareBytes)) throw std::bad_alloc();
+      const size_t piece = std::min(kPieceBytes, bytes - taken);
+      while (fallocate(descriptor_, 0, off_t(taken), off_t(piece)) != 0) {
+        if (errno != EINTR) fail("fallocate");
+      }
     }
     map(descriptor_, bytes);
   }
