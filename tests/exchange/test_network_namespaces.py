@@ -94,15 +94,19 @@ def lose_the_cable(group):
         while time.monotonic() < deadline:
             trip.check_result(trip.combine(trip.dispatch()))
     exchange.close()
-    return str(caught.value), caught.value.ranks
+    assert "cannot be reached" in str(caught.value)
+    assert all(NODES[rank] != NODES[group.rank] for rank in caught.value.ranks)
+
+    # Neither half can know that the other is gone, and only one may go on.
+    if NODES[group.rank] == NODES[0]:
+        group = group.shrink(timeout)
+        assert group.old_ranks == (0, 3)
+        exchange = make_exchange(group)
+        Trip(exchange, make_case(exchange)).run()
+    else:
+        with pytest.raises(ep.Error, match=r"^ranks 1, 2 cannot reach ranks 0, 3, which may be"):
+            group.shrink(timeout)
 
 
-def test_a_cut_cable_is_a_peer_error_before_the_timeout(apart):
-    errors = apart.run(len(NODES), lose_the_cable)
-    for node in set(NODES):
-        # A rank may instead name a neighbour that has noticed first.
-        assert any(
-            "cannot be reached" in text and any(NODES[rank] != node for rank in ranks)
-            for (text, ranks), own in zip(errors, NODES, strict=True)
-            if own == node
-        ), errors
+def test_a_cut_cable_is_a_peer_error_and_one_side_goes_on(apart):
+    apart.run(len(NODES), lose_the_cable)

@@ -31,12 +31,16 @@ def assert_a_new_exchange_works(group):
 
 @on_ranks(4)
 def test_a_late_peer_is_waited_for(group):
+    wait_for_a_late_peer(group, 0.3)
+
+
+def wait_for_a_late_peer(group, seconds):
     exchange = make_exchange(group)
     trip = Trip(exchange, make_case(exchange))
-    delay = 0.3 if group.rank == 1 else 0
+    delay = seconds if group.rank == 1 else 0
     time.sleep(delay)
     batch = trip.dispatch()
-    time.sleep(delay)
+    time.sleep(min(delay, 0.3))
     trip.check_result(trip.combine(batch))
     trip.check_batch(batch)
 

@@ -8,6 +8,7 @@ import time
 from unittest import mock
 
 import pytest
+import test_construction
 import test_lifetime
 import test_peer_errors
 import torch
@@ -17,6 +18,7 @@ from support.trips import Trip, check_both_layouts, make_case, make_exchange
 
 import ep
 from ep import fabric
+from ep.listener import SILENCE_SECONDS
 
 
 @pytest.fixture(scope="module")
@@ -24,6 +26,18 @@ def nodes():
     """Ranks 1 and 2 are on one node, and 0 and 3 on the other."""
     with nodes_pool("0,1,1,0") as pool:
         yield pool
+
+
+def test_a_busy_remote_peer_is_not_taken_for_lost(nodes):
+    nodes.run(4, test_peer_errors.wait_for_a_late_peer, SILENCE_SECONDS + 2)
+
+
+def test_nodes_that_disagree_all_raise(nodes):
+    nodes.run(4, test_construction.test_ranks_that_disagree_all_raise)
+
+
+def test_ctrl_c_ends_a_wait_for_another_node(nodes):
+    nodes.run(2, test_peer_errors.test_ctrl_c_ends_a_wait, 2)
 
 
 @pytest.mark.parametrize("phase", ["dispatch", "combine"])
