@@ -27,7 +27,7 @@ DTYPES = {"bf16": torch.bfloat16, "f32": torch.float32}
 LEARNING_RATE, MAX_GRADIENT_NORM = 3e-3, 1.0
 
 
-def parse_arguments() -> argparse.Namespace:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description="Trains a small MoE language model.")
     add = parser.add_argument
     add("--steps", type=int, default=100, help="the step to stop at (default: 100)")
@@ -38,7 +38,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--fsdp", action="store_true", help="shard the dense weights, instead of using DDP")
     add("--compile", action="store_true", help="compile each block")
     add("--checkpoint", type=Path, help="a folder to resume from, if it can, and to save to")
-    return parser.parse_args()
+    add("--save-every", type=int, default=0, metavar="STEPS", help="(default: only at the end)")
+    return parser
 
 
 def start_process_group(group: ep.Group) -> None:
@@ -145,30 +146,46 @@ def train(exchange: ep.Exchange, text: torch.Tensor, options: argparse.Namespace
                 f"  balancing loss {means[1]:.5f}  busiest expert {busiest:.2f}x",
                 flush=True,
             )
+        is_due = options.save_every and state["step"] % options.save_every == 0
+        if is_due or state["step"] == options.steps:
+            exchange.check()  # compiled calls report their errors here
+            if options.checkpoint:
+                save_state(state, options.checkpoint)
 
-    exchange.check()  # compiled calls report their errors here
-    if options.checkpoint:
-        save_state(state, options.checkpoint)
 
-
-def main() -> None:
-    options = parse_arguments()
+def read_text(options: argparse.Namespace) -> torch.Tensor:
     data = options.text.read_bytes() if options.text else "".join(topics.values()).encode()
     if len(data) <= CONTEXT:
         raise SystemExit(f"--text has {len(data)} bytes; it must have more than {CONTEXT}")
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+
+
+def join_ranks(options: argparse.Namespace) -> ep.Group:
     group = ep.init(options.device)
     if options.batch < 1 or options.batch % group.size:
         raise SystemExit(f"--batch is {options.batch}; it must be a multiple of {group.size} ranks")
-    start_process_group(group)
-    with ep.Exchange(
+    return group
+
+
+def make_exchange(group: ep.Group, options: argparse.Namespace, timeout: float) -> ep.Exchange:
+    return ep.Exchange(
         group,
         num_experts=EXPERTS,
         hidden=HIDDEN,
         top_k=TOP_K,
         dtype=DTYPES[options.dtype or ("bf16" if group.device.type == "cuda" else "f32")],
         max_tokens=options.batch // group.size * CONTEXT,
-    ) as exchange:
-        train(exchange, torch.frombuffer(bytearray(data), dtype=torch.uint8), options)
+        timeout=timeout,
+    )
+
+
+def main() -> None:
+    options = make_parser().parse_args()
+    text = read_text(options)
+    group = join_ranks(options)
+    start_process_group(group)
+    with make_exchange(group, options, timeout=600) as exchange:
+        train(exchange, text, options)
     dist.destroy_process_group()
 
 

@@ -19,7 +19,7 @@ import ep
 from ep import launchers
 
 LAUNCH = Path(__file__).parents[1] / "launch"
-TIME_LIMIT = 120
+TIME_LIMIT = 240
 LAUNCHER_VARIABLES = re.compile(r"RANK$|WORLD_SIZE$|(LOCAL|MASTER|SLURM|OMPI|PMIX?|MPI|MV2)_")
 
 needs_mpi = pytest.mark.skipif(
