@@ -61,7 +61,7 @@ def test_a_rank_that_wakes_too_late_does_not_take_rows_that_have_changed(group):
     if group.rank == 1:
         with pytest.raises(ep.PeerError) as caught:
             trip.combine(batch, y=y)
-        assert caught.value.ranks == (0,)
+        assert caught.value.ranks == (1,)  # as rank 0 has told it
         return
     time.sleep(1)  # until rank 1 has sent its header
     os.kill(sleeper, signal.SIGSTOP)
