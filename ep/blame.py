@@ -28,7 +28,9 @@ class Inquiry:
         named = {*self._suspects, *(rank for report in reports for rank in report.ranks)}
         ranks = [rank for rank in dead if rank in named]
         if reports and not ranks:
-            return self._pass_on(reports[0])
+            ranks = [rank for rank in reports[0].ranks if self._mesh.farewell(rank) == Farewell()]
+            if not ranks:  # this rank has not seen them close
+                return self._pass_on(reports[0])
         wordless = [rank for rank in self._suspects if self._mesh.farewell(rank) is None]
         ranks = ranks or dead or wordless or list(self._suspects)
         text = f"{name_ranks(ranks)} {_GONE} during {self._phase}"

@@ -160,6 +160,16 @@ def test_a_dead_rank_is_blamed_before_one_that_has_closed(stack, channels):
     assert own[0].explain_gone([1], "combine").ranks == (3,)
 
 
+def test_a_rank_that_has_closed_is_blamed_before_one_that_it_made_give_up(stack, channels):
+    own = watched(stack, channels)
+    own[1].close()
+    await_leaving(own[2], 1)
+    own[2].leave(own[2].explain_gone([1], "dispatch"))
+    await_leaving(own[0], 1, 2)
+    error = own[0].explain_gone([1, 2], "combine")
+    assert (str(error), error.ranks) == ("rank 1 exited, closed or gave up during combine", (1,))
+
+
 def test_a_timeout_is_blamed_on_the_rank_that_does_not_answer(stack, channels):
     own = watched(stack, channels)
     for rank in (1, 2, 4):

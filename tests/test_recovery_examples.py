@@ -35,7 +35,7 @@ def assert_losses(output, steps, undisturbed):
 
 
 def test_survivors_go_on_from_a_checkpoint(undisturbed, tmp_path):
-    """Rank 0 dies while it writes the second checkpoint, and rank 2 in the step after that one."""
+    """Rank 0 dies while it writes the second checkpoint, and rank 2 in step 5, its seventh."""
     command = [sys.executable, LAUNCH / "tolerant.py", "4", __file__, "survive.py", *OPTIONS]
     options = ["--checkpoint", tmp_path, "--save-every", "2"]
     output = run([*command, *options], [{"DEATHS": "0:save:2 2:step:7"}])
