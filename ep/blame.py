@@ -28,7 +28,8 @@ class Inquiry:
         named = {*self._suspects, *(rank for report in reports for rank in report.ranks)}
         ranks = [rank for rank in dead if rank in named]
         if reports and not ranks:
-            ranks = [rank for rank in reports[0].ranks if self._mesh.farewell(rank) == Farewell()]
+            closed = [rank for rank in self._mesh.peers if self._mesh.farewell(rank) == Farewell()]
+            ranks = [rank for rank in reports[0].ranks if rank in closed]
             if not ranks:  # this rank has not seen them close
                 return self._pass_on(reports[0])
         wordless = [rank for rank in self._suspects if self._mesh.farewell(rank) is None]

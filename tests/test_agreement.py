@@ -148,6 +148,8 @@ def test_a_farewell_is_passed_on_unchanged(stack, channels):
     error = own[0].explain_gone([1], "combine")
     assert str(error) == 'rank 4 made combine fail; rank 2 reports "rank 4 did not come"'
     assert error.ranks == (4,)
+    await_leaving(own[4], 2)
+    assert own[4].explain_gone([2], "combine").ranks == (4,)
 
 
 def test_a_dead_rank_is_blamed_before_one_that_has_closed(stack, channels):
