@@ -62,7 +62,7 @@ class StoreGather(_Gather):
     """Through torch's store. A rank that sees a failure leaves word of it there."""
 
     def __init__(
-        self, store: dist.Store, rank: int, size: int, server: int | None, timeout: float
+        self, store: Any, rank: int, size: int, server: int | None, timeout: float
     ) -> None:
         super().__init__()
         self._store, self._rank, self._size, self._timeout = store, rank, size, timeout
@@ -94,7 +94,7 @@ class StoreGather(_Gather):
             if interrupted.wait(pause):
                 text = f"rank {self._rank} was interrupted during {_PHASE}"
                 self._fail(PeerError(text, [self._rank]))
-        return store.multi_get(keys)
+        return list(store.multi_get(keys))
 
     def _fail(self, error: PeerError) -> NoReturn:
         first = self._store.compare_set("failure", "", json.dumps([str(error), error.ranks]))

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, TCPStore
 
 from ep.bootstrap import GlooGather, StoreGather, await_store, name_store
 from ep.errors import Error, InputError, PeerError, require_int
@@ -116,10 +117,10 @@ def _mpi_world() -> Any:
 
 
 @functools.cache
-def _open_store(host: str, port: int, rank: int, size: int, server: int | None) -> dist.Store:
+def _open_store(host: str, port: int, rank: int, size: int, server: int | None) -> Any:
     """Kept for good: rank 0 may be the server, which a peer's `init_process_group` then shares."""
     connect = functools.partial(
-        dist.TCPStore,
+        TCPStore,
         host,
         port,
         size,
@@ -145,7 +146,7 @@ def _through_store(address: Callable[[], tuple[str, int]], rank: int, size: int)
     server = None if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" else 0
     restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
     store = _open_store(*address(), rank, size, server)
-    store = dist.PrefixStore(f"ep/{restart}/{next(_store_joins)}", store)
+    store = PrefixStore(f"ep/{restart}/{next(_store_joins)}", store)
     return Bootstrap(rank, size, StoreGather(store, rank, size, server, SET_UP_TIMEOUT))
 
 
