@@ -21,12 +21,14 @@ from support.trips import LAYOUTS, Trip, make_case
 import ep
 from ep import launchers
 from ep.blame import ROLL_CALL_SECONDS
+from ep.bootstrap import StoreGather
 
 PHASES = ("init", "set-up", "growth", "planned", "static", "backward", "close", "shrink")
 TOPOLOGIES = {"": (2, 3, 4, 5), "2x2": (4,), "0,1,1,2,0": (2, 3, 5)}
 # A kill must be noticed long before the timeout. A stop is noticed by nothing else.
 TIMEOUTS = {signal.SIGKILL: 10 * crowd.LIMIT, signal.SIGSTOP: 5.0}
 MOST_CYCLES = 200
+INIT_ROUNDS = 7  # on one node; there are more between nodes
 
 
 class Plan(NamedTuple):
@@ -60,7 +62,7 @@ class Life:
     def __init__(self, rank, plan):
         self.rank, self.plan, self.timeout = rank, plan, TIMEOUTS[plan.signal]
         self.names = list(range(plan.size))  # the first numbers of the group's ranks
-        self.lengths = collections.defaultdict(list, init=[0.1, 0.1])
+        self.lengths = collections.defaultdict(list)
         self.is_doomed = self.has_seen_trouble = False
 
     @contextlib.contextmanager
@@ -82,12 +84,26 @@ class Life:
         note("doomed", time.monotonic() + seconds)
         crowd.suffer(number, seconds)
 
+    def doom_in_init(self):
+        """It runs once, so it cannot be measured first. Its rounds stand in for the clock."""
+        swap, rounds = StoreGather._swap, itertools.count()
+        chosen, part = divmod(INIT_ROUNDS * self.plan.moments[0], 1)
+
+        def doom_and_swap(gather, own):
+            if next(rounds) == chosen:
+                self.doom(self.plan.signal, 0.01 * part)
+            return swap(gather, own)
+
+        StoreGather._swap = doom_and_swap
+
     def blame(self, error):
         self.has_seen_trouble = True
         note("error", (time.monotonic(), {self.names[rank] for rank in error.ranks}, str(error)))
 
     def live(self):
         launchers.SET_UP_TIMEOUT = min(2 * self.timeout, 20)
+        if (self.rank, self.plan.phase) == (self.plan.victims[0], "init"):
+            self.doom_in_init()
         try:
             with self.phase("init"):
                 group = ep.init("cpu")
