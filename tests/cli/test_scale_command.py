@@ -36,7 +36,8 @@ def patch_the_ranks(tmp_path, monkeypatch, text):
 def test_scaling_over_ranks_and_nodes_beside_mpi(tmp_path):
     """Every token names the first expert, and the last two: those of the first and last ranks."""
     routing, chart = tmp_path / "[bold]$routing$.npz", tmp_path / "chart.svg"
-    np.savez(routing, topk_idx=np.array([[0, 30, 31, *[-1] * 5]]))
+    weights = np.full((1, 8), 0.3)  # so that the sums must round, and an error of 0 is suspect
+    np.savez(routing, topk_idx=np.array([[0, 30, 31, *[-1] * 5]]), topk_weights=weights)
     speeds = ("--memory-speed", 1000, "--network-speed", "8Gb/s", "--node-size", 16)
     report, shown = report_of(
         tmp_path, *SMALL, "--ranks", 2, 4, "--routing", routing, "--plot", chart, *speeds
