@@ -105,8 +105,9 @@ def run_out_of_addresses(group, nodes):
         used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
         resource.setrlimit(resource.RLIMIT_AS, (used + 200 * MIB, limits[1]))
     try:
-        with out_of_memory("rank 1", 200 * MIB):
-            make_exchange(group, hidden=4096, max_tokens=14000)
+        # Far beyond the limit, since malloc may give back 64 MiB of addresses at any time.
+        with out_of_memory("rank 1", 500 * MIB):
+            make_exchange(group, hidden=4096, max_tokens=33000)
     finally:
         resource.setrlimit(resource.RLIMIT_AS, limits)
     exchange = make_exchange(group)
