@@ -55,6 +55,7 @@ void bind_endpoint(nb::module_& module) {
       .def_ro("rows", &PlanReport::rows)
       .def_ro("matrix_rows", &PlanReport::matrix_rows)
       .def_ro("arrivals", &PlanReport::arrivals)
+      .def_ro("most_tokens", &PlanReport::most_tokens)
       .def_ro("bad_slot", &PlanReport::bad_slot);
   nb::class_<Standing>(module, "Standing")
       .def_ro("call", &Standing::call)
@@ -99,6 +100,7 @@ void bind_endpoint(nb::module_& module) {
       .def("counts", &Endpoint::counts)
       .def("failure", &Endpoint::failure)
       .def("take_refusal", &Endpoint::take_refusal)
+      .def("windows", &Endpoint::windows)
       .def("was_captured", &Endpoint::was_captured)
       .def("void_graphs", &Endpoint::void_graphs)
       .def("traffic", &Endpoint::traffic, WithoutGil())

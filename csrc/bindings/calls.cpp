@@ -24,6 +24,7 @@ void bind_enums(nb::module_& module) {
       .value("PADDED", Layout::kPadded);
   nb::enum_<Verdict>(module, "Verdict")
       .value("GO", Verdict::kGo)
+      .value("CROWDED", Verdict::kCrowded)
       .value("RESIZE", Verdict::kResize)
       .value("SHARE", Verdict::kShare)
       .value("REFUSED", Verdict::kRefused)
@@ -74,7 +75,7 @@ void bind_parts(nb::module_& module) {
           nb::arg("pointer"), nb::arg("address").none())
       .def_ro("address", &Buffer::address)
       .def_prop_ro("visible", &Buffer::visible);
-  nb::class_<Scratch>(module, "Scratch").def(nb::init<Buffer, Buffer, int64_t>());
+  nb::class_<Scratch>(module, "Scratch").def(nb::init<Buffer, Buffer, int64_t, int64_t, bool>());
 
   nb::class_<platform::Scaling>(module, "Scaling").def(nb::init<int32_t, bool>());
   nb::class_<Scales> scales(module, "Scales");
@@ -99,7 +100,8 @@ void bind_args(nb::module_& module) {
       .def_rw("rows", &TransferArgs::rows)
       .def_rw("room", &TransferArgs::room)
       .def_rw("result_scales", &TransferArgs::result_scales)
-      .def_rw("scratch", &TransferArgs::scratch);
+      .def_rw("scratch", &TransferArgs::scratch)
+      .def_rw("in_windows", &TransferArgs::in_windows);
   // `rows` when peers cannot see them, without the cost of making a Buffer.
   transfer.def_prop_rw(
       "own_rows",
@@ -117,7 +119,6 @@ void bind_args(nb::module_& module) {
       .def_rw("fresh_plan", &DispatchArgs::fresh_plan)
       .def_rw("x_stride", &DispatchArgs::x_stride)
       .def_rw("wide_ids", &DispatchArgs::wide_ids)
-
       .def_rw("min_rows", &DispatchArgs::min_rows)
       .def_rw("scales", &DispatchArgs::scales);
   def_pointer(dispatch, "x", &DispatchArgs::x);

@@ -69,11 +69,22 @@ struct Scratch {
   Buffer notes;
   Buffer staging;
   int64_t copy_bytes = 0;  // from one of two copies to the other, or 0 if there is one
+  int64_t bytes = 0;       // of one copy
+  // It may be too small for the call. The endpoint then decides where the staging begins.
+  bool is_rationed = false;
 
   EP_ANYWHERE Scratch of_epoch(uint64_t epoch) const {
-    const int64_t bytes = epoch % 2 == 0 ? 0 : copy_bytes;
-    return {notes.advanced(bytes), staging.advanced(bytes), 0};
+    const int64_t offset = epoch % 2 == 0 ? 0 : copy_bytes;
+    return {notes.advanced(offset), staging.advanced(offset)};
   }
+};
+
+// What a rank's scratch holds in a call. The endpoint works it out.
+struct Space {
+  int32_t arrivals = INT32_MAX;  // at once
+  int32_t rows = 0;              // that an exact combine can stage at once
+  int32_t window = 0;            // tokens of each source, should the call be crowded
+  int32_t tokens = 0;            // this rank's own, from which all ranks count the windows
 };
 
 struct TransferArgs {
@@ -92,6 +103,9 @@ struct TransferArgs {
   Address result_scales = kNoAddress;
   Room room;
   Scratch scratch;
+  // A call that is not static is launched again with this, once it has been found crowded.
+  bool in_windows = false;
+  Space space;
 
   EP_ANYWHERE bool by_rank() const { return layout == Layout::kRank; }
   // All ranks know that of a route, so a call along it needs no peer.
@@ -155,7 +169,11 @@ struct Mailbox {
   // To the host. `ticket` publishes the fields before it, and the [L] counts after the mailbox.
   Plan plan;
   Verdict verdict;
+  int32_t most_tokens;  // of any rank, if calls can be crowded
   uint64_t ticket;
+
+  // To the host: how many windows the last crowded call took.
+  uint64_t windows;
 
   // To the host. A ring, which `refused_calls` publishes.
   Refusal refusals[kKeptRefusals];

@@ -41,6 +41,7 @@ struct PlanReport {
   int rows;
   int matrix_rows;
   int arrivals;
+  int most_tokens;
   std::optional<int> bad_slot;
 };
 
@@ -69,7 +70,8 @@ class Endpoint {
   // Only launches. The dispatch that follows reports its verdict.
   virtual void plan(const DispatchArgs&, Stream, InterruptCheck) = 0;
   // These return once the ranks have agreed on a verdict; a GPU is then still moving rows.
-  // A static call only launches, needs no `plan`, and gives kGo.
+  // A static call only launches, needs no `plan`, and gives kGo. After kCrowded, all ranks must
+  // launch again `in_windows`.
   virtual Verdict dispatch(const DispatchArgs&, Stream, InterruptCheck) = 0;
   virtual Verdict combine(const CombineArgs&, Stream, InterruptCheck) = 0;
   virtual void synchronize(InterruptCheck) = 0;
@@ -79,6 +81,8 @@ class Endpoint {
   virtual std::optional<Failure> failure() const = 0;
   // The earliest static call refused since this was last asked, if any.
   virtual std::optional<Refusal> take_refusal() = 0;
+  // Those of the last crowded call, or 0 if there has been none.
+  virtual int windows() const = 0;
   virtual bool was_captured() const = 0;
   // For when no call runs and none will be made. A graph that replays one then gets no result.
   virtual void void_graphs() = 0;

@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "exchange/network_side.h"
+#include "exchange/scratch.h"
 #include "exchange/shares.h"
 #include "kernels/table.h"
 #include "platform/runtime.h"
@@ -108,11 +109,11 @@ class PlatformEndpoint final : public Endpoint {
     for (const DispatchStep& step :
          {kernels_.plan, kernels_.send, kernels_.send_scaled, kernels_.post, kernels_.post_scaled,
           kernels_.post_again, kernels_.collect, kernels_.collect_scaled, kernels_.collect_again,
-          kernels_.collect_weighted}) {
+          kernels_.collect_weighted, kernels_.windows}) {
       queue_.load(step);
     }
-    queue_.load(combine_.stage);
-    queue_.load(combine_.sum);
+    for (const CombineStep& step : {combine_.stage, combine_.sum, combine_.windows})
+      queue_.load(step);
   }
 
   ~PlatformEndpoint() override { raise_flag(mailbox_.interrupted); }
@@ -149,12 +150,14 @@ class PlatformEndpoint final : public Endpoint {
     const bool stages = args.stages_rows(context_.exact) || args.stages_values(context_.exact);
     const platform::Queue::Call call(queue_, stream, interrupt);
     Launch<CombineArgs> launch{context_, args};
-    if (network_) choose_rounds(launch);
+    if (context_.can_be_crowded()) fit_to_scratch(context_, launch.args);
+    if (network_) choose_rounds(launch, args.tokens);
     launch.shares.round_size = round_size(context_, args.room.arrivals, blocks_, kLeastArrivals);
     queue_.launch(combine_.stage, launch, stages ? blocks_ : 1);
     const int blocks = second_kernel_blocks(args);
     launch.shares.round_size = round_size(context_, args.tokens, blocks, kLeastTokens);
     queue_.launch(combine_.sum, launch, blocks);
+    if (context_.can_be_crowded()) launch_windows(combine_.windows, launch);
     return end_call(args, interrupt);
   }
 
@@ -164,7 +167,8 @@ class PlatformEndpoint final : public Endpoint {
 
   PlanReport plan_report() const override {
     const Plan& plan = mailbox_.plan;
-    PlanReport report{plan.rows, plan.matrix_rows, plan.arrivals, std::nullopt};
+    PlanReport report{plan.rows, plan.matrix_rows, plan.arrivals, mailbox_.most_tokens,
+                      std::nullopt};
     if (plan.bad_slot != kNoBadSlot) report.bad_slot = plan.bad_slot;
     return report;
   }
@@ -194,6 +198,8 @@ class PlatformEndpoint final : public Endpoint {
     return mailbox_.refusals[number % kKeptRefusals];
   }
 
+  int windows() const override { return int(load(mailbox_.windows)); }
+
   bool was_captured() const override { return queue_.was_captured(); }
 
   // After a failure the kernels read only these few tables, which are kept for good.
@@ -212,6 +218,7 @@ class PlatformEndpoint final : public Endpoint {
  private:
   void dispatch_within_node(const DispatchArgs& args) {
     Launch<DispatchArgs> launch{context_, args};
+    launch.args.space.tokens = args.tokens;
     if (args.along_route) {
       queue_.launch(kernels_.post_again, launch, args.is_posted() ? blocks_ : 1);
     } else if (args.is_static) {
@@ -226,11 +233,11 @@ class PlatformEndpoint final : public Endpoint {
     queue_.launch(transfer_kernel(args), launch, blocks);
   }
 
-  // Static calls are planned too, in scratch that holds any routing.
+  // Static calls are planned too.
   void dispatch_across_nodes(const DispatchArgs& args) {
     Launch<DispatchArgs> launch{context_, args};
-    choose_rounds(launch);
-    if (args.is_static && args.scales.words != 0) make_room_for_scales(launch.args);
+    fit_to_scratch(context_, launch.args);
+    choose_rounds(launch, args.tokens);
     const int planning_blocks = plan_blocks(context_, args, blocks_);
     launch.shares = planned_shares(context_, args, planning_blocks);
     if (args.along_route) {
@@ -240,30 +247,30 @@ class PlatformEndpoint final : public Endpoint {
       launch.args.fresh_plan = true;
     }
     queue_.launch(args.scales.words != 0 ? kernels_.send_scaled : kernels_.send, launch, blocks_);
-    if (!args.weighs_rows()) return;
+    if (args.weighs_rows()) {
+      launch.shares.round_size =
+          round_size(context_, args.room.arrivals, blocks_, kLeastWeightedArrivals);
+      queue_.launch(kernels_.collect_weighted, launch, blocks_);
+    }
+    launch_windows(kernels_.windows, launch);
+  }
+
+  // A static call's host never learns whether it is crowded, so the kernel decides.
+  template <class Args>
+  void launch_windows(platform::Kernel<Launch<Args>> kernel, Launch<Args>& launch) {
+    if (!may_need_windows(context_, launch.args)) return;
+    fit_to_windows(context_, launch.args);
+    const int window = launch.args.space.window;
+    if (network_) choose_rounds(launch, std::min(launch.args.tokens, window));
     launch.shares.round_size =
-        round_size(context_, args.room.arrivals, blocks_, kLeastWeightedArrivals);
-    queue_.launch(kernels_.collect_weighted, launch, blocks_);
+        round_size(context_, context_.ranks * window, blocks_, kLeastArrivals);
+    queue_.launch(kernel, launch, blocks_);
   }
 
   template <class Args>
-  void choose_rounds(Launch<Args>& launch) const {
+  void choose_rounds(Launch<Args>& launch, int tokens) const {
     const ParcelForm form = ParcelForm::of(context_, launch.args);
-    launch.context.round_tokens = network_->round_tokens(form, launch.args.tokens);
-  }
-
-  // FP8 rows are shorter, which leaves the static scratch room for longer notes, and behind the
-  // rows for a cast's scales.
-  void make_room_for_scales(DispatchArgs& args) const {
-    const auto for_arrivals = [&](int64_t each) {
-      return round_up(args.room.arrivals * each, int64_t{256});
-    };
-    Scratch& scratch = args.scratch;
-    scratch.staging =
-        scratch.notes.advanced(for_arrivals(note_bytes(context_.top_k, args.scales.words)));
-    if (!args.scales.cast) return;
-    args.scales.sent =
-        reinterpret_cast<float*>(scratch.staging.pointer + for_arrivals(context_.hidden));
+    launch.context.round_tokens = network_->round_tokens(form, tokens);
   }
 
   // A short call gains more from starting every block early than from one more block.
@@ -288,7 +295,8 @@ class PlatformEndpoint final : public Endpoint {
     if (!wait_until([this] { return load(mailbox_.ticket) == context_.ticket; }, interrupt)) {
       return Verdict::kInterrupted;
     }
-    return std::max(mailbox_.verdict, Verdict(load(mailbox_.failure)));
+    const Verdict verdict = std::max(mailbox_.verdict, Verdict(load(mailbox_.failure)));
+    return verdict == Verdict::kCrowded && args.in_windows ? Verdict::kGo : verdict;
   }
 
   // The kernels bound their own waits, so this one needs no deadline.

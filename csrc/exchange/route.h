@@ -11,6 +11,7 @@ enum class Layout : int32_t { kExpert, kRank, kPadded };
 // Ordered by precedence: the verdict of a call is the highest that any rank gives.
 enum class Verdict : int32_t {
   kGo,
+  kCrowded,   // a rank's scratch cannot hold the call, whose tokens must go in windows
   kResize,    // a receiver's buffers do not fit what comes; nothing was moved
   kShare,     // a rank has segments that its peers must map first; nothing was moved
   kRefused,   // a rank has bad input or no memory; nothing was moved

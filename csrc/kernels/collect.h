@@ -155,10 +155,13 @@ struct Fetch {
   EP_DEVICE void move_scales(const Job& job) const {
     const int token = job.numbers[0];
     char* const staging = context.row(job.rows[0], -int64_t{token});
-    const auto* const posted =
-        reinterpret_cast<const char*>(posted_scales(context, args.scales, staging, token));
+    spread_scales(
+        job, reinterpret_cast<const char*>(posted_scales(context, args.scales, staging, token)));
+  }
+
+  EP_DEVICE void spread_scales(const Job& job, const char* from) const {
     each_lane(team, ScaleGroup::per_row(args.scales), [&](int group) {
-      const auto scales = ScaleGroup::load(args.scales, posted, group);
+      const auto scales = ScaleGroup::load(args.scales, from, group);
       each(1, job.summary.terms + 1, 1, [&](int i) { scales.store(args, job.numbers[i], group); });
     });
   }
@@ -195,7 +198,7 @@ struct CollectKernel {
           is_last_warp(team, context)) {
         end_transfer(team, context, Phase::kDispatchEnd);
       }
-    } else if (args.is_static) {
+    } else if (args.is_static && !goes_ahead(verdict)) {
       void_result(team, context, args);
     }
   }

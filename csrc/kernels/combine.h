@@ -4,22 +4,44 @@
 #pragma once
 
 #include "kernels/stage.h"
+#include "kernels/token.h"
 
 namespace ep {
 
-inline constexpr int kNotOwnToken = -1;
-
-// Where slot k lies among the slots of all that arrived at its rank.
-EP_DEVICE int64_t place_on_rank(const Context& context, const Slot* slots, int k) {
-  int last = k;
-  while (slots[last].rank != slots[k].rank || slots[last].arrival < 0) ++last;
-  return int64_t{slots[last].arrival} * context.top_k + k;
+// The token's place in the scratch of slot k's rank.
+EP_DEVICE int place_on_rank(const Context& context, const Token& token, int k) {
+  const Slot* last = token.slots + k;
+  while (last->rank != token.slots[k].rank || last->arrival < 0) ++last;
+  return token.place(context, *last);
 }
 
 // What the rank of slot k has staged for it.
-EP_DEVICE float staged_value(const Context& context, const Slot* slots, int k) {
-  const char* const notes = context.state->peers[slots[k].rank].notes;
-  return reinterpret_cast<const float*>(notes)[place_on_rank(context, slots, k)];
+EP_DEVICE float staged_value(const Context& context, const Token& token, int k) {
+  const char* const notes = context.state->peers[token.slots[k].rank].notes;
+  const int64_t place = place_on_rank(context, token, k);
+  return reinterpret_cast<const float*>(notes)[place * context.top_k + k];
+}
+
+// The row where an exact exchange has staged slot k.
+EP_DEVICE int packed_row(const Context& context, const Token& token, int k) {
+  const int rank = token.slots[k].rank;
+  uint32_t row =
+      first_staged_row(context.state->peers[rank].staging, place_on_rank(context, token, k));
+  each(0, k, 1, [&](int earlier) { row += token.slots[earlier].rank == rank; });
+  if (!context.spans_nodes) return int(row);
+  // A faulty source can name an arrival for which nothing was staged.
+  const int rows = context.own_flags().header(context.state->epoch, rank).space.rows;
+  return row < uint32_t(rows) ? int(row) : 0;
+}
+
+// Whole grid. Within one node.
+EP_DEVICE void fetch_values(const Team& team, const Context& context, const CombineArgs& args) {
+  each_in_grid(team, context.count_due(args.tokens) * context.top_k, [&](int index) {
+    const int k = index % context.top_k;
+    const Token token = Token::routed(context, args, context.first_token + index / context.top_k);
+    args.values[token.number * context.top_k + k] =
+        token.slots[k].rank >= 0 ? staged_value(context, token, k) : 0.0f;
+  });
 }
 
 // By `warps` warps, of which this is number `warp`.
@@ -63,33 +85,33 @@ struct Sum {
   }
 
   EP_DEVICE Term term(const Found& found, int k) const {
-    return near_term(args.plan->slots() + found.token * context.top_k, found.token, k);
+    return near_term(Token::routed(context, args, found.token), k);
   }
 
   // For a slot on this node.
-  EP_DEVICE Term near_term(const Slot* slots, int token, int k) const {
-    const Slot slot = slots[k];
+  EP_DEVICE Term near_term(const Token& token, int k) const {
+    const Slot slot = token.slots[k];
     if ((kExact ? slot.rank : slot.arrival) < 0) return {};
     const Peer& peer = context.state->peers[slot.rank];
     // A gateway has staged its own rows as any other rank would.
-    const bool as_peer = context.spans_nodes && token == kNotOwnToken && slot.rank == context.rank;
+    const bool as_peer =
+        context.spans_nodes && token.source != context.rank && slot.rank == context.rank;
     const bool in_place = (kExact || slot.rows_on_rank == 1) &&
                           (as_peer ? args.rows.visible() : peer.rows != nullptr);
     const bool landed = !in_place && context.lands(args);
     if (!landed && slot.rank != context.rank)
       platform::atomic_count(context.state->traffic.combined, 1);
-    const auto staged_row = [&]() -> int64_t {
-      if (!kExact) return slot.arrival;
-      return context.spans_nodes && args.is_static ? place_on_rank(context, slots, k) : slot.row;
+    const auto staged_row = [&] {
+      return kExact ? packed_row(context, token, k) : token.place(context, slot);
     };
     Term term{in_place ? context.row(peer.rows, slot.row)
-              : landed
-                  ? context.row(context.self().staging, landing_row(context, token, k, slot.rank))
-                  : context.row(peer.staging, staged_row())};
+              : landed ? context.row(context.self().staging,
+                                     landing_row(context, token.number, k, slot.rank))
+                       : context.row(peer.staging, staged_row())};
     if (kExact && args.weighted) {
-      term.weight = staged_value(context, slots, k);
+      term.weight = staged_value(context, token, k);
     } else if (in_place && args.weighted) {
-      term.weight = reinterpret_cast<const float*>(peer.notes)[slot.arrival];
+      term.weight = reinterpret_cast<const float*>(peer.notes)[token.place(context, slot)];
     }
     return term;
   }
@@ -129,19 +151,9 @@ struct CombineKernel {
       if (args.returns_values) fetch_values(team, context, args);
       if (!signals || !is_last_warp(team, context)) return;
       end_combine(team, context, args);
-    } else if (args.is_static) {
+    } else if (args.is_static && !goes_ahead(verdict)) {
       fill_with_nan(team, context, args, team.warp(), team.warps());
     }
-  }
-
- private:
-  EP_DEVICE static void fetch_values(const Team& team, const Context& context,
-                                     const CombineArgs& args) {
-    each_in_grid(team, args.tokens * context.top_k, [&](int index) {
-      const int k = index % context.top_k;
-      const Slot* const slots = args.plan->slots() + index - k;
-      args.values[index] = slots[k].rank >= 0 ? staged_value(context, slots, k) : 0.0f;
-    });
   }
 };
 

@@ -10,6 +10,7 @@ struct alignas(128) Header {
   Call call;
   Verdict status;
   Room room;
+  Space space;
   Refusal refusal;
   Address rows;
   Address staging;
@@ -62,6 +63,7 @@ struct Taken {
   uint32_t staging;
   uint32_t crossing;
   uint32_t spreading;
+  int32_t staged_rows;  // that an exact combine has asked for
 };
 
 // Private to a rank, and zero at first.
@@ -134,6 +136,10 @@ struct Context {
   int nodes;
   int round_tokens;  // of this call, between nodes
   bool spans_nodes;
+  // A crowded call moves one window of each rank's tokens at a time.
+  bool in_window = false;
+  int first_token = 0;
+  int window_tokens = 0;
 
   EP_ANYWHERE int columns() const { return experts + ranks; }
   EP_ANYWHERE int experts_on(int owner) const {
@@ -161,7 +167,23 @@ struct Context {
   }
 
   // Whether a combine's rows are stored on their sources, rather than fetched.
-  EP_ANYWHERE bool lands(const CombineArgs& args) const { return args.is_static && !spans_nodes; }
+  EP_ANYWHERE bool lands(const CombineArgs& args) const {
+    return args.is_static && !spans_nodes && !in_window;
+  }
+
+  // Other exchanges' scratch holds any routing within its budget.
+  EP_ANYWHERE bool can_be_crowded() const { return spans_nodes || exact; }
+  // Whether a rank's token moves now, and how many of `tokens` do.
+  EP_ANYWHERE bool is_due(int token) const {
+    return !in_window || (token >= first_token && token - first_token < window_tokens);
+  }
+  EP_ANYWHERE int count_due(int tokens) const {
+    return in_window ? larger(smaller(tokens - first_token, window_tokens), 0) : tokens;
+  }
+  // Where an arrival's notes and row lie in its receiver's scratch.
+  EP_ANYWHERE int place(int arrival, int source, int token) const {
+    return in_window ? source * window_tokens + (token - first_token) : arrival;
+  }
 
   // A copy whose rows are those that travel. This and `specialized` make it one of a single node,
   // so that the compiler drops all that is for several.
@@ -186,6 +208,16 @@ struct Context {
     Context copy = *this;
     copy.spans_nodes = kNodes != 1;
     if (kNodes > 1) copy.nodes = kNodes;
+    copy.in_window = false;
+    copy.first_token = 0;
+    return copy;
+  }
+
+  EP_ANYWHERE Context window(int first, int tokens) const {
+    Context copy = *this;
+    copy.in_window = true;
+    copy.first_token = first;
+    copy.window_tokens = tokens;
     return copy;
   }
 };

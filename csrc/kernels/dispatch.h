@@ -27,7 +27,7 @@ struct DispatchKernel {
     const Verdict verdict = verdict_of(context, args);
     if (is_reporter(team, args)) report(team, context, args, verdict);
     if (verdict != Verdict::kGo) {
-      if (is_static) void_result(team, context, args);
+      if (is_static && !goes_ahead(verdict)) void_result(team, context, args);
       return;
     }
     Receiver::prepare(team, context, args);
@@ -54,8 +54,8 @@ struct DispatchKernel {
                       plan.arrivals <= args.room.arrivals;
     const Meeting meeting(team, context, args, Phase::kDispatchStart);
     if (meeting.is_off()) return;
-    meeting.write_headers(args.status == Verdict::kGo && !fits ? Verdict::kResize : args.status,
-                          args.refusal);
+    const Verdict status = status_on_route(args, context.spans_nodes);
+    meeting.write_headers(goes_ahead(status) && !fits ? Verdict::kResize : status, args.refusal);
     meeting.hold();
   }
 
@@ -76,8 +76,12 @@ struct DispatchKernel {
     Mailbox& mailbox = *context.mailbox;
     if (!args.along_route) {
       if (team.lane() == 0) mailbox.plan = *args.plan;
-      each_lane(team, verdict == Verdict::kGo ? context.local_experts : 0,
+      each_lane(team, goes_ahead(verdict) ? context.local_experts : 0,
                 [&](int expert) { mailbox.counts()[expert] = args.counts[expert]; });
+      if (context.can_be_crowded() && !is_fatal(verdict)) {
+        const int most = most_of_any_rank(team, context, [](Space space) { return space.tokens; });
+        if (team.lane() == 0) mailbox.most_tokens = most;
+      }
     }
     report_verdict(team, context, verdict);
   }

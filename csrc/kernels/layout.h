@@ -71,7 +71,7 @@ class Surveyor {
       return (findings_.rows[peer] > room.rows) | (arrivals_on(peer) > room.arrivals);
     });
     if (rank == context_.ranks) [[likely]]
-      return Verdict::kGo;
+      return context_.spans_nodes && is_crowded() ? Verdict::kCrowded : Verdict::kGo;
     const Room room = meeting_.header_of(rank).room;
     Refusal refusal{rank, Cause::kRows, findings_.rows[rank], room.rows};
     if (findings_.rows[rank] <= room.rows) {
@@ -84,6 +84,12 @@ class Surveyor {
 
  private:
   EP_DEVICE int arrivals_on(int rank) const { return tallies_.total()[context_.rank_column(rank)]; }
+
+  EP_DEVICE bool is_crowded() const {
+    return any_peer(team_, context_, [&](int peer) {
+      return arrivals_on(peer) > meeting_.header_of(peer).space.arrivals;
+    });
+  }
 
   // A rank that refuses has no result to describe.
   EP_DEVICE void describe_source(int source, int first, int count) const {

@@ -119,7 +119,6 @@ class Planner {
     context_.state->bad_slot_key = 0;
     args_.plan->id = meeting_.epoch();
     args_.plan->bad_slot = bad_slot;
-
     args_.plan->unused = 0;
   }
 
@@ -249,7 +248,8 @@ struct PlanKernel {
     } else if (team.block() != 0) {
       return;
     }
-    if (team.thread_in_block() == 0) args.plan->verdict = verdict;
+    if (team.thread_in_block() == 0)
+      args.plan->verdict = goes_ahead(verdict) ? Verdict::kGo : verdict;
   }
 };
 

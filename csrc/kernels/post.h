@@ -140,7 +140,8 @@ struct RepostKernel {
     prefetch_segments(team, context);
     const Meeting meeting(team, context, args, Phase::kRedispatch);
     if (args.has_void_route() || meeting.is_off()) return;
-    if (team.warp() == team.warps() - 1) meeting.write_headers(args.status, args.refusal);
+    if (team.warp() == team.warps() - 1)
+      meeting.write_headers(status_on_route(args, context.spans_nodes), args.refusal);
     if (kNodes == 1 && args.status == Verdict::kGo && args.is_posted()) {
       post_rows<T>(team, context, args, meeting.scratch().staging.pointer, 0);
     }

@@ -5,33 +5,21 @@
 #include <type_traits>
 
 #include "kernels/network/links.h"
+#include "kernels/token.h"
 #include "kernels/work.h"
 
 namespace ep {
 
-struct Token {
-  const Slot* slots;
-  const float* weights;
-  int number;
-  int source;
-
-  EP_DEVICE static Token own(const Context& context, const DispatchArgs& args, int number) {
-    const int first = number * context.top_k;
-    return {args.plan->slots() + first, args.weighted ? args.weights + first : nullptr, number,
-            context.rank};
-  }
-};
-
 template <bool kScaled>
 EP_DEVICE Note* notes_of(const Context& context, const DispatchArgs& args, char* notes,
-                         int64_t arrival) {
+                         int64_t place) {
   const int bytes = note_bytes(context.top_k, kScaled ? args.scales.words : 0);
-  return reinterpret_cast<Note*>(notes + arrival * bytes);
+  return reinterpret_cast<Note*>(notes + place * bytes);
 }
 
 EP_DEVICE char* scales_of(const Context& context, const DispatchArgs& args, char* notes,
-                          int arrival) {
-  return reinterpret_cast<char*>(notes_of<true>(context, args, notes, arrival) +
+                          int place) {
+  return reinterpret_cast<char*>(notes_of<true>(context, args, notes, place) +
                                  notes_per_arrival(context.top_k));
 }
 
@@ -44,15 +32,18 @@ EP_DEVICE char* destination(const Context& context, const Slot& slot) {
 }
 
 EP_DEVICE char* place_of_scales(const Context& context, const DispatchArgs& args,
-                                const Slot& slot) {
+                                const Token& token, int k) {
+  const Slot slot = token.slots[k];
   if (slot.arrival < 0 || !is_near(context, slot.rank)) return nullptr;
   const Peer& peer = context.state->peers[slot.rank];
-  if (peer.scales == kNoAddress) return scales_of(context, args, peer.notes, slot.arrival);
+  if (peer.scales == kNoAddress)
+    return scales_of(context, args, peer.notes, token.place(context, slot));
   return context.resolve(slot.rank, peer.scales) +
          int64_t{slot.row} * args.scales.words * sizeof(float);
 }
 
-// The three that follow are for one warp.
+// The three that follow are for one warp. In a window a note's place tells its token, so it names
+// the arrival instead.
 template <bool kScaled>
 EP_DEVICE void send_notes(const Team& team, const Context& context, const DispatchArgs& args,
                           const Token& token) {
@@ -62,13 +53,14 @@ EP_DEVICE void send_notes(const Team& team, const Context& context, const Dispat
     const Slot carrier = slots[index / width];
     if (carrier.arrival < 0 || !is_near(context, carrier.rank)) continue;
     const int k = index % width;
-    Note note{k < context.top_k ? -1 : k == context.top_k ? token.number : token.source, 0.0f};
+    const int number = context.in_window ? carrier.arrival : token.number;
+    Note note{k < context.top_k ? -1 : k == context.top_k ? number : token.source, 0.0f};
     if (k < context.top_k && slots[k].rank == carrier.rank) {
       note.value = args.by_rank() ? slots[k].expert : slots[k].row;
-      if (args.weighted) note.weight = token.weights[k];
+      if (args.weighted && !(context.in_window && args.along_route)) note.weight = token.weights[k];
     }
     char* const notes = context.state->peers[carrier.rank].notes;
-    notes_of<kScaled>(context, args, notes, carrier.arrival)[k] = note;
+    notes_of<kScaled>(context, args, notes, token.place(context, carrier))[k] = note;
   }
 }
 
@@ -130,7 +122,7 @@ struct NodeTransfer {
       send_own_row<kRowBytes, Source>(team, args, token, rows, piece.range);
       if (!kScaled || !piece.is_first()) return;
       send_scales(team, context, args, args.scales.of_token(token.number),
-                  [&](int k) { return place_of_scales(context, args, token.slots[k]); });
+                  [&](int k) { return place_of_scales(context, args, token, k); });
     };
     for_each_piece(team, context, context.state->taken.crossing, args.tokens, bytes, crew, send);
     add_traffic(team, context.state->traffic.dispatched, crossings);

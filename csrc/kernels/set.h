@@ -6,6 +6,7 @@
 #include "kernels/dispatch.h"
 #include "kernels/plan.h"
 #include "kernels/table.h"
+#include "kernels/windows.h"
 
 namespace ep {
 
@@ -27,7 +28,8 @@ KernelSet make_kernels() {
           .combine = {kernel_of<StageKernel<T, kRowBytes>>(),
                       kernel_of<CombineKernel<kRanks, T, kHidden>>()},
           .exact_combine = {kernel_of<StageKernel<void, 0>>(),
-                            kernel_of<CombineKernel<0, T, 0, true>>()}};
+                            kernel_of<CombineKernel<0, T, 0, true>>(),
+                            kernel_of<CombineWindowsKernel<void, NodeWindow<T>>>()}};
 }
 
 }  // namespace ep

@@ -14,6 +14,15 @@
 namespace ep {
 
 EP_DEVICE bool is_fatal(Verdict verdict) { return verdict >= Verdict::kMismatch; }
+// Whether the call's rows move, at once or in windows.
+EP_DEVICE bool goes_ahead(Verdict verdict) { return verdict <= Verdict::kCrowded; }
+
+// This rank's status, once it knows how many tokens arrive.
+EP_DEVICE Verdict status_on_route(const TransferArgs& args, bool may_be_rationed) {
+  const bool crowded =
+      may_be_rationed && args.status == Verdict::kGo && args.plan->arrivals > args.space.arrivals;
+  return crowded ? Verdict::kCrowded : args.status;
+}
 
 // Whole block.
 EP_DEVICE void prefetch_state(const Team& team, const Context& context) {
@@ -65,6 +74,7 @@ class Meeting {
       header.call = {phase_, args_.layout, args_.weighted, args_.is_static, args_.payload, route};
       header.status = owes_error ? Verdict::kRefused : status;
       header.room = args_.room;
+      if (context_.can_be_crowded()) header.space = args_.space;
       header.refusal = refusal;
       header.rows = args_.rows.address;
       header.scales = args_.result_scales;
@@ -78,7 +88,8 @@ class Meeting {
     each_neighbour(team_, context_, [&](int peer) {
       platform::store_release(context_.flags_of(peer).header(epoch_, context_.rank).epoch, epoch_);
     });
-    if (context_.spans_nodes) return HeaderRelay(team_, context_, phase_, epoch_).run(args_.tokens);
+    if (context_.spans_nodes)
+      return HeaderRelay(team_, context_, phase_, epoch_).run(context_.count_due(args_.tokens));
     const Verdict verdict = await_peers(team_, context_, phase_, [&](int peer) {
       return platform::load_acquire(header_of(peer).epoch) == epoch_;
     });
@@ -162,8 +173,10 @@ class Meeting {
                 [&](int peer) { context_.mailbox->calls[peer] = header_of(peer).call; });
       return record_failure(team_, context_, Verdict::kMismatch, phase_, other_call);
     }
-    if (!any_peer(team_, context_, [&](int peer) { return header_of(peer).call.is_static; }))
+    if (goes_ahead(verdict) ||
+        !any_peer(team_, context_, [&](int peer) { return header_of(peer).call.is_static; })) {
       return verdict;
+    }
     const Header& own = header_of(context_.rank);
     if (own.status == Verdict::kRefused && own.refusal.cause == Cause::kArgument) {
       return Verdict::kDeferred;  // this host raises at once
@@ -182,6 +195,16 @@ class Meeting {
   const uint64_t epoch_;
   const Verdict standing_;
 };
+
+// One warp. The most that `of_space` gives for any rank at the last meeting, and at least 0.
+template <class OfSpace>
+EP_DEVICE int most_of_any_rank(const Team& team, const Context& context, OfSpace of_space) {
+  int most = 0;
+  each_lane(team, context.ranks, [&](int peer) {
+    most = larger(most, of_space(context.own_flags().header(context.state->epoch, peer).space));
+  });
+  return warp_max(team, most);
+}
 
 // Writes to the host are slow, so they are left to the last warp, which has the least to do.
 EP_DEVICE bool is_reporter(const Team& team, const TransferArgs& args) {

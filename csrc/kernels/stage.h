@@ -19,6 +19,51 @@ EP_DEVICE int64_t landing_row(const Context& context, int64_t token, int k, int 
                                                                     : token * context.ranks + rank;
 }
 
+// An exact exchange packs the rows that it stages, wherever there is room. Each arrival's first row
+// is noted at the end of the notes, which the staging follows.
+EP_DEVICE int32_t& first_staged_row(char* staging, int place) {
+  return reinterpret_cast<int32_t*>(staging)[-1 - place];
+}
+
+// An arrival's place in this rank's scratch, or -1 if it does not move now.
+EP_DEVICE int own_place(const Context& context, const CombineArgs& args, int arrival) {
+  if (!context.in_window) return arrival;
+  const int token = context.fields(args, arrival)[context.top_k];
+  const int source = context.fields(args, arrival)[context.top_k + 1];
+  const bool is_due = context.is_due(token) && source >= 0 && source < context.ranks;
+  return is_due ? context.place(arrival, source, token) : -1;
+}
+
+// Whole grid. Puts the weights in the notes, as [places, K].
+EP_DEVICE void stage_values(const Team& team, const Context& context, const CombineArgs& args,
+                            const Scratch& scratch) {
+  auto* const values = reinterpret_cast<float*>(scratch.notes.pointer);
+  const uint32_t count = args.plan->arrivals * context.top_k;
+  constexpr int kBatch = 4;  // loads in flight
+  const uint32_t step = team.threads();
+  each(uint32_t(team.thread()), count, kBatch * step, [&](uint32_t first) {
+    float batch[kBatch];
+    EP_UNROLL
+    for (int i = 0; i < kBatch; ++i) {
+      const uint32_t index = smaller(first + i * step, count - 1);
+      const int row = args.by_rank()
+                          ? index
+                          : context.fields(args, index / context.top_k)[index % context.top_k];
+      batch[i] = row >= 0 ? args.weights[row] : 0.0f;
+    }
+    EP_UNROLL
+    for (int i = 0; i < kBatch; ++i) {
+      const uint32_t index = first + i * step;
+      if (index >= count) continue;
+      if (!context.in_window) {
+        values[index] = batch[i];
+      } else if (const int place = own_place(context, args, index / context.top_k); place >= 0) {
+        values[place * context.top_k + index % context.top_k] = batch[i];
+      }
+    }
+  });
+}
+
 // A job's head is where its rows go, and its terms are those rows, numbered by slot.
 // `T` is void in an exact exchange, which copies them one by one.
 template <class T, int kRowBytes>
@@ -40,6 +85,7 @@ struct Stage {
   struct Found {
     Term head;
     int arrival;
+    int place;
     bool foreign;
   };
 
@@ -49,16 +95,16 @@ struct Stage {
     const int source = fields[context.top_k + 1];
     char* const staging =
         context.resolve(context.lands(args) ? source : context.rank, scratch.staging.address);
+    const int place = own_place(context, args, arrival);
     const int64_t row = context.lands(args) ? landing_row(context, token, 0, context.rank)
-                        : !kExact           ? arrival
-                        : args.is_static    ? int64_t{arrival} * context.top_k
-                                            : 0;
-    return {{context.row(staging, row)}, arrival, source != context.rank};
+                        : kExact            ? 0
+                                            : place;
+    return {{context.row(staging, row), 1.0f, token}, arrival, place, source != context.rank};
   }
 
   EP_DEVICE Term term(const Found& found, int k) const {
     const int field = context.fields(args, found.arrival)[k];
-    if (field < 0) return {};
+    if (field < 0 || (context.in_window && found.place < 0)) return {};
     const int row = args.by_rank() ? found.arrival : field;
     return {context.row(args.rows.pointer, row),
             !kExact && args.weighted ? args.weights[row] : 1.0f, k};
@@ -67,10 +113,12 @@ struct Stage {
   EP_DEVICE bool settle(const Found& found, Job& job) const {
     int16_t& terms = job.summary.terms;
     const bool crosses = found.foreign && context.lands(args);
-    if (context.spans_nodes && terms == 0) return false;  // its sender broke its word
+    // It belongs to another window, or its sender broke its word.
+    if ((context.spans_nodes || context.in_window) && terms == 0) return false;
     if (kExact) {
+      if (!found.foreign || !take_rows(found, job)) return false;
       if (crosses) platform::atomic_count(context.state->traffic.combined, terms);
-      return found.foreign;
+      return true;
     }
     if (context.lands(args) && lands_by_slot(context.ranks, context.top_k, false)) {
       job.rows[0] = context.row(job.rows[0], job.numbers[terms]);
@@ -79,15 +127,14 @@ struct Stage {
     const bool moves = terms > 1 || (found.foreign && !args.rows.visible());
     if (moves && crosses) platform::atomic_count(context.state->traffic.combined, 1);
     if (!moves && args.weighted)
-      reinterpret_cast<float*>(scratch.notes.pointer)[found.arrival] = job.weights[1];
+      reinterpret_cast<float*>(scratch.notes.pointer)[found.place] = job.weights[1];
     return moves;
   }
 
   EP_DEVICE void move(Job& job, Range range) const {
     if constexpr (kExact) {
       each(1, job.summary.terms + 1, 1, [&](int i) {
-        char* const to = args.is_static ? context.row(job.rows[0], job.numbers[i])
-                                        : job.rows[0] + (job.rows[i] - args.rows.pointer);
+        char* const to = context.row(job.rows[0], context.lands(args) ? job.numbers[i] : i - 1);
         platform::copy_row<0>(team, job.rows[i], &to, 1, range);
       });
     } else if (job.summary.terms == 1 && !job.summary.weighted) {
@@ -98,11 +145,27 @@ struct Stage {
                                                      job.summary.terms, range);
     }
   }
+
+  // False if the scratch is too small, which `staged_rows` then shows.
+  EP_DEVICE bool take_rows(const Found& found, Job& job) const {
+    int32_t& wanted = context.state->taken.staged_rows;
+    if (context.lands(args)) {  // all ranks' static scratch is alike
+      const int end = (found.head.number + 1) * context.top_k;
+      if (end > args.space.rows) platform::atomic_max(wanted, end);
+      return end <= args.space.rows;
+    }
+    const int first = platform::atomic_take(wanted, job.summary.terms);
+    if (first + job.summary.terms > args.space.rows) return false;
+    first_staged_row(scratch.staging.pointer, found.place) = first;
+    job.rows[0] = context.row(job.rows[0], first);
+    return true;
+  }
 };
 
 template <class T, int kRowBytes, int kNodes = 1>
 struct StageKernel {
   using Params = Launch<CombineArgs>;
+  using Work = Stage<T, kRowBytes>;
   static constexpr bool kSyncsGrid = false;
 
   EP_DEVICE static void run(const Team& team, const Params& launch) {
@@ -115,41 +178,22 @@ struct StageKernel {
     const Rounds rounds(team, context);
     const Meeting meeting(team, context, args, Phase::kCombineStart);
     if (args.has_void_route() || meeting.is_off()) return;
-    if (team.warp() == team.warps() - 1) meeting.write_headers(args.status, args.refusal);
-    if (args.status == Verdict::kGo && args.stages_values(context.exact)) [[unlikely]] {
+    // Within one node only an exact exchange's scratch can be rationed.
+    const Verdict status = status_on_route(args, context.spans_nodes || Work::kExact);
+    if (team.warp() == team.warps() - 1) meeting.write_headers(status, args.refusal);
+    if (status == Verdict::kGo && args.stages_values(context.exact)) [[unlikely]] {
       stage_values(team, context, args, meeting.scratch());
     }
-    if (moves_rows) {
-      const Stage<T, kRowBytes> stage{team, context, args, meeting.scratch()};
+    if (moves_rows && status == Verdict::kGo) {
+      const Work stage{team, context, args, meeting.scratch()};
       rounds.run(context.state->taken.staging, args.plan->arrivals, launch.shares.round_size,
                  stage);
     }
-    if (is_last_warp(team, context)) meeting.hold();
-  }
-
- private:
-  // Puts the weights in the notes, as [arrivals, K].
-  EP_DEVICE static void stage_values(const Team& team, const Context& context,
-                                     const CombineArgs& args, const Scratch& scratch) {
-    auto* const values = reinterpret_cast<float*>(scratch.notes.pointer);
-    const uint32_t count = args.plan->arrivals * context.top_k;
-    constexpr int kBatch = 4;  // loads in flight
-    const uint32_t step = team.threads();
-    each(uint32_t(team.thread()), count, kBatch * step, [&](uint32_t first) {
-      float batch[kBatch];
-      EP_UNROLL
-      for (int i = 0; i < kBatch; ++i) {
-        const uint32_t index = smaller(first + i * step, count - 1);
-        const int place = args.by_rank()
-                              ? index
-                              : context.fields(args, index / context.top_k)[index % context.top_k];
-        batch[i] = place >= 0 ? args.weights[place] : 0.0f;
-      }
-      EP_UNROLL
-      for (int i = 0; i < kBatch; ++i) {
-        if (first + i * step < count) values[first + i * step] = batch[i];
-      }
-    });
+    if (!is_last_warp(team, context)) return;
+    if (Work::kExact && context.state->taken.staged_rows > args.space.rows) [[unlikely]] {
+      meeting.write_headers(Verdict::kCrowded, args.refusal);
+    }
+    meeting.hold();
   }
 };
 

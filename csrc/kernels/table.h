@@ -23,9 +23,11 @@ using CombineStep = platform::Kernel<Launch<CombineArgs>>;
 struct CombineSteps {
   CombineStep stage;
   CombineStep sum;
+  CombineStep windows{};
 };
 
-// Several nodes have no one-pass protocol, and leave its kernels empty.
+// Several nodes have no one-pass protocol, and leave its kernels empty. One node leaves empty the
+// windows of calls that cannot be crowded.
 struct KernelSet {
   KernelShape shape;
   DispatchStep plan;
@@ -38,6 +40,7 @@ struct KernelSet {
   DispatchStep collect_scaled{};
   DispatchStep collect_again{};
   DispatchStep collect_weighted;
+  DispatchStep windows{};
   CombineSteps combine;
   CombineSteps exact_combine;
 };

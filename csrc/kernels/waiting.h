@@ -12,10 +12,10 @@ EP_DEVICE bool any_peer(const Team& team, const Context& context, Condition cond
   return any_lane(team, found);
 }
 
-// A call that is launched again, once segments have been shared, keeps its number.
+// A call keeps its number when it is launched again, and from window to window.
 EP_DEVICE bool opens_call(Phase phase, Verdict last_verdict) {
   return (phase == Phase::kPlan || phase == Phase::kRedispatch || phase == Phase::kCombineStart) &&
-         last_verdict != Verdict::kShare;
+         last_verdict != Verdict::kShare && last_verdict != Verdict::kCrowded;
 }
 
 // `presence` gives a Presence, or whether the peer is blamed.

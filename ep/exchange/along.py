@@ -7,7 +7,6 @@ from typing import NamedTuple
 import torch
 
 from ep import _core
-from ep._core import Verdict
 from ep.exchange import request
 from ep.exchange.link import COMBINE_PAYLOADS, Link
 from ep.exchange.tensors import (
@@ -84,7 +83,7 @@ def combine(
             args.weighted = True
         args.weights = pointer(weights)
         if way.static:
-            args.scratch = link.arena.static_scratch
+            args.scratch = link.arena.scratch.static
             if y is not None:
                 offer_static(link, args, y, way.arrivals.shape[0])
         else:
@@ -92,8 +91,7 @@ def combine(
     except Exception as error:
         link.refuse_combine(error, way.static, way.plan)
 
-    while (verdict := link.launch(link.endpoint.combine, args, stream)) is not Verdict.GO:
-        link.settle(verdict, "combine", None)
+    link.launch(link.endpoint.combine, args, stream, "combine")
     if out is result and out is not None:
         torch.autograd.graph.increment_version(out)
     elif out is not None and result is not None:
@@ -107,10 +105,14 @@ def _offer(link: Link, args: _core.CombineArgs, y: torch.Tensor | None, arrivals
     if y is not None:
         args.rows = link.arena.table.locate(y)
         if settings.exact:
-            staged = 0 if args.rows.visible else y.numel() // settings.hidden
+            staged = (
+                0
+                if args.rows.visible
+                else min(y.numel() // settings.hidden, arrivals * settings.top_k)
+            )
         elif args.layout is not _core.Layout.RANK or not args.rows.visible:
             staged = arrivals
-    args.scratch = link.arena.scratch(settings.notes_bytes(arrivals), staged * settings.row_bytes)
+    link.offer_scratch(args, link.budget.notes_bytes(arrivals), staged * settings.row_bytes)
 
 
 def offer_static(link: Link, args: _core.CombineArgs, y: torch.Tensor, arrivals: int) -> None:
@@ -165,14 +167,13 @@ def redispatch(
         else:
             args.own_rows = rows.data_ptr()
             if way.static:
-                args.scratch = link.arena.static_scratch
+                args.scratch = link.arena.scratch.static
             else:
                 # Across nodes the rows wait at their receivers, and otherwise at their senders.
                 waiting = arrivals if settings.node_count > 1 else args.tokens
-                args.scratch = link.arena.scratch(0, waiting * settings.row_bytes)
+                link.offer_scratch(args, 0, waiting * settings.row_bytes)
     except Exception as error:
         link.refuse_redispatch(error, way.static, way.plan)
 
-    while (verdict := link.launch(link.endpoint.dispatch, args, stream)) is not Verdict.GO:
-        link.settle(verdict, "redispatch", None)
+    link.launch(link.endpoint.dispatch, args, stream, "redispatch")
     return rows, row_scales, products

@@ -16,6 +16,7 @@ from ep.channel import Channel
 from ep.errors import InputError
 from ep.exchange import settings as rules
 from ep.exchange.batch import Batch, Route
+from ep.exchange.budget import Budget
 from ep.exchange.calls import Calls
 from ep.exchange.config import endpoint_config, kernel_of
 from ep.exchange.fp8 import FP8
@@ -48,6 +49,8 @@ class Exchange:
         exact: makes a token's sum the same bits for any rank count, placement and batch.
         timeout: seconds to wait for a live peer.
         max_arena_bytes: the most peer-visible memory for results. The default is half the device.
+        scratch_allowance: bytes of scratch that are allowed even if they exceed two batches of one
+            node. A call that needs more moves its tokens in several steps, which is slower.
     """
 
     def __init__(
@@ -64,6 +67,7 @@ class Exchange:
         exact: bool = False,
         timeout: float = 600.0,
         max_arena_bytes: int | None = None,
+        scratch_allowance: int = rules.SCRATCH_ALLOWANCE,
     ) -> None:
         if not isinstance(group, Group):
             raise InputError(f"group is a {type(group).__name__}; it must be an ep.Group")
@@ -85,6 +89,7 @@ class Exchange:
                     exact,
                     max_tokens,
                     nodes=group._nodes,
+                    scratch_allowance=scratch_allowance,
                 )
                 self.timeout = rules.checked_timeout(timeout)
                 self.num_sms = rules.choose_blocks(num_sms, group.device, group._ranks_on_device)
@@ -125,7 +130,7 @@ class Exchange:
         endpoint = backend.create_endpoint(config)
         arena = Arena(backend, group.device, endpoint.flags(), limit)
         if settings.max_tokens is not None:
-            arena.reserve_static_scratch(*settings.static_scratch_bytes(), settings.static_copies)
+            arena.scratch.reserve(Budget(settings).reservation())
         return Link(channel, endpoint, arena, settings, group.device, self.timeout)
 
     @staticmethod
@@ -138,6 +143,7 @@ class Exchange:
         max_tokens: int,
         dtype: torch.dtype = torch.bfloat16,
         exact: bool = False,
+        scratch_allowance: int = rules.SCRATCH_ALLOWANCE,
     ) -> int:
         """The bytes that one rank holds beyond results.
 
@@ -150,11 +156,20 @@ class Exchange:
             nodes, platform = nodes_of_sizes(group), "host"
             ranks = [nodes.index(node) for node in set(nodes)]  # a node's first has the most links
         settings = Settings.checked(
-            len(nodes), num_experts, hidden, top_k, dtype, None, exact, max_tokens, nodes=nodes
+            len(nodes),
+            num_experts,
+            hidden,
+            top_k,
+            dtype,
+            None,
+            exact,
+            max_tokens,
+            nodes,
+            scratch_allowance,
         )
         backend = backends.load_backend(platform)
         configs = (endpoint_config(settings, platform, rank) for rank in ranks)
-        return settings.scratch_bytes() + max(map(backend.endpoint_bytes, configs))
+        return Budget(settings).most_bytes() + max(map(backend.endpoint_bytes, configs))
 
     @overload
     def dispatch(

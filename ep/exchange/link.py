@@ -2,6 +2,7 @@
 
 import os
 import threading
+import warnings
 from collections.abc import Callable
 from types import TracebackType
 from typing import NoReturn, Self, TypeVar
@@ -13,6 +14,7 @@ from ep._core import Phase, Verdict
 from ep.channel import Channel
 from ep.errors import Error, InputError, PeerError, name_ranks
 from ep.exchange import fp8
+from ep.exchange.budget import Budget
 from ep.exchange.refusals import explain_refusal
 from ep.exchange.settings import Settings
 from ep.exchange.sharing import share_segments
@@ -41,6 +43,7 @@ class Link:
         self.endpoint = endpoint
         self.arena = arena
         self.settings = settings
+        self.budget = Budget(settings)
         self.device = device
         self.local_experts = settings.placement.count(channel.rank)
         self.plan_head_words = _core.plan_head_words(self.local_experts)
@@ -55,6 +58,7 @@ class Link:
         self._lock = threading.RLock()
         self._owner = os.getpid()
         self._closed = False
+        self._watches_windows = self.budget.can_be_crowded
         self._failure: PeerError | None = None
         self._refusal_plan = torch.empty(self.plan_head_words, dtype=torch.int32, device=device)
 
@@ -72,10 +76,10 @@ class Link:
     ) -> None:
         # Any other `Error` was raised by all ranks together, which leaves them in step.
         if isinstance(error, PeerError):
-            self._give_up(error)
+            self.give_up(error)
         elif error is not None and not isinstance(error, Error):
             message = f"this rank left an earlier call through {type(error).__name__}"
-            self._give_up(PeerError(message, [self._channel.rank]))
+            self.give_up(PeerError(message, [self._channel.rank]))
         self._lock.release()
 
     def _require_open(self) -> None:
@@ -85,9 +89,21 @@ class Link:
     def check(self) -> None:
         self._require_open()
         if self._failure is None and (failure := self.endpoint.failure()):
-            self._give_up(self._explain(failure))
+            self.give_up(self._explain(failure))
         if self._failure is not None:
             raise PeerError(str(self._failure), self._failure.ranks)
+        if self._watches_windows and self.endpoint.windows():
+            self._warn_of_windows()
+
+    def _warn_of_windows(self) -> None:
+        self._watches_windows = False
+        warnings.warn(
+            f"ep: a rank's {self.budget.bytes:,} bytes of scratch could not hold all that came to"
+            f" it, so a call took {self.endpoint.windows()} steps, which is slower. To avoid that,"
+            " raise the exchange's scratch_allowance",
+            RuntimeWarning,
+            stacklevel=2,
+        )
 
     def raise_deferred(self) -> None:
         if refusal := self.endpoint.take_refusal():
@@ -129,19 +145,42 @@ class Link:
         args.rows = self.arena.table.locate(rows)
         if scales is not None:
             args.result_scales = self.arena.table.locate(scales).address
-        notes = self.settings.notes_bytes(arrivals, args.scales.words)
+        notes = self.budget.notes_bytes(arrivals, args.scales.words)
         staging = 0 if args.rows.visible else arrivals * rows.shape[-1] * rows.itemsize
-        args.scratch = self.arena.scratch(notes, staging)
+        self.offer_scratch(args, notes, staging)
+
+    def offer_scratch(self, args: _core.TransferArgs, notes: int, staging: int) -> None:
+        """For a call that is not static."""
+        budget, scratch = self.budget, self.arena.scratch
+        if args.in_windows:
+            args.scratch = scratch.for_windows(budget.bytes)
+            return
+        is_combine = isinstance(args, _core.CombineArgs)
+        divisible = budget.can_be_crowded if is_combine else budget.spans_nodes
+        args.scratch = scratch.for_call(notes, staging, budget.bytes, divisible)
 
     def status(self, problem: Exception | None) -> Verdict:
         if problem is not None:
             return Verdict.REFUSED
         return Verdict.SHARE if self.arena.table.unshared else Verdict.GO
 
-    def launch(self, call: Callable[[_Args, int], Verdict], args: _Args, stream: int) -> Verdict:
-        if not args.is_static:
-            args.status = self.status(None)
-        return call(args, stream)
+    def launch(
+        self, call: Callable[[_Args, int], Verdict], args: _Args, stream: int, phase: str
+    ) -> None:
+        """A call along a route, as often as it takes."""
+        problem: Exception | None = None
+        while True:
+            if not args.is_static:
+                args.status = self.status(problem)
+            if (verdict := call(args, stream)) is Verdict.GO:
+                return
+            self.settle(verdict, phase, problem)
+            if verdict is Verdict.CROWDED:
+                args.in_windows = True
+                try:
+                    self.offer_scratch(args, 0, 0)
+                except Error as error:
+                    problem = error
 
     def settle(self, verdict: Verdict, phase: str, problem: Exception | None) -> None:
         """Acts on a verdict other than GO. If this returns, the kernel is to be launched again."""
@@ -222,7 +261,7 @@ class Link:
                 self.synchronize()  # peers may still need the last kernel
                 self.endpoint.void_graphs()
                 if self._failure is None and (failure := self.endpoint.failure()):
-                    self._give_up(self._explain(failure))  # or peers would blame this rank
+                    self.give_up(self._explain(failure))  # or peers would blame this rank
             finally:
                 try:
                     self._close_proxy()
@@ -240,7 +279,7 @@ class Link:
     def _cause(self, rank: int) -> str | None:
         return self._proxy.problem(rank) if self._proxy else None
 
-    def _give_up(self, error: PeerError) -> None:
+    def give_up(self, error: PeerError) -> None:
         self._failure = self._failure or PeerError(str(error), error.ranks)
         self._channel.leave(error)  # so that peers who wait for this rank hear the cause at once
 

@@ -47,7 +47,7 @@ def make_args(link: Link, tokens: int, options: Options) -> _core.DispatchArgs:
     args.is_static = True
     args.layout = request.LAYOUTS[options.layout]
     args.room = _core.Room(options.align, rows[-1], math.prod(rows), arrivals)
-    args.scratch = link.arena.static_scratch
+    args.scratch = link.arena.scratch.static
     if options.max_tokens is not None and tokens > options.max_tokens:
         args.status = Verdict.REFUSED
         args.refusal = _core.Refusal(0, Cause.TOKENS, tokens, options.max_tokens)

@@ -68,12 +68,15 @@ def dispatch_by_plan(
         args.fresh_plan = False
         report = link.endpoint.plan_report()
         size = Size(report.matrix_rows, report.arrivals)
+        if link.budget.can_be_crowded:
+            link.budget.note_tokens(report.most_tokens)
         if verdict is Verdict.GO:
             break
         link.check()  # after a failure the report means nothing
         if (slot := report.bad_slot) is not None:
             problem = explain_cause(Cause.EXPERT, int(ids.flatten()[slot]), slot, link.settings)
         link.settle(verdict, "dispatch", problem)
+        args.in_windows |= verdict is Verdict.CROWDED
 
     assert buffers is not None
     link.last_sizes[options.layout] = (tokens, *size)

@@ -141,7 +141,7 @@ class Repeats:
         args.weighted = weights is not None
         with self._link as link:
             along.describe_way(link, args, way)
-            args.scratch = link.arena.static_scratch
+            args.scratch = link.arena.scratch.static
         _remember(self._combines, key, (args, _geometry(result)))
 
     def combine(self, y: Tensor, weights: Any, bias: Any, route: Route) -> Tensor | None:

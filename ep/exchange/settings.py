@@ -19,7 +19,8 @@ MAX_EXPERTS = 1 << 16
 MAX_HIDDEN = 1 << 20
 MAX_ALIGN = 1 << 12
 MAX_ROWS = 2**31 - 2
-_SCRATCH_ALIGNMENT = 256
+SCRATCH_ALLOWANCE = 64 << 20
+MAX_ALLOWANCE = 1 << _core.OFFSET_BITS
 
 Placement = Sequence[int] | torch.Tensor
 
@@ -38,6 +39,7 @@ class Settings:
     max_tokens: int | None
     token_limit: int
     nodes: tuple[int, ...]  # each rank's
+    scratch_allowance: int
 
     @classmethod
     def checked(
@@ -51,6 +53,7 @@ class Settings:
         exact: bool,
         max_tokens: int | None,
         nodes: Sequence[int] | None = None,
+        scratch_allowance: int = SCRATCH_ALLOWANCE,
     ) -> "Settings":
         num_experts = require_int("num_experts", num_experts, 1, MAX_EXPERTS)
         if not isinstance(dtype, torch.dtype) or dtype not in backends.NATIVE_DTYPES:
@@ -72,16 +75,12 @@ class Settings:
             max_tokens=max_tokens,
             token_limit=token_limit,
             nodes=(0,) * ranks if nodes is None else tuple(nodes),
+            scratch_allowance=checked_allowance(scratch_allowance),
         )
 
     @functools.cached_property
     def node_count(self) -> int:
         return max(self.nodes) + 1
-
-    @property
-    def static_copies(self) -> int:
-        """Of the static scratch. Across nodes every call ends with done flags, so one serves."""
-        return 2 if self.node_count == 1 else 1
 
     @property
     def row_bytes(self) -> int:
@@ -91,32 +90,6 @@ class Settings:
         if rows > MAX_ROWS:
             raise InputError(f"the padded layout would have {rows} rows; the limit is {MAX_ROWS}")
         return rows
-
-    def notes_bytes(self, arrivals: int, scale_words: int = 0) -> int:
-        """Scratch memory holds the arrivals' notes, then the rows that are staged."""
-        return _aligned(arrivals * _core.note_bytes(self.top_k, scale_words))
-
-    def static_scratch_bytes(self) -> tuple[int, int]:
-        """The notes and the rows of each copy that `max_tokens` reserves."""
-        tokens, ranks, top_k = self.max_tokens or 0, self.ranks, self.top_k
-        if self.node_count > 1:  # the rest is for FP8's scales, as below
-            row_bytes = self.row_bytes * (top_k if self.exact else 1)
-            staging = _aligned(ranks * tokens * (row_bytes + 64) + 2 * _SCRATCH_ALIGNMENT)
-            return self.notes_bytes(ranks * tokens), staging
-        notes = _aligned(_core.posted_notes_bytes(tokens, top_k, ranks))
-        rows = top_k if _core.lands_by_slot(ranks, top_k, self.exact) else ranks
-        if 2 * top_k > ranks:  # a little more, and other calls need no scratch of their own
-            rows = max(rows, ranks)
-        # The rest is for the scales of very short FP8 rows.
-        staging = _aligned(tokens * (rows * self.row_bytes + 4) + 16)
-        return max(notes, self.notes_bytes(ranks * tokens)), staging
-
-    def scratch_bytes(self) -> int:
-        """The most that calls of `max_tokens` need, from `exchange.empty` if they are exact."""
-        arrivals = self.ranks * (self.max_tokens or 0)
-        copy = sum(self.static_scratch_bytes())
-        other_calls = self.notes_bytes(arrivals) + arrivals * self.row_bytes
-        return self.static_copies * copy + (other_calls if other_calls > copy else 0)
 
     def terms(self) -> dict[str, Any]:
         return {
@@ -128,6 +101,7 @@ class Settings:
             "placement": "#" + _digest(self.placement),
             "exact": self.exact,
             "max_tokens": self.max_tokens,
+            "scratch_allowance": self.scratch_allowance,
         }
 
     def fingerprint(self) -> str:
@@ -136,10 +110,6 @@ class Settings:
 
 def _digest(value: object) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()[:8]
-
-
-def _aligned(size: int) -> int:
-    return -(-size // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
 
 
 def require_agreement(terms_by_rank: Sequence[dict[str, Any]]) -> None:
@@ -169,6 +139,10 @@ def checked_timeout(timeout: float) -> float:
     if not isinstance(timeout, numbers.Real) or not 0 < timeout < math.inf:
         raise InputError(f"timeout is {timeout!r}; it must be a positive, finite number of seconds")
     return min(float(timeout), 1e9)  # the most that the system's timers take
+
+
+def checked_allowance(allowance: int) -> int:
+    return require_int("scratch_allowance", allowance, 0, MAX_ALLOWANCE)
 
 
 def choose_blocks(num_sms: int | None, device: torch.device, ranks_on_device: int) -> int:

@@ -6,7 +6,7 @@ import torch
 
 from ep import _core, backends
 from ep.channel import Channel
-from ep.memory.arena import SegmentTable
+from ep.memory.segments import SegmentTable
 from ep.profiling import profiled
 from ep.wire import MAX_DESCRIPTORS, Message
 

@@ -10,6 +10,7 @@ import re
 import warnings
 
 import pytest
+import test_crowded_calls
 import test_fp8_rows
 import test_input_errors
 import test_manual_backward
@@ -174,6 +175,19 @@ def test_several_nodes(run, nodes, shuttles, shape):
 )
 def test_fp8_blocks(run, hidden, block, dtype):
     run(2, fp8_trips, hidden, block, dtype)
+
+
+def crowded_trips(group, nodes, exact):
+    exchange = test_crowded_calls.tight_exchange(group, nodes, exact=exact, top_k=7, hidden=264)
+    case = test_crowded_calls.crowding(exchange)
+    test_crowded_calls.run_all(exchange, case, ["expert"])
+    Trip(exchange, case, static=True).check_fp8(ep.FP8(block=8))
+    assert test_crowded_calls.windows(exchange) > 1
+
+
+@pytest.mark.parametrize(("nodes", "exact"), [("3x1", False), ("3x1", True), ("1x3", True)])
+def test_windows(run, nodes, exact):
+    run(3, crowded_trips, nodes, exact)
 
 
 def test_fp8_across_nodes(run):

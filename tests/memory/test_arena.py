@@ -115,7 +115,7 @@ def test_y_may_be_any_slice_of_the_arena(group):
 
 def fill_scratch_with_nan(exchange):
     """All bits set is a NaN in every float type."""
-    scratch, device = exchange._link.arena._reserved[0], exchange.group.device
+    scratch, device = exchange._link.arena.scratch.reserved.segment, exchange.group.device
     if device.type == "cpu":
         ctypes.memset(scratch.pointer, 0xFF, scratch.size)
         return

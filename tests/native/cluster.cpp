@@ -132,8 +132,10 @@ class Cluster::Rank {
     args.fresh_plan = true;
     args.room = {1, 0, rows, arrivals};
     args.rows = memory.take(rows * row_bytes);
-    args.scratch = {memory.take(arrivals * note_bytes(top_k, 0)),
-                    memory.take(arrivals * row_bytes)};
+    const int64_t notes = round_up(int64_t{arrivals} * note_bytes(top_k, 0), int64_t{256});
+    const int64_t bytes = notes + larger(arrivals, rows) * row_bytes;
+    const Buffer scratch = memory.take(bytes);
+    args.scratch = {scratch, scratch.advanced(notes), 0, bytes};
     args.arrivals = memory.take<int32_t>(arrivals * arrival_fields(top_k)).data();
     args.received_weights = memory.take<float>(rows * (args.by_rank() ? top_k : 1)).data();
     if (args.by_rank()) args.received_ids = memory.take<int64_t>(rows * top_k).data();

@@ -16,17 +16,14 @@ struct NodeSum : Sum<T, 4, kExact> {
 
   struct Found {
     Term head;
-    const Slot* slots;
+    Token token;
   };
 
   EP_DEVICE Found find(int record) const {
-    const Ticket ticket = parcel.ticket(record);
-    return {{parcel.row(ticket.end().first_row)}, ticket.slots};
+    return {{parcel.row(parcel.ticket(record).end().first_row)}, parcel.token(record)};
   }
 
-  EP_DEVICE Term term(const Found& found, int k) const {
-    return this->near_term(found.slots, kNotOwnToken, k);
-  }
+  EP_DEVICE Term term(const Found& found, int k) const { return this->near_term(found.token, k); }
 
   EP_DEVICE bool settle(const Found&, Job&) const { return true; }
 
@@ -49,9 +46,9 @@ struct SourceSum : Sum<T, 8, kExact> {
   const OwnParcels& parcels;
 
   EP_DEVICE Term term(const typename Sum<T, 8, kExact>::Found& found, int k) const {
-    const Slot* const slots = this->args.plan->slots() + found.token * this->context.top_k;
-    if (slots[k].rank < 0) return {};
-    if (is_near(this->context, slots[k].rank)) return this->near_term(slots, found.token, k);
+    const Token token = Token::routed(this->context, this->args, found.token);
+    if (token.slots[k].rank < 0) return {};
+    if (is_near(this->context, token.slots[k].rank)) return this->near_term(token, k);
     const Berth berth = parcels.berth(found.token, k);
     if (!kExact && !berth.is_last) return {};
     const auto* const weights = reinterpret_cast<const float*>(parcels.extra(berth));
@@ -81,9 +78,9 @@ struct CombineDuties {
     const Load load = parcel.load();
     each_in_block(team, form.extra_bytes != 0 ? load.records * context.top_k : 0, [&](int index) {
       const int k = index % context.top_k;
-      const Slot* const slots = parcel.ticket(index / context.top_k).slots;
+      const Token token = parcel.token(index / context.top_k);
       reinterpret_cast<float*>(parcel.extra(0))[index] =
-          slots[k].rank >= 0 ? staged_value(context, slots, k) : 0.0f;
+          token.slots[k].rank >= 0 ? staged_value(context, token, k) : 0.0f;
     });
     if (args.sums_rows) {
       rounds.run_alone(0, load.records, NodeSum<T, kExact>{{team, context, args}, parcel});
@@ -98,14 +95,13 @@ struct CombineDuties {
   EP_DEVICE void finish(const Run& run) const {
     const OwnParcels parcels(team, context, form, run);
     each_in_block(team, args.returns_values ? run.tokens * context.top_k : 0, [&](int index) {
-      const int token = run.first + index / context.top_k;
+      const Token token = Token::routed(context, args, run.first + index / context.top_k);
       const int k = index % context.top_k;
-      const Slot* const slots = args.plan->slots() + token * context.top_k;
-      args.values[token * context.top_k + k] =
-          slots[k].rank < 0 ? 0.0f
-          : is_near(context, slots[k].rank)
-              ? staged_value(context, slots, k)
-              : reinterpret_cast<const float*>(parcels.extra(parcels.berth(token, k)))[k];
+      args.values[token.number * context.top_k + k] =
+          token.slots[k].rank < 0 ? 0.0f
+          : is_near(context, token.slots[k].rank)
+              ? staged_value(context, token, k)
+              : reinterpret_cast<const float*>(parcels.extra(parcels.berth(token.number, k)))[k];
     });
     if (!args.sums_rows) return;
     rounds.run_alone(run.first, run.tokens, SourceSum<T, kExact>{{team, context, args}, parcels});
@@ -124,7 +120,8 @@ struct NetworkCombineKernel {
     const Verdict verdict = verdict_of(context, args);
     if (is_reporter(team, args)) report_verdict(team, context, verdict);
     if (verdict != Verdict::kGo) {
-      if (args.is_static) fill_with_nan(team, context, args, team.warp(), team.warps());
+      if (args.is_static && !goes_ahead(verdict))
+        fill_with_nan(team, context, args, team.warp(), team.warps());
       return;
     }
     Duties(team, context, Phase::kCombineEnd)

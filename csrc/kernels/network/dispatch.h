@@ -24,7 +24,9 @@ struct NetworkTransfer {
     return (kScaled ? context.carrying(args.scales) : context).template across<kNodes>();
   }
 
-  EP_DEVICE void run() const { Duties(team, context, Phase::kDispatchEnd).run(args.tokens, *this); }
+  EP_DEVICE void run() const {
+    Duties(team, context, Phase::kDispatchEnd).run(context.count_due(args.tokens), *this);
+  }
 
   EP_DEVICE void send(const Run& run) const {
     const OwnParcels parcels(team, context, form, run);
@@ -47,12 +49,12 @@ struct NetworkTransfer {
         return row != nullptr ? row : near_row(token, k, piece, near);
       });
       if (rows.size == 0) return;
-      if (piece.is_first() && !args.along_route) send_notes<kScaled>(team, context, args, token);
+      if (piece.is_first() && sends_notes()) send_notes<kScaled>(team, context, args, token);
       send_own_row<0, Source>(team, args, token, rows, piece.range);
       if (!kScaled || !piece.is_first()) return;
       send_scales(team, context, args, args.scales.of_token(token.number), [&](int k) {
         char* const place = far_place(k, [&](const Berth& berth) { return parcels.extra(berth); });
-        return place != nullptr ? place : place_of_scales(context, args, token.slots[k]);
+        return place != nullptr ? place : place_of_scales(context, args, token, k);
       });
     });
     parcels.post([&](Load load) { return form.bytes(load); });
@@ -66,14 +68,14 @@ struct NetworkTransfer {
     int near = 0;
     each_piece(parcel.load().records, false, [&](Piece piece) {
       const Ticket ticket = parcel.ticket(piece.index);
-      const Token token{ticket.slots, ticket.weights(), ticket.end().token, parcel.source()};
+      const Token token = parcel.token(piece.index);
       const RowList rows(team, context, [&](int k) { return near_row(token, k, piece, near); });
-      if (piece.is_first() && !args.along_route) send_notes<kScaled>(team, context, args, token);
+      if (piece.is_first() && sends_notes()) send_notes<kScaled>(team, context, args, token);
       platform::copy_row<0>(team, parcel.row(ticket.end().first_row), rows.rows, rows.size,
                             piece.range);
       if (!kScaled || !piece.is_first()) return;
       send_scales(team, context, args, reinterpret_cast<const float*>(parcel.extra(piece.index)),
-                  [&](int k) { return place_of_scales(context, args, token.slots[k]); });
+                  [&](int k) { return place_of_scales(context, args, token, k); });
     });
     parcel.send_back(0, 0);
     add_traffic(team, context.state->traffic.dispatched, near);
@@ -81,6 +83,8 @@ struct NetworkTransfer {
   }
 
  private:
+  EP_DEVICE bool sends_notes() const { return !args.along_route || context.in_window; }
+
   // Rows are cut up when a block's warps outnumber them.
   template <class Step>
   EP_DEVICE void each_piece(int count, bool whole, Step step) const {
@@ -95,13 +99,16 @@ struct NetworkTransfer {
   }
 
   // As `destination`, but this rank too takes a token only once unless it is its own. Rows that
-  // will be weighted all wait in the scratch.
+  // will be weighted all wait in the scratch, as do those of a window.
   EP_DEVICE char* near_row(const Token& token, int k, Piece piece, int& crossings) const {
     const Slot slot = token.slots[k];
     if (slot.row < 0 || !is_near(context, slot.rank)) return nullptr;
-    if (slot.rank != context.rank) {
-      crossings += piece.is_first() && slot.arrival >= 0;
-    } else if (token.source != context.rank || args.weighs_rows()) {
+    crossings += piece.is_first() && slot.rank != context.rank && slot.arrival >= 0;
+    if (context.in_window) {
+      char* const staging = context.state->peers[slot.rank].staging;
+      return slot.arrival >= 0 ? context.row(staging, token.place(context, slot)) : nullptr;
+    }
+    if (slot.rank == context.rank && (token.source != context.rank || args.weighs_rows())) {
       if (slot.arrival < 0) return nullptr;
       if (!args.rows.visible()) return context.row(context.self().staging, slot.arrival);
     }

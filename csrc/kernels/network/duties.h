@@ -46,7 +46,8 @@ class Duties {
         }
       } else {
         const int first = int(round - network_.first_round) * context_.round_tokens;
-        const Run run{round, first, smaller(tokens - first, context_.round_tokens)};
+        const Run run{round, context_.first_token + first,
+                      smaller(tokens - first, context_.round_tokens)};
         if (duty == Duty::kSend) {
           work.send(run);
         } else if constexpr (Work::kHasAnswers) {

@@ -114,8 +114,8 @@ class HeaderRelay {
     each_lane(team_, kHeaderWords,
               [&](int word) { words_of(copy)[word] = envelope->header[word]; });
     team_.sync_warp();
-    if (!is_sound(copy) || tokens < 0 || tokens > network_.token_limit || rounds < 0 ||
-        rounds > tokens) {
+    if (!is_sound(copy) || copy.space.tokens > network_.token_limit || tokens < 0 ||
+        tokens > network_.token_limit || rounds < 0 || rounds > tokens) {
       return false;
     }
     if (copy.call.phase == Phase::kPlan && !copy_counts(envelope + 1, source, tokens)) return false;
@@ -142,11 +142,13 @@ class HeaderRelay {
     const auto within = [](auto value, auto last) { return uint32_t(value) <= uint32_t(last); };
     const auto* const flags = reinterpret_cast<const uint8_t*>(&header.call.weighted);
     const Room& room = header.room;
+    const Space& space = header.space;
     return within(header.call.phase, Phase::kCombineEnd) &&
            within(header.call.layout, Layout::kPadded) && (flags[0] | flags[1]) <= 1 &&
            within(header.status, Verdict::kRefused) &&
            within(header.refusal.cause, Cause::kArrivals) && room.align >= 1 &&
-           room.align <= kMaxAlign && (room.expert_rows | room.rows | room.arrivals) >= 0;
+           room.align <= kMaxAlign && (room.expert_rows | room.rows | room.arrivals) >= 0 &&
+           (space.arrivals | space.rows | space.window | space.tokens) >= 0;
   }
 
   // Counts that are within these bounds cannot make a sum overflow.

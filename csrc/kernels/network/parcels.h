@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/network/duties.h"
+#include "kernels/token.h"
 
 namespace ep {
 
@@ -147,6 +148,10 @@ class SourceParcel {
   EP_DEVICE int source() const { return context_.network->peer[link_]; }
   EP_DEVICE Load load() const { return desk_.load; }
   EP_DEVICE Ticket ticket(int record) const { return form_.ticket(desk_.tickets, record); }
+  EP_DEVICE Token token(int record) const {
+    const Ticket found = ticket(record);
+    return {found.slots, found.weights(), found.end().token, source()};
+  }
   EP_DEVICE char* extra(int record) const { return buffer_ + form_.extra_at(load(), record); }
   EP_DEVICE char* row(int number) const { return buffer_ + form_.row_at(load(), number); }
 
@@ -171,18 +176,20 @@ class SourceParcel {
       sound &= slot.rows_on_rank == (args_.by_rank() ? 1 : siblings) && fits(slot, last == k);
     });
     const auto [token, first_row] = ticket.end();
-    return sound && there > 0 && token >= 0 && first_row >= 0 &&
+    return sound && there > 0 && token >= 0 && context_.is_due(token) && first_row >= 0 &&
            first_row <= load().rows - smaller(there, form_.rows_each);
   }
 
   EP_DEVICE bool fits(const Slot& slot, bool is_last) const {
     const auto below = [](int value, int end) { return value >= 0 && value < end; };
     if (!below(slot.rank, context_.ranks) || !is_near(context_, slot.rank)) return false;
-    const Room room = context_.own_flags().header(context_.state->epoch, slot.rank).room;
+    const Header& header = context_.own_flags().header(context_.state->epoch, slot.rank);
+    const Room room = header.room;
+    const int arrivals = smaller(room.arrivals, header.space.arrivals);
     const bool has_row = is_last || !args_.by_rank();
     return below(slot.expert, context_.experts_on(slot.rank)) &&
            (has_row ? below(slot.row, room.rows) : slot.row == -1) &&
-           (is_last ? below(slot.arrival, room.arrivals) : slot.arrival == -1);
+           (is_last ? below(slot.arrival, arrivals) : slot.arrival == -1);
   }
 
   const Team& team_;

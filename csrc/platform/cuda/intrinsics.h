@@ -18,6 +18,11 @@ EP_DEVICE void warp_barrier() { __syncwarp(); }
 EP_DEVICE LaneMask warp_ballot(bool condition) { return __ballot_sync(kAllLanes, condition); }
 EP_DEVICE int warp_shuffle(int value, int lane) { return __shfl_sync(kAllLanes, value, lane); }
 
+EP_DEVICE unsigned opaque(unsigned value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 // Causality order is transitive in PTX's memory model, so this barrier and one system-scope
 // release or acquire together cover the whole grid's accesses.
 EP_DEVICE void grid_barrier() { cooperative_groups::this_grid().sync(); }

@@ -13,9 +13,15 @@ namespace ep::platform {
 struct Team {
   static constexpr int kBlockThreads = platform::kBlockThreads;
 
-  EP_DEVICE int lane() const { return threadIdx.x % kLanes; }
-  EP_DEVICE int thread_in_block() const { return threadIdx.x; }
-  EP_DEVICE int warp_in_block() const { return threadIdx.x / kLanes; }
+  unsigned number = threadIdx.x;
+
+  // The same thread, as far as the compiler cannot tell. In a loop of long steps it would otherwise
+  // work out each step's indices ahead of the loop, and run out of registers.
+  EP_DEVICE Team anew() const { return {opaque(number) % kBlockThreads}; }
+
+  EP_DEVICE int lane() const { return number % kLanes; }
+  EP_DEVICE int thread_in_block() const { return number; }
+  EP_DEVICE int warp_in_block() const { return number / kLanes; }
   EP_DEVICE int block() const { return blockIdx.x; }
   EP_DEVICE int blocks() const { return gridDim.x; }
   EP_DEVICE int thread() const { return block() * kBlockThreads + thread_in_block(); }
@@ -72,6 +78,11 @@ EP_DEVICE void atomic_count(uint64_t& counter, uint64_t value) {
 EP_DEVICE void atomic_add(float& sum, float value) { atomicAdd(&sum, value); }
 
 EP_DEVICE uint32_t atomic_increment(uint32_t& counter) { return atomicAdd(&counter, 1u); }
+
+// Gives the counter's old value.
+EP_DEVICE int32_t atomic_take(int32_t& counter, int32_t count) {
+  return atomicAdd(&counter, count);
+}
 
 // Adds one if the counter has that value.
 EP_DEVICE bool advance_from(uint64_t& counter, uint64_t value) {

@@ -17,6 +17,11 @@ EP_DEVICE int highest_lane(LaneMask lanes) { return 63 - __builtin_clzll(lanes);
 EP_DEVICE LaneMask warp_ballot(bool condition) { return __ballot(condition); }
 EP_DEVICE int warp_shuffle(int value, int lane) { return __shfl(value, lane); }
 
+EP_DEVICE unsigned opaque(unsigned value) {
+  asm volatile("" : "+v"(value));
+  return value;
+}
+
 // Lanes run in step; only the compiler and the memory pipeline need holding back.
 EP_DEVICE void warp_barrier() {
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");

@@ -25,6 +25,8 @@ class Team {
   Team(int index, int size, std::barrier<>& barrier, char* memory, InterruptCheck interrupt)
       : index_(index), size_(size), barrier_(barrier), memory_(memory), interrupt_(interrupt) {}
 
+  Team anew() const { return *this; }
+
   int lane() const { return 0; }
   int thread_in_block() const { return 0; }
   int warp_in_block() const { return 0; }
@@ -83,6 +85,11 @@ inline void atomic_add(float& sum, float value) {
 
 inline uint32_t atomic_increment(uint32_t& counter) {
   return std::atomic_ref(counter).fetch_add(1, std::memory_order_relaxed);
+}
+
+// Gives the counter's old value.
+inline int32_t atomic_take(int32_t& counter, int32_t count) {
+  return std::atomic_ref(counter).fetch_add(count, std::memory_order_relaxed);
 }
 
 // Adds one if the counter has that value.

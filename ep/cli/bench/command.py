@@ -18,7 +18,7 @@ from ep.cli.bench.deepep import measure_deepep
 from ep.cli.bench.overlap import measure_overlap
 from ep.cli.bench.plot import check_plot_file, plot
 from ep.cli.options import add_rank_arguments, add_workload_arguments, output_file, whole_number
-from ep.cli.ranks import choose_device, default_ranks, run_on_ranks
+from ep.cli.ranks import choose_device, default_ranks, gather, run_on_ranks
 from ep.cli.workload import Workload
 
 _PARTS: dict[str, Callable[..., None]] = {
@@ -99,6 +99,7 @@ def _bench(
     skipped = {part: f"on the CPU it is slow; ask for it with --only {part}" for part in left_out}
     arguments = {"ffn": (options.local_experts, options.rows, options.static)}
     findings: dict[str, dict[str, float]] = {}
+    scratch_bytes = 0
     static = workload.tokens <= DECODE_TOKENS if options.static is None else options.static
     with output.progress(group) as step, torch.no_grad():
         step("the copy rate")
@@ -112,6 +113,7 @@ def _bench(
                 bench = Bench(workload, exchange, copy_rate, step, static)
                 _PARTS[part](bench, *arguments.get(part, ()))
                 summary = machine.summary(exchange)
+                scratch_bytes = max(scratch_bytes, *gather(exchange._link.arena.scratch.size))
             measurements += map(dataclasses.asdict, bench.measurements)
             skipped |= bench.skipped
             findings |= bench.findings
@@ -121,6 +123,7 @@ def _bench(
         "copy_bytes_per_second": copy_rate,
         "measurements": measurements,
         "static": static,
+        "scratch_bytes": scratch_bytes,
         **findings,
         **_round_trips(measurements),
         "skipped": skipped,
@@ -175,6 +178,8 @@ def _show(report: dict[str, Any]) -> None:
     ]
     if rows:
         console.print(output.table(headers, rows, text_columns=3))
+    if scratch := report["scratch_bytes"]:
+        console.print(f"The most scratch memory on a rank: {scratch / 2**20:,.0f} MiB")
     if report["static"] and any(not row[2].startswith(("FFN", layer.TRAINING)) for row in rows):
         console.print("ep's forward calls are static; on a GPU they run from a graph.")
     if round_trip := report.get("round_trip"):

@@ -11,7 +11,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from ep.errors import require_int
 from ep.exchange.exchange import Exchange
-from ep.exchange.settings import MAX_ROWS, checked_timeout
+from ep.exchange.settings import MAX_ROWS, SCRATCH_ALLOWANCE, checked_allowance, checked_timeout
 from ep.group import Group
 from ep.launchers import Bootstrap
 
@@ -20,6 +20,7 @@ from ep.launchers import Bootstrap
 class _Settings:
     timeout: float = 600.0
     max_tokens: int = 128
+    scratch_allowance: int = SCRATCH_ALLOWANCE
 
 
 _settings = _Settings()
@@ -76,22 +77,33 @@ def _open(
                     dtype=dtype,
                     max_tokens=_settings.max_tokens,
                     timeout=_settings.timeout,
+                    scratch_allowance=_settings.scratch_allowance,
                 )
             setattr(owner, name, exchange)
     return name
 
 
-def configure(*, timeout: float | None = None, max_tokens: int | None = None) -> None:
+def configure(
+    *,
+    timeout: float | None = None,
+    max_tokens: int | None = None,
+    scratch_allowance: int | None = None,
+) -> None:
     """Changes the settings that are given. It closes the exchanges, so call it as `close`.
 
     Args:
         timeout: seconds to wait for a live peer; at first 600.
         max_tokens: the most tokens on a rank in a call that a CUDA graph can hold; at first 128.
+        scratch_allowance: as for an `Exchange`.
     """
-    timeout = _settings.timeout if timeout is None else checked_timeout(timeout)
+    changes: dict[str, float] = {}
+    if timeout is not None:
+        changes["timeout"] = checked_timeout(timeout)
     if max_tokens is not None:
-        _settings.max_tokens = require_int("max_tokens", max_tokens, 0, MAX_ROWS)
-    _settings.timeout = timeout
+        changes["max_tokens"] = require_int("max_tokens", max_tokens, 0, MAX_ROWS)
+    if scratch_allowance is not None:
+        changes["scratch_allowance"] = checked_allowance(scratch_allowance)
+    vars(_settings).update(changes)
     close()
 
 

@@ -163,6 +163,8 @@ def test_what_cannot_run_is_named(group):
         adapter().configure(timeout=-1)
     with pytest.raises(ep.InputError, match="max_tokens is 'many'"):
         adapter().configure(max_tokens="many")
+    with pytest.raises(ep.InputError, match="scratch_allowance is -1"):
+        adapter().configure(scratch_allowance=-1)
 
 
 @on_ranks(1)

@@ -9,7 +9,12 @@ Verdict Player::launch(Verdict (Endpoint::*call)(const Args&, Stream, InterruptC
     args.status =
         !args.is_static && dice_.one_in(4 * shape_.ranks()) ? Verdict::kShare : Verdict::kGo;
     const Verdict verdict = (*endpoint.*call)(args, 0, never);
-    if (verdict != Verdict::kShare) return verdict;
+    if (verdict == Verdict::kCrowded) {
+      args.in_windows = true;
+      args.scratch = scratch(args, 0, 0);
+    } else if (verdict != Verdict::kShare) {
+      return verdict;
+    }
   }
 }
 
@@ -45,7 +50,7 @@ void Player::dispatch(const Step& step) {
     if (padded) rows = Rows(shape_, trip, rank_, capacity);
     args.room = {trip.align, capacity, padded ? experts * capacity : capacity,
                  shape_.ranks() * shape_.most_tokens};
-    args.scratch = scratch(reservation_.notes, reservation_.staging);
+    args.scratch = static_scratch();
     make_result(step, args, false);
     verdict = endpoint->dispatch(args, 0, never);
   } else {
@@ -85,7 +90,8 @@ Verdict Player::dispatch_by_plan(const Step& step, DispatchArgs& args, const Row
                                                                                  : Verdict::kGo;
     const Verdict verdict = endpoint->dispatch(args, 0, never);
     args.fresh_plan = false;
-    if (verdict != Verdict::kResize && verdict != Verdict::kShare) return verdict;
+    if (verdict == Verdict::kGo || verdict > Verdict::kShare) return verdict;
+    args.in_windows |= verdict == Verdict::kCrowded;
     expect(endpoint->plan_report().rows == rows.size());
     expect(endpoint->plan_report().arrivals == rows.arrivals);
   }
@@ -100,10 +106,10 @@ void Player::redispatch(const Step& step, const Route& route) {
   offer_rows(step, args);
   make_result(step, args, !args.is_posted());
   if (args.is_static) {
-    args.scratch = scratch(reservation_.notes, reservation_.staging);
+    args.scratch = static_scratch();
   } else if (step.weighted) {
-    args.scratch =
-        scratch(0, (script_.config.nodes.empty() ? args.tokens : args.room.arrivals) * row_bytes_);
+    args.scratch = scratch(
+        args, 0, (script_.config.nodes.empty() ? args.tokens : args.room.arrivals) * row_bytes_);
   }
   const int count = smaller(route.rows.size(), args.room.rows);
   if (step.weighted) {
@@ -162,9 +168,9 @@ void Player::combine(const Step& step, const Route& route) {
   const bool exact = script_.config.exact;
   const bool stays = !step.sums_rows || (args.rows.visible() && (exact || args.by_rank()));
   const int staged = stays ? 0 : exact ? args.room.rows : args.room.arrivals;
-  args.scratch = args.is_static
-                     ? scratch(reservation_.notes, reservation_.staging)
-                     : scratch(args.room.arrivals * note_bytes(top_k, 0), staged * row_bytes_);
+  args.scratch = args.is_static ? static_scratch()
+                                : scratch(args, args.room.arrivals * note_bytes(top_k, 0),
+                                          staged * row_bytes_, true);
 
   const bool moved = has_moved(step, launch(&Endpoint::combine, args));
   if (endpoint->failure() && step.sums_rows)

@@ -14,12 +14,13 @@ std::unique_ptr<Endpoint> make_endpoint(EndpointConfig config, int rank) {
 }
 
 // Enough for a result and its scratch, with spare rows and padding.
-int64_t arena_bytes(const Script& script, int rank, int64_t row_bytes) {
+int64_t arena_bytes(const Script& script, int rank, int64_t row_bytes, int64_t ration) {
   int64_t rows = script.shape.most_tokens;
   for (const Trip& trip : script.trips)
     rows = larger<int64_t>(rows, Rows(script.shape, trip, rank).size());
   rows += 16 * (script.shape.experts_on(rank) + 1);
-  return 4096 + rows * (3 * row_bytes + note_bytes(script.shape.top_k, script.shape.hidden));
+  return 4096 + (script.window() != 0 ? 4 * ration : 0) +
+         rows * (3 * row_bytes + note_bytes(script.shape.top_k, script.shape.hidden));
 }
 
 }  // namespace
@@ -30,10 +31,10 @@ Player::Player(const Script& script, int rank)
       shape_(script.shape),
       rank_(rank),
       row_bytes_(shape_.hidden * element_bytes(script.dtype)),
-      reservation_(script.config, row_bytes_),
+      reservation_(script.config, row_bytes_, script.window()),
       dice_(script.seed * kMaxRanks + rank),
       reserved_memory_(1, reservation_.copies * reservation_.copy_bytes()),
-      arena_(2, arena_bytes(script, rank, row_bytes_)),
+      arena_(2, arena_bytes(script, rank, row_bytes_, reservation_.ration)),
       reserved_(reserved_memory_.take(reservation_.copies * reservation_.copy_bytes())) {}
 
 void Player::attach(const Player& neighbour) {
@@ -129,7 +130,7 @@ void Player::make_result(const Step& step, DispatchArgs& args, bool may_be_visib
   scales.received = reinterpret_cast<uint32_t*>(received.pointer);
   args.result_scales = received.address;
   if (may_be_visible) {
-    args.scratch = scratch(arrivals * note_bytes(shape_.top_k, scales.words),
+    args.scratch = scratch(args, arrivals * note_bytes(shape_.top_k, scales.words),
                            args.rows.visible() ? 0 : arrivals * bytes);
   }
   if (args.along_route) return;
@@ -145,13 +146,27 @@ Buffer Player::rows_buffer(int64_t bytes, bool may_be_visible) {
   return {of_call_.take<char>(bytes)};
 }
 
-// Other calls use the static scratch too, if it is large enough.
-Scratch Player::scratch(int64_t notes, int64_t staging) {
+Scratch Player::static_scratch() const {
+  const int64_t bytes = reservation_.copy_bytes();
+  return {reserved_, reserved_.advanced(reservation_.notes), reservation_.copies > 1 ? bytes : 0,
+          bytes, !script_.config.nodes.empty()};
+}
+
+// Other calls use the static scratch too, if it is large enough. Ranks' rations may differ.
+Scratch Player::scratch(const TransferArgs& args, int64_t notes, int64_t staging, bool is_combine) {
   notes = round_up(notes, int64_t{256});
-  if (script_.config.max_tokens == 0 || notes + staging > reservation_.copy_bytes())
-    return {arena_.take(notes), arena_.take(staging)};
-  return {reserved_, reserved_.advanced(notes),
-          reservation_.copies > 1 ? reservation_.copy_bytes() : 0};
+  const bool is_divisible = !script_.config.nodes.empty() || (is_combine && script_.config.exact);
+  if (args.in_windows || (is_divisible && notes + staging > reservation_.ration)) {
+    const int64_t bytes = reservation_.ration * dice_.between(1, 2);
+    const Buffer memory = arena_.take(bytes);
+    return {memory, memory, 0, bytes, true};
+  }
+  if (script_.config.max_tokens == 0 || notes + staging > reservation_.copy_bytes()) {
+    const Buffer memory = arena_.take(notes + staging);
+    return {memory, memory.advanced(notes), 0, notes + staging};
+  }
+  const Scratch whole = static_scratch();
+  return {reserved_, reserved_.advanced(notes), whole.copy_bytes, whole.bytes};
 }
 
 bool Player::has_moved(const Step& step, Verdict verdict) {

@@ -36,7 +36,8 @@ class Player {
   void offer_rows(const Step&, DispatchArgs&);
   void make_result(const Step&, DispatchArgs&, bool may_be_visible);
   Buffer rows_buffer(int64_t bytes, bool may_be_visible);
-  Scratch scratch(int64_t notes, int64_t staging);
+  Scratch static_scratch() const;
+  Scratch scratch(const TransferArgs&, int64_t notes, int64_t staging, bool is_combine = false);
   template <class Args>
   Verdict launch(Verdict (Endpoint::*)(const Args&, Stream, InterruptCheck), Args&);
   // Checks the verdict. True if the rows must have moved.

@@ -65,6 +65,9 @@ struct Script {
   // A planned round trip and a static one.
   Script(Setting, const Shape&);
 
+  // The tokens of each rank that a short scratch holds, or 0 if it holds any call.
+  int window() const { return seed % 2 == 1 ? shape.most_tokens / 16 + 1 : 0; }
+
   int seed;
   Shape shape;
   DType dtype;

@@ -22,7 +22,8 @@ void check_ending(const Step& last, int rank, const std::optional<Failure>& fail
            (failure->verdict == Verdict::kMismatch && last.fault == Fault::kOtherCall));
 }
 
-void play(const Script& script) {
+// Gives whether any call was crowded.
+bool play(const Script& script) {
   const int ranks = script.shape.ranks();
   UnrulyNetwork network({.largest_write = 3000, .longest_delay = std::chrono::microseconds(100)});
   std::vector<std::unique_ptr<Player>> players;
@@ -55,14 +56,19 @@ void play(const Script& script) {
   };
   std::vector<std::jthread> threads;
   for (int rank = 0; rank < ranks; ++rank) threads.emplace_back(run, rank);
+  threads.clear();
+  return players[0]->endpoint->windows() != 0;
 }
 
 void play_scripts(Setting setting, int count, std::vector<Fault> endings = {Fault::kNone}) {
   int first = 0;
   if (const char* const seeds = std::getenv("EP_STRESS_SEEDS"))
     EP_CHECK(std::sscanf(seeds, "%d %d", &first, &count) == 2 && first >= 0);
+  int crowded = 0;
   for (int seed = first; seed < first + count; ++seed)
-    play(Script(setting, seed, endings[seed % endings.size()]));
+    crowded += play(Script(setting, seed, endings[seed % endings.size()]));
+  constexpr int kEnoughForWindows = 40;
+  if (count >= kEnoughForWindows && endings == std::vector{Fault::kNone}) EP_CHECK(crowded > 0);
 }
 
 const std::vector<Fault> kEndings{Fault::kLeaves, Fault::kLate, Fault::kOtherCall};
@@ -71,7 +77,7 @@ EP_TEST(one_node) { play_scripts(Setting::kOneNode, 100); }
 EP_TEST(one_node_with_a_listed_shape) { play_scripts(Setting::kListedShape, 10); }
 EP_TEST(one_node_where_a_rank_gives_up) { play_scripts(Setting::kOneNode, 45, kEndings); }
 EP_TEST(one_node_where_a_rank_is_late) { play_scripts(Setting::kOneNode, 60, {Fault::kLate}); }
-EP_TEST(several_nodes) { play_scripts(Setting::kSeveralNodes, 30); }
+EP_TEST(several_nodes) { play_scripts(Setting::kSeveralNodes, 40); }
 EP_TEST(several_nodes_where_a_rank_gives_up) { play_scripts(Setting::kSeveralNodes, 30, kEndings); }
 
 // ThreadSanitizer would take minutes over these.
