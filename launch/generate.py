@@ -118,8 +118,9 @@ def main() -> None:
         placement = {"distributed_config": spread_experts(arguments.model, group.size)}
     dtype = DTYPES[arguments.dtype or ("bf16" if group.device.type == "cuda" else "f32")]
     tokenizer = AutoTokenizer.from_pretrained(arguments.model)
+    # On a GPU transformers would download kernels, which fails without a network.
     model = AutoModelForCausalLM.from_pretrained(
-        arguments.model, dtype=dtype, experts_implementation="ep", **placement
+        arguments.model, dtype=dtype, experts_implementation="ep", use_kernels=False, **placement
     )
     find_experts(model)
     recording = Recording(model) if arguments.record and group.rank == 0 else None

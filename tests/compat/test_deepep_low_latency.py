@@ -142,13 +142,18 @@ def test_two_layers_in_a_graph(group, waits):
 @on_ranks(2)
 def test_too_many_tokens_raise_without_a_check(group):
     buffer = v1_buffer(group)
-    with pytest.raises(ep.InputError, match="rank 1: x has 9 rows; max_tokens is 8"):
+    cause = "rank 1: x has 9 rows; max_tokens is 8"
+    with pytest.raises(ep.Error if ON_GPU else ep.InputError, match=cause):
         send(buffer, Inputs(group, tokens=[3, 9]), 8)
         assert ON_GPU  # whose host hears of it in a later call
         torch.cuda.synchronize()
         send(buffer, Inputs(group, tokens=3), 8)
     inputs = Inputs(group, tokens=8)
-    assert_same(send(buffer, inputs, 8)[1], arrival_of(inputs, 8).counts)
+    if ON_GPU:
+        with pytest.raises(ep.PeerError, match=cause):
+            send(buffer, inputs, 8)
+    else:
+        assert_same(send(buffer, inputs, 8)[1], arrival_of(inputs, 8).counts)
 
 
 @on_ranks(2)

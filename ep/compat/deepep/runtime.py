@@ -7,9 +7,10 @@ from torch import Tensor
 
 from ep.compat.deepep import routes
 from ep.compat.deepep.streams import Streams, is_capturing
-from ep.errors import InputError
+from ep.errors import InputError, PeerError
 from ep.exchange.batch import Route
 from ep.exchange.exchange import Exchange
+from ep.exchange.settings import MAX_ALLOWANCE
 from ep.group import Group
 
 TIMEOUT = 600.0
@@ -32,8 +33,18 @@ class Path(NamedTuple):
 
 def report_errors(path: Path) -> None:
     """Clients know of no `check`. Called after a launch, so that the peers are not left waiting."""
-    if path.route.static:
+    if not path.route.static:
+        return
+    try:
         path.exchange.check(wait=False)
+    except InputError as error:
+        if path.exchange.group.device.type == "cpu":
+            raise
+        # Hosts run ahead of their GPUs, so each hears of it in another call. Ranks that caught the
+        # error and went on would pair the wrong calls.
+        ending = PeerError(f"the buffer is finished, since {error}", [path.exchange.group.rank])
+        path.exchange._link.give_up(ending)
+        raise
 
 
 def refuse_unsupported(**used: object) -> None:
@@ -97,6 +108,7 @@ class Runtime:
             max_tokens=max_tokens,
             num_sms=(num_sms or self.half_of_device()) if self.device.type == "cuda" else None,
             timeout=self._timeout,
+            scratch_allowance=MAX_ALLOWANCE,  # clients expect room for the worst routing
         )
         made.append(exchange)
         return exchange

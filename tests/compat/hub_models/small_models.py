@@ -27,6 +27,8 @@ HAS_EP_REGISTRY = bool(
 )
 needs_transformers = pytest.mark.skipif(not _FILES, reason="needs transformers")
 needs_ep_registry = pytest.mark.skipif(not HAS_EP_REGISTRY, reason="needs ep_implementation")
+# The pool's process group is gloo's, since NCCL refuses ranks that share a GPU.
+gathers_a_dtensor = pytest.mark.skipif(ON_GPU, reason="gloo crashes when it gathers one on a GPU")
 
 VOCABULARY, EXPERTS, TOP_K = 96, 8, 3
 _COMMON = {
@@ -66,8 +68,10 @@ _kept_mesh = functools.cache(torch.distributed.init_device_mesh)
 
 
 def pool_of(ranks):
-    # transformers takes a GPU if it sees one.
-    return Pool(ranks, DEVICE, {} if ON_GPU else {"CUDA_VISIBLE_DEVICES": ""})
+    # transformers takes a GPU if it sees one, and would download kernels for it.
+    return Pool(
+        ranks, DEVICE, {"USE_HUB_KERNELS": "NO"} if ON_GPU else {"CUDA_VISIBLE_DEVICES": ""}
+    )
 
 
 def adapter():

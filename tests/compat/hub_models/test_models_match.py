@@ -10,6 +10,7 @@ from small_models import (
     Checkpoint,
     assert_same_step,
     experts_of,
+    gathers_a_dtensor,
     local_part,
     needs_ep_registry,
     needs_transformers,
@@ -66,7 +67,8 @@ def test_the_gemms_alone(group, tmp_path, kind):
 
 @pytest.mark.parametrize("kind", ["mixtral", "gpt_oss"])
 @pytest.mark.parametrize(
-    "transport", ["all_reduce", pytest.param("all_to_all", marks=needs_ep_registry)]
+    "transport",
+    ["all_reduce", pytest.param("all_to_all", marks=[needs_ep_registry, gathers_a_dtensor])],
 )
 @on_ranks(2)
 def test_the_gemms_behind_transformers_own_transport(group, tmp_path, kind, transport):
@@ -79,6 +81,7 @@ def test_the_gemms_behind_transformers_own_transport(group, tmp_path, kind, tran
 
 
 @needs_ep_registry
+@gathers_a_dtensor
 @on_ranks(2)
 def test_with_tensor_parallel_attention(group, tmp_path):
     checkpoint = Checkpoint(group, tmp_path, "mixtral")
@@ -96,6 +99,7 @@ def on_two_dimensions(group, folder):
 
 
 @needs_ep_registry
+@gathers_a_dtensor
 def test_with_tensor_and_data_parallelism(shared_gpu, tmp_path):
     with contextlib.closing(pool_of(4)) as pool:
         pool.run(4, on_two_dimensions, tmp_path)
