@@ -17,6 +17,7 @@ from ep.exchange.tensors import (
     pointer,
     protect_route,
 )
+from ep.memory import plain
 from ep.profiling import profiled
 
 # Reading `y` in place costs a second wait for the peers. A static call saves that time below this
@@ -68,12 +69,12 @@ def combine(
             bias = None if bias is None else kernel_ready(bias)
             result = out
             if result is None or not is_kernel_ready(result) or overlap(result, bias):
-                result = y.new_empty((args.tokens, settings.hidden))
+                result = plain.empty((args.tokens, settings.hidden), settings.dtype, link.device)
             args.bias = pointer(bias)
             args.out = result.data_ptr()
         if values is not None:
             weights = as_f32(values)
-            slots = weights.new_empty((args.tokens, settings.top_k))
+            slots = plain.empty((args.tokens, settings.top_k), torch.float32, link.device)
             args.values = slots.data_ptr()
             args.returns_values = True
             args.sums_rows = y is not None

@@ -4,14 +4,15 @@ from collections.abc import Callable, Iterable
 from typing import Generic, TypeVar
 
 import torch
-from torch.utils import _pytree as pytree
+
+from ep import streams
+from ep.exchange.batch import Batch, Route
 
 Result = TypeVar("Result")
 
 
-def _tensors_on_gpu(values: object) -> list[torch.Tensor]:
-    leaves = pytree.tree_leaves(values)
-    return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.is_cuda]
+def _tensors_on_gpu(values: Iterable[object]) -> list[torch.Tensor]:
+    return streams.tensors_on_gpu(values, (Batch, Route))
 
 
 def _record(tensors: Iterable[torch.Tensor], stream: torch.cuda.Stream) -> None:
@@ -40,16 +41,16 @@ class _OnSideStream(Pending[Result]):
         # Held until `wait`, since `record_stream` would keep their memory from reuse for longer.
         self._inputs = _tensors_on_gpu(inputs)
         self._side_stream = side_stream
-        self._origin = torch.cuda.current_stream(side_stream.device)
+        self._origin = streams.current(side_stream.device_index)
         side_stream.wait_stream(self._origin)
-        with torch.cuda.stream(side_stream):
+        with streams.Using(side_stream):
             super().__init__(call(*inputs))
         self._end = side_stream.record_event()
 
     def wait(self) -> Result:
-        stream = torch.cuda.current_stream(self._side_stream.device)
+        stream = streams.current(self._side_stream.device_index)
         stream.wait_event(self._end)
-        _record(_tensors_on_gpu(self._result), stream)
+        _record(_tensors_on_gpu([self._result]), stream)
         if stream == self._origin:
             self._inputs = []
         return self._result

@@ -4,7 +4,7 @@ Such a call would pass the same checks and need no conversion, so it only alloca
 Anything else finds no entry here, and goes the long way. Nothing records these calls.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -17,13 +17,12 @@ from ep.exchange.fp8 import FP8
 from ep.exchange.link import Link
 from ep.exchange.request import Options
 from ep.exchange.tensors import VECTOR_BYTES
+from ep.memory import plain
 from ep.profiling import in_range
 
 _MOST_ENTRIES = 1024
 _UNUSUAL = "unusual"
 _CONSTANTS = (type(None), int, str, FP8)
-# What inductor's code allocates with: half the time of torch.empty, but on the current device only.
-_quick_empty = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 _Geometry = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
 
@@ -38,8 +37,8 @@ class _Dispatch(NamedTuple):
 def _looks(tensor: Any) -> Hashable:
     if tensor is None:
         return None
-    plain = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
-    if plain and tensor.is_contiguous() and not tensor.is_neg():
+    is_plain = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
+    if is_plain and tensor.is_contiguous() and not tensor.is_neg():
         return tensor.shape, tensor.dtype, tensor.device
     return _UNUSUAL
 
@@ -60,12 +59,6 @@ class Repeats:
         self._name = name
         self._dispatches: dict[Hashable, _Dispatch] = {}
         self._combines: dict[Hashable, tuple[_core.CombineArgs, _Geometry]] = {}
-
-    def _allocator(self) -> Callable[..., Tensor]:
-        device = self._link.device
-        if self._link.on_gpu and torch._C._cuda_getDevice() == device.index:
-            return _quick_empty  # type: ignore[no-any-return]
-        return lambda *sizes: torch.empty_strided(*sizes[:2], dtype=sizes[2], device=device)
 
     def note_dispatch(
         self, inputs: tuple[Any, ...], given: tuple[Any, ...], options: Options, batch: Batch
@@ -94,7 +87,8 @@ class Repeats:
     def dispatch(
         self, x: Tensor, ids: Tensor, weights: Any, given: tuple[Any, ...]
     ) -> Batch | None:
-        link, empty = self._link, self._allocator()
+        link = self._link
+        empty = plain.allocator(link.device)
         try:
             key = _looks(x), _looks(ids), _looks(weights), *given
             args, results, options, tie = self._dispatches[key]
@@ -154,7 +148,7 @@ class Repeats:
                 return None
             key = _looks(y), _looks(weights), _looks(bias), route.layout, route.tie.shape, arrivals
             args, geometry = self._combines[key]
-            result = self._allocator()(*geometry)
+            result = plain.allocator(link.device)(*geometry)
         except (AttributeError, KeyError, torch.OutOfMemoryError):
             return None
         addend = 0 if bias is None else bias.data_ptr()

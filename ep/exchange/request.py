@@ -8,6 +8,7 @@ from ep import _core
 from ep.exchange import fp8
 from ep.exchange.link import Link
 from ep.exchange.tensors import as_f32, kernel_ready, pointer
+from ep.memory import plain
 
 LAYOUTS = {"expert": _core.Layout.EXPERT, "rank": _core.Layout.RANK, "padded": _core.Layout.PADDED}
 
@@ -67,10 +68,10 @@ def new_tables(link: Link, tokens: int, layout: str) -> Tables:
     settings, device, experts = link.settings, link.device, link.local_experts
     words = link.plan_head_words + tokens * settings.top_k * _core.SLOT_WORDS
     return Tables(
-        torch.empty(words, dtype=torch.int32, device=device),
-        torch.empty(experts, dtype=torch.int32, device=device),
-        None if layout == "rank" else torch.empty(experts + 1, dtype=torch.int32, device=device),
-        torch.empty(settings.ranks, dtype=torch.int32, device=device),
+        plain.empty((words,), torch.int32, device),
+        plain.empty((experts,), torch.int32, device),
+        None if layout == "rank" else plain.empty((experts + 1,), torch.int32, device),
+        plain.empty((settings.ranks,), torch.int32, device),
     )
 
 
@@ -79,18 +80,18 @@ def new_rows(
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """A result's rows, and their scales if `code` names an FP8 format."""
     hidden, device = link.settings.hidden, link.device
-    dtype = link.fp8_dtype if code else link.settings.dtype
+    dtype = link.fp8_dtype if code and link.fp8_dtype else link.settings.dtype
     if visible:
         x = link.empty((*rows, hidden), dtype)
     else:
-        x = torch.empty((*rows, hidden), dtype=dtype, device=device)
+        x = plain.empty((*rows, hidden), dtype, device)
     if not code:
         return x, None
     format = fp8.format_of(code)
     sizes, strides = format.scale_geometry(rows, hidden)
     if visible and by_rank and format.scale_layout == "row":  # senders can store those in place
         return x, link.empty(sizes, format.scale_dtype)
-    return x, torch.empty_strided(sizes, strides, dtype=format.scale_dtype, device=device)
+    return x, plain.allocator(device)(sizes, strides, format.scale_dtype)
 
 
 def new_buffers(
@@ -109,14 +110,14 @@ def new_buffers(
     return Buffers(
         x,
         scales,
-        torch.empty(slots, dtype=torch.float32, device=device) if weighted else None,
-        torch.empty(slots, dtype=torch.int64, device=device) if by_rank else None,
-        torch.empty((arrivals, link.arrival_fields), dtype=torch.int32, device=device),
+        plain.empty(slots, torch.float32, device) if weighted else None,
+        plain.empty(slots, torch.int64, device) if by_rank else None,
+        plain.empty((arrivals, link.arrival_fields), torch.int32, device),
     )
 
 
 def new_tie(link: Link, tokens: int, rows: tuple[int, ...]) -> torch.Tensor:
-    return torch.empty((tokens, *rows, 0), dtype=torch.float32, device=link.device)
+    return plain.empty((tokens, *rows, 0), torch.float32, link.device)
 
 
 def new_stand_in(link: Link, x: torch.Tensor, code: int) -> torch.Tensor | None:
@@ -141,7 +142,7 @@ def describe_rows(
         if scales is not None:
             scales = scales.resolve_neg().contiguous()
         elif not args.is_static:  # which casts straight into its scratch
-            scales = x.new_empty((x.shape[0], args.scales.words), dtype=torch.float32)
+            scales = plain.empty((args.tokens, args.scales.words), torch.float32, link.device)
         args.scales.sent = pointer(scales)
     return x, scales
 

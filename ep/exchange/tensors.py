@@ -2,6 +2,7 @@
 
 import torch
 
+from ep import streams
 from ep.errors import InputError
 
 VECTOR_BYTES = 16
@@ -40,7 +41,10 @@ def _has_shape(found: torch.Size, shape: tuple[int | None, ...]) -> bool:
         return True
     if None not in shape:
         return found == shape
-    return all(want is None or want == have for want, have in zip(shape, found, strict=True))
+    for want, have in zip(shape, found, strict=True):
+        if want is not None and want != have:
+            return False
+    return True
 
 
 def is_kernel_ready(rows: torch.Tensor, *, gaps: bool = False) -> bool:
@@ -91,6 +95,6 @@ def mark_stream(plan: torch.Tensor, stream: int) -> None:
 def protect_route(plan: torch.Tensor, arrivals: torch.Tensor, stream: int) -> None:
     """Callers cannot be expected to call `record_stream` on a route's tensors."""
     if getattr(plan, "_ep_stream", None) != stream and plan.is_cuda:
-        current = torch.cuda.current_stream(plan.device)
+        current = streams.current(plan.device.index)
         plan.record_stream(current)
         arrivals.record_stream(current)

@@ -13,6 +13,7 @@ from typing import Any, Protocol
 import torch
 
 from ep import _core, backends
+from ep.memory import plain
 from ep.memory.host_heap import HostHeap
 
 _SMALL_BLOCK = 1 << 20  # torch keeps blocks up to this size in segments of their own
@@ -116,8 +117,8 @@ class GpuAllocator:
         collecting = gc.isenabled()
         gc.disable()
         try:
-            with torch.cuda.use_mem_pool(self._pool, self._device):
-                tensor = torch.empty(shape, dtype=dtype, device=self._device)
+            with torch.cuda.use_mem_pool(self._pool, self._device.index):
+                tensor = plain.empty(shape, dtype, self._device)
         finally:
             if collecting:
                 gc.enable()

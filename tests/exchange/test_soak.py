@@ -7,6 +7,7 @@ are replayed from graphs, so that a million take minutes.
 import os
 import random
 import time
+import warnings
 
 import pytest
 import torch
@@ -57,6 +58,7 @@ def draw_exchange(group, dice):
         dtype=dice.choice(DTYPES),
         exact=dice.random() < 0.25,
         max_tokens=12,
+        scratch_allowance=dice.choice([0, 1 << 30]),
     )
 
 
@@ -81,6 +83,7 @@ def dawdle(dice):
 @torch.no_grad()
 def soak(group, seed, rounds):
     dice, own_dice = random.Random(seed), random.Random(f"{seed} {group.rank}")
+    warnings.filterwarnings("ignore", "ep: a rank's .* bytes of scratch")
     exchange = draw_exchange(group, dice)
     checker = Checker(exchange)
     trips = [draw_trip(exchange, dice, static=number % 2 == 0) for number in range(TRIPS)]

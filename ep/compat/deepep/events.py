@@ -5,17 +5,19 @@ from typing import Self
 
 import torch
 
+from ep import streams
+
 
 class EventHandle:
     """Stands for the work so far on the current stream."""
 
     def __init__(self) -> None:
         on_gpu = torch.cuda.is_initialized()
-        self._event = torch.cuda.current_stream().record_event() if on_gpu else None
+        self._event = streams.current().record_event() if on_gpu else None
 
     def current_stream_wait(self) -> None:
         if self._event is not None:
-            torch.cuda.current_stream().wait_event(self._event)
+            streams.current().wait_event(self._event)
 
 
 class EventOverlap:

@@ -1,12 +1,12 @@
 """Chooses the stream that a call runs on, and keeps its tensors' memory safe there."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TypeVar
 
 import torch
 from torch.cuda import Stream
 
-from ep import backends
+from ep import backends, streams
 from ep.compat.deepep.events import Event, EventHandle, EventOverlap, handle_of
 
 _Result = TypeVar("_Result")
@@ -14,14 +14,6 @@ _Result = TypeVar("_Result")
 
 def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-
-
-def _tensors_on_gpu(values: object) -> Iterator[torch.Tensor]:
-    if isinstance(values, tuple | list):
-        for value in values:
-            yield from _tensors_on_gpu(value)
-    elif isinstance(values, torch.Tensor) and values.is_cuda:
-        yield values
 
 
 class Completion(EventHandle):
@@ -34,12 +26,12 @@ class Completion(EventHandle):
 
     def current_stream_wait(self) -> None:
         super().current_stream_wait()
-        if torch.cuda.current_stream() == self._origin:
+        if streams.current() == self._origin:
             self._inputs, self._joined = [], True
 
     def before_reading(self, results: list[torch.Tensor]) -> None:
         """Readies the current stream for results that the caller does not know it is reading."""
-        stream = torch.cuda.current_stream()
+        stream = streams.current()
         if not (self._joined and stream == self._origin):
             self.current_stream_wait()
         for tensor in results:
@@ -90,11 +82,11 @@ class Streams:
                     self._follow_last_call()
                 return work(), EventOverlap()
 
-            origin = torch.cuda.current_stream(self._device)
+            origin = streams.current(self._device.index)
             follows = large_results and previous is None
             stream = self._follower(origin) if follows else self.comm
             held = self._protect(inputs, stream)
-            with torch.cuda.stream(stream):
+            with streams.Using(stream):
                 if previous is None:
                     stream.wait_stream(origin)
                 else:
@@ -103,7 +95,7 @@ class Streams:
                     self._follow_last_call()
                 result = work()
             if not follows:
-                for tensor in _tensors_on_gpu(result):
+                for tensor in streams.tensors_on_gpu([result]):
                     tensor.record_stream(origin)
             return result, EventOverlap(Completion(stream, origin, held))
 
@@ -116,8 +108,8 @@ class Streams:
     def _protect(self, inputs: tuple[object, ...], stream: Stream) -> list[torch.Tensor]:
         if is_capturing(self._device):
             # As aliases, since SGLang frees a tensor's memory with `set_`.
-            return [tensor.detach() for tensor in _tensors_on_gpu(inputs)]
-        for tensor in _tensors_on_gpu(inputs):
+            return [tensor.detach() for tensor in streams.tensors_on_gpu(inputs)]
+        for tensor in streams.tensors_on_gpu(inputs):
             tensor.record_stream(stream)
         return []
 
@@ -125,9 +117,9 @@ class Streams:
         last = self._last
         if last is not None and last.cuda_stream == backends.current_stream(self._device):
             return
-        self._last = torch.cuda.current_stream(self._device)
+        self._last = streams.current(self._device.index)
         if last is not None:
-            with torch.cuda.stream(last):
+            with streams.Using(last):
                 was_captured = is_capturing(self._device)
             if was_captured == is_capturing(self._device):  # no wait may enter or leave a graph
                 self._last.wait_stream(last)

@@ -158,6 +158,7 @@ def test_autocast_and_bf16_weights(group, tmp_path, experts):
 
 
 @each_layout
+@gathers_a_dtensor
 @on_ranks(2)
 def test_a_trained_model_is_saved_whole(group, tmp_path, layout):
     checkpoint = Checkpoint(group, tmp_path / "before", "gpt_oss")
