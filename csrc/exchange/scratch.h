@@ -50,6 +50,13 @@ inline void use_tail(CombineArgs&, char*) {}
 // Once all ranks have met, neither copy is in use.
 inline int64_t window_bytes(const Scratch& scratch) { return scratch.copy_bytes + scratch.bytes; }
 
+inline bool is_surely_crowded(const Context&, const DispatchArgs& args) { return args.in_windows; }
+// Saying so at once spares a staging that would be of no use.
+inline bool is_surely_crowded(const Context& context, const CombineArgs& args) {
+  return args.in_windows || (context.exact && context.lands(args) && args.stages_rows(true) &&
+                             int64_t{args.tokens} * context.top_k > args.space.rows);
+}
+
 template <class Args>
 void fit_to_scratch(const Context& context, Args& args) {
   const ScratchUse use = ScratchUse::of(context, args);
@@ -63,7 +70,7 @@ void fit_to_scratch(const Context& context, Args& args) {
   const int64_t staging = scratch.bytes - (scratch.staging.pointer - scratch.notes.pointer);
   space.rows = int32_t(std::clamp<int64_t>(staging / context.row_bytes, 0, INT32_MAX));
   space.window = use.fitting(window_bytes(scratch)) / (context.ranks * use.rows_each);
-  if (args.in_windows) args.status = std::max(args.status, Verdict::kCrowded);
+  if (is_surely_crowded(context, args)) args.status = std::max(args.status, Verdict::kCrowded);
 }
 
 // The same on all ranks, whatever their tensors and their `max_tokens` for this call.

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ep.compat.deepep.events import Event, EventHandle, EventOverlap
-from ep.compat.deepep.handles import NormalHandle, round_up
+from ep.compat.deepep.handles import NormalHandle, aligned
 from ep.compat.deepep.layout import Layout
 from ep.compat.deepep.low_latency import LowLatencyCalls
 from ep.compat.deepep.payload import Payload, Rows
@@ -190,8 +190,8 @@ class Buffer(LowLatencyCalls):
             work, (*inputs, *layout), async_finish, previous_event
         )
         made = NormalHandle(path, event)
-        counts = made._host_counts(1) if counts is None else counts
-        return rows, ids, weights, [round_up(count, alignment) for count in counts], made, event
+        counts = made._host_counts() if counts is None else counts
+        return rows, ids, weights, aligned(counts, alignment), made, event
 
     def _redispatch(
         self, x: Rows, handle: NormalHandle, after: Event, overlap: bool

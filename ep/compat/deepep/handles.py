@@ -23,6 +23,10 @@ def round_up(count: _Count, step: int) -> _Count:
     return count if step == 1 else (count + (step - 1)) // step * step
 
 
+def aligned(counts: list[int], step: int) -> list[int]:
+    return counts if step == 1 else [round_up(count, step) for count in counts]
+
+
 class Handle:
     def __init__(self, path: Path, event: EventOverlap) -> None:
         self._path = path
@@ -40,9 +44,9 @@ class Handle:
             )
         return value
 
-    def _host_counts(self, alignment: int) -> list[int]:
+    def _host_counts(self) -> list[int]:
         counts = self._route.host_counts
-        return [] if counts is None else [round_up(count, alignment) for count in counts.tolist()]
+        return [] if counts is None else counts.tolist()
 
 
 class _OnDemand(Generic[_Kind]):
@@ -151,7 +155,7 @@ class EPHandle(Handle):
         self.num_max_tokens_per_rank = num_max_tokens_per_rank
         self.num_sms = num_sms
         self.num_recv_tokens = path.route.arrivals.shape[0]  # without a CPU sync, the most
-        self.num_recv_tokens_per_expert_list = self._host_counts(expert_alignment)
+        self.num_recv_tokens_per_expert_list = aligned(self._host_counts(), expert_alignment)
         self._scaleup_ranks = scaleup_ranks
 
     @property
