@@ -106,25 +106,30 @@ struct NodeTransfer {
   }
 
   EP_DEVICE void run() const {
-    const bool cast = kScaled && args.scales.cast;
-    const int bytes = cast ? context.row_bytes : usual_piece_bytes(team, context, args.tokens);
-    const int crew = cast ? kCastWarps : kRowWarps;
     int crossings = 0;
     const auto send = [&](Piece piece) {
+      const Team warp = kScaled ? team.anew() : team;
       const Token token = Token::own(context, args, piece.index);
-      const RowList rows(team, context, [&](int k) {
+      const RowList rows(warp, context, [&](int k) {
         char* const row = destination(context, token.slots[k]);
         crossings += piece.is_first() && row != nullptr && token.slots[k].rank != context.rank;
         return row;
       });
       if (rows.size == 0) return;
-      if (piece.is_first() && !args.along_route) send_notes<kScaled>(team, context, args, token);
-      send_own_row<kRowBytes, Source>(team, args, token, rows, piece.range);
+      if (piece.is_first() && !args.along_route) send_notes<kScaled>(warp, context, args, token);
+      send_own_row<kRowBytes, Source>(warp, args, token, rows, piece.range);
       if (!kScaled || !piece.is_first()) return;
-      send_scales(team, context, args, args.scales.of_token(token.number),
+      send_scales(warp, context, args, args.scales.of_token(token.number),
                   [&](int k) { return place_of_scales(context, args, token, k); });
     };
-    for_each_piece(team, context, context.state->taken.crossing, args.tokens, bytes, crew, send);
+    uint32_t& taken = context.state->taken.crossing;
+    if constexpr (kScaled) {  // FP8 rows go whole: a cast needs that, and has no register to spare
+      for_each_item(team, taken, args.tokens, args.scales.cast ? kCastWarps : kRowWarps,
+                    [&](int token) { send(Piece{token, {0, context.row_bytes}}); });
+    } else {
+      for_each_piece(team, context, taken, args.tokens,
+                     usual_piece_bytes(team, context, args.tokens), kRowWarps, send);
+    }
     add_traffic(team, context.state->traffic.dispatched, crossings);
   }
 };

@@ -25,17 +25,27 @@ EP_DEVICE int usual_piece_bytes(const Team& team, const Context& context, int co
 
 // `taken` must be zero. Only the first `crew` warps of each block take part.
 template <class Work>
-EP_DEVICE void for_each_piece(const Team& team, const Context& context, uint32_t& taken, int count,
-                              int bytes, int crew, Work work) {
+EP_DEVICE void for_each_item(const Team& team, uint32_t& taken, uint32_t count, int crew,
+                             Work work) {
   if (team.warp_in_block() >= crew) return;
-  const uint32_t pieces = ceil_div(context.row_bytes, bytes);
-  for (uint32_t item = team.warp(); item < count * pieces;) {
+  EP_NO_UNROLL
+  for (uint32_t item = team.warp(); item < count;) {
     // Asked for early, so that the answer comes while the rows move.
     const int next = team.lane() == 0 ? int(platform::atomic_increment(taken)) : 0;
-    const int begin = int(item % pieces) * bytes;
-    work(Piece{int(item / pieces), {begin, smaller(begin + bytes, context.row_bytes)}});
+    work(item);
     item = team.blocks() * crew + team.shuffle(next, 0);
   }
+}
+
+// The same for the pieces of `count` rows.
+template <class Work>
+EP_DEVICE void for_each_piece(const Team& team, const Context& context, uint32_t& taken, int count,
+                              int bytes, int crew, Work work) {
+  const uint32_t pieces = ceil_div(context.row_bytes, bytes);
+  for_each_item(team, taken, count * pieces, crew, [&](uint32_t item) {
+    const int begin = int(item % pieces) * bytes;
+    work(Piece{int(item / pieces), {begin, smaller(begin + bytes, context.row_bytes)}});
+  });
 }
 
 // A pointer for some of a token's slots, in memory private to one warp.
