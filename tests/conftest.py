@@ -1,6 +1,6 @@
 import pytest
 from support import emulation, topology
-from support.environment import EMULATED, MAX_RANKS, NODES, ON_GPU, SHUTTLES
+from support.environment import EMULATED, MAX_RANKS, NODES, ON_GPU, SHUTTLES, WRAPPER
 from support.pool import Pool
 
 
@@ -42,6 +42,6 @@ def shared_gpu():
 
 @pytest.fixture(scope="session")
 def pool(shared_gpu):
-    pool = Pool()
+    pool = Pool(forked=not (ON_GPU or WRAPPER or EMULATED))
     yield pool
     pool.close()
