@@ -63,3 +63,15 @@ def _require_replicas(what: str, ranks: int, exchange: Exchange, remedy: str) ->
             f"{what} over {ranks} ranks, which hold different experts (at most {copies} can hold"
             f" the same); {remedy}"
         )
+
+
+def expert_tensors(layer: Any) -> dict[str, torch.Tensor]:
+    """The parameters and buffers of an `Experts` that have an entry for each local expert."""
+    local = len(layer.exchange.local_experts)
+    return {
+        name: tensor
+        for name, tensor in (*layer.named_parameters(), *layer.named_buffers())
+        if not name.startswith("activation.")
+        and tensor.dim() > 0
+        and len(tensor) in ((local, layer.exchange.num_experts) if is_dtensor(tensor) else (local,))
+    }
