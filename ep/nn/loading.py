@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ep.gemm.quantized import FNUZ_NAN, Fp8Weights
+from ep.nn.data_parallel import is_dtensor
 from ep.nn.formats import FORMATS, Part, conversion_fault
 from ep.nn.numbering import numbered_key, stack_own_experts
 
@@ -73,6 +74,8 @@ def take_shards(
         for parts in layer._stored:
             _convert_fp8(layer, state, prefix, *parts)
     for name, parameter in layer.named_parameters(recurse=False):
+        if layer.is_parallel and is_dtensor(state.get(prefix + name)):
+            continue
         shard = stack_own_experts(state, prefix + name, parameter, own, total, missing_keys, errors)
         if shard.is_meta and not own:  # `assign=True` must take this rank off meta too
             shard = torch.empty_like(shard, device=exchange.group.device)
@@ -84,6 +87,7 @@ def _has_overflowed(value: torch.Tensor) -> bool:
     """torch.distributed.checkpoint casts what it loads, without a word."""
     if value.dtype is not torch.float8_e4m3fnuz or value.is_meta:
         return False
+    value = value.to_local() if is_dtensor(value) else value  # type: ignore[attr-defined]
     return bool((value.view(torch.uint8) == FNUZ_NAN).any())
 
 

@@ -31,6 +31,7 @@ class ExpertWeights(nn.Module):
     gate_up_proj_bias: nn.Parameter | None
     up_proj_bias: nn.Parameter | None
     down_proj_bias: nn.Parameter | None
+    is_parallel = False  # after `ep.parallelize`, whose parameters are DTensors [E, ...]
 
     def __init__(
         self,
@@ -185,6 +186,9 @@ class ExpertWeights(nn.Module):
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
         """Keys carry the global number, so no tool takes different ranks' experts for copies."""
+        if self.is_parallel:
+            super()._save_to_state_dict(destination, prefix, keep_vars)
+            return
         for name, parameter in self.named_parameters(recurse=False):
             stacked = parameter if keep_vars else parameter.detach()
             for local, expert in enumerate(self.exchange.local_experts):
