@@ -152,7 +152,8 @@ class Buffer(LowLatencyCalls):
         if handle is not None:
             if topk_idx is not None:
                 raise InputError("topk_idx is given with handle; it must be None")
-            return self._redispatch(x, NormalHandle._checked(handle), previous_event, async_finish)
+            handle = NormalHandle._checked(handle, self._runtime)
+            return self._redispatch(x, handle, previous_event, async_finish)
         runtime, inputs = self._runtime, (x, topk_idx, topk_weights)
         per_expert = require_tensor(
             "num_tokens_per_expert", num_tokens_per_expert, (None,), _COUNT_TYPES, runtime.device
@@ -189,7 +190,7 @@ class Buffer(LowLatencyCalls):
         (rows, ids, weights, path, counts), event = runtime.streams.run(
             work, (*inputs, *layout), async_finish, previous_event
         )
-        made = NormalHandle(path, event)
+        made = NormalHandle(runtime, path, event)
         counts = made._host_counts() if counts is None else counts
         return rows, ids, weights, aligned(counts, alignment), made, event
 
@@ -215,8 +216,11 @@ class Buffer(LowLatencyCalls):
         if worst not in self._token_bounds:
             self._runtime.require_set_up("a call with a new num_worst_tokens")
             own = max(tokens, -(-worst // self.group_size))
-            answers = self._runtime.group._channel.all_gather(own, "dispatch")
-            self._token_bounds[worst] = max(answer.value for answer in answers)
+            answers = self._runtime.group._channel.all_gather([worst, own], "dispatch")
+            worsts, bounds = zip(*(answer.value for answer in answers), strict=True)
+            if len(set(worsts)) > 1:  # later, only some of them would come here
+                raise InputError(f"the ranks disagree on num_worst_tokens: {list(worsts)}")
+            self._token_bounds[worst] = max(bounds)
         return self._token_bounds[worst]
 
     def combine(
@@ -231,7 +235,7 @@ class Buffer(LowLatencyCalls):
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Tensor, Tensor | None, EventOverlap]:
         """Gives the plain sums of each token's rows of `x` and `topk_weights`, and an event."""
-        runtime, path = self._runtime, NormalHandle._checked(handle)._path
+        runtime, path = self._runtime, NormalHandle._checked(handle, self._runtime)._path
 
         def work() -> tuple[Tensor, Tensor | None]:
             # Whole rows of weights are summed, the slots of other ranks' experts included.

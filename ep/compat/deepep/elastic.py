@@ -163,7 +163,7 @@ class ElasticBuffer:
         most, alignment, expand = num_max_tokens_per_rank, expert_alignment, bool(do_expand)
         if handle is not None:
             _require_match(
-                EPHandle._checked(handle),
+                EPHandle._checked(handle, runtime),
                 topk_idx,
                 num_experts=num_experts,
                 num_max_tokens_per_rank=most,
@@ -184,7 +184,12 @@ class ElasticBuffer:
             received: _Received
             if handle is not None and topk_weights is None:
                 path = handle._path
-                received = payload.resend(runtime, path), path.route.topk_idx, None, path
+                received = (
+                    payload.resend(runtime, path),
+                    routes.received_ids(path.route),
+                    None,
+                    path,
+                )
             else:
                 # Only a first dispatch carries weights. The same ids give the same order.
                 ids = topk_idx if handle is None else routes.sent_ids(handle._route)
@@ -204,13 +209,13 @@ class ElasticBuffer:
             return received
 
         inputs = x, topk_idx, topk_weights, stats
-        reads_tables = topk_weights is not None or stats is not None
-        tables = routes.tables(handle._route) if handle is not None and reads_tables else []
+        tables = [] if handle is None else routes.tables(handle._route)
         (rows, local_ids, weights, path), event = runtime.streams.run(
             work, (*inputs, *tables), async_with_compute_stream, previous_event
         )
         if handle is None:
             handle = EPHandle(
+                runtime,
                 path,
                 event,
                 expert_alignment=alignment,
@@ -273,7 +278,7 @@ class ElasticBuffer:
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Tensor, Tensor | None, EventOverlap]:
         """Gives each token's plain sum of `x`, `topk_weights` back in their slots, and an event."""
-        runtime, path = self._runtime, EPHandle._checked(handle)._path
+        runtime, path = self._runtime, EPHandle._checked(handle, self._runtime)._path
 
         def work() -> tuple[Tensor, Tensor | None]:
             _wait(previous_event_before_epilogue)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ep.compat.deepep import routes
 from ep.compat.deepep.events import EventOverlap
-from ep.compat.deepep.runtime import Path
+from ep.compat.deepep.runtime import Path, Runtime
 from ep.compat.deepep.streams import Completion, is_capturing
 from ep.errors import InputError
 
@@ -28,7 +28,8 @@ def aligned(counts: list[int], step: int) -> list[int]:
 
 
 class Handle:
-    def __init__(self, path: Path, event: EventOverlap) -> None:
+    def __init__(self, runtime: Runtime, path: Path, event: EventOverlap) -> None:
+        self._comm = runtime.comm
         self._path = path
         self._route = path.route
         self._device = path.exchange.group.device
@@ -36,12 +37,14 @@ class Handle:
         self._captured = is_capturing(self._device)
 
     @classmethod
-    def _checked(cls: type[_Kind], value: object) -> _Kind:
+    def _checked(cls: type[_Kind], value: object, runtime: Runtime) -> _Kind:
         if not isinstance(value, cls):
             raise InputError(
                 f"handle is a {type(value).__name__}; it must be the {cls.__name__} that the"
                 " matching dispatch returned"
             )
+        if value._comm != runtime.comm:
+            raise InputError("handle is from a buffer of another group; it must be of this one's")
         return value
 
     def _host_counts(self) -> list[int]:
@@ -105,15 +108,14 @@ class NormalHandle(_TupleHandle):
 class LowLatencyHandle(_TupleHandle):
     _FIELDS = ("_source_tokens", "_ranges", "_max_tokens", "_hidden", "_experts")
 
-    def __init__(self, path: Path, event: EventOverlap, max_tokens: int, ids: Tensor) -> None:
-        super().__init__(path, event)
+    def __init__(
+        self, runtime: Runtime, path: Path, event: EventOverlap, max_tokens: int, ids: Tensor
+    ) -> None:
+        super().__init__(runtime, path, event)
         self._max_tokens = max_tokens
         self._hidden, self._experts = path.exchange.hidden, path.exchange.num_experts
-        self._ids, self._ids_version = ids, _version(ids)
+        self._ids = ids  # a copy, since the caller may write to its own
         self._answers: Tensor | None = None  # what a zero-copy combine sums
-
-    def _was_sent(self, ids: Tensor) -> bool:
-        return ids is self._ids and _version(ids) == self._ids_version
 
     @_OnDemand
     def _source_tokens(self) -> Tensor:
@@ -128,10 +130,6 @@ class LowLatencyHandle(_TupleHandle):
         return (counts.cumsum(1) - counts) << 32 | counts
 
 
-def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
-
-
 class EPHandle(Handle):
     """Of `ElasticBuffer.dispatch`."""
 
@@ -140,6 +138,7 @@ class EPHandle(Handle):
 
     def __init__(
         self,
+        runtime: Runtime,
         path: Path,
         event: EventOverlap,
         *,
@@ -148,7 +147,7 @@ class EPHandle(Handle):
         num_sms: int,
         scaleup_ranks: int,
     ) -> None:
-        super().__init__(path, event)
+        super().__init__(runtime, path, event)
         self.do_expand = path.route.layout == "expert"
         self.num_experts = path.exchange.num_experts
         self.expert_alignment = expert_alignment
@@ -174,7 +173,7 @@ class EPHandle(Handle):
 
     @_OnDemand
     def num_unaligned_recv_tokens_per_expert(self) -> Tensor:
-        return self._route.counts
+        return self._route.counts.clone()
 
     @_OnDemand
     def psum_num_recv_tokens_per_scaleup_rank(self) -> Tensor:

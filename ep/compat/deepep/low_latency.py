@@ -1,11 +1,11 @@
 """The low-latency calls of V1's `Buffer`: static calls in padded layout."""
 
+import contextlib
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from ep.compat.deepep import routes
 from ep.compat.deepep.events import EventOverlap
 from ep.compat.deepep.handles import LowLatencyHandle
 from ep.compat.deepep.payload import Rows
@@ -34,6 +34,17 @@ _FORMATS = {
 def _hook(event: EventOverlap, wanted: bool) -> Hook:
     """Callers may reuse their inputs before the hook, so asking for one moves no work aside."""
     return event.current_stream_wait if wanted else None
+
+
+def _weights_as_sent(sent: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    """Each of the dispatch's slots gets the weight that the combine gives its expert.
+
+    Only the device knows whether `ids` have changed. Slots with one expert share its weights
+    evenly, and an expert that the token never went to divides by zero, which makes the token NaN.
+    """
+    same = ids[:, :, None] == sent[:, None, :]
+    shares = (weights / same.sum(2, dtype=torch.float32)).masked_fill_(ids < 0, 0)
+    return (same * shares[:, :, None]).sum(1)
 
 
 class LowLatencyCalls:
@@ -76,7 +87,7 @@ class LowLatencyCalls:
         shape = Shape(num_experts, top_k, hidden, x.dtype, exact=True)
         exchange = self._runtime.exchange(shape, None, most)
 
-        def work() -> tuple[Rows, Tensor, Path]:
+        def work() -> tuple[Rows, Tensor, Path, Tensor]:
             batch = exchange.dispatch(
                 x, topk_idx, layout="padded", static=True, max_tokens=most, quantize=format
             )
@@ -84,12 +95,13 @@ class LowLatencyCalls:
             report_errors(path)
             if stats is not None:
                 stats.add_(batch.counts)
-            return batch.x if batch.scales is None else (batch.x, batch.scales), batch.counts, path
+            rows = batch.x if batch.scales is None else (batch.x, batch.scales)
+            return rows, batch.counts, path, topk_idx.clone()
 
-        (rows, counts, path), event = self._runtime.streams.run(
+        (rows, counts, path, sent), event = self._runtime.streams.run(
             work, (x, topk_idx, stats), async_finish, large_results=True
         )
-        handle = LowLatencyHandle(path, event, most, topk_idx)
+        handle = LowLatencyHandle(self._runtime, path, event, most, sent)
         return rows, counts, handle, event, _hook(event, return_recv_hook)
 
     def low_latency_combine(
@@ -110,25 +122,25 @@ class LowLatencyCalls:
             use_logfmt=use_logfmt,
             combine_wait_recv_cost_stats=combine_wait_recv_cost_stats is not None,
         )
-        handle = LowLatencyHandle._checked(handle)
+        handle = LowLatencyHandle._checked(handle, self._runtime)
         y = handle._answers if zero_copy and handle._answers is not None else x
 
         def work() -> Tensor:
             weights = self._weights_by_row(handle, topk_idx, topk_weights)
             return sum_rows(self._runtime, handle._path, y, weights=weights, out=out)
 
-        inputs = y, topk_idx, topk_weights, out, handle._route.plan
+        inputs = y, topk_idx, topk_weights, out, handle._route.plan, handle._ids
         summed, event = self._runtime.streams.run(work, inputs, async_finish, large_results=True)
         return summed, event, _hook(event, return_recv_hook)
 
     def _weights_by_row(self, handle: LowLatencyHandle, ids: Tensor, weights: Tensor) -> Tensor:
         """They come only now, and at the source. The same routing puts each beside its row."""
         first, route, device = handle._path.exchange, handle._route, self._runtime.device
-        if not handle._was_sent(ids):
-            slots = route.tokens, first.top_k
+        slots = route.tokens, first.top_k
+        with contextlib.suppress(InputError):  # the dispatch refuses them too, and tells all ranks
             require_tensor("topk_idx", ids, slots, (torch.int32, torch.int64), device)
             require_tensor("topk_weights", weights, slots, None, device)
-            ids, weights = routes.sent_ids(route), weights.masked_fill(ids < 0, 0)
+            ids, weights = handle._ids, _weights_as_sent(handle._ids, ids, weights)
         shape = Shape(first.num_experts, first.top_k, VECTOR_BYTES // 2, torch.bfloat16)
         most = handle._max_tokens
         exchange = self._runtime.exchange(shape, first.num_sms, most)
@@ -145,7 +157,7 @@ class LowLatencyCalls:
 
     def get_next_low_latency_combine_buffer(self, handle: LowLatencyHandle) -> Tensor:
         """What `low_latency_combine` takes in place of `x` with `zero_copy`."""
-        handle = LowLatencyHandle._checked(handle)
+        handle = LowLatencyHandle._checked(handle, self._runtime)
         if handle._answers is None:
             exchange, route = handle._path
             handle._answers = route.tie.new_empty(

@@ -35,6 +35,11 @@ def arrivals(route: Route) -> tuple[Tensor, Tensor, Tensor]:
     return table[:, :-2], table[:, -2], table[:, -1]
 
 
+def received_ids(route: Route) -> Tensor | None:
+    """The batch's `topk_idx` anew, since clients write to the one that they were given."""
+    return arrivals(route)[0].long() if route.layout == "rank" else None
+
+
 def row_sources(route: Route) -> tuple[Tensor, Tensor]:
     """`Batch.source`, for a handle, which must not keep the batch's rows alive."""
     counts = route.counts, route.offsets, route.rank_counts

@@ -63,6 +63,7 @@ def require_matrix(name: str, value: object) -> Tensor:
 
 class Runtime:
     def __init__(self, comm: Any, timeout: float | None = None) -> None:
+        self.comm = comm
         self.group = comm if isinstance(comm, Group) else Group(comm)
         self.device = self.group.device
         self.streams = Streams(self.device)
