@@ -45,10 +45,7 @@ class Checks:
         if quantize is None and scales is None:
             return self.rows("x", x, (tokens,)), 0
         if self._fp8_dtype is None:
-            gpu = fp8.amd_architecture(device)
-            raise InputError(
-                f"{device} is a {gpu}, which has no FP8; quantize and scales must be None"
-            )
+            raise fp8.absence_on(device)
         if scales is None:
             return self.rows("x", x, (tokens,)), fp8.choose_format(quantize, None, hidden).code()
         require_tensor("x, which has scales,", x, (tokens, hidden), (self._fp8_dtype,), device)

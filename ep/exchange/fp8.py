@@ -111,11 +111,41 @@ def amd_architecture(device: torch.device) -> str | None:
     return str(torch.cuda.get_device_properties(device).gcnArchName).split(":")[0]
 
 
+def architecture(device: torch.device) -> str:
+    """A GPU's, such as "gfx942" or "sm_90"."""
+    if name := amd_architecture(device):
+        return name
+    properties = torch.cuda.get_device_properties(device)
+    return f"sm_{properties.major}{properties.minor}"
+
+
 @functools.cache
 def native_dtype(device: torch.device) -> torch.dtype | None:
-    """The device's own e4m3 format, if it has one."""
+    """The e4m3 format of the device's rows, if it has one."""
     formats = {"gfx90a": None, "gfx942": torch.float8_e4m3fnuz}
     return formats.get(amd_architecture(device) or "", torch.float8_e4m3fn)
+
+
+def weights_dtype(device: torch.device) -> torch.dtype | None:
+    """The same for GEMMs. NVIDIA's GPUs before sm_89 can cast rows, but not multiply them."""
+    if device.type == "cuda" and not amd_architecture(device):
+        properties = torch.cuda.get_device_properties(device)
+        if (properties.major, properties.minor) < (8, 9):
+            return None
+    return native_dtype(device)
+
+
+def absence_on(device: torch.device) -> InputError:
+    return InputError(
+        f"{device} is a {architecture(device)}, which has no FP8; quantize and scales must be None"
+    )
+
+
+def require_format(quantize: object, hidden: int, device: torch.device) -> None:
+    """For a layer, which would otherwise learn only in its first call that it cannot cast."""
+    choose_format(quantize, None, hidden)
+    if native_dtype(device) is None:
+        raise absence_on(device)
 
 
 def dequantize(

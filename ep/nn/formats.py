@@ -62,9 +62,9 @@ def choose_quantization(
         listed = " or ".join(map(str, sizes))
         raise InputError(f"{group_name} is {size}; for {format} it must be {listed}")
     if format == "fp8":
-        dtype = fp8.native_dtype(exchange.group.device)
+        dtype = fp8.weights_dtype(exchange.group.device)
         if dtype is None:
-            gpu = fp8.amd_architecture(exchange.group.device)
+            gpu = fp8.architecture(exchange.group.device)
             raise InputError(f"weight_format is 'fp8', which {gpu} lacks; it must be 'int4'")
         return Quantization(format, size, dtype, torch.float32)
     for name, inputs in (("hidden", exchange.hidden), ("intermediate", intermediate)):

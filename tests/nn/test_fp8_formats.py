@@ -19,6 +19,7 @@ import ep
 from ep.exchange import fp8
 from ep.gemm.quantized import Fp8Weights
 from ep.nn.checkpoint import load_safetensors
+from ep.nn.formats import choose_quantization
 
 OCP, FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
 NAMES = ("gate_up_proj", "down_proj")
@@ -88,6 +89,43 @@ def test_gfx90a_refuses_fp8_and_serves_the_rest(group):
                 call()
         assert make_small(exchange, "int4").weight_format == "int4"
         trip.run()
+
+
+def format_on(capability, weight_format):
+    """What a layer on that NVIDIA GPU chooses, as it is made or quantised."""
+    properties = SimpleNamespace(major=capability[0], minor=capability[1])
+    group = SimpleNamespace(device=torch.device("cuda", 0))
+    exchange = SimpleNamespace(group=group, hidden=HIDDEN, dtype=torch.bfloat16)
+    with (
+        mock.patch.object(torch.version, "hip", None),
+        mock.patch.object(torch.cuda, "get_device_properties", lambda device: properties),
+        pretending(None),
+    ):
+        assert fp8.native_dtype(group.device) is OCP  # rows are cast without tensor cores
+        return choose_quantization(exchange, INTERMEDIATE, weight_format, 128, "group")
+
+
+@pytest.mark.parametrize("capability", [(7, 5), (8, 0), (8, 6)], ids=str)
+def test_nvidia_gpus_before_ada_refuse_fp8_weights(capability):
+    with pytest.raises(ep.InputError, match="which sm_{}{} lacks".format(*capability)):
+        format_on(capability, "fp8")
+    assert format_on((8, 9), "fp8").values_dtype is OCP
+
+
+@on_ranks(1)
+def test_a_layer_refuses_fp8_rows_as_it_is_made(group):
+    with pretending("gfx90a"), pytest.raises(ep.InputError, match="gfx90a, which has no FP8"):
+        ep.Experts(make_exchange(group), 8, quantize="fp8")
+
+
+@on_ranks(1)
+def test_weights_with_nan_are_refused(group):
+    """The wgmma engine would take it for 480."""
+    exchange = make_exchange(group, num_experts=4, hidden=HIDDEN)
+    state, _ = quantized(exchange, OCP)
+    state["down_proj_fp8"].view(torch.uint8)[3, 5, 7] = 0xFF
+    with pytest.raises(RuntimeError, match="down_proj_fp8 holds NaN"):
+        make_small(exchange, "fp8").load_state_dict(state)
 
 
 def test_every_ocp_code_keeps_its_value_in_fnuz_and_back():

@@ -14,7 +14,7 @@ from ep.cli import machine
 from ep.cli.bench import ceilings, grouped_mm, turns
 from ep.cli.bench.bench import DECODE_TOKENS, Bench, Crossing
 from ep.cli.workload import plain_feed_forward, relative_error
-from ep.exchange.fp8 import native_dtype
+from ep.exchange.fp8 import weights_dtype
 from ep.gemm.activations import Activation
 from ep.gemm.cpu import spans
 from ep.gemm.ffn import Network, feed_forward
@@ -128,7 +128,7 @@ class _Race:
             yield from (self._ours(f"FFN, {name}", self.x, plain, name) for name in _ENGINES)
         else:
             skipped[f"FFN on {', '.join(_ENGINES)}"] = "these engines need a GPU"
-        if (fp8 := native_dtype(self.device)) is None:
+        if (fp8 := weights_dtype(self.device)) is None:
             skipped["FFN, FP8 weights"] = "this GPU has no FP8"
         else:
             small = self._copies(_by_expert(lambda weights: Fp8Weights.quantize(weights, fp8)))

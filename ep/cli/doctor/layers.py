@@ -11,7 +11,7 @@ from ep.cli.gemm.operands import Maker, Types
 from ep.cli.models import Model
 from ep.cli.ranks import gather
 from ep.cli.workload import TOLERANCE, Workload, plain_feed_forward, relative_error
-from ep.exchange.fp8 import native_dtype
+from ep.exchange.fp8 import weights_dtype
 from ep.gemm import Activation, plans, portable, wgmma
 from ep.gemm.engine import Unsupported
 from ep.gemm.products import Product, RowProduct, WeightProduct
@@ -94,7 +94,7 @@ def _products(device: torch.device) -> dict[str, Product]:
         "odd sizes": forward(bf16, 67, 90),
         "int4 weights": forward(Types(torch.bfloat16, "int4")),
     }
-    if native_dtype(device) is not None:
+    if weights_dtype(device) is not None:
         products["FP8 weights"] = forward(Types(torch.bfloat16, "fp8"))
         products["FP8 rows"] = forward(Types(torch.bfloat16, "fp8", fp8_rows=True))
     return products

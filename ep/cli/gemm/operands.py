@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ep.cli.machine import own_free_bytes
 from ep.errors import InputError
-from ep.exchange.fp8 import native_dtype
+from ep.exchange.fp8 import weights_dtype
 from ep.gemm.products import Groups, Weights
 from ep.gemm.quantized import Fp8Rows, Fp8Weights, Int4Weights
 
@@ -157,6 +157,6 @@ class Maker:
             matrix.fill_(bound if self._init == "constant" else 0)
 
     def _fp8(self) -> torch.dtype:
-        if (dtype := native_dtype(self._device)) is None:
+        if (dtype := weights_dtype(self._device)) is None:
             raise InputError("--dtype is fp8, which this GPU does not have")
         return dtype

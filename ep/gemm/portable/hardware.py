@@ -28,6 +28,8 @@ def hardware_of(device: torch.device) -> Hardware | None:
     fp8: tuple[torch.dtype, ...] = (torch.float8_e4m3fn,)
     if not torch.version.hip:
         fp8 = fp8 if (properties.major, properties.minor) >= (8, 9) else ()
+    elif properties.gcnArchName.startswith("gfx90a"):
+        fp8 = ()
     elif properties.gcnArchName.startswith("gfx942"):
         fp8 += (torch.float8_e4m3fnuz,)
     return Hardware(
