@@ -77,7 +77,7 @@ check-cuda: .venv/tools
 check-hip: build
 	scripts/check-hip.sh
 	EP_TEST_DEVICE=cpu $(BIN)/python -m pytest tests/gemm/test_triton_plans.py \
-	  tests/test_vendor_rules.py -k '(compile and gfx942) or (last_error and hip)'
+	  tests/test_vendor_rules.py -k '(compile and gfx) or (last_error and hip)'
 
 check-verbs: native-tests
 	scripts/check-verbs.sh build/dev

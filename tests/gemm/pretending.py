@@ -13,6 +13,15 @@ FN, FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
 # So few multiprocessors that programs take turns.
 HOPPER = Hardware(nvidia=True, multiprocessors=2, shared_bytes=227 << 10, fp8=(FN,))
 MI300 = Hardware(nvidia=False, multiprocessors=2, shared_bytes=64 << 10, fp8=(FN, FNUZ))
+GPUS = {
+    "sm_80": HOPPER._replace(shared_bytes=163 << 10, fp8=()),
+    "sm_90": HOPPER,
+    "sm_100": HOPPER,
+    "sm_120": HOPPER._replace(shared_bytes=99 << 10),
+    "gfx90a": MI300._replace(fp8=()),
+    "gfx942": MI300,
+    "gfx950": MI300._replace(shared_bytes=160 << 10, fp8=(FN,)),
+}
 
 
 def _patch(target, value):
@@ -26,7 +35,7 @@ def _pretend(hardware):
         _patch(f"ep.gemm.{module}.takes_triton", lambda groups: True)
 
 
-def only_compile(hardware):
+def only_compile(gpu):
     """Gives the list that each launch then adds its kernel to."""
     import triton
     from triton.backends.compiler import GPUTarget
@@ -36,7 +45,8 @@ def only_compile(hardware):
     def run(kernel, *args, **options):
         compiled.append(launch(kernel, *args, **{**options, "warmup": True}))
 
-    target = ("cuda", 90, 32) if hardware.nvidia else ("hip", "gfx942", 64)
+    hardware = GPUS[gpu]
+    target = ("cuda", int(gpu.removeprefix("sm_")), 32) if hardware.nvidia else ("hip", gpu, 64)
     driver = mock.Mock()
     driver.get_current_device.return_value = target  # Triton keeps its kernels by device
     driver.get_current_target.return_value = GPUTarget(*target)
