@@ -9,9 +9,12 @@ from ep.exchange.fp8 import FP8
 from ep.exchange.ops import COMMUNICATION_OPS
 from ep.exchange.pending import Pending
 from ep.group import Group, init
+from ep.nn.auxiliary import balance_loss
 from ep.nn.experts import Experts, expert_parameters
 from ep.nn.moe import MoE
 from ep.nn.router import Router
+from ep.parallel import parallelize
+from ep.parallel.process_group import init_process_group
 
 __version__ = _VERSION
 __all__ = [
@@ -28,7 +31,10 @@ __all__ = [
     "Pending",
     "Route",
     "Router",
+    "balance_loss",
     "expert_parameters",
     "gemm",
     "init",
+    "init_process_group",
+    "parallelize",
 ]

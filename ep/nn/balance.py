@@ -1,14 +1,14 @@
-"""The balancing loss and the load counters of a router.
+"""A router's balancing loss and z-loss.
 
 Tokens come in S sets of N, each balanced on its own. E experts, K top-k.
 """
 
-from typing import Any, cast
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from ep.exchange.op import is_recorded
+SumOverRanks = Callable[[Tensor], Tensor]
 
 
 def count_slots(topk_idx: Tensor, num_experts: int) -> Tensor:
@@ -18,56 +18,45 @@ def count_slots(topk_idx: Tensor, num_experts: int) -> Tensor:
     return counts.scatter_add(1, bins, torch.ones_like(bins))[:, 1:]
 
 
-def balance_loss(probabilities: Tensor, counts: Tensor, top_k: int) -> Tensor:
-    """E times the sum of each expert's share of the slots times its mean probability.
+def losses(
+    probabilities: Tensor,
+    counts: Tensor,
+    z_sum: Tensor,
+    top_k: int,
+    *,
+    by_sequence: bool,
+    sum_over_ranks: SumOverRanks | None,
+) -> Tensor:
+    """The balancing loss and the z-loss, [2]. Both are means over the tokens, and 0 without any.
 
-    `probabilities` is [S, N, E], zero for masked tokens. Sets weigh as their numbers of tokens do.
-    The result is 1 for an even load, and 0 without tokens.
+    With `sum_over_ranks`, the value is that of all ranks' tokens, and so is the mean of the ranks'
+    gradients.
+
+    Args:
+        probabilities: [S, E], summed over each set's tokens.
+        z_sum: the sum of the tokens' squared log-sum-exps.
     """
-    slots = counts.sum(1, keepdim=True)
-    shares = counts.float() / slots.clamp(min=1)
-    tokens = (slots.sum() // top_k).clamp(min=1)
-    return counts.shape[1] * (shares * probabilities.sum(1)).sum() / tokens
+    own = torch.stack([_imbalance(probabilities, counts), z_sum])
+    if sum_over_ranks is None:
+        return own / (counts.sum() // top_k).clamp(min=1)
+
+    experts = counts.shape[1]
+    parts = counts.sum(0), probabilities.sum(0), own, own.new_ones(1)
+    summed = sum_over_ranks(torch.cat([part.detach().double() for part in parts]))
+    all_counts, all_probabilities, total, ranks = summed.split([experts, experts, 2, 1])
+    if not by_sequence:
+        own = torch.stack([_imbalance(probabilities, all_counts[None]), z_sum])
+        total = torch.stack([_imbalance(all_probabilities[None], all_counts[None]), total[1]])
+    tokens = (all_counts.sum() / top_k).clamp(min=1)
+    return ((total + (own - own.detach()) * ranks) / tokens).float()
 
 
-class _AttachLoss(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, weights: Tensor, loss: Tensor) -> Tensor:
-        return weights.clone()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        return grad, grad.new_ones(())
+def sum_nothing(load: Tensor, sum_over_ranks: SumOverRanks) -> None:
+    """Takes part in the sum of `losses`, for a rank that has failed before it."""
+    sum_over_ranks(load.new_zeros(2 * len(load) + 3, dtype=torch.float64))
 
 
-def attach_loss(weights: Tensor, loss: Tensor) -> Tensor:
-    """A backward pass through the result also backpropagates `loss`.
-
-    A loss left on the module would have no graph under reentrant checkpointing, could not leave a
-    compiled checkpoint, and would break deepcopy.
-    """
-    return cast(Tensor, _AttachLoss.apply(weights, loss))
-
-
-def record(load: Tensor, last_loss: Tensor, counts: Tensor, loss: Tensor | None) -> None:
-    """Updates the first two, unless activation checkpointing is repeating the call."""
-    # Through an op, compiled code decides that when it runs, and checkpoint policies see one call.
-    (record_routing if is_recorded() else _record)(load, last_loss, counts, loss)
-
-
-def _record(load: Tensor, last_loss: Tensor, counts: Tensor, loss: Tensor | None) -> None:
-    if torch._C._current_graph_task_id() != -1:  # within a backward pass
-        return
-    load.add_(counts)
-    if loss is not None:
-        last_loss.copy_(loss)
-
-
-record_routing = torch.library.custom_op(
-    "ep::record_routing", _record, mutates_args=("load", "last_loss")
-)
-
-
-@record_routing.register_fake
-def _record_nothing(*_: Any) -> None:
-    return None
+def _imbalance(probabilities: Tensor, counts: Tensor) -> Tensor:
+    """E times the sum of each expert's share of the slots times its summed probability."""
+    shares = counts.to(probabilities.dtype) / counts.sum(1, keepdim=True).clamp(min=1)
+    return counts.shape[1] * (shares.to(probabilities.dtype) * probabilities).sum()

@@ -1,14 +1,14 @@
-"""How the layers sit with DDP and FSDP, which must never mix different ranks' experts."""
+"""How the layers sit with data parallelism, which must never mix different ranks' experts."""
 
 import contextlib
 import sys
 import weakref
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ep.errors import InputError
@@ -22,37 +22,86 @@ def is_dtensor(value: object) -> bool:
     return module is not None and isinstance(value, module.DTensor)
 
 
+def expert_tensors(layer: Any) -> dict[str, Tensor]:
+    """The parameters and buffers of an `Experts` that have an entry for each local expert."""
+    local = len(layer.exchange.local_experts)
+    lengths = (local, layer.exchange.num_experts)
+    return {
+        name: tensor
+        for name, tensor in (*layer.named_parameters(), *layer.named_buffers())
+        if not name.startswith("activation.")
+        and tensor.dim() > 0
+        and len(tensor) in (lengths if is_dtensor(tensor) else (local,))
+    }
+
+
+def local_view(tensor: Any, ranks: int) -> Tensor:
+    """This rank's experts as a plain tensor, whose gradient becomes a mean over `ranks`."""
+    local = tensor.to_local() if hasattr(tensor, "to_local") else tensor
+    if ranks == 1 or not (local.requires_grad and torch.is_grad_enabled()):
+        return cast(Tensor, local)
+    return cast(Tensor, _Mean.apply(local, ranks))
+
+
+class _Mean(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, ranks: int) -> Tensor:
+        ctx.ranks = ranks
+        ctx.set_materialize_grads(False)
+        return tensor.view_as(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
+        return None if grad is None else grad / ctx.ranks, None
+
+
 @contextlib.contextmanager
-def filling(parameter: Any) -> Iterator[torch.Tensor]:
-    """Gives the whole parameter to fill, so that its values do not depend on any sharding."""
+def filling(parameter: Any, local_experts: int | None = None) -> Iterator[Tensor]:
+    """Gives the whole parameter to fill, so that its values do not depend on any sharding.
+
+    Of a parallel layer's experts, it gives this rank's `local_experts`.
+    """
     if not is_dtensor(parameter):
         yield parameter
         return
-    from torch.distributed.tensor import distribute_tensor
-
-    whole = torch.empty(parameter.shape, dtype=parameter.dtype, device=parameter.device)
-    yield whole
-    mesh, placements = parameter.device_mesh, parameter.placements
-    parameter.copy_(distribute_tensor(whole, mesh, placements, src_data_rank=None))
+    shape, mesh, placements = parameter.shape, parameter.device_mesh, parameter.placements
+    if local_experts is not None:
+        shape, placements = (local_experts, *shape[1:]), placements[:-1]
+    part = torch.empty(shape, dtype=parameter.dtype, device=parameter.device)
+    yield part
+    for dim, placement in enumerate(placements):
+        if placement.is_shard():
+            size = -(-part.shape[placement.dim] // mesh.size(dim))
+            start = size * mesh.get_local_rank(dim)
+            part = part[(*[slice(None)] * placement.dim, slice(start, start + size))]
+    parameter.to_local().copy_(part)
 
 
 def refuse_mixing_by_fsdp(name: str, value: Any, exchange: Exchange) -> None:
     if is_dtensor(value):
-        remedy = "give fully_shard ignored_params=set(ep.expert_parameters(model))"
+        remedy = "call ep.parallelize(model, shard=True) in place of fully_shard"
         _require_replicas(f"{name} is sharded", value.device_mesh.size(), exchange, remedy)
 
 
-def refuse_mixing_by_ddp(experts: nn.Module, exchange: Exchange) -> None:
-    """For a forward pass: DDP gives modules no earlier sign."""
+def refuse_mixing_by_ddp(experts: Any) -> None:
+    """For a forward pass, or its compilation: DDP gives modules no earlier sign."""
     ddp = DistributedDataParallel._get_active_ddp_module()
     if ddp is None or (experts in _checked and _checked[experts]() is ddp):
         return
     averaged = set(ddp._module_parameters)
-    for name, parameter in experts.named_parameters(recurse=False):
-        if parameter in averaged:
-            remedy = "make DDP ignore ep.expert_parameters(model), and load the experts again"
-            _require_replicas(f"DDP copies {name}", ddp.process_group.size(), exchange, remedy)
+    for name, tensor in expert_tensors(experts).items():
+        if tensor in averaged:
+            remedy = (
+                "call ep.parallelize(model) in place of DDP, which has already replaced this"
+                " rank's experts with rank 0's"
+            )
+            ranks = ddp.process_group.size()
+            _require_replicas(f"DDP copies {name}", ranks, experts.exchange, remedy)
     _checked[experts] = weakref.ref(ddp)
+
+
+# What `torch.compiler.assume_constant_result` does, without its seconds of importing.
+refuse_mixing_by_ddp._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _require_replicas(what: str, ranks: int, exchange: Exchange, remedy: str) -> None:
@@ -63,15 +112,3 @@ def _require_replicas(what: str, ranks: int, exchange: Exchange, remedy: str) ->
             f"{what} over {ranks} ranks, which hold different experts (at most {copies} can hold"
             f" the same); {remedy}"
         )
-
-
-def expert_tensors(layer: Any) -> dict[str, torch.Tensor]:
-    """The parameters and buffers of an `Experts` that have an entry for each local expert."""
-    local = len(layer.exchange.local_experts)
-    return {
-        name: tensor
-        for name, tensor in (*layer.named_parameters(), *layer.named_buffers())
-        if not name.startswith("activation.")
-        and tensor.dim() > 0
-        and len(tensor) in ((local, layer.exchange.num_experts) if is_dtensor(tensor) else (local,))
-    }

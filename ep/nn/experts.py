@@ -3,7 +3,7 @@
 T tokens, H hidden, I intermediate, E experts, L experts on this rank, K top-k.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ep.errors import InputError
 from ep.exchange.batch import Batch
 from ep.exchange.exchange import Exchange
-from ep.exchange.fp8 import FP8, choose_format
+from ep.exchange.fp8 import FP8, require_format
 from ep.exchange.tensors import require_tensor
 from ep.gemm import plans
 from ep.gemm.activations import Activation
@@ -58,7 +58,7 @@ class Experts(ExpertWeights):
         size = arguments.require_intermediate("intermediate", intermediate)
         function = find_activation(activation)
         if quantize is not None:
-            choose_format(quantize, None, exchange.hidden)  # to refuse a wrong one now
+            require_format(quantize, exchange.hidden, exchange.group.device)
         if engine is not None:
             plans.require_engine_name(engine)
         stored = None
@@ -90,8 +90,7 @@ class Experts(ExpertWeights):
             shared: runs on `x` while the tokens travel, and its result joins the sum.
         """
         exchange = self.exchange
-        if not torch.compiler.is_compiling():
-            data_parallel.refuse_mixing_by_ddp(self, exchange)
+        data_parallel.refuse_mixing_by_ddp(self)
         if static is None:
             static = arguments.static_by_default(exchange)
             if not static:
@@ -114,7 +113,9 @@ class Experts(ExpertWeights):
             batch = pending.wait()
         with refusing_combine(exchange, lambda: batch):
             y = self._feed_forward(batch)
-        return exchange.combine(y, batch.route, weights=batch.weights, bias=bias)
+        out = exchange.combine(y, batch.route, weights=batch.weights, bias=bias)
+        self._require_master_weights(out)
+        return out
 
     def _feed_forward(self, batch: Batch) -> Tensor:
         up, down = self._projection(0), self._projection(1)
@@ -159,14 +160,24 @@ def run_experts(
 
 
 def expert_parameters(module: nn.Module) -> list[nn.Parameter]:
-    """The parameters that differ from rank to rank, which DDP and FSDP must leave alone.
-
-    Their gradients are sums over the exchange's ranks, where DDP and FSDP give means.
-    """
+    """The parameters that differ by expert: weights, biases, scales and adapters."""
     if not isinstance(module, nn.Module):
         raise InputError(f"module is a {type(module).__name__}; it must be a torch.nn.Module")
     layers = (layer for layer in module.modules() if isinstance(layer, Experts))
-    return list(dict.fromkeys(p for layer in layers for p in layer.parameters(recurse=False)))
+    return list(dict.fromkeys(p for layer in layers for p in _by_expert(layer)))
+
+
+def _by_expert(layer: Experts) -> Iterator[nn.Parameter]:
+    """Those with an entry for each local expert, and lists that have one."""
+    stacked = data_parallel.expert_tensors(layer).values()
+    yield from (tensor for tensor in stacked if isinstance(tensor, nn.Parameter))
+    for name, module in layer.named_modules():
+        if (
+            type(module) in (nn.ModuleList, nn.ParameterList)
+            and len(module) == len(layer.exchange.local_experts)
+            and name.partition(".")[0] != "activation"
+        ):
+            yield from module.parameters()
 
 
 def _autocast(x: Tensor, dtype: torch.dtype) -> Tensor:

@@ -8,12 +8,13 @@ from torch import Tensor
 
 from ep.gemm import ffn
 from ep.gemm.activations import Activation
-from ep.nn import operands
+from ep.nn import autograd_state, operands
 from ep.nn.operands import ROWS, SITE, Projection, Rows, Site, rows_operand, weights_operand
 from ep.profiling import profiled
 
 _Results = tuple[Tensor | None, ...]
 _ACTIVATION = "str kind, bool interleaved, float alpha, float limit"
+_PARAMETERS = (3, 6, 5, 8)  # their places among the inputs, in `ffn.Wanted`'s order
 _activation = functools.lru_cache(Activation)
 
 
@@ -83,10 +84,10 @@ def _backward(
     wanted: list[bool],
     *rest: Any,
 ) -> _Results:
-    """The gradient of the rows, and then those that are `wanted`, in `ffn.Wanted`'s order."""
+    """The gradients that are `wanted`: that of the rows, and then in `ffn.Wanted`'s order."""
     activation, site = _activation(*rest[:4]), Site(*rest[4:])
     operands.require_trainable(quantized=up.dtype is not grad.dtype)
-    for_x = site.empty_for_combine((grad.shape[0], grad.shape[1]))
+    for_x = site.empty_for_combine((grad.shape[0], grad.shape[1])) if wanted[0] else None
     return for_x, *ffn.feed_forward_gradients(
         grad.contiguous(),
         None if x is None else x.contiguous(),
@@ -95,7 +96,7 @@ def _backward(
         ffn.Network(up, down, activation),
         site.groups(),
         for_x,
-        ffn.Wanted(*wanted),
+        ffn.Wanted(*wanted[1:]),
         engine=site.engine,
     )
 
@@ -103,19 +104,19 @@ def _backward(
 def _fake_backward(grad: Tensor, *inputs: Any) -> _Results:
     up, down, wanted = inputs[3:6]
     gradients = (
+        grad.new_empty(grad.shape),
         *(ffn.empty_weight_gradient(weights) for weights in (up, down)),
         *(grad.new_empty(weights.shape[:2]) for weights in (up, down)),
     )
-    chosen = (
+    return tuple(
         value if is_wanted else None for value, is_wanted in zip(gradients, wanted, strict=True)
     )
-    return grad.new_empty(grad.shape), *chosen
 
 
 backward_op = operands.define(
     "feed_forward_backward(Tensor grad, Tensor? x, Tensor? preactivation, Tensor? inner, Tensor up,"
     f" Tensor down, bool[] wanted, {_ACTIVATION}, {SITE})"
-    " -> (Tensor, Tensor?, Tensor?, Tensor?, Tensor?)",
+    " -> (Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)",
     _backward,
     _fake_backward,
 )
@@ -124,7 +125,8 @@ backward_op = operands.define(
 def _save(ctx: Any, inputs: tuple[Any, ...], output: _Results) -> None:
     x, _, _, up, _, _, down, *_ = inputs
     site, (_, preactivation, inner) = Site(*inputs[14:]), output
-    ctx.wanted = wanted = ffn.Wanted(*(ctx.needs_input_grad[place] for place in (3, 6, 5, 8)))
+    wanted = ffn.Wanted(*(ctx.needs_input_grad[place] for place in _PARAMETERS))
+    ctx.is_tensor = [isinstance(each, Tensor) for each in inputs[:9]]
     ctx.form, ctx.names = inputs[10:14], site[3:]
     ctx.mark_non_differentiable(*(kept for kept in output[1:] if kept is not None))
     ctx.set_materialize_grads(False)
@@ -134,11 +136,14 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: _Results) -> None:
 
 
 def _gradients(ctx: Any, grad: Tensor | None, *_: Any) -> _Results:
-    saved, wanted = ctx.saved_tensors, ctx.needs_input_grad
+    saved = ctx.saved_tensors
     if grad is None:
-        return (None,) * len(wanted)
+        return (None,) * len(ctx.needs_input_grad)
+    # A zero-bubble schedule makes one pass for the rows, and later one for the weights.
+    now = autograd_state.wanted_now(ctx, ctx.is_tensor)
+    wanted = [now[0] or now[2], *(now[place] for place in _PARAMETERS)]
     for_x, up, down, up_bias, down_bias = backward_op(
-        grad, *saved[:5], list(ctx.wanted), *ctx.form, *saved[5:], *ctx.names
+        grad, *saved[:5], wanted, *ctx.form, *saved[5:], *ctx.names
     )
     return operands.only_wanted(ctx, for_x, None, for_x, up, None, up_bias, down, None, down_bias)
 

@@ -2,11 +2,12 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ep.gemm import ffn, plans
 from ep.gemm.products import RowProduct
-from ep.nn import operands
+from ep.nn import autograd_state, operands
 from ep.nn.operands import ROWS, SITE, Projection, Rows, Site, rows_operand, weights_operand
 from ep.profiling import profiled
 
@@ -52,14 +53,16 @@ forward_op = operands.define(
 
 @profiled("experts.backward")
 def _backward(
-    grad: Tensor, x: Tensor | None, weights: Tensor, inputs: int, bias: bool, last: bool, *rest: Any
+    grad: Tensor, x: Tensor | None, weights: Tensor, rows: bool, bias: bool, last: bool, *rest: Any
 ) -> _Results:
-    """The gradients of the rows, of the weights if `x` is given, and of the bias if asked for."""
+    """The gradients of the weights if `x` is given, and of the rows and the bias if asked for."""
     operands.require_trainable(quantized=weights.dtype is not grad.dtype)
-    site, shape, grad = Site(*rest), (grad.shape[0], inputs), grad.contiguous()
+    site, shape, grad = Site(*rest), (grad.shape[0], _inputs(weights)), grad.contiguous()
     groups, engine = site.groups(), site.engine
-    for_x = site.empty(*shape) if last else site.empty_for_combine(shape)
-    plans.run(RowProduct(grad, ffn.usable(weights.mT), groups, for_x), engine)
+    for_x = None
+    if rows:
+        for_x = site.empty(*shape) if last else site.empty_for_combine(shape)
+        plans.run(RowProduct(grad, ffn.usable(weights.mT), groups, for_x), engine)
     return (
         for_x,
         None if x is None else ffn.weight_gradient(grad, x.contiguous(), weights, groups, engine),
@@ -68,18 +71,22 @@ def _backward(
 
 
 def _fake_backward(
-    grad: Tensor, x: Tensor | None, weights: Tensor, inputs: int, bias: bool, *_: Any
+    grad: Tensor, x: Tensor | None, weights: Tensor, rows: bool, bias: bool, *_: Any
 ) -> _Results:
     return (
-        grad.new_empty((grad.shape[0], inputs)),
+        grad.new_empty((grad.shape[0], _inputs(weights))) if rows else None,
         None if x is None else ffn.empty_weight_gradient(weights),
         grad.new_empty(weights.shape[:2]) if bias else None,
     )
 
 
+def _inputs(weights: Tensor) -> int:
+    return weights.shape[2] * (8 if weights.dtype is torch.int32 else 1)  # int4's are packed
+
+
 backward_op = operands.define(
-    "expert_linear_backward(Tensor grad, Tensor? x, Tensor weights, SymInt inputs, bool bias,"
-    f" bool last, {SITE}) -> (Tensor, Tensor?, Tensor?)",
+    "expert_linear_backward(Tensor grad, Tensor? x, Tensor weights, bool rows, bool bias,"
+    f" bool last, {SITE}) -> (Tensor?, Tensor?, Tensor?)",
     _backward,
     _fake_backward,
 )
@@ -87,14 +94,18 @@ backward_op = operands.define(
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     x, weights, last, site = inputs[0], inputs[3], inputs[6], Site(*inputs[7:])
-    ctx.options, ctx.names = (x.shape[1], ctx.needs_input_grad[5], last), site[3:]
+    ctx.last, ctx.names = last, site[3:]
+    ctx.is_tensor = [isinstance(each, Tensor) for each in inputs[:6]]
     # Frozen experts need not keep their rows.
     ctx.save_for_backward(x if ctx.needs_input_grad[3] else None, weights, *site[:3])
 
 
 def _gradients(ctx: Any, grad: Tensor) -> _Results:
-    saved = ctx.saved_tensors
-    for_x, weights, bias = backward_op(grad, *saved[:2], *ctx.options, *saved[2:], *ctx.names)
+    (x, *saved), now = ctx.saved_tensors, autograd_state.wanted_now(ctx, ctx.is_tensor)
+    options = now[0] or now[2], now[5], ctx.last
+    for_x, weights, bias = backward_op(
+        grad, x if now[3] else None, saved[0], *options, *saved[1:], *ctx.names
+    )
     return operands.only_wanted(ctx, for_x, None, for_x, weights, None, bias)
 
 

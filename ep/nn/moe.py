@@ -80,11 +80,7 @@ class MoE(nn.Module):
         The options are those of `ep.Experts.forward`.
         """
         with refusing_dispatch(self.exchange, static):
-            arguments.require_tokens(self.exchange, x, mask)
-            if mask is not None:
-                x = torch.where(mask[..., None], x, 0)  # padding may hold NaN
-            tokens = x.reshape(-1, self.exchange.hidden)
-            ids, weights = self._route(x, tokens, mask)
+            tokens, ids, weights = self._route(x, mask)
         out: Tensor = self.experts(
             tokens,
             ids,
@@ -98,10 +94,17 @@ class MoE(nn.Module):
             out = torch.where(mask[..., None], out, 0)
         return out
 
-    def _route(self, x: Tensor, tokens: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+    def _tokens(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        arguments.require_tokens(self.exchange, x, mask)
+        if mask is not None:
+            x = torch.where(mask[..., None], x, 0)  # padding may hold NaN
+        return x.reshape(-1, self.exchange.hidden)
+
+    def _route(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         if isinstance(self.router, Router):  # it needs the sequences and the mask for its loss
-            ids, weights = self.router(x, mask)
-            return ids.reshape(-1, self.exchange.top_k), weights.reshape(-1, self.exchange.top_k)
+            ids, weights = (each.reshape(-1, self.exchange.top_k) for each in self.router(x, mask))
+            return self._tokens(x, mask), ids, weights
+        tokens = self._tokens(x, mask)
         routing = self.router(tokens)
         if not isinstance(routing, tuple | list) or len(routing) != 2:
             size = f" of {len(routing)}" if isinstance(routing, tuple | list) else ""
@@ -110,7 +113,7 @@ class MoE(nn.Module):
                 " ids and weights"
             )
         ids, weights = routing
-        return ids if mask is None else torch.where(mask.reshape(-1, 1), ids, -1), weights
+        return tokens, ids if mask is None else torch.where(mask.reshape(-1, 1), ids, -1), weights
 
 
 def _checked_router(router: object, exchange: Exchange) -> nn.Module:

@@ -9,9 +9,10 @@ from torch import nn
 from ep.exchange.exchange import Exchange
 from ep.nn import arguments, data_parallel
 from ep.nn.activations import Function, activate, find_activation, up_projection
+from ep.nn.precision import DefaultDtype
 
 
-class SharedExpert(nn.Module):
+class SharedExpert(DefaultDtype):
     """One feed-forward network, copied on every rank. Its parameters are named as in `Experts`."""
 
     def __init__(
@@ -24,7 +25,7 @@ class SharedExpert(nn.Module):
         device: arguments.Device,
         dtype: torch.dtype | None,
     ) -> None:
-        super().__init__()
+        super().__init__(exchange, dtype)
         self.hidden, self.intermediate = exchange.hidden, intermediate
         # Checkpoint formats refuse a module's parameters under two names.
         own = copy.deepcopy(activation) if isinstance(activation, nn.Module) else activation

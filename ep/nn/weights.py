@@ -5,7 +5,6 @@ H hidden, I intermediate, E experts, L experts on this rank.
 
 import contextlib
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
@@ -15,12 +14,15 @@ from ep.errors import InputError, require_bool
 from ep.exchange.exchange import Exchange
 from ep.exchange.tensors import require_tensor
 from ep.nn import arguments, data_parallel, loading
+from ep.nn.adapters import mark_spread
+from ep.nn.expert_view import ExpertView
 from ep.nn.formats import DEFAULT_GROUP, Part, Quantization, choose_quantization
-from ep.nn.numbering import numbered_key
 from ep.nn.operands import Projection
+from ep.nn.partial_state import name_experts
+from ep.nn.precision import DefaultDtype
 
 
-class ExpertWeights(nn.Module):
+class ExpertWeights(DefaultDtype):
     """Quantised weights are parameters too, without a gradient, so that whatever sets an expert's
     parameters apart from the rest of a model finds them."""
 
@@ -32,6 +34,8 @@ class ExpertWeights(nn.Module):
     up_proj_bias: nn.Parameter | None
     down_proj_bias: nn.Parameter | None
     is_parallel = False  # after `ep.parallelize`, whose parameters are DTensors [E, ...]
+    was_loaded = False
+    _mean_over = 0  # the ranks over which a call makes its weights' gradients means, if any
 
     def __init__(
         self,
@@ -43,10 +47,11 @@ class ExpertWeights(nn.Module):
         device: arguments.Device,
         dtype: torch.dtype | None,
     ) -> None:
-        super().__init__()
+        super().__init__(exchange, dtype)
         require_bool("bias", bias)
         arguments.require_dtype(dtype)
         self.exchange, self.intermediate = exchange, intermediate
+        mark_spread(self, exchange.num_experts, exchange.local_experts)
         experts, hidden = len(exchange.local_experts), exchange.hidden
         self._projections = (
             Part(up[0], (experts, up[1], hidden)),
@@ -61,6 +66,7 @@ class ExpertWeights(nn.Module):
             elif bias or part not in self._biases:
                 parameter = arguments.empty_parameter(exchange, part.shape, device, dtype)
             self.register_parameter(part.name, parameter)
+        self.register_state_dict_post_hook(name_experts)
         self.reset_parameters()
 
     def _set_format(self, quantization: Quantization | None) -> None:
@@ -92,6 +98,26 @@ class ExpertWeights(nn.Module):
             if getattr(self, bias.name) is not None:
                 self._draw((bias,), bias.shape[1:], bound, generators)
 
+    def apply(self, fn: Callable[[nn.Module], None]) -> Self:
+        """`fn` draws other random numbers on each rank, or one seed would repeat the experts.
+
+        The activation is common to all ranks, and so are the numbers that are drawn afterwards.
+        """
+        group = self.exchange.group
+        for name, child in self.named_children():
+            if name == "activation":
+                child.apply(fn)
+        seed = int(torch.randint(1 << 31, (), device="cpu")) + group.rank
+        with torch.random.fork_rng([group.device] if group.device.type == "cuda" else []):
+            torch.default_generator.manual_seed(seed)
+            if group.device.type == "cuda":
+                torch.cuda.default_generators[group.device.index].manual_seed(seed)
+            for name, child in self.named_children():
+                if name != "activation":
+                    child.apply(fn)
+            fn(self)
+        return self
+
     def _draw(
         self,
         parts: tuple[Part, ...],
@@ -100,7 +126,8 @@ class ExpertWeights(nn.Module):
         generators: list[torch.Generator],
     ) -> None:
         with contextlib.ExitStack() as stack:
-            fillings = (data_parallel.filling(getattr(self, part.name)) for part in parts)
+            own = len(generators) if self.is_parallel else None
+            fillings = (data_parallel.filling(getattr(self, part.name), own) for part in parts)
             values, *scales = map(stack.enter_context, fillings)
             dtype = self.exchange.dtype if scales else values.dtype
             for local, generator in enumerate(generators):
@@ -120,6 +147,8 @@ class ExpertWeights(nn.Module):
         chosen = choose_quantization(
             self.exchange, self.intermediate, weight_format, group, "group"
         )
+        if self.is_parallel:
+            raise InputError("the weights are DTensors; quantise them before ep.parallelize")
         if self._quantization is not None:
             raise InputError(f"the weights are {self.weight_format} already; they must be plain")
         made: dict[str, nn.Parameter] = {}
@@ -152,6 +181,8 @@ class ExpertWeights(nn.Module):
 
     def _checked(self, part: Part, value: Tensor) -> Tensor:
         name, shape, dtype = part
+        if self._mean_over:
+            value = data_parallel.local_view(value, self._mean_over)
         exchange, dtypes = self.exchange, None if dtype is None else (dtype,)
         require_tensor(name, value, shape, dtypes, exchange.group.device)
         if dtype is not None:
@@ -182,18 +213,6 @@ class ExpertWeights(nn.Module):
         super()._apply(apply, recurse)
         return self
 
-    def _save_to_state_dict(
-        self, destination: dict[str, Any], prefix: str, keep_vars: bool
-    ) -> None:
-        """Keys carry the global number, so no tool takes different ranks' experts for copies."""
-        if self.is_parallel:
-            super()._save_to_state_dict(destination, prefix, keep_vars)
-            return
-        for name, parameter in self.named_parameters(recurse=False):
-            stacked = parameter if keep_vars else parameter.detach()
-            for local, expert in enumerate(self.exchange.local_experts):
-                destination[numbered_key(prefix + name, expert)] = stacked[local]
-
     def _load_from_state_dict(
         self,
         state_dict: dict[str, Any],
@@ -205,10 +224,12 @@ class ExpertWeights(nn.Module):
         error_msgs: list[str],
     ) -> None:
         """Rewrites this module's copy of the dictionary to hold shards, and lets torch load it."""
-        if fault := loading.find_fault(self, state_dict, prefix):
-            error_msgs.append(fault)
+        self.was_loaded = True
+        try:
+            loading.take_shards(self, state_dict, prefix, missing_keys)
+        except InputError as fault:
+            error_msgs.append(str(fault))
             return
-        loading.take_shards(self, state_dict, prefix, missing_keys, error_msgs)
         super()._load_from_state_dict(
             state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
@@ -216,16 +237,18 @@ class ExpertWeights(nn.Module):
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Any:
-            """torch.distributed.checkpoint follows each key of `state_dict()` as attributes."""
             if name.isdecimal() and int(name) in self.exchange.local_experts:
-                local = self.exchange.local_experts.index(int(name))
-                parameters = self.named_parameters(recurse=False)
-                return SimpleNamespace(**{key: value.detach()[local] for key, value in parameters})
+                return ExpertView(self, int(name))
             return super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        # FSDP marks the module last, when it has sharded the adapters and parametrized weights.
+        if name == "_is_fsdp_managed_module" and not self.is_parallel:
+            for key, tensor in data_parallel.expert_tensors(self).items():
+                data_parallel.refuse_mixing_by_fsdp(key, tensor, self.exchange)
         if isinstance(value, nn.Parameter):
-            data_parallel.refuse_mixing_by_fsdp(name, value, self.exchange)
+            if not self.is_parallel:
+                data_parallel.refuse_mixing_by_fsdp(name, value, self.exchange)
             # torch would add it as one more parameter, which no call reads.
             if fault := loading.find_other_format(self, (name,), ""):
                 raise InputError(fault)

@@ -46,6 +46,7 @@ def make_moe(exchange, seed=0, **options):
         balance_coefficient=BALANCE,
         dtype=options.get("dtype"),
     )
+    router.loss_scale = 1
     return ep.MoE(exchange, INTERMEDIATE, router=router, shared=INTERMEDIATE, **options)
 
 

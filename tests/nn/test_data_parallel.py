@@ -76,11 +76,13 @@ def test_fully_shard(group):
 def test_mixing_the_ranks_experts_is_refused(group):
     exchange = make_exchange(group)
     with pytest.raises(
-        ep.InputError, match=r"gate_up_proj is sharded over 4 ranks.*ignored_params"
+        ep.InputError, match=r"gate_up_proj is sharded over 4 ranks.*ep.parallelize"
     ):
         fully_shard(make_moe(exchange), mesh=own_mesh(group))
     model = DDP(make_moe(exchange), process_group=job.subgroups[group.size])
-    with pytest.raises(ep.InputError, match=r"DDP copies gate_up_proj over 4 ranks.*ignore"):
+    with pytest.raises(
+        ep.InputError, match=r"DDP copies gate_up_proj over 4 ranks.*ep.parallelize"
+    ):
         model(torch.ones(1, 64, dtype=exchange.dtype, device=group.device))
 
 

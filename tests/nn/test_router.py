@@ -11,7 +11,7 @@ from support.pool import on_ranks
 from support.trips import assert_same, make_exchange
 
 import ep
-from ep.nn.balance import record_routing
+from ep.nn import auxiliary
 
 F32 = torch.float32
 KINDS = {
@@ -68,7 +68,7 @@ def test_sigmoids_that_underflow_give_no_nan(group):
     router = make_router(group, score="sigmoid", balance_coefficient=1.0)
     torch.nn.init.constant_(router.weight, -10)
     _, weights = router(torch.ones(3, 64, device=group.device))
-    weights.sum().backward()
+    (weights.sum() + ep.balance_loss(router)).backward()
     assert not weights.any()
     assert router.weight.grad.isfinite().all()
 
@@ -100,14 +100,51 @@ def test_the_balancing_loss_and_the_load_leave_out_masked_tokens(group, score, o
 
 
 @on_ranks(1)
-def test_evaluation_counts_but_adds_no_loss(group):
-    router = make_router(group, balance_coefficient=1.0).eval()
-    _, weights = router(tokens(group, 9))
+def test_only_training_calls_count(group):
+    router = make_router(group, balance_coefficient=1.0)
+    router(tokens(group, 16))
+    expected = ep.balance_loss(router).detach()
+    router(tokens(group, 16))
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode():
+            router(tokens(group, 200))
+    _, weights = router.eval()(tokens(group, 200))
     weights.backward(torch.zeros_like(weights))
     assert not router.weight.grad.any()
-    with torch.inference_mode():
-        router(tokens(group, 2))
-    assert router.load.sum() == (9 + 2) * 4
+    assert router.load.sum() == 2 * 64
+    assert ep.balance_loss(router) == expected
+
+
+def choose(group, logits, top_k, **options):
+    experts = len(logits)
+    exchange = make_exchange(group, num_experts=experts, hidden=1, top_k=top_k, dtype=F32)
+    router = ep.Router(exchange, **options)
+    router.weight.detach().copy_(torch.tensor(logits)[:, None])
+    return router(torch.ones(300, 1, device=group.device))[0].unique(dim=0).tolist()
+
+
+@pytest.mark.parametrize("selection_bias", [False, True])
+@on_ranks(1)
+def test_scores_that_round_alike_go_by_their_logits(group, selection_bias):
+    sigmoid = {"score": "sigmoid", "selection_bias": selection_bias}
+    softmax = {"selection_bias": selection_bias}
+    assert choose(group, [20, 30, 25, 40], 2, **sigmoid) == [[3, 1]]
+    assert choose(group, [-400, -300, -350, -200], 2, **sigmoid) == [[3, 1]]
+    assert choose(group, [-400, -300, 0, -200], 3, **softmax) == [[2, 3, 1]]
+    halves = {"groups": 2, "top_groups": 1}
+    assert choose(group, [90, 20, 30, 40], 2, **sigmoid, **halves) == [[3, 2]]
+    assert choose(group, [30, 20, 25, 40], 2, **sigmoid, **halves, group_score="max") == [[3, 2]]
+    thirds = {"groups": 3, "top_groups": 2}
+    assert choose(group, [-400, -500, 0, -900, -300, -600], 2, **softmax, **thirds) == [[2, 4]]
+
+
+@pytest.mark.parametrize("selection_bias", [False, True])
+@on_ranks(1)
+def test_true_ties_go_to_the_lower_number(group, selection_bias):
+    options = {"selection_bias": selection_bias}
+    assert choose(group, [0] * 200, 4, **options) == [[0, 1, 2, 3]]
+    assert choose(group, [0, 1] * 100, 3, **options) == [[1, 3, 5]]
+    assert choose(group, [0] * 200, 3, groups=100, top_groups=2, **options) == [[0, 1, 2]]
 
 
 @pytest.mark.parametrize("over", ["batch", "sequence"])
@@ -119,6 +156,7 @@ def test_no_tokens(group, over):
             router(tokens(group, 3))
             ids, weights = router(tokens(group, *shape))
             assert ids.shape == weights.shape == (*shape, 4)
+            ep.balance_loss(router)
             weights.sum().backward()
             assert router.balance_loss == 0
             assert_same(router.weight.grad, torch.zeros(16, 64))
@@ -137,6 +175,14 @@ def test_updates_of_the_selection_bias_even_out_the_load(group):
         spreads.append(int(router.load.max() - router.load.min()))
         router.update_selection_bias(router.load, 0.01)
     assert spreads[0] > 200 and spreads[-1] < 50
+
+
+@on_ranks(2)
+def test_all_ranks_update_the_selection_bias_alike(group):
+    router = make_router(group, selection_bias=True)
+    router.load[:3] = torch.tensor([[40, 0, 0], [0, 23, 1]][group.rank])
+    router.update_selection_bias(router.load, 1.0)
+    assert router.selection_bias.tolist() == [-1, -1] + [1] * 14
 
 
 @on_ranks(1)
@@ -163,9 +209,15 @@ def test_a_copy_made_after_a_call_counts_for_itself(group):
 
 
 @on_ranks(1)
-def test_the_counting_op_passes_opcheck(group):
-    load, loss = torch.arange(16, device=group.device), torch.ones((), device=group.device)
-    torch.library.opcheck(record_routing, (load, loss, load + 1, loss + 1))
+def test_the_ops_pass_opcheck(group):
+    router = make_router(group)
+    load, values = torch.arange(16, device=group.device), torch.ones(3, device=group.device)
+    key = router._auxiliary.key
+    torch.library.opcheck(
+        auxiliary._record_op, (load, values, load + 1, values + 1, key, True, False)
+    )
+    torch.library.opcheck(auxiliary._gradient_op, (values, key))
+    torch.library.opcheck(auxiliary._ranks_op, (values.double(), key))
 
 
 @on_ranks(1)

@@ -24,6 +24,7 @@ from ep.cli.scale.workload import ClusterWorkload
 from ep.cli.workload import TOLERANCE
 from ep.exchange.settings import choose_blocks
 from ep.nodes import machine_identity
+from ep.parallel.process_group import has_one_loopback
 
 _IDLE = datetime.timedelta(days=1)  # a rank that dies meanwhile is noticed by its closed socket
 _Step = Callable[[str], None]
@@ -56,7 +57,7 @@ class Sweep:
         self, workload: ClusterWorkload, options: argparse.Namespace, world: ep.Group
     ) -> None:
         self._workload, self._options, self._world = workload, options, world
-        one_machine = gloo.has_one_loopback(world)
+        one_machine = has_one_loopback(world)
         self._cut = one_machine or bool(os.environ.get("EP_RANKS_PER_NODE"))
         self._shapes, self._skipped = choose_shapes(options, world._nodes, one_machine=one_machine)
         if max(world._nodes) == 0 and any(shape.node_count > 1 for shape in self._shapes):
