@@ -44,13 +44,6 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
-def start_process_group(group: ep.Group) -> None:
-    """transformers would do this itself, but only for ranks that each have their own GPU."""
-    own_gpu = int(os.environ.get("LOCAL_WORLD_SIZE", group.size)) <= torch.cuda.device_count()
-    os.environ["LOCAL_RANK"] = str(group.device.index or 0)  # which it takes for the GPU's number
-    dist.init_process_group("nccl" if own_gpu else "gloo")
-
-
 def find_experts(model: nn.Module) -> dict[str, nn.Module]:
     found = {name: module for name, module in model.named_modules() if hasattr(module, "has_gate")}
     if not found:
@@ -114,7 +107,9 @@ def main() -> None:
         disable_progress_bar()
     placement: dict[str, Any] = {"device_map": group.device}
     if group.size > 1:
-        start_process_group(group)
+        # transformers would start it only under torchrun, and only with a GPU for each rank.
+        ep.init_process_group(group)
+        os.environ["LOCAL_RANK"] = str(group.device.index or 0)  # its choice of a GPU
         placement = {"distributed_config": spread_experts(arguments.model, group.size)}
     dtype = DTYPES[arguments.dtype or ("bf16" if group.device.type == "cuda" else "f32")]
     tokenizer = AutoTokenizer.from_pretrained(arguments.model)

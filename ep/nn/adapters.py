@@ -35,6 +35,10 @@ def adapt_wrappers(model: nn.Module) -> None:
             _take_over(module, _innermost(base))
 
 
+def is_spread(layer: nn.Module) -> bool:
+    return "_spread" in vars(layer)
+
+
 def has_peft(layer: nn.Module) -> bool:
     return "_has_peft" in vars(layer)
 
@@ -79,7 +83,7 @@ def _innermost(module: Any) -> Any:
 
 
 def _wraps_spread_experts(module: nn.Module, base: nn.Module | None) -> bool:
-    return is_wrapper(module) and hasattr(_innermost(base), "_spread")
+    return is_wrapper(module) and base is not None and is_spread(_innermost(base))
 
 
 def _take_over(wrapper: nn.Module, layer: nn.Module) -> None:

@@ -42,8 +42,9 @@ def _refuse_ddp(parent: nn.Module, name: str, child: nn.Module | None) -> None:
         and any(module in _parallel for module in child.modules())
     ):
         raise InputError(
-            "after ep.parallelize the model is data-parallel already, so do not wrap it in DDP. With"
-            " Lightning, use ModelParallelStrategy(data_parallel_size=ranks, tensor_parallel_size=1)"
+            "after ep.parallelize the model is data-parallel already, so do not wrap it in DDP."
+            " With Lightning, use"
+            " ModelParallelStrategy(data_parallel_size=ranks, tensor_parallel_size=1)"
         )
 
 

@@ -57,6 +57,12 @@ class Exchanges:
 ALONE = Exchanges()
 
 
+def chunk_placement(experts: int, ranks: int) -> list[int]:
+    """Each expert's rank, as a DTensor shards them."""
+    most = -(-experts // ranks)
+    return [expert // most for expert in range(experts)]
+
+
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _open(
     key: str, experts: int, top_k: int, hidden: int, dtype: torch.dtype, device: torch.device
@@ -68,10 +74,12 @@ def _open(
         known = getattr(owner, name, None)
         # A Ctrl-C within a call finishes an exchange. With no peers, a new one can take over.
         if known is None or (owner.group is None and known._link._failure is not None):
+            group = owner.group or Group(Bootstrap(0, 1, lambda value: [value]), device)
             with torch.inference_mode(False):
                 exchange = Exchange(
-                    owner.group or Group(Bootstrap(0, 1, lambda value: [value]), device),
+                    group,
                     num_experts=experts,
+                    placement=chunk_placement(experts, group.size),
                     hidden=hidden,
                     top_k=top_k,
                     dtype=dtype,

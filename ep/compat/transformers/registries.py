@@ -20,11 +20,13 @@ except ImportError as error:
     ) from error
 
 from ep.compat.transformers.experts import NAME, experts_forward
+from ep.compat.transformers.reach import refuse_unreached_models
 from ep.compat.transformers.transport import Transport
 
 
 def register() -> None:
     ALL_EXPERTS_FUNCTIONS.register(NAME, experts_forward)
+    refuse_unreached_models()
     try:
         from transformers.distributed.expert_parallel import EPImplementationInterface
     except ImportError:

@@ -39,20 +39,14 @@ class Shares:
         whole: Tensor = _Join.apply(share, *self._way(share, static))
         return whole
 
-    def require_same_batch(self, x: Tensor, *, compare_values: bool) -> None:
+    def require_same_batch(self, x: Tensor) -> None:
         """On the host. Otherwise each rank would go on with parts of the others' results."""
-        sums = []
-        if compare_values:
-            sums = x.detach()[:, :_SAMPLED_COLUMNS].sum(0, dtype=torch.float32).tolist()
+        sums = x.detach()[:, :_SAMPLED_COLUMNS].sum(0, dtype=torch.float32).tolist()
         with self._exchange(x)._link as link:
             messages = link._channel.all_gather([self._tokens, sums], "comparing the batches")
         counts, samples = zip(*(message.value for message in messages), strict=True)
         limit = _MOST_DEVIATION * math.hypot(*samples[0])
-        others = [
-            rank
-            for rank, sample in enumerate(samples)
-            if len(sample) == len(samples[0]) and math.dist(sample, samples[0]) > limit
-        ]
+        others = [rank for rank, own in enumerate(samples) if math.dist(own, samples[0]) > limit]
         if len(set(counts)) > 1:
             cause = f"they have {', '.join(map(str, counts))} tokens"
         elif others:

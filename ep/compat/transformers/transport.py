@@ -7,11 +7,17 @@ import torch
 from torch import Tensor
 
 from ep.compat.transformers import experts as local
-from ep.compat.transformers.exchanges import Exchanges
+from ep.compat.transformers.exchanges import Exchanges, chunk_placement
 from ep.compat.transformers.shares import Shares
 from ep.errors import InputError
 from ep.exchange.batch import Batch
 from ep.group import Group
+from ep.nn.adapters import mark_spread
+
+
+def own_experts(num_experts: int, mesh: Any) -> list[int]:
+    placement, rank = chunk_placement(num_experts, mesh.size()), mesh.get_local_rank()
+    return [expert for expert in range(num_experts) if placement[expert] == rank]
 
 
 class _Ranks:
@@ -21,9 +27,10 @@ class _Ranks:
         self.model = model  # kept alive, so that nothing else gets its id
         self.of_experts = Exchanges(Group(ep_mesh.get_group(), ep_mesh.device_type))
         self.of_batch = None
-        if tp_mesh.size() > 1:
+        sharing = 1 if tp_mesh is None else tp_mesh.size()
+        if sharing > 1:
             self.of_batch = Exchanges(Group(tp_mesh.get_group(), tp_mesh.device_type))
-        self.one_batch = tp_mesh.size() == ep_mesh.size()
+        self.one_batch = sharing == ep_mesh.size()
 
 
 # Never shared between models: ranks collect an old one at different times, and would disagree on
@@ -35,16 +42,30 @@ class Transport:
     """An `EPImplementation` of transformers, which makes one for each layer.
 
     Args:
-        tp_mesh: the ranks that hold the same batch.
+        tp_mesh: the ranks that hold the same batch, or None if each has its own.
         model: an object that stands for the model. By default `ep_mesh`, which is made for each.
+        num_experts: of all ranks. By default each has as many as this one.
     """
 
-    def __init__(self, experts: Any, ep_mesh: Any, tp_mesh: Any, model: object = None) -> None:
+    def __init__(
+        self,
+        experts: Any,
+        ep_mesh: Any,
+        tp_mesh: Any,
+        model: object = None,
+        num_experts: int | None = None,
+    ) -> None:
         model = ep_mesh if model is None else model
         self._ranks = _by_model.get(id(model)) or _Ranks(model, ep_mesh, tp_mesh)
         _by_model[id(model)] = self._ranks
         self._module, self._own_forward = experts, experts.forward
-        self._num_experts = experts.num_experts * ep_mesh.size()
+        self._num_experts = num_experts or experts.num_experts * ep_mesh.size()
+        mark_spread(experts, self._num_experts, own_experts(self._num_experts, ep_mesh))
+
+    @property
+    def group(self) -> Group:
+        assert self._ranks.of_experts.group is not None
+        return self._ranks.of_experts.group
 
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         x, ids, weights, ranks = hidden_states, top_k_index, top_k_weights, self._ranks
@@ -58,8 +79,7 @@ class Transport:
         if ranks.of_batch is not None:
             shares = Shares(ranks.of_batch, x.shape[0])
             if not (compiling or capturing):
-                # In training, dropout may tell the ranks' copies apart.
-                shares.require_same_batch(x, compare_values=not self._module.training)
+                shares.require_same_batch(x)
             elif ranks.one_batch:  # only then do all ranks know that the call is small
                 most = local.static_tokens(exchange, shares.largest)
         if capturing and most is None:

@@ -175,9 +175,10 @@ def assert_same_step(model, reference, batches, own=0):
         (loss / len(batches)).backward()
         if number == own:
             assert_near_overall(logits, expected.detach(), torch.float32, "the logits")
-    for (name, found), expected in zip(
-        model.named_parameters(), reference.parameters(), strict=True
-    ):
+    parameters = dict(model.named_parameters())
+    assert parameters.keys() == dict(reference.named_parameters()).keys()
+    for name, expected in reference.named_parameters():
+        found = parameters[name]
         assert found.grad is not None, name
         wanted, own_part = local_part(expected.grad, found.grad)
         bound = 1e-4 * float(expected.grad.abs().max())

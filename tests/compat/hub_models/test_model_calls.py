@@ -58,6 +58,9 @@ def test_ranks_that_should_share_a_batch_and_do_not(group, tmp_path):
         generate(model, tokens(device, 5 + group.rank), 2)
     with pytest.raises(ep.InputError, match="the tokens of rank 1 differ"):
         generate(model, tokens(device, 5, group.rank), 2)
+    with pytest.raises(ep.InputError, match="the tokens of rank 1 differ"):
+        model.train()(tokens(device, 5, group.rank))
+    model.eval()
     torch.manual_seed(group.rank)
     with pytest.raises(ep.InputError, match="random seed"):
         generate(model, tokens(device, 5), 20, do_sample=True)

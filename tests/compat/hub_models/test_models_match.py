@@ -23,6 +23,9 @@ from small_models import (
 from support import job
 from support.layers import assert_near_overall
 from support.pool import on_ranks
+from tuning import with_lora
+
+import ep
 
 pytestmark = needs_transformers
 each_model = pytest.mark.parametrize("kind", MODELS)
@@ -96,6 +99,16 @@ def on_two_dimensions(group, folder):
         with job.noting(f"ep_size={ep_size}"):
             model = checkpoint.load("ep", {"tp_size": 2, "fsdp_size": 2, "ep_size": ep_size})
             assert_same_step(model, checkpoint.load(), batches, group.rank // 2)
+
+    mesh = torch.distributed.init_device_mesh(group.device.type, (2, 2))
+    batches = [tokens(group.device, 3 + rank, rank) for rank in range(4)]
+    for shard in (False, True):
+        with job.noting(f"ep.parallelize with two copies of each expert, {shard=}"):
+            model, reference = (with_lora(checkpoint.load(name)) for name in ("ep", "eager"))
+            for each in (model, reference):
+                each.requires_grad_()
+            ep.parallelize(model, mesh, shard=shard)
+            assert_same_step(model, reference, batches, group.rank)
 
 
 @needs_ep_registry
