@@ -35,6 +35,7 @@ class Channel:
         self.rank = rank
         self.size = len(nodes)
         self.nodes = tuple(nodes)
+        self._made_at = time.monotonic_ns()
         self._host = host
         self._timeout = timeout
         self._mesh = Mesh(rank)
@@ -138,6 +139,36 @@ class Channel:
     def all_or_none(self, phase: str) -> contextlib.AbstractContextManager[None]:
         """A step that either succeeds on all ranks or raises on all."""
         return votes.all_or_none(self._gather(phase), phase)
+
+    def swap_notices(self, ranks: Sequence[int], value: Any, timeout: float) -> dict[int, Any]:
+        """Gives the values of those `ranks` that make the same call in time.
+
+        It is no collective round: if one does not, this call is withdrawn and the channel goes on.
+        A rank that has left the channel, or was forked, hears None from all.
+        """
+        mesh, deadline = self._mesh, time.monotonic() + timeout
+        with mesh.lock:
+            if self._has_left:
+                return dict.fromkeys(ranks)
+            peers = {rank: mesh.peers[rank] for rank in ranks}
+
+            def post(step: int, value: Any) -> None:
+                for rank, peer in peers.items():
+                    peer.notices_sent += step
+                    mesh.tell([rank], Kind.NOTICE, [peer.notices_sent, value])
+
+            post(1, value)
+            absent, left = list(peers), 0.0
+            try:
+                while True:
+                    mesh.pump(left)
+                    absent = [r for r in absent if peers[r].notice[0] < peers[r].notices_sent]
+                    left = deadline - time.monotonic()
+                    if not absent or left <= 0 or any(map(mesh.has_left, absent)):
+                        return {r: peer.notice[1] for r, peer in peers.items() if r not in absent}
+            finally:
+                if absent:
+                    post(-1, None)
 
     def is_remote(self, rank: int) -> bool:
         return self.nodes[rank] != self.nodes[self.rank]
@@ -275,6 +306,13 @@ class Channel:
         # A rank that holds up another in the last round is itself missing from this one.
         ask = busy if len(busy) > 1 else []
         raise self._inquire(busy, phase, lambda inquiry: inquiry.late(timeout, ask))
+
+
+def widest_channel() -> Channel | None:
+    """That of this process's largest group, and of several such the newest."""
+    groups = (channel for channel in _channels if channel._can_shrink and not channel._refusal)
+    live = [channel for channel in groups if not channel._mesh.is_shut]
+    return max(live, key=lambda channel: (channel.size, channel._made_at), default=None)
 
 
 def _drop_inherited_sockets() -> None:

@@ -26,6 +26,8 @@ class Peer(Wire):
         self.has_ended = False
         self.decisions: list[frozenset[int]] = []  # one for each time that the group has shrunk
         self.inbox: collections.deque[Message] = collections.deque()
+        self.notices_sent = 0
+        self.notice: tuple[int, Any] = (0, None)  # how many it has sent, and the last
         self._begin_era()
 
     def _begin_era(self) -> None:
@@ -62,6 +64,8 @@ class Peer(Wire):
                 self._begin_era()
             case Kind.DISMISSAL:
                 self.has_dismissed_us = True
+            case Kind.NOTICE:
+                self.notice = (message.value[0], message.value[1])
 
     def close(self) -> None:
         super().close()

@@ -25,9 +25,10 @@ class Kind(enum.IntEnum):
     FAREWELL = 1
     ROLL_CALL = 2
     PRESENT = 3
-    VOTE = 4  # this and the rest serve ep.agreement
+    VOTE = 4  # this and the next two serve ep.agreement
     DECISION = 5
     DISMISSAL = 6
+    NOTICE = 7  # outside the rounds: see `Channel.swap_notices`
 
 
 class Message(NamedTuple):

@@ -4,14 +4,18 @@ from collections.abc import Container, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import Tensor, nn
 
-from ep.gemm.quantized import FNUZ_NAN, Fp8Weights
+from ep.errors import InputError
+from ep.gemm.quantized import E4M3_FORMATS, FNUZ_NAN, Fp8Weights
+from ep.nn import numbering
 from ep.nn.data_parallel import is_dtensor
-from ep.nn.formats import FORMATS, Part, conversion_fault
-from ep.nn.numbering import numbered_key, stack_own_experts
+from ep.nn.formats import FORMATS, conversion_fault
 
 if TYPE_CHECKING:
     from ep.nn.weights import ExpertWeights
+
+_Rows = dict[int, Tensor]  # by the expert's global number
 
 
 def find_other_format(layer: "ExpertWeights", keys: Container[str], prefix: str) -> str | None:
@@ -20,7 +24,7 @@ def find_other_format(layer: "ExpertWeights", keys: Container[str], prefix: str)
     for plain, parts in zip(layer._projections, layer._stored, strict=True):
         for other in (None, *FORMATS):
             name = plain.name if other is None else f"{plain.name}_{other}"
-            if other != own and (key := next(_present(layer, keys, prefix + name), None)):
+            if other != own and (key := next(_present(layer, keys, prefix, name), None)):
                 wanted = " and ".join(part.name for part in parts)
                 remedy = (
                     "load plain weights into a layer without one, and then call quantize_weights"
@@ -33,82 +37,87 @@ def find_other_format(layer: "ExpertWeights", keys: Container[str], prefix: str)
     return None
 
 
-def find_fault(layer: "ExpertWeights", state: dict[str, Any], prefix: str) -> str | None:
-    """Looks for what would load wrong numbers, so that nothing is loaded then."""
-    if fault := find_other_format(layer, state, prefix):
-        return fault
-    exact = layer._exact_names()
-    for name, parameter in layer.named_parameters(recurse=False):
-        for key in _present(layer, state, prefix + name):
-            if not isinstance(value := state[key], torch.Tensor):
-                return f"{key} is a {type(value).__name__}; it must be a tensor"
-            if wanted := conversion_fault(value.dtype, parameter.dtype, exact=name in exact):
-                return f"{key} has dtype {value.dtype}; it must be {wanted}"
-            whole = [layer.exchange.num_experts] if key == prefix + name else []
-            if name in exact and list(value.shape) != (shape := [*whole, *parameter.shape[1:]]):
-                return f"{key} has shape {list(value.shape)}; it must be {shape}"
-            if _has_overflowed(value):
-                return (
-                    f"{key} holds NaN, as after a cast from float8_e4m3fn, whose values go up to"
-                    " 448; it must be given uncast, to load_state_dict or load_safetensors"
-                )
-    for values, *scales in layer._stored:
-        for expert in layer.exchange.local_experts if scales else ():
-            keys = [prefix + part.name for part in (values, *scales)]
-            if len({key in state or numbered_key(key, expert) in state for key in keys}) > 1:
-                return f"expert {expert} has only one of {' and '.join(keys)}; it must have both"
-    return None
+def _present(layer: "ExpertWeights", keys: Container[str], prefix: str, name: str) -> Iterator[str]:
+    numbered = (f"{prefix}{expert}.{name}" for expert in layer.exchange.local_experts)
+    return (key for key in (prefix + name, *numbered) if key in keys)
 
 
 def take_shards(
-    layer: "ExpertWeights",
-    state: dict[str, Any],
-    prefix: str,
-    missing_keys: list[str],
-    errors: list[str],
+    layer: "ExpertWeights", state: dict[str, Any], prefix: str, missing_keys: list[str]
 ) -> None:
-    """Leaves `state` with this rank's shard under each parameter's name."""
-    exchange, exact = layer.exchange, layer._exact_names()
-    own, total = exchange.local_experts, exchange.num_experts
-    if layer.weight_format == "fp8":
-        for parts in layer._stored:
-            _convert_fp8(layer, state, prefix, *parts)
-    for name, parameter in layer.named_parameters(recurse=False):
-        if layer.is_parallel and is_dtensor(state.get(prefix + name)):
-            continue
-        shard = stack_own_experts(state, prefix + name, parameter, own, total, missing_keys, errors)
-        if shard.is_meta and not own:  # `assign=True` must take this rank off meta too
-            shard = torch.empty_like(shard, device=exchange.group.device)
-        # That also takes a tensor's dtype and strides as they come.
-        state[prefix + name] = shard.to(parameter.dtype).contiguous() if name in exact else shard
+    """Leaves `state` with this rank's shard under each tensor's name.
+
+    Whatever would load wrong numbers raises `InputError`, so that nothing is loaded then.
+    """
+    if fault := find_other_format(layer, state, prefix):
+        raise InputError(fault)
+    layer.state_dict()  # FSDP's hook puts the shards back, if a forward pass has left them whole
+    targets, exact = numbering.stacked_tensors(layer), layer._exact_names()
+    found = {name: _take(layer, state, prefix, name, target) for name, target in targets.items()}
+    for values, *scales in layer._stored:
+        if scales:
+            names = values.name, scales[0].name
+            if lone := found[names[0]].keys() ^ found[names[1]].keys():
+                keys = " and ".join(prefix + name for name in names)
+                raise InputError(f"expert {min(lone)} has only one of {keys}; it must have both")
+            if layer.weight_format == "fp8":
+                _convert_fp8(found[names[0]], found[names[1]], targets[names[0]].dtype)
+    for name, target in targets.items():
+        rows = found[name]
+        absent = [e for e in numbering.held_experts(layer, target) if e not in rows]
+        if layer.is_parallel and absent and not rows:
+            continue  # torch reports it
+        missing_keys += (f"{prefix}{expert}.{name}" for expert in absent)
+        if name in exact:  # `assign=True` takes a tensor's dtype as it comes
+            rows = {expert: row.to(target.dtype) for expert, row in rows.items()}
+        state[prefix + name] = numbering.stack(layer, target, rows)
 
 
-def _has_overflowed(value: torch.Tensor) -> bool:
-    """torch.distributed.checkpoint casts what it loads, without a word."""
-    if value.dtype is not torch.float8_e4m3fnuz or value.is_meta:
-        return False
-    value = value.to_local() if is_dtensor(value) else value  # type: ignore[attr-defined]
-    return bool((value.view(torch.uint8) == FNUZ_NAN).any())
+def _take(
+    layer: "ExpertWeights", state: dict[str, Any], prefix: str, name: str, target: Tensor
+) -> _Rows:
+    """Removes all experts' entries from `state`, and gives this rank's."""
+    keys = {e: f"{prefix}{e}.{name}" for e in range(layer.exchange.num_experts)}
+    if state.get(prefix + name) is target and (
+        not layer.is_parallel or any(key in state for key in keys.values())
+    ):  # with `full_state_dict`, torch fills what it does not find with the model's own tensors
+        del state[prefix + name]
+    exact = name in layer._exact_names() or not target.is_floating_point()
+    for key in _present(layer, state, prefix, name):
+        if not isinstance(value := state[key], Tensor):
+            raise InputError(f"{key} is a {type(value).__name__}; it must be a tensor")
+        if wanted := conversion_fault(value.dtype, target.dtype, exact=exact):
+            raise InputError(f"{key} has dtype {value.dtype}; it must be {wanted}")
+        refuse_nan(key, numbering.local_shard(value)[0])
+    numbered = {expert: (key, state.pop(key)) for expert, key in keys.items() if key in state}
+    return numbering.select(layer, target, prefix + name, state.pop(prefix + name, None), numbered)
 
 
-def _convert_fp8(
-    layer: "ExpertWeights", state: dict[str, Any], prefix: str, values: Part, scales: Part
-) -> None:
-    """Replaces entries in the other e4m3 format by numbered ones in the device's."""
-    keys, dtype = (prefix + values.name, prefix + scales.name), getattr(layer, values.name).dtype
-    if all(state[key].dtype is dtype for key in _present(layer, state, keys[0])):
+def refuse_nan(key: str, value: Tensor) -> None:
+    if value.dtype not in E4M3_FORMATS or value.is_meta:
         return
-    wholes = [state.pop(key, None) for key in keys]
-    for expert in layer.exchange.local_experts:
-        names = [numbered_key(key, expert) for key in keys]
-        state |= {
-            n: whole[expert] for n, whole in zip(names, wholes, strict=True) if whole is not None
-        }
-        if names[0] in state:
-            converted = Fp8Weights(state[names[0]], state[names[1]]).converted(dtype)
-            state[names[0]], state[names[1]] = converted.values, converted.scales
+    bits = value.view(torch.uint8)
+    if value.dtype is torch.float8_e4m3fn:
+        if (bits & 0x7F == 0x7F).any():  # the wgmma engine would take it for 480
+            raise InputError(f"{key} holds NaN; it must hold numbers")
+    elif (bits == FNUZ_NAN).any():  # torch.distributed.checkpoint casts without a word
+        raise InputError(
+            f"{key} holds NaN, as after a cast from float8_e4m3fn, whose values go up to 448; it"
+            " must be given uncast, to load_state_dict or load_safetensors"
+        )
 
 
-def _present(layer: "ExpertWeights", keys: Container[str], whole: str) -> Iterator[str]:
-    numbered = (numbered_key(whole, expert) for expert in layer.exchange.local_experts)
-    return (key for key in (whole, *numbered) if key in keys)
+def _convert_fp8(values: _Rows, scales: _Rows, dtype: torch.dtype) -> None:
+    """Replaces experts in the other e4m3 format by ones in the device's."""
+    for expert in values:
+        converted = Fp8Weights(values[expert], scales[expert]).converted(dtype)
+        values[expert], scales[expert] = converted.values, converted.scales
+
+
+def shard_whole_tensors(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """A hook for `load_state_dict`, after which a model of DTensors takes plain tensors too."""
+    for name, target in model.state_dict(keep_vars=True).items():
+        whole = state.get(prefix + name)
+        is_plain = isinstance(whole, Tensor) and not is_dtensor(whole)
+        if is_plain and is_dtensor(target) and whole.shape == target.shape:  # type: ignore[union-attr]
+            state[prefix + name] = numbering.take_shard(target, prefix + name, whole)

@@ -1,93 +1,73 @@
-"""A checkpoint's files: safetensors, and an index in JSON. Nothing in them is ever unpickled."""
+"""A training state's index, in JSON, and the files that it lists. Nothing is ever unpickled."""
 
 import contextlib
 import json
-import os
+import math
 import re
-import uuid
-from dataclasses import dataclass
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import safetensors
-import safetensors.torch
-import torch
-
 from ep.errors import InputError
+from ep.nn import folders
+from ep.nn.tensor_files import Chunk, StoredTensors, TensorFile, require_readable
 
 INDEX = "index.json"
-_VERSION = 1
+TENSOR_FILE = re.compile(r"state-[0-9a-f]{32}\.safetensors")
+_VERSION = 2
 _MAX_INDEX_BYTES = 256 << 20
-_TENSOR_FILE = re.compile(r"state-[0-9a-f]{32}\.safetensors")
+_CHUNK_NAME = re.compile(r"(.*)@((?:\d{1,18},)*)", re.DOTALL)
+
+
+class NewerFormat(InputError):
+    pass
+
+
+@dataclass(frozen=True)
+class Section:
+    files: list[str] = field(default_factory=list)
+    shapes: dict[str, list[int]] = field(default_factory=dict)  # of the whole tensors
+    values: dict[str, Any] = field(default_factory=dict)  # all that is not a tensor
+    experts: list[int] = field(default_factory=list)  # in a rank's section, those that it held
 
 
 @dataclass(frozen=True)
 class Index:
-    files: list[str]
-    shapes: dict[str, list[int]]  # of the whole tensors
-    values: dict[str, Any]  # all that is not a tensor
+    common: Section
+    ranks: list[Section]  # what differs by rank; empty if nothing does
+    origin: folders.Origin | None
+    is_intact: bool = True
+
+    @property
+    def sections(self) -> list[Section]:
+        return [self.common, *self.ranks]
 
 
-def open_safetensors(path: Path, stack: contextlib.ExitStack) -> Any:
-    try:
-        _require_readable(path)  # safetensors would call any such file missing
-        return stack.enter_context(safetensors.safe_open(path, "pt"))
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror or error}") from error
-    except safetensors.SafetensorError as error:
-        raise InputError(f"{path} is not a whole safetensors file: {error}") from error
-
-
-def stored_dtype(file: Any, name: str) -> torch.dtype:
-    entry = file.get_slice(name)
-    dtype: torch.dtype = (entry[:0] if entry.get_shape() else file.get_tensor(name)).dtype
-    return dtype
-
-
-def _require_readable(path: Path) -> None:
-    if path.exists() and not path.is_file():
-        raise InputError(
-            f"{path} is a {'folder' if path.is_dir() else 'pipe or device'}, not a file"
-        )
-    path.open("rb").close()
-
-
-def write_tensors(folder: Path, tensors: dict[str, torch.Tensor]) -> str:
-    """Under a new name, so that the last checkpoint stays whole."""
-    path = folder / f"state-{uuid.uuid4().hex}.safetensors"
-    safetensors.torch.save_file(tensors, path, metadata={"format": "pt"})
-    _sync(path)
-    return path.name
+def chunk_name(key: str, offsets: Sequence[int]) -> str:
+    return f"{key}@" + "".join(f"{offset}," for offset in offsets)
 
 
 def write_index(folder: Path, index: Index) -> None:
-    """Replaces the folder's checkpoint in one step, and then removes what is left of others."""
-    partial = folder / f"{INDEX}.partial"
-    values = {key: to_json(key, value) for key, value in index.values.items()}
-    partial.write_text(json.dumps({"version": _VERSION, **vars(index), "values": values}))
-    _sync(partial)
-    partial.replace(folder / INDEX)
-    _sync(folder)
-    for path in folder.iterdir():
-        if _TENSOR_FILE.fullmatch(path.name) and path.name not in index.files:
-            path.unlink(missing_ok=True)
+    """Its values have been through `to_json`."""
+    ranks = [vars(section) for section in index.ranks]
+    document = {"version": _VERSION, **vars(index.common), "ranks": ranks, "origin": index.origin}
+    del document["experts"]
+    (folder / INDEX).write_text(json.dumps(document | {"crc32": _checksum(document)}))
+    folders.sync(folder / INDEX)
 
 
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
+def _checksum(document: object) -> int:
+    return zlib.crc32(json.dumps(document).encode())
+
+
+def read_index(path: Path) -> Index:
     try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def read_index(folder: Path) -> Index:
-    path = folder / INDEX
-    try:
-        _require_readable(path)
+        require_readable(path)
         if (size := path.stat().st_size) > _MAX_INDEX_BYTES:
             raise ValueError(f"it has {size:,} bytes, and the limit is {_MAX_INDEX_BYTES:,}")
-        return _checked(json.loads(path.read_bytes()))
+        return _checked(path, json.loads(path.read_bytes()))
     except InputError:
         raise
     except OSError as error:
@@ -96,19 +76,73 @@ def read_index(folder: Path) -> Index:
         raise InputError(f"{path} is not a checkpoint's index: {error}") from error
 
 
-def _checked(found: object) -> Index:
+def _checked(path: Path, found: Any) -> Index:
     match found:
+        case {"version": 1}:
+            return Index(_section(found), [], None)
+        case {"version": 2, "ranks": list(ranks), "origin": [list(savers), int(size), str(digest)]}:
+            is_intact = found.pop("crc32", None) == _checksum(found)
+            origin = folders.Origin(savers, size, digest) if is_intact else None
+            return Index(_section(found), [*map(_section, ranks)], origin, is_intact)
         case {"version": version} if version != _VERSION:
-            raise ValueError(f"its version is {version!r}, and this release reads {_VERSION}")
-        case {"version": _, "files": list(files), "shapes": dict(shapes), "values": dict(values)}:
+            raise NewerFormat(
+                f"{path} is not a checkpoint's index that this release reads: its version is"
+                f" {version!r}, and the newest is {_VERSION}"
+            )
+    raise ValueError("it must have a version, and the fields of that version")
+
+
+def _section(found: Any) -> Section:
+    match found:
+        case {"files": list(files), "shapes": dict(shapes), "values": dict(values)}:
             for name in files:
-                if not isinstance(name, str) or not _TENSOR_FILE.fullmatch(name):
+                if not isinstance(name, str) or not TENSOR_FILE.fullmatch(name):
                     raise ValueError(f"it lists the file {name!r}, which save_state never writes")
             for key, shape in shapes.items():
                 if not isinstance(shape, list) or not all(map(_is_size, shape)):
                     raise ValueError(f"the shape of {key} is {shape!r}")
-            return Index(files, shapes, {key: _from_json(value) for key, value in values.items()})
-    raise ValueError("it must have a version, a list of files, and objects of shapes and values")
+            values = {key: _from_json(value) for key, value in values.items()}
+            return Section(files, shapes, values, found.get("experts", []))
+    raise ValueError("it must have a list of files, and objects of shapes and values")
+
+
+def open_tensors(
+    folder: Path,
+    paths: Mapping[str, Path],
+    common: Section,
+    own: Section,
+    stack: contextlib.ExitStack,
+) -> StoredTensors:
+    """Every rank checks every common file's header, so a lost file fails on all of them."""
+    stored = StoredTensors(folder)
+    stored.shapes = common.shapes | own.shapes
+    for name in (*common.files, *own.files):
+        file = TensorFile(paths.get(name, folder / name), stack)
+        for entry in file.names:
+            _add_chunk(stored, file, entry)
+    for key, shape in common.shapes.items():
+        found = sum(math.prod(chunk.sizes) for chunk in stored.chunks[key])
+        if found != math.prod(shape):
+            raise InputError(f"the files in {folder} hold {found} elements of {key}, a {shape}")
+    return stored
+
+
+def _add_chunk(stored: StoredTensors, file: TensorFile, entry: str) -> None:
+    name = _CHUNK_NAME.fullmatch(entry)
+    if (
+        name is None
+        or name[1] not in stored.shapes
+        or any(chunk.name == entry for chunk in stored.chunks[name[1]])
+    ):
+        raise InputError(f"{file.path} holds {entry!r}, for which the index has no place")
+    offsets = [int(offset) for offset in name[2].split(",")[:-1]]
+    shape, sizes = stored.shapes[name[1]], file.shape(entry)
+    if not len(shape) == len(offsets) == len(sizes) or any(
+        size and offset + size > whole
+        for offset, size, whole in zip(offsets, sizes, shape, strict=True)
+    ):
+        raise InputError(f"{file.path} holds {sizes} at {offsets} of {name[1]}, which is {shape}")
+    stored.chunks[name[1]].append(Chunk(file, entry, offsets, sizes))
 
 
 def _is_size(value: object) -> bool:

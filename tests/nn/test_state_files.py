@@ -149,7 +149,7 @@ DAMAGED_INDEXES = {
     "huge": (lambda path: os.truncate(path, 1 << 30), "1,073,741,824 bytes"),
     "deep": (lambda path: path.write_text("[" * 100_000), "not a checkpoint's index: .*recursion"),
     "folder": (replace_with(os.mkdir), "index.json is a folder"),
-    "newer": (edited(version=2), "its version is 2"),
+    "newer": (edited(version=3), "its version is 3"),
     "other JSON": (lambda path: path.write_text("[]"), "it must have a version"),
     "a path": (edited(files=["../other.safetensors"]), "lists the file '../other"),
     "no files": (edited(files=[]), "hold 0 elements of model.weight"),
