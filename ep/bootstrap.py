@@ -1,6 +1,5 @@
 """Gathers a value from each rank before ep has sockets of its own, which would show a death."""
 
-import contextlib
 import functools
 import itertools
 import json
@@ -9,7 +8,6 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, wait
-from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -18,6 +16,7 @@ import torch.distributed as dist
 from ep.blame import peers_late
 from ep.errors import PeerError, name_ranks
 from ep.nodes import machine_identity
+from ep.siblings import Siblings, is_alive, own_process
 
 _T = TypeVar("_T")
 _PHASE = "making the group"
@@ -35,8 +34,7 @@ class _Gather:
         self._processes: dict[int, int] = {}
 
     def __call__(self, value: Any) -> list[Any]:
-        # /proc has the last word on a process's number: it may be of an outer namespace.
-        own = json.dumps([self._home, int(os.readlink("/proc/self")), value])
+        own = json.dumps([self._home, own_process(), value])
         try:
             entries = [json.loads(text) for text in self._swap(own)]
         except PeerError:
@@ -49,7 +47,7 @@ class _Gather:
         raise NotImplementedError
 
     def _dead(self) -> list[int]:
-        return [rank for rank, pid in self._processes.items() if not _is_alive(pid)]
+        return [rank for rank, pid in self._processes.items() if not is_alive(pid)]
 
     def _raise_for(self, error: RuntimeError, culprits: list[int], what: str) -> NoReturn:
         time.sleep(10 * _LONGEST_PAUSE)  # a process's sockets close just before it has ended
@@ -68,6 +66,11 @@ class StoreGather(_Gather):
         self._store, self._rank, self._size, self._timeout = store, rank, size, timeout
         self._server = server
         self._rounds = itertools.count()
+        self._siblings = Siblings(rank, size)
+
+    def _dead(self) -> list[int]:
+        """Until the first round has ended, only the launcher's children tell of a death."""
+        return super()._dead() if self._processes else self._siblings.exited()
 
     def _swap(self, own: str) -> Iterable[bytes]:
         try:
@@ -129,7 +132,12 @@ class GlooGather(_Gather):
         return parts
 
 
-def await_store(call: Callable[[threading.Event], _T], server: int | None, timeout: float) -> _T:
+def await_store(
+    call: Callable[[threading.Event], _T],
+    server: int | None,
+    timeout: float,
+    exited: Callable[[], list[int]] = list,
+) -> _T:
     """torch's calls ignore Ctrl-C, and wait for ever for a server that is stopped.
 
     So `call` runs in a thread, and gets an event that is set when nobody waits for it any more.
@@ -145,14 +153,17 @@ def await_store(call: Callable[[threading.Event], _T], server: int | None, timeo
 
     thread = threading.Thread(target=run, name="ep-store", daemon=True)
     thread.start()
+    deadline = time.monotonic() + timeout + _STORE_SLACK_SECONDS
     try:
-        is_done = bool(wait([outcome], timeout + _STORE_SLACK_SECONDS).done)
+        while not wait([outcome], _LONGEST_PAUSE).done:
+            if server in exited():
+                raise _exited(_listed(server))
+            if time.monotonic() > deadline:
+                text = f"{name_store(server)} did not answer within {timeout:g} s during {_PHASE}"
+                raise PeerError(text, _listed(server))
     finally:
         abandoned.set()
         thread.join(_LINGER_SECONDS)
-    if not is_done:
-        text = f"{name_store(server)} did not answer within {timeout:g} s during {_PHASE}"
-        raise PeerError(text, _listed(server))
     return outcome.result()
 
 
@@ -173,9 +184,3 @@ def _pauses() -> Iterable[float]:
 
 def _exited(ranks: list[int]) -> PeerError:
     return PeerError(f"{name_ranks(ranks)} exited during {_PHASE}", ranks)
-
-
-def _is_alive(pid: int) -> bool:
-    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0] not in b"ZX"
-    return False

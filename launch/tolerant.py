@@ -22,6 +22,8 @@ def start(ranks: int, program: list[str], processes: list[subprocess.Popen[bytes
     threads = max(len(os.sched_getaffinity(0)) // ranks, 1)
     common = {"OMP_NUM_THREADS": str(threads), "GLOO_SOCKET_IFNAME": "lo", **os.environ}
     common |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(ranks)}
+    # With these, the others see a rank exit even before it has joined them.
+    common |= {"EP_LAUNCHER_PID": str(os.getpid()), "LOCAL_WORLD_SIZE": str(ranks)}
     for rank in range(ranks):
         own = {"RANK": str(rank), "LOCAL_RANK": str(rank)}
         processes.append(subprocess.Popen([sys.executable, *program], env=common | own))
