@@ -19,6 +19,11 @@ __all__ = ["Network", "Proxy", "choose_network", "survey"]
 # Python sees Ctrl-C between two waits of this length.
 _SLICE_SECONDS = 0.1
 
+# Before Linux 5.13, EFA would abort a process that forks, as a DataLoader does. It reads this once,
+# and MPI may start it before ep does. With the other variable it would refuse to open.
+if "RDMAV_HUGEPAGES_SAFE" not in os.environ:
+    os.environ.setdefault("FI_EFA_FORK_SAFE", "1")
+
 
 def choose_network(device: torch.device, loopback: bool = False) -> Network:
     """`loopback` says that all ranks share one machine and one network namespace."""

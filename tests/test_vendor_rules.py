@@ -51,7 +51,8 @@ def test_the_current_device_and_the_last_error(tmp_path, vendor):
 
 
 ON_EFA = """if True:
-    import os, pathlib, torch, ep
+    import ctypes, os, pathlib, torch, ep
+    ctypes.CDLL("libfabric.so.1")  # as MPI may, before ep does
     group = ep.init("cpu")
     assert group._network.provider == "efa"
     exchange = ep.Exchange(group, num_experts=2, hidden=8, top_k=1, timeout=200)
@@ -61,6 +62,8 @@ ON_EFA = """if True:
         batch = exchange.dispatch(x, ids)
         assert torch.equal(exchange.combine(batch.x, batch.route, weights=None), x)
 
+    trip()
+    assert len(list(torch.utils.data.DataLoader(range(2), num_workers=1))) == 2
     trip()
     group._channel.all_gather(None, "the test")
     if group.rank == 0:
@@ -73,7 +76,8 @@ ON_EFA = """if True:
 """
 
 
-def test_efa(tmp_path):
+def test_efa(tmp_path, monkeypatch):
+    monkeypatch.delenv("FI_EFA_FORK_SAFE", raising=False)  # this process has imported ep
     found = [*Path("/usr/lib").glob("*/libfabric.so.1"), *Path("/usr/lib64").glob("libfabric.so.1")]
     if not found or not Path("/usr/include/rdma/fabric.h").exists():
         pytest.skip("needs the system's libfabric, with its headers")

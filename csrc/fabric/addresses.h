@@ -28,7 +28,8 @@ inline void require_agreement(const ProxyAddress& own, const std::vector<ProxyAd
     if (other[kWireKind] != own[kWireKind]) {
       throw std::runtime_error(name + " uses the provider " + other[kWireKind] +
                                ", but this rank uses " + own[kWireKind] +
-                               ". Set FI_PROVIDER and EP_INTERFACE so that all use the same");
+                               ". Set FI_PROVIDER, EP_INTERFACE and libfabric's other variables so "
+                               "that all use the same");
     }
     if (other[kShuttleShape] != own[kShuttleShape]) {
       throw std::runtime_error(name + " has " + other[kShuttleShape] +

@@ -5,6 +5,7 @@
 #include <signal.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <stdexcept>
 #include <string_view>
 
@@ -40,12 +41,26 @@ class KeptSignalHandlers {
   struct sigaction kept_[kSignals]{};
 };
 
+// ofi_rxm clears 5,000 buffers of 16 KiB for each endpoint's messages, and ep sends none. Only this
+// variable shrinks them. It is read once, as the providers start, so no child need inherit it.
+class SmallMessageBuffers {
+ public:
+  SmallMessageBuffers() { setenv(kRxmBufferSize, "256", /*overwrite=*/0); }
+  ~SmallMessageBuffers() {
+    if (!was_set_) unsetenv(kRxmBufferSize);
+  }
+
+ private:
+  const bool was_set_ = std::getenv(kRxmBufferSize) != nullptr;
+};
+
 std::string version_text(uint32_t version) {
   return std::to_string(FI_MAJOR(version)) + "." + std::to_string(FI_MINOR(version));
 }
 
 Libfabric load() {
   const KeptSignalHandlers kept;
+  const SmallMessageBuffers small;
   void* const library = dlopen("libfabric.so.1", RTLD_NOW | RTLD_LOCAL);
   const auto find = [&]<class Function>(Function*& function, const char* name) {
     function = library != nullptr ? reinterpret_cast<Function*>(dlsym(library, name)) : nullptr;

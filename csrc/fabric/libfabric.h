@@ -13,6 +13,8 @@
 
 namespace ep {
 
+inline constexpr char kRxmBufferSize[] = "FI_OFI_RXM_BUFFER_SIZE";
+
 struct Libfabric {
   decltype(&fi_version) version;
   decltype(&fi_getinfo) getinfo;

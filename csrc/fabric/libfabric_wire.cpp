@@ -18,7 +18,12 @@ class LibfabricWire final : public Wire {
 
   std::string kind() const override {
     const bool is_ipv6 = offer_.address.find(':') != std::string::npos;
-    return offer_.provider + (is_ipv6 ? " (IPv6)" : "");
+    const std::string name = offer_.provider + (is_ipv6 ? " (IPv6)" : "");
+    if (!offer_.provider.ends_with("ofi_rxm")) return name;
+    // rxm turns down a peer whose buffers have another size. This option starts out as that size.
+    size_t bytes = 0, length = sizeof bytes;
+    fi_getopt(&endpoint_.endpoint()->fid, FI_OPT_ENDPOINT, FI_OPT_MIN_MULTI_RECV, &bytes, &length);
+    return name + " with buffers of " + std::to_string(bytes) + " bytes (" + kRxmBufferSize + ")";
   }
   std::string address() const override { return endpoint_.address(); }
   void add_peer(int peer, const std::string& address) override {

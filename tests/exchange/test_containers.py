@@ -31,7 +31,7 @@ def host():
 
 @pytest.fixture(scope="module")
 def contained(host):
-    environment = {"EP_TEST_NODES": "", "FI_OFI_RXM_BUFFER_SIZE": "256"}
+    environment = {"EP_TEST_NODES": ""}
     with contextlib.closing(Pool(2, DEVICE, environment, wrappers=[host.enter] * 2)) as pool:
         yield pool
 

@@ -33,8 +33,6 @@ const Shape kUneven{kUnevenNodes, 21, 5, 70, 60};
 EP_TEST(twenty_nodes_of_eight_out_of_order) { check_out_of_order(kTwentyByEight, kCramped, 2); }
 
 EP_TEST(twenty_nodes_of_eight_on_tcp) {
-  // Or else rxm's buffers for messages, which ep never sends, take 14 GB for these 160 ranks.
-  setenv("FI_OFI_RXM_BUFFER_SIZE", "256", 0);
   check_calls(kTwentyByEight, {.shuttles = 4, .shuttle_bytes = 8192}, over_libfabric(), 1);
 }
 

@@ -1,7 +1,9 @@
 // A libfabric.so.1 that passes the real one's TCP off as EFA, with these habits of that provider:
 // it lists efa-direct first, needs the rules of release 1.18, and has errors in an event queue.
-// An error comes up once the file $EFA_FAULT exists.
+// An error comes up once the file $EFA_FAULT exists. As before Linux 5.13, a fork aborts the
+// process unless FI_EFA_FORK_SAFE was set by the time that the library loaded.
 #include <dlfcn.h>
+#include <pthread.h>
 #include <rdma/fabric.h>
 #include <rdma/fi_endpoint.h>
 #include <rdma/fi_errno.h>
@@ -16,6 +18,7 @@
 namespace {
 
 void* const real = dlopen(std::getenv("REAL_LIBFABRIC"), RTLD_NOW | RTLD_DEEPBIND);
+const bool is_fork_safe = std::getenv("FI_EFA_FORK_SAFE") != nullptr;
 constexpr char kTcp[] = "tcp;ofi_rxm";
 
 void set(char*& text, const char* value) { std::free(std::exchange(text, strdup(value))); }
@@ -64,6 +67,7 @@ int fi_getinfo(uint32_t version, const char* node, const char* service, uint64_t
 
 int fi_fabric(fi_fabric_attr* attributes, fid_fabric** fabric, void* context) {
   if (std::strcmp(attributes->name, "efa-direct") == 0) return -FI_EINVAL;
+  if (!is_fork_safe) pthread_atfork(std::abort, nullptr, nullptr);
   set(attributes->prov_name, kTcp);
   const int result = REAL(fi_fabric)(attributes, fabric, context);
   if (result != 0) return result;

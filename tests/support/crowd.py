@@ -37,7 +37,6 @@ class Crowd:
             "MASTER_ADDR": "127.0.0.1",
             "MASTER_PORT": str(self.port),
             "GLOO_SOCKET_IFNAME": "lo",
-            "FI_OFI_RXM_BUFFER_SIZE": "256",
             "EP_RANKS_PER_NODE": "",
             **(environment or {}),
         }

@@ -151,8 +151,6 @@ class Pool:
 def nodes_pool(nodes, shuttles="", **more_environment):
     """A pool on the CPU that is cut into those nodes, whatever the other tests run on."""
     environment = {"EP_TEST_NODES": nodes, "EP_TEST_SHUTTLES": shuttles, **more_environment}
-    # Clearing rxm's buffers for messages, which ep never sends, would take most of the time.
-    environment["FI_OFI_RXM_BUFFER_SIZE"] = "256"
     with contextlib.closing(
         Pool(topology.ranks_of(nodes), "cpu", environment, forked=True)
     ) as pool:
