@@ -10,7 +10,7 @@ from typing import Self
 import numpy as np
 import torch
 
-from ep import _core, backends
+from ep import _core, backends, streams
 from ep.errors import Error, InputError, require_int
 from ep.gemm.code_object_image import Source, read_image
 
@@ -101,6 +101,9 @@ class Kernel:
             handle = backends.current_stream(self.device)
         elif isinstance(stream, torch.cuda.Stream) and stream.device == self.device:
             handle = stream.cuda_stream
+            # Or torch would reuse their memory as soon as the caller drops them.
+            for tensor in streams.tensors_on_gpu([arguments]):
+                tensor.record_stream(stream)
         else:
             raise InputError(f"stream is {stream!r}; it must be a torch stream of {self.device}")
         if all(blocks):
@@ -119,10 +122,11 @@ class Kernel:
         return threads
 
     def _require_argument_bytes(self, size: int) -> None:
-        if self._native.argument_bytes not in (None, size):
+        wanted = self._owner._image.argument_bytes.get(self.name, self._native.argument_bytes)
+        if wanted not in (None, size):
             raise InputError(
                 f"the arguments have {size} bytes, and the parameters of the kernel {self.name!r}"
-                f" have {self._native.argument_bytes}"
+                f" have {wanted}"
             )
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ep.errors import InputError
+from ep.gemm.hsaco_metadata import parameter_bytes
 
 Source = str | os.PathLike[str] | bytes | bytearray | memoryview
 
@@ -28,6 +29,7 @@ _OTHER_FORMATS = {
 _PLATFORM_OF_MACHINE = {190: "cuda", 224: "hip"}
 _LAST_OLD_CUDA_ABI = 7
 _SYMBOL_TABLES = (2, 11)
+_NOTES = 7
 _NO_BITS = 8
 _FIRST_VENDOR_TYPE = 0x70000000
 _WRITABLE = 1
@@ -41,6 +43,7 @@ class Image:
     platform: str
     architectures: frozenset[str]  # empty if it does not say
     kernels: frozenset[str]
+    argument_bytes: dict[str, int]  # by kernel; for a cubin, the driver tells
 
     def require_runs_on(self, platform: str, architecture: str) -> None:
         remedy = f"compile it with {_COMPILE[platform].format(architecture)}"
@@ -87,7 +90,8 @@ def read_image(source: Source, platform: str) -> Image:
         raise InputError(f"{label} cannot be used: {error}") from None
     architectures = frozenset(part.architecture for part in parts if part.architecture)
     kernels = frozenset(name for part in parts for name in part.kernels)
-    return Image(label, data, parts[0].platform, architectures, kernels)
+    sizes = {name: size for part in parts for name, size in part.argument_bytes.items()}
+    return Image(label, data, parts[0].platform, architectures, kernels, sizes)
 
 
 def _locate(name: str, suffix: str) -> str:
@@ -119,6 +123,7 @@ class _Part(NamedTuple):
     platform: str
     architecture: str | None
     kernels: list[str]
+    argument_bytes: dict[str, int]
 
 
 class _Section(NamedTuple):
@@ -179,10 +184,12 @@ def _examine(data: bytes) -> _Part:
     symbols = list(_symbols(data, sections))
     if _PLATFORM_OF_MACHINE[machine] == "cuda":
         number = (flags if abi <= _LAST_OLD_CUDA_ABI else flags >> 8) & 0xFF
-        return _Part("cuda", f"sm_{number}", [name for name, use in symbols if use & _CUDA_ENTRY])
+        entries = [name for name, use in symbols if use & _CUDA_ENTRY]
+        return _Part("cuda", f"sm_{number}", entries, {})
     target = re.search(rb"amdgcn-amd-amdhsa--(gfx[-0-9a-z]+)", data)
     kernels = [name.removesuffix(".kd") for name, _ in symbols if name.endswith(".kd")]
-    return _Part("hip", target[1].decode() if target else None, kernels)
+    notes = b"".join(_cut(data, each.start, each.size) for each in sections if each.kind == _NOTES)
+    return _Part("hip", target[1].decode() if target else None, kernels, parameter_bytes(notes))
 
 
 def _symbols(data: bytes, sections: list[_Section]) -> Iterator[tuple[str, int]]:

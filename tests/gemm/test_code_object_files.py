@@ -5,6 +5,7 @@ import os
 import struct
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ import torch
 from support.compilers import cubin, hsaco
 
 import ep
-from ep.gemm.code_object import CodeObject, pack
+from ep.gemm.code_object import CodeObject, Kernel, pack
 from ep.gemm.code_object_image import read_image
 
 SOURCE = """
@@ -42,6 +43,28 @@ def test_vendor_architecture_and_kernels_are_read(build, platform, architectures
     image.require_kernel("plain")
     with pytest.raises(ep.InputError, match=r"no kernel 'mangled'; it has .*'plain'.*extern \"C\""):
         image.require_kernel("mangled")
+
+
+@pytest.mark.parametrize("bundled", [False, True])
+def test_arguments_of_the_wrong_size_are_refused_for_an_hsaco(bundled):
+    """HIP would launch with whatever lies behind them."""
+    source = """
+    struct Large { int words[100]; };
+    extern "C" __global__ void mixed(char, int* p, short) { *p = __builtin_amdgcn_grid_size_x(); }
+    extern "C" __global__ void large(int* p, Large given) { *p = given.words[99]; }
+    extern "C" __global__ void nothing() {}
+    """
+    image = read_image(hsaco(source, "gfx942", bundled=bundled), "hip")
+    owner = mock.Mock(_image=image, device=CPU)
+    native = mock.Mock(argument_bytes=None, max_threads=64, max_shared_bytes=0)
+    for name, size in {"mixed": 18, "large": 408, "nothing": 0}.items():
+        with pytest.raises(ep.InputError, match=f"have 8 bytes, .* '{name}' have {size}$"):
+            Kernel(owner, name, native).launch(1, 1, [None])
+
+
+def test_damaged_metadata_is_refused():
+    with pytest.raises(ep.InputError, match="its metadata is damaged"):
+        CodeObject(BUILDS["hsaco"]().replace(b".offset", b".offse\xc1"))
 
 
 def test_cubins_of_cuda_12_keep_the_architecture_elsewhere():

@@ -84,6 +84,16 @@ def test_streams(code):
         assert values.item() == 3.5
 
 
+def test_a_tensor_is_not_reused_while_another_stream_writes_it(code):
+    value, side = torch.zeros(1, device="cuda"), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    code.kernel("slow").launch(1, 1, [value], stream=side)
+    del value
+    others = [torch.zeros(1, device="cuda") for _ in range(20)]
+    torch.cuda.synchronize()
+    assert not torch.cat(others).any()
+
+
 def test_a_graph_outlives_the_code_object(code):
     values, kernel = torch.zeros(3, device="cuda"), code.kernel("add")
     replay = capture(lambda: add(kernel, values))
@@ -122,12 +132,12 @@ def test_mistakes_raise_and_leave_it_usable(code):
         "shared_bytes is 1000000": lambda: add(kernel, values, shared_bytes=10**6),
         "stream is 0": lambda: add(kernel, values, stream=0),
         r"arguments\[1\] is on cpu": lambda: add(kernel, values.cpu()),
+        "have 8 bytes, .* have 28": lambda: kernel.launch(1, 1, [values]),
         "device is 'cpu'": lambda: CodeObject(for_this_gpu(SOURCE), "cpu"),
     }
     if PLATFORM == "cuda":
         other = "sm_90" if torch.cuda.get_device_capability()[0] == 8 else "sm_80"
         mistakes[f"is for {other}"] = lambda: CodeObject(cubin(SOURCE, other))
-        mistakes["have 8 bytes, .* have 28"] = lambda: kernel.launch(1, 1, [values])
     for message, mistake in mistakes.items():
         with pytest.raises(ep.InputError, match=message):
             mistake()
