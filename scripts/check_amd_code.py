@@ -74,8 +74,26 @@ def flag_faults(steps: list[str], dialect: Dialect) -> Iterator[str]:
         yield f"each store of a flag needs {dialect.write_back} and then a wait"
 
 
+def start_faults(lines: list[str], dialect: Dialect) -> Iterator[str]:
+    """Every wavefront must acquire before it reads anything but its parameters."""
+    parameters = None  # the registers with their address, which is all that a first load can know
+    for line in lines:
+        name, *words = line.split("//")[0].replace(",", " ").split() or [""]
+        if " ".join([name, *words]) == dialect.invalidate:
+            return
+        if "branch" in name:
+            break
+        if "_load_" in name:
+            base = next((word for word in words[1:] if word.startswith("s[")), None)
+            parameters = parameters or base
+            if base is None or base != parameters:
+                break
+    yield f"it must start with {dialect.invalidate}, for what peers wrote before its launch"
+
+
 def kernel_faults(name: str, lines: list[str], dialect: Dialect) -> Iterator[str]:
     steps = memory_steps(lines)
+    yield from start_faults(lines, dialect)
     if not re.search(r"PlanKernel|RepostKernel<void", name):
         yield from row_faults(steps, dialect)
     if "CollectKernel" not in name:  # the kernel before it has met the peers

@@ -58,8 +58,9 @@ EP_DEVICE uint32_t checked_in(uint32_t& counter) {
 template <class Params>
 EP_DEVICE void fetch_parameters(const Params&) {}
 
-// Kernels of a stream never overlap.
-EP_DEVICE void await_previous_kernel() {}
+// Kernels of a stream never overlap. But the last one met the peers on one chiplet only, and the
+// runtime may launch this one at agent scope, which keeps cached lines of the peers' memory.
+EP_DEVICE void await_previous_kernel() { __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, ""); }
 EP_DEVICE void admit_next_kernel() {}
 
 EP_DEVICE uint64_t load_acquire(uint64_t& flag) {
