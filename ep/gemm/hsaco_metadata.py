@@ -14,7 +14,7 @@ _WIDE = {
     **{0xDE + power: (dict, 2 << power) for power in range(2)},
 }
 # Those that hold that number themselves, counted from the first of their kind.
-_SHORT = ((0x00, int), (0x80, dict), (0x90, list), (0xA0, bytes))
+_SHORT: tuple[tuple[int, type], ...] = ((0x00, int), (0x80, dict), (0x90, list), (0xA0, bytes))
 
 
 def parameter_bytes(notes: bytes) -> dict[str, int]:
