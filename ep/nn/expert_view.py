@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from ep.nn.weights import ExpertWeights
 
 # transformers sets it on what it has loaded, and initialises all that lacks it.
-_LOADED = "_is_hf_initialized"
+LOADED = "_is_hf_initialized"
 
 
 class ExpertView(nn.Module):
@@ -45,7 +45,7 @@ class ExpertView(nn.Module):
         if not isinstance(value, Tensor):
             return super().__setattr__(name, value)
         layer, path = self._layer, self._path + name
-        if not getattr(value, _LOADED, False):
+        if not getattr(value, LOADED, False):
             raise InputError(
                 f"{self._expert}.{path} cannot be assigned. If from_pretrained tries to, its files"
                 " lack that expert, or hold all experts in one tensor, which"
@@ -58,5 +58,5 @@ class ExpertView(nn.Module):
                 real = nn.Parameter(real, stacked.requires_grad)
             setattr(layer.get_submodule(self._path.removesuffix(".")), name, stacked := real)
         stacked[layer.exchange.local_experts.index(self._expert)] = value
-        setattr(stacked, _LOADED, True)
-        setattr(layer, _LOADED, True)
+        setattr(stacked, LOADED, True)
+        setattr(layer, LOADED, True)

@@ -82,7 +82,7 @@ def _own_tensors(
     layers: dict[str, ExpertWeights], state: dict[str, Any], has_rest: bool, *, writes: bool
 ) -> dict[str, Tensor]:
     """On the host. Shards are gathered one tensor at a time."""
-    tensors, rest = {}, dict(state)
+    tensors, rest = dict[str, Tensor](), dict(state)
     for prefix, layer in layers.items():
         for name in numbering.stacked_tensors(layer):
             if layer.is_parallel:

@@ -59,7 +59,7 @@ class OptimizerState:
             state[prefix + name] = _take(layer, prefix, name, parameter, state, own)
         for new, old in zip(groups, present["param_groups"], strict=True):
             new |= old | new
-        loaded = {"state": state, "param_groups": groups}
+        loaded: dict[str, Any] = {"state": state, "param_groups": groups}
         dcp.set_optimizer_state_dict(self._model, self._optimizer, loaded)
 
     def _torch_state(self) -> dict[str, Any]:

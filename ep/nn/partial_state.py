@@ -7,7 +7,6 @@ write theirs, and raises if they do not.
 import collections
 import inspect
 import os
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
@@ -15,6 +14,7 @@ from torch import Tensor, nn
 from ep.errors import InputError, name_ranks
 from ep.nn import numbering
 from ep.nn.data_parallel import is_dtensor
+from ep.nn.expert_view import LOADED
 
 if TYPE_CHECKING:
     from ep.nn.weights import ExpertWeights
@@ -63,9 +63,9 @@ class Share:
         return self
 
 
-def _keeping_share(method: Callable[..., Tensor]) -> Any:
+def _keeping_share(method: Any) -> Any:
     def call(self: "Entry", *args: Any, **kwargs: Any) -> Tensor:
-        result = method(self, *args, **kwargs)
+        result: Tensor = method(self, *args, **kwargs)
         return result if result is self else _marked(result, self._ep_share)
 
     return call
@@ -75,7 +75,7 @@ class Entry(Tensor):
     """One expert's tensor. Its copies are entries too; `detach` and all else give plain tensors."""
 
     _ep_share: Share
-    __torch_function__ = nn.Parameter.__torch_function__  # type: ignore[assignment]
+    __torch_function__ = nn.Parameter.__torch_function__
     to, cpu, clone = map(_keeping_share, (Tensor.to, Tensor.cpu, Tensor.clone))
     contiguous, half, bfloat16, float = map(
         _keeping_share, (Tensor.contiguous, Tensor.half, Tensor.bfloat16, Tensor.float)
@@ -116,8 +116,11 @@ def numbered_entries(layer: "ExpertWeights", stacked: Tensor, share: Share) -> d
 def name_experts(layer: "ExpertWeights", state: dict[str, Any], prefix: str, _: object) -> None:
     """A state-dict hook. Keys get the expert's global number, so that no tool takes different
     ranks' experts for copies. After `ep.parallelize`, the DTensors say as much."""
-    share = None
-    for name, tensor in numbering.stacked_tensors(layer).items():
+    share, tensors = None, numbering.stacked_tensors(layer)
+    if _is_pretrained_whole(layer, prefix, tensors):
+        setattr(layer, LOADED, True)
+        return
+    for name, tensor in tensors.items():
         if (stacked := state.get(prefix + name)) is None:
             continue
         share = share or Share(layer, tensor)
@@ -134,6 +137,21 @@ def name_experts(layer: "ExpertWeights", state: dict[str, Any], prefix: str, _: 
         state.update({f"{prefix}{expert}.{name}": row for expert, row in rows.items()})
     if share and not layer.is_parallel:
         _refuse_full_state_dict(share)
+
+
+def _is_pretrained_whole(layer: "ExpertWeights", prefix: str, tensors: dict[str, Tensor]) -> bool:
+    """Whether `from_pretrained` is asking, with the files of a parallel model. It loads only the
+    keys that it finds here."""
+    if (
+        layer.weight_format
+        or layer.exchange.group.size > 1
+        or not all(t.is_meta for t in tensors.values())
+    ):
+        return False
+    call = _call_in_progress(
+        "transformers.core_model_loading", "convert_and_load_state_dict_in_model"
+    )
+    return all(prefix + name in call.get("state_dict", ()) for name in tensors)
 
 
 def _refuse_full_state_dict(share: Share) -> None:
@@ -157,7 +175,7 @@ def _path_being_written() -> str | None:
 
 
 def _call_in_progress(module: str, *functions: str) -> dict[str, Any]:
-    """The arguments of the caller that is one of those public functions, if there is one."""
+    """The arguments of the caller that is one of those functions, if there is one."""
     frame = inspect.currentframe()
     while frame is not None:
         if frame.f_code.co_name in functions and frame.f_globals.get("__name__") == module:

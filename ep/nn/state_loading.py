@@ -136,8 +136,6 @@ def _group_values(
     flat: dict[str, Any], index: Index, own: Section | None, stored: StoredTensors
 ) -> dict[str, Any]:
     """Options follow the parameters' names, since groups differ between stages and programs."""
-    sections = [own] if own else index.ranks or [Section()]
-    saved = [item for s in sections for item in _groups(index.common.values | s.values).items()]
     values = {}
     for (prefix, number), group in _groups(flat).items():
         names = group["params"]
@@ -150,10 +148,19 @@ def _group_values(
                     " the first backward pass"
                 )
         if all(isinstance(name, str) for name in names):
-            options = group_options(names, [g for (at, _), g in saved if at == prefix])
-            for option in group.keys() & (options := options | {"params": names}).keys():
+            options = _saved_options(prefix, names, index, [own] if own else [])
+            options = options or _saved_options(prefix, names, index, index.ranks or [Section()])
+            options["params"] = names
+            for option in group.keys() & options.keys():
                 values[f"{prefix}param_groups.{number}.{option}"] = options[option]
     return values
+
+
+def _saved_options(
+    prefix: str, names: list[str], index: Index, sections: list[Section]
+) -> dict[str, Any]:
+    saved = (item for s in sections for item in _groups(index.common.values | s.values).items())
+    return group_options(names, (group for (at, _), group in saved if at == prefix))
 
 
 def _put(container: Any, path: tuple[str | int, ...], value: object) -> None:

@@ -102,7 +102,7 @@ def _require_all_experts(held: Iterable[list[tuple[int, list[int]]]]) -> None:
 
 def _offer(flat: dict[str, Any]) -> tuple[dict[str, Tensor], dict[str, _Offer]]:
     """This rank's chunks by name, and what the others need to know of its state."""
-    tensors, offers = {}, dict[str, _Offer]()
+    tensors, offers = dict[str, Tensor](), dict[str, _Offer]()
     for key, value in flat.items():
         if not isinstance(value, Tensor):
             offers[key] = {"value": state_files.to_json(key, value)}

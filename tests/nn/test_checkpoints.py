@@ -5,6 +5,7 @@ import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
 from layer_steps import make_moe, normal, whole_state
+from stored_models import advance
 from support import job
 from support.layers import make_weights
 from support.pool import on_ranks
@@ -36,13 +37,6 @@ def assert_same_state(found, expected):
     assert found.keys() == expected.keys()
     for key in expected:
         assert_same(found[key], expected[key], key)
-
-
-def advance(model, optimizer):
-    """A step whose gradients depend only on the weights, so it is the same on any ranks."""
-    for parameter in model.parameters():
-        parameter.grad = 0.1 - parameter.detach() * 3
-    optimizer.step()
 
 
 def make_optimizer(model):
