@@ -74,20 +74,29 @@ def flag_faults(steps: list[str], dialect: Dialect) -> Iterator[str]:
         yield f"each store of a flag needs {dialect.write_back} and then a wait"
 
 
+def registers(operands: str) -> set[str]:
+    """From `s[4:5], v1` to s4, s5 and v1."""
+    found = re.findall(r"\b([sv])\[?(\d+)(?::(\d+))?", operands)
+    return {
+        f"{kind}{n}" for kind, low, high in found for n in range(int(low), int(high or low) + 1)
+    }
+
+
 def start_faults(lines: list[str], dialect: Dialect) -> Iterator[str]:
-    """Every wavefront must acquire before it reads anything but its parameters."""
-    parameters = None  # the registers with their address, which is all that a first load can know
+    """Every wavefront must acquire before it follows a pointer from its parameters."""
+    loaded: set[str] = set()  # the registers whose values stem from a load
     for line in lines:
-        name, *words = line.split("//")[0].replace(",", " ").split() or [""]
-        if " ".join([name, *words]) == dialect.invalidate:
+        name, _, operands = line.split("//")[0].strip().partition(" ")
+        if f"{name} {operands}".strip() == dialect.invalidate:
             return
-        if "branch" in name:
+        result, _, sources = operands.partition(",")
+        is_load, is_derived = "_load_" in name, bool(registers(sources) & loaded)
+        if "branch" in name or (is_load and is_derived):
             break
-        if "_load_" in name:
-            base = next((word for word in words[1:] if word.startswith("s[")), None)
-            parameters = parameters or base
-            if base is None or base != parameters:
-                break
+        if is_load or is_derived:
+            loaded |= registers(result)
+        elif name.startswith("s_mov"):
+            loaded -= registers(result)
     yield f"it must start with {dialect.invalidate}, for what peers wrote before its launch"
 
 

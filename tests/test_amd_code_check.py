@@ -69,7 +69,8 @@ def test_a_weaker_instruction_is_found(right, wrong, fault):
     [
         ("global_load_ushort v1, v2, s[0:1] offset:413", 0),
         ("s_load_dword s3, s[4:5], 0x8", 1),
-        ("global_load_dword v1, v[2:3], off", 1),
+        ("s_mov_b64 s[4:5], s[0:1]\ns_load_dword s3, s[4:5], 0x8", 0),
+        ("v_mov_b32_e32 v3, s5\nglobal_load_dword v1, v[2:3], off", 1),
         ("s_cbranch_execz 5", 1),
     ],
 )
