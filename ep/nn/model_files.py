@@ -23,6 +23,7 @@ from ep.nn.model_layers import (
     require_off_meta,
     unwrapped,
 )
+from ep.nn.state_files import TENSOR_FILE
 from ep.nn.tensor_files import Chunk, Read, StoredTensors, TensorFile, on_host
 from ep.nn.weights import ExpertWeights
 
@@ -187,7 +188,7 @@ def _list_files(path: Path) -> list[Path]:
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}") from error
     if files := [file for name, file in found if name.endswith(".safetensors")]:
-        return files
+        return [file for file in files if not TENSOR_FILE.fullmatch(file.name)] or files
     raise InputError(f"path is {str(path)!r}; it must be a safetensors file or a folder of them")
 
 
@@ -202,7 +203,7 @@ def _open(path: Path, files: list[TensorFile]) -> StoredTensors:
             if key in stored.shapes:
                 raise InputError(f"{key} is in {file.path} and in another file; it must be in one")
             shape = stored.shapes[key] = file.shape(key)
-            stored.chunks[key].append(Chunk(file, key, [0] * len(shape), shape))
+            stored.chunks[key][key] = Chunk(file, [0] * len(shape), shape)
     return stored
 
 

@@ -63,16 +63,22 @@ class OptimizerState:
         dcp.set_optimizer_state_dict(self._model, self._optimizer, loaded)
 
     def _torch_state(self) -> dict[str, Any]:
-        # While there are gradients, torch makes no moments for a new optimizer to load into.
-        parameters = (p for group in self._optimizer.param_groups for p in group["params"])
-        gradients = {} if self._optimizer.state else {p: p.grad for p in parameters}
+        optimizer = self._optimizer
+        if optimizer.state:
+            return dcp.get_optimizer_state_dict(self._model, optimizer)
+        # torch makes a new optimizer's moments by an idle step, unless there are gradients.
+        gradients = {p: p.grad for group in optimizer.param_groups for p in group["params"]}
         try:
             for parameter in gradients:
                 parameter.grad = None
-            return dcp.get_optimizer_state_dict(self._model, self._optimizer)
+            whole = dcp.get_optimizer_state_dict(self._model, optimizer)
         finally:
             for parameter, gradient in gradients.items():
                 parameter.grad = gradient
+        for state in optimizer.state.values():
+            if isinstance(state.get("step"), Tensor):
+                state["step"].zero_()  # or that step would count in Adam's bias correction
+        return whole
 
     def _stacked(self, state: dict[str, Any]) -> Iterator[tuple[ExpertWeights, str, str, Tensor]]:
         for prefix, layer in layers_by_prefix(self._model).items():

@@ -121,7 +121,7 @@ def open_tensors(
         for entry in file.names:
             _add_chunk(stored, file, entry)
     for key, shape in common.shapes.items():
-        found = sum(math.prod(chunk.sizes) for chunk in stored.chunks[key])
+        found = sum(math.prod(chunk.sizes) for chunk in stored.chunks[key].values())
         if found != math.prod(shape):
             raise InputError(f"the files in {folder} hold {found} elements of {key}, a {shape}")
     return stored
@@ -129,11 +129,7 @@ def open_tensors(
 
 def _add_chunk(stored: StoredTensors, file: TensorFile, entry: str) -> None:
     name = _CHUNK_NAME.fullmatch(entry)
-    if (
-        name is None
-        or name[1] not in stored.shapes
-        or any(chunk.name == entry for chunk in stored.chunks[name[1]])
-    ):
+    if name is None or name[1] not in stored.shapes or entry in stored.chunks[name[1]]:
         raise InputError(f"{file.path} holds {entry!r}, for which the index has no place")
     offsets = [int(offset) for offset in name[2].split(",")[:-1]]
     shape, sizes = stored.shapes[name[1]], file.shape(entry)
@@ -142,7 +138,7 @@ def _add_chunk(stored: StoredTensors, file: TensorFile, entry: str) -> None:
         for offset, size, whole in zip(offsets, sizes, shape, strict=True)
     ):
         raise InputError(f"{file.path} holds {sizes} at {offsets} of {name[1]}, which is {shape}")
-    stored.chunks[name[1]].append(Chunk(file, entry, offsets, sizes))
+    stored.chunks[name[1]][entry] = Chunk(file, offsets, sizes)
 
 
 def _is_size(value: object) -> bool:

@@ -88,7 +88,6 @@ class Chunk(NamedTuple):
     """A box of a tensor."""
 
     file: TensorFile
-    name: str
     offsets: Sequence[int]
     sizes: Sequence[int]
 
@@ -115,7 +114,7 @@ class StoredTensors:
 
     def __init__(self, place: Path) -> None:
         self.shapes: dict[str, list[int]] = {}
-        self.chunks: dict[str, list[Chunk]] = collections.defaultdict(list)
+        self.chunks: dict[str, dict[str, Chunk]] = collections.defaultdict(dict)  # by entry
         self._place = place
 
     def plan(self, key: str, target: Tensor, wanted: Collection[str], *, exact: bool) -> list[Read]:
@@ -148,7 +147,7 @@ class StoredTensors:
         for head, expert, tail in numbering.numbers_in(key):
             if head + tail in self.shapes:
                 share, total = share_of(target), expert + 1
-                while f"{head}{total}.{tail}" in wanted:
+                while not share and f"{head}{total}.{tail}" in wanted:
                     total += 1
                 total = share.exchange.num_experts if share else total
                 return [(head + tail, [total, *shape], local[None], (expert, *offsets))]
@@ -171,7 +170,7 @@ class StoredTensors:
                 f" {shape} to fill {key}"
             )
         reads = []
-        for chunk in self.chunks[name]:
+        for entry, chunk in self.chunks[name].items():
             region, part = [], local
             for dim, (start, size) in enumerate(zip(chunk.offsets, chunk.sizes, strict=True)):
                 first = max(start, offsets[dim])
@@ -180,7 +179,7 @@ class StoredTensors:
                 part = part.narrow(dim, first - offsets[dim] if length else 0, length)
             if part.numel():
                 is_all = part.numel() == math.prod(chunk.sizes)
-                reads.append(Read(chunk.file, chunk.name, () if is_all else tuple(region), part))
+                reads.append(Read(chunk.file, entry, () if is_all else tuple(region), part))
         if sum(read.target.numel() for read in reads) != local.numel():
             raise InputError(f"{self._place} lacks this rank's part of {name}")
         return reads

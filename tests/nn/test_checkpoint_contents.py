@@ -312,3 +312,13 @@ def test_a_model_on_meta_is_refused(group, tmp_path):
     save_state({"model": model}, tmp_path, process_group=job.subgroups[1])
     with pytest.raises(ep.InputError, match="is on meta; call the model's to_empty"):
         load_state({"model": model.to("meta")}, tmp_path)
+
+
+@on_ranks(1)
+def test_a_save_before_the_first_step_changes_nothing(group, tmp_path):
+    saved, model = (build(small_exchange(group), 0) for _ in range(2))
+    state = {"optimizer": OptimizerState(saved, optimizer := make_optimizer(saved))}
+    save_state(state, tmp_path, process_group=job.subgroups[1])
+    advance(saved, optimizer)
+    advance(model, make_optimizer(model))
+    assert_weights(saved, weights_of(model))

@@ -280,3 +280,16 @@ def test_a_pending_error_stops_a_save(group, save, load, tmp_path):
     with pytest.raises(ep.InputError, match="cannot be saved"):
         save(model, tmp_path)
     assert not os.listdir(tmp_path)
+
+
+@on_ranks(2)
+def test_the_two_formats_do_not_replace_each_other(group, tmp_path):
+    first, second, model = (build(small_exchange(group), seed) for seed in range(3))
+    save_safetensors(first, tmp_path)
+    state = {"model": second, "own": torch.tensor(group.rank)}
+    save_state(state, tmp_path, process_group=job.subgroups[2])
+    with pytest.raises(ep.InputError, match="it holds state-"):
+        save_safetensors(model, tmp_path)
+    for load, saved in ((load_safetensors, first), (load_model_state, second)):
+        load(model, tmp_path)
+        assert_weights(model, weights_of(saved))

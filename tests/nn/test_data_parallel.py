@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from layer_steps import MoEStep, make_moe
+from layer_steps import MoEStep, compile_once, make_moe, normal
 from support import job
 from support.environment import cpu_only
 from support.layers import assert_near_overall
@@ -14,9 +14,10 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.nn.utils import parametrize
 
 import ep
-from ep.nn.checkpoint import OptimizerState, load_safetensors
+from ep.nn.checkpoint import OptimizerState, save_safetensors
 
 F32 = torch.float32
 TOKENS = [20, 0, 7, 11]
@@ -86,6 +87,52 @@ def test_mixing_the_ranks_experts_is_refused(group):
         model(torch.ones(1, 64, dtype=exchange.dtype, device=group.device))
 
 
+class Adapter(nn.Module):
+    def __init__(self, weight, seed):
+        super().__init__()
+        self.a = nn.Parameter(normal((len(weight), 2, weight.shape[2]), seed).to(weight))
+        self.b = nn.Parameter(normal((*weight.shape[:2], 2), seed).to(weight) / 50)
+
+    def forward(self, weight):
+        return weight + self.b @ self.a
+
+
+def adapted(exchange):
+    moe = make_moe(exchange)
+    for name in ("gate_up_proj", "down_proj"):
+        adapter = Adapter(getattr(moe.experts, name), exchange.group.rank)
+        parametrize.register_parametrization(moe.experts, name, adapter)
+    return moe
+
+
+@on_ranks(2)
+def test_ddp_leaves_the_adapters_of_expert_parameters_alone(group):
+    exchange = make_exchange(group, dtype=F32)
+    moe, plain = adapted(exchange), adapted(exchange)
+    experts = set(ep.expert_parameters(moe))
+    assert experts == set(moe.experts.parameters()) and len(experts) == 6
+    names = [name for name, parameter in moe.named_parameters() if parameter in experts]
+    DDP._set_params_and_buffers_to_ignore_for_model(moe, names)
+    x = normal((9, 64), group.rank).to(group.device)
+    for model in (DDP(moe, process_group=job.subgroups[2]), plain):
+        model(x).square().sum().backward()
+    for name in names:
+        assert_same(moe.get_parameter(name).grad, plain.get_parameter(name).grad, name)
+
+
+@on_ranks(8)
+def test_mixing_is_refused_for_adapters_and_in_compiled_code(group):
+    exchange = make_exchange(group, dtype=F32, max_tokens=1)
+    x = torch.ones(1, 64, device=group.device)
+    with pytest.raises(ep.InputError, match=r"original is sharded over 8 ranks.*ep.parallelize"):
+        fully_shard(adapted(exchange), mesh=own_mesh(group))
+    with pytest.raises(ep.InputError, match=r"DDP copies parametrizations.*ep.parallelize"):
+        DDP(adapted(exchange), process_group=job.subgroups[8])(x)
+    model = DDP(compile_once(make_moe(exchange).experts), process_group=job.subgroups[8])
+    with pytest.raises(Exception, match=r"DDP copies gate_up_proj.*ep.parallelize"):
+        model(x, torch.arange(4, device=group.device)[None], None)
+
+
 @cpu_only  # gloo cannot gather a DTensor on a GPU
 @on_ranks(8)
 def test_experts_sharded_over_their_replicas(group, tmp_path):
@@ -121,5 +168,5 @@ def test_experts_sharded_over_their_replicas(group, tmp_path):
     assert_same(found.to_local(), expected.to_local())
     moments = its_optimizer.state[found]["exp_avg"], optimizer.state[expected]["exp_avg"]
     assert_same(*(moment.to_local() for moment in moments))
-    with pytest.raises(ep.InputError, match=r"is a DTensor.*torch\.distributed\.checkpoint"):
-        load_safetensors(twin, __file__)
+    with pytest.raises(ep.InputError, match=r"has DTensors.*save_state"):
+        save_safetensors(twin, tmp_path)
