@@ -67,6 +67,7 @@ def kernel(tmp_path_factory):
     owner = SimpleNamespace(
         device=torch.device("cpu"),
         _require_open=lambda: None,
+        _image=SimpleNamespace(argument_bytes={"simple_gemm": 120}),
         _native=SimpleNamespace(launch=launch),
     )
     limits = SimpleNamespace(max_threads=1024, max_shared_bytes=0, argument_bytes=None)
