@@ -18,7 +18,7 @@ class Block(nn.Module):
         self.qkv = nn.Linear(HIDDEN, 3 * HIDDEN, bias=False)
         self.attention_out = nn.Linear(HIDDEN, HIDDEN, bias=False)
         self.moe_norm = nn.RMSNorm(HIDDEN)
-        # Routed as DeepSeek-V3 is. A loss for each sequence does not depend on the rank count.
+        # Routed as DeepSeek-V3 is.
         router = ep.Router(
             exchange,
             score="sigmoid",

@@ -3,24 +3,41 @@
 import re
 import sys
 
+import pytest
 import torch
 from support.environment import DEVICE
-from test_launchers import LAUNCH, no_outer_launcher, run  # noqa: F401
+from test_launchers import LAUNCH, needs_mpi, no_outer_launcher, run, slurm  # noqa: F401
 
 LINE = re.compile(r"step +(\d+)  loss (\S+)  gradient norm (\S+)  balancing loss (\S+)")
 
 
-def train(ranks, steps, *options):
-    start = [sys.executable] if ranks == 1 else [LAUNCH / "torchrun.sh", str(ranks)]
+def train(start, steps, *options, environment=None):
     common = ["--device", DEVICE, "--dtype", "f32", "--batch", "8", "--steps", str(steps)]
-    output = run([*start, LAUNCH / "train.py", *common, *options])
+    output = run([*start, LAUNCH / "train.py", *common, *options], [environment or {}])
     return torch.tensor([list(map(float, line)) for line in LINE.findall(output)])
 
 
-def test_losses_agree_on_1_and_4_ranks_and_after_resuming_on_2(tmp_path):
-    alone = train(1, 12)
-    assert alone[-1, 1] < alone[0, 1] - 1.5
-    first = train(4, 8, "--checkpoint", tmp_path)
-    rest = train(2, 12, "--checkpoint", tmp_path, "--fsdp")
+@pytest.fixture(scope="module")
+def alone():
+    return train([sys.executable], 12, environment={"WORLD_SIZE": "1"})
+
+
+def assert_losses(found, expected):
     # Rounding may tip a token to another expert.
-    torch.testing.assert_close(torch.cat([first, rest]), alone, rtol=2e-3, atol=0)
+    torch.testing.assert_close(found, expected, rtol=2e-3, atol=0)
+
+
+def test_losses_agree_on_1_and_4_ranks_and_after_resuming_on_2(alone, tmp_path):
+    assert alone[-1, 1] < alone[0, 1] - 1.5
+    first = train([LAUNCH / "torchrun.sh", "4"], 8, "--checkpoint", tmp_path)
+    rest = train([LAUNCH / "torchrun.sh", "2"], 12, "--checkpoint", tmp_path, "--fsdp")
+    assert_losses(torch.cat([first, rest]), alone)
+
+
+@needs_mpi
+def test_under_mpirun(alone):
+    assert_losses(train([LAUNCH / "mpirun.sh", "2"], 2), alone[:2])
+
+
+def test_under_slurm(alone, slurm):  # noqa: F811
+    assert_losses(train([LAUNCH / "slurm.sh", "2", "1"], 2, environment=slurm), alone[:2])

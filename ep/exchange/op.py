@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from ep.errors import InputError
+
 _library = torch.library.Library("ep", "FRAGMENT")
 _Function = Callable[..., Any]
 
@@ -20,6 +22,14 @@ def is_watched() -> bool:
 def is_recorded() -> bool:
     """Whether autograd or anything else must see a call."""
     return torch.is_grad_enabled() or is_watched()
+
+
+def refuse_transforms() -> None:
+    if not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active():
+        raise InputError(
+            "ep cannot run under torch.func's transforms, since its calls involve other ranks; use"
+            " backward() or torch.autograd.grad"
+        )
 
 
 class Op:
@@ -47,4 +57,5 @@ class Op:
     def __call__(self, *inputs: Any) -> Any:
         if is_watched():
             return self.overload(*inputs)
+        refuse_transforms()
         return self._function.apply(*inputs) if torch.is_grad_enabled() else self.kernel(*inputs)

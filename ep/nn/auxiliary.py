@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from ep.errors import InputError
 from ep.exchange.exchange import Exchange
-from ep.exchange.op import is_recorded
+from ep.exchange.op import is_recorded, refuse_transforms
 from ep.nn import autograd_state
 
 _UNUSED = (
@@ -81,6 +81,7 @@ class AuxiliaryState:
         self, load: Tensor, counts: Tensor, values: Tensor | None = None, *, trains: bool = False
     ) -> None:
         """Counts a training call once, although activation checkpointing repeats it."""
+        refuse_transforms()
         is_compiled, has_graph = torch.compiler.is_compiling(), torch.is_grad_enabled()
         is_deferred = trains and (is_compiled or not has_graph)
         # Through an op, compiled code decides when it runs, and checkpoint policies see one call.

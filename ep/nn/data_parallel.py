@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ep.errors import InputError
 from ep.exchange.exchange import Exchange
 
-_checked: weakref.WeakKeyDictionary[nn.Module, weakref.ref[nn.Module]] = weakref.WeakKeyDictionary()
+_checked: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 def is_dtensor(value: object) -> bool:
@@ -37,7 +37,7 @@ def expert_tensors(layer: Any) -> dict[str, Tensor]:
 
 def local_view(tensor: Any, ranks: int) -> Tensor:
     """This rank's experts as a plain tensor, whose gradient becomes a mean over `ranks`."""
-    local = tensor.to_local() if hasattr(tensor, "to_local") else tensor
+    local = tensor.to_local() if is_dtensor(tensor) else tensor
     if ranks == 1 or not (local.requires_grad and torch.is_grad_enabled()):
         return cast(Tensor, local)
     return cast(Tensor, _Mean.apply(local, ranks))
@@ -83,21 +83,21 @@ def refuse_mixing_by_fsdp(name: str, value: Any, exchange: Exchange) -> None:
         _require_replicas(f"{name} is sharded", value.device_mesh.size(), exchange, remedy)
 
 
-def refuse_mixing_by_ddp(experts: Any) -> None:
+def refuse_mixing_by_ddp() -> None:
     """For a forward pass, or its compilation: DDP gives modules no earlier sign."""
     ddp = DistributedDataParallel._get_active_ddp_module()
-    if ddp is None or (experts in _checked and _checked[experts]() is ddp):
+    if ddp is None or ddp in _checked:
         return
-    averaged = set(ddp._module_parameters)
-    for name, tensor in expert_tensors(experts).items():
-        if tensor in averaged:
-            remedy = (
-                "call ep.parallelize(model) in place of DDP, which has already replaced this"
-                " rank's experts with rank 0's"
-            )
-            ranks = ddp.process_group.size()
-            _require_replicas(f"DDP copies {name}", ranks, experts.exchange, remedy)
-    _checked[experts] = weakref.ref(ddp)
+    averaged, ranks = set(ddp._module_parameters), ddp.process_group.size()
+    remedy = (
+        "call ep.parallelize(model) in place of DDP, which has already replaced this rank's experts"
+        " with rank 0's"
+    )
+    for layer in (module for module in ddp.module.modules() if hasattr(module, "_mean_over")):
+        for name, tensor in expert_tensors(layer).items():
+            if tensor in averaged:
+                _require_replicas(f"DDP copies {name}", ranks, layer.exchange, remedy)
+    _checked.add(ddp)
 
 
 # What `torch.compiler.assume_constant_result` does, without its seconds of importing.

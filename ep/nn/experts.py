@@ -90,7 +90,7 @@ class Experts(ExpertWeights):
             shared: runs on `x` while the tokens travel, and its result joins the sum.
         """
         exchange = self.exchange
-        data_parallel.refuse_mixing_by_ddp(self)
+        data_parallel.refuse_mixing_by_ddp()
         if static is None:
             static = arguments.static_by_default(exchange)
             if not static:

@@ -50,15 +50,8 @@ class ExpertWeights(DefaultDtype):
         super().__init__(exchange, dtype)
         require_bool("bias", bias)
         arguments.require_dtype(dtype)
-        self.exchange, self.intermediate = exchange, intermediate
-        mark_spread(self, exchange.num_experts, exchange.local_experts)
-        experts, hidden = len(exchange.local_experts), exchange.hidden
-        self._projections = (
-            Part(up[0], (experts, up[1], hidden)),
-            Part("down_proj", (experts, hidden, intermediate)),
-        )
-        self._biases = tuple(Part(f"{p.name}_bias", p.shape[:2]) for p in self._projections)
-        self._set_format(quantization)
+        self.intermediate, self._up, self._quantization = intermediate, up, quantization
+        self._set_exchange(exchange)
         for part in (*self._stored[0], *self._stored[1], *self._biases):
             parameter = None
             if part.dtype is not None:
@@ -68,6 +61,17 @@ class ExpertWeights(DefaultDtype):
             self.register_parameter(part.name, parameter)
         self.register_state_dict_post_hook(name_experts)
         self.reset_parameters()
+
+    def _set_exchange(self, exchange: Exchange) -> None:
+        self.exchange = exchange
+        mark_spread(self, exchange.num_experts, exchange.local_experts)
+        experts, hidden = len(exchange.local_experts), exchange.hidden
+        self._projections = (
+            Part(self._up[0], (experts, self._up[1], hidden)),
+            Part("down_proj", (experts, hidden, self.intermediate)),
+        )
+        self._biases = tuple(Part(f"{p.name}_bias", p.shape[:2]) for p in self._projections)
+        self._set_format(self._quantization)
 
     def _set_format(self, quantization: Quantization | None) -> None:
         self._quantization = quantization

@@ -1,6 +1,5 @@
 """Finds a model's experts, and makes their forward pass take DTensors."""
 
-import math
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from ep.exchange.exchange import Exchange
 from ep.nn.adapters import has_peft
 from ep.nn.data_parallel import expert_tensors, local_view
 from ep.nn.experts import Experts
+from ep.parallel.placement import require_ranges
 from ep.parallel.sharding import Layer
 
 
@@ -19,7 +19,7 @@ def find_layers(model: nn.Module) -> list[Layer]:
     layers = []
     for path, module in model.named_modules():
         if isinstance(module, Experts):
-            _require_chunks(module.exchange)
+            require_ranges(module.exchange)
             tensors = expert_tensors(module)
             _require_clear_owners(model, path, module, tensors)
             layers.append(
@@ -35,17 +35,6 @@ def exchange_ranks(exchanges: list[Exchange]) -> list[list[int]]:
         with exchange._link as link:
             found.append([m.value for m in link._channel.all_gather(dist.get_rank(), "set-up")])
     return found
-
-
-def _require_chunks(exchange: Exchange) -> None:
-    experts = exchange.num_experts
-    each = math.ceil(experts / exchange.group.size)
-    if list(exchange.placement) != [expert // each for expert in range(experts)]:
-        raise InputError(
-            f"the exchange places its {experts} experts on {exchange.group.size} ranks in a way"
-            " that a DTensor cannot describe, so torch would save and gather them wrongly. Make it"
-            f" with placement=[e // {each} for e in range({experts})]"
-        )
 
 
 def _require_clear_owners(

@@ -14,6 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ep.errors import InputError
 from ep.nn import autograd_state
+from ep.nn.data_parallel import local_view
 from ep.parallel.meshes import Meshes
 from ep.parallel.sharding import Layer
 
@@ -57,7 +58,8 @@ class Guard:
 
     def __init__(self, model: nn.Module, layers: list[Layer], meshes: Meshes) -> None:
         self._layers, self._meshes = layers, meshes
-        self._has_trained = False
+        self._parameters = dict(model.named_parameters())
+        self.has_trained = False
         self._reached = 0  # a checksum of the parameters that have had a gradient
         self._pending: tuple[Tensor, torch.cuda.Event] | None = None
         model.register_forward_pre_hook(self._before_forward, prepend=True)
@@ -69,17 +71,19 @@ class Guard:
 
     @torch.compiler.disable
     def _before_forward(self, model: nn.Module, inputs: object) -> None:
-        if self._has_trained or not torch.is_grad_enabled():
+        if self.has_trained or not torch.is_grad_enabled():
             return
         trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        for name, parameter in trained.items():
-            if not isinstance(parameter, DTensor):
+        for name in trained:
+            if name not in self._parameters:
                 raise InputError(f"{name} was added after ep.parallelize; it must be added before")
         self._refuse_repeated_experts()
         for name, parameter in trained.items():
+            if not isinstance(parameter, DTensor):  # a pipeline stage has gathered it already
+                parameter = self._parameters[name]
             code = zlib.crc32(name.encode())
             parameter.register_post_accumulate_grad_hook(lambda _, code=code: self._reach(code))  # type: ignore[misc]
-        self._has_trained = True
+        self.has_trained = True
 
     def _refuse_repeated_experts(self) -> None:
         """Equal experts are fine if all are, as when a dense model has been copied to them."""
@@ -133,6 +137,6 @@ def tensors_with_gradient(output: object) -> list[Tensor]:
 
 
 @torch.no_grad()
-def _checksums(tensor: Any) -> list[int]:
-    samples = tensor.to_local().flatten(1)[:, :_SAMPLE].cpu().contiguous().view(torch.uint8)
+def _checksums(tensor: Tensor) -> list[int]:
+    samples = local_view(tensor, 1).flatten(1)[:, :_SAMPLE].cpu().contiguous().view(torch.uint8)
     return [zlib.crc32(sample.numpy()) for sample in samples]

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import sys
 import zlib
 from collections.abc import Iterator
@@ -25,6 +26,7 @@ from ep.nn.precision import DefaultDtype
 from ep.parallel import experts, guards
 from ep.parallel.grad_scaler import share_overflows
 from ep.parallel.meshes import Meshes
+from ep.parallel.placement import move_to_chunks
 from ep.parallel.process_group import init_process_group
 from ep.parallel.sharding import Layer, Sharder, commonest_dtype
 from ep.parallel.wrappers import refuse_wrappers
@@ -52,8 +54,11 @@ def parallelize(
             raise InputError(f"the model's exchanges have the ranks {rows}; all must have the same")
     _require_same_model(model, layers, meshes)
     meshes.arrange(rows[0] if rows else _last_dimension(mesh, meshes))
+    counts = {layer.num_experts for layer in layers} | {_count(module) for module in foreign}
+    _require_experts_everywhere(counts, meshes)
 
     before = dict(model.named_parameters())
+    move_to_chunks(model, meshes.experts.get_group())
     _match_precision(model)
     if foreign:
         layers += _keep_own_experts(model, foreign, meshes)
@@ -72,7 +77,7 @@ def parallelize(
     model.register_load_state_dict_pre_hook(shard_whole_tensors)
     refuse_wrappers(model)
     share_overflows()
-    guards.Guard(model, layers, meshes)
+    _unshard_for_pipelines(model, sharder.units, guards.Guard(model, layers, meshes))
     guards.note_replaced(before)
 
 
@@ -124,6 +129,17 @@ def _require_same_model(model: nn.Module, layers: list[Layer], meshes: Meshes) -
         )
 
 
+def _require_experts_everywhere(counts: set[int], meshes: Meshes) -> None:
+    """FSDP takes no empty parameters."""
+    ranks = meshes.expert_ranks
+    for count in sorted(counts) if meshes.copies > 1 else ():
+        if math.ceil(count / ranks) * (ranks - 1) >= count:
+            raise InputError(
+                f"{count} experts leave one of an exchange's {ranks} ranks without any; with"
+                " several exchanges side by side, each rank needs one"
+            )
+
+
 def _last_dimension(mesh: DeviceMesh | None, meshes: Meshes) -> list[int]:
     if mesh is None:
         return meshes.ranks
@@ -139,10 +155,14 @@ def _transformers_experts(model: nn.Module) -> list[nn.Module]:
     return find_experts(model)
 
 
+def _count(module: Any) -> int:
+    return int(module.num_experts)
+
+
 def _keep_own_experts(model: nn.Module, found: list[nn.Module], meshes: Meshes) -> list[Layer]:
     from ep.compat.transformers.parallel import keep_own_experts
 
-    counts = {module: int(module.num_experts) for module in found}  # type: ignore[arg-type]
+    counts = {module: _count(module) for module in found}
     names = keep_own_experts(model, found, meshes.experts)
     return [Layer(module, names[module], counts[module]) for module in found]
 
@@ -182,6 +202,23 @@ class _Through(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, ...]:
         return (None,) * len(ctx.needs_input_grad)
+
+
+def _unshard_for_pipelines(model: Any, units: list[Any], guard: guards.Guard) -> None:
+    """Before each backward pass, a pipeline stage asks FSDP to keep the parameters whole.
+
+    A zero-bubble schedule then looks for `parameters()` in the graph. It would not find shards
+    there, and would drop their gradients.
+    """
+    original = model.set_reshard_after_backward
+
+    def set_reshard_after_backward(reshard_after_backward: bool, *, recurse: bool = True) -> None:
+        original(reshard_after_backward, recurse=recurse)
+        if guard.has_trained and recurse and not reshard_after_backward:
+            for unit in units:
+                unit.unshard()
+
+    model.set_reshard_after_backward = set_reshard_after_backward
 
 
 @contextlib.contextmanager

@@ -125,7 +125,6 @@ class Sharder:
             for name, tensor in tensors.items()
             if meshes.copies > 1
             and isinstance(tensor, nn.Parameter)
-            and tensor.numel()
             and name not in layer.quantized
         }
         if managed:
@@ -151,6 +150,8 @@ class Sharder:
                     )
         if policy := self._options.get("mp_policy"):  # the routing weights stay f32
             options["mp_policy"] = dataclasses.replace(policy, cast_forward_inputs=False)
+        for parameter in parameters.values():
+            parameter.data = parameter.data.contiguous()  # FSDP takes no transposed views
         self._done -= set(parameters.values())
         for parameter in self._fully_shard(layer.module, mesh, **options):
             over_copies = parameter.placements[0]

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import ep
 from ep.exchange.fp8 import native_dtype
+from ep.gemm import plans
 
 both_kinds = pytest.mark.parametrize("static", [False, True], ids=["dynamic", "static"])
 
@@ -66,6 +67,25 @@ def test_autocast_leaves_an_f32_exchange_its_precision(group):
     step = ExpertsStep(*make_layer(exchange), make_case(exchange, 30))
     with torch.autocast(group.device.type, torch.bfloat16):
         step.run()
+
+
+@both_paths
+@on_ranks(2)
+def test_a_split_backward_pass_computes_each_gradient_once(group, activation):
+    exchange = make_exchange(group, dtype=torch.float32)
+    experts, weights = make_layer(exchange, activation=activation)
+    step = ExpertsStep(experts, weights, make_case(exchange, 30))
+    out, kinds, run = experts(step.x, step.ids, step.topk_weights), [], plans.run
+    patch = job.cleanup.enter_context(pytest.MonkeyPatch.context())
+    patch.setattr(plans, "run", lambda *a: kinds.append(type(a[0]).__name__) or run(*a))
+
+    (for_x,) = torch.autograd.grad(out, step.x, step.grad, retain_graph=True)
+    assert kinds == ["RowProduct"] * 2
+    out.backward(step.grad, inputs=list(experts.parameters()))
+    assert sorted(kinds[2:]) == ["RowProduct", "WeightProduct", "WeightProduct"]
+    assert_near_overall(for_x, step.expected["x"], torch.float32)
+    for name, parameter in experts.named_parameters():
+        assert_near_overall(parameter.grad, step.expected[name], torch.float32, name)
 
 
 class Normed(nn.Module):

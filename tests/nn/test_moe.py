@@ -37,6 +37,44 @@ def test_f32_masters_with_and_without_autocast(group):
     MoEStep(moe, [20, 9], dtype=F32).run(torch.autocast(group.device.type, torch.bfloat16)(moe))
 
 
+@on_ranks(2)
+def test_an_f32_model_does_not_train_16_bit_parameters_unasked(group):
+    exchange, x = make_exchange(group), normal((5, 64), 0).to(group.device)
+
+    def step(moe):
+        with torch.autocast(group.device.type, torch.bfloat16):
+            out = moe(x)
+        out.sum().backward()
+        return {parameter.grad.dtype for parameter in moe.parameters()}
+
+    for moe in (
+        ep.MoE(exchange, 8).to(group.device),
+        ep.MoE(exchange, 8, router=ep.Router(exchange), dtype=F32),
+    ):
+        with pytest.raises(ep.InputError, match=r"bfloat16 parameters.*dtype=torch\.float32"):
+            step(moe)
+    assert step(ep.MoE(exchange, 8).float()) == {F32}
+    assert step(ep.MoE(exchange, 8).bfloat16()) == {torch.bfloat16}
+    assert step(ep.MoE(exchange, 8, dtype=torch.bfloat16)) == {torch.bfloat16}
+
+
+@pytest.mark.parametrize("transform", [torch.func.grad, torch.func.vmap, torch.func.jacfwd])
+@on_ranks(2)
+def test_torch_func_is_refused(group, transform):
+    moe = ep.MoE(make_exchange(group, dtype=F32), 8)
+    x, ids = normal((5, 64), 0).to(group.device), torch.zeros(5, 4, device=group.device).long()
+    for call in (
+        moe,
+        lambda x: moe.experts(x, ids, None),
+        lambda x: moe.exchange.dispatch(x, ids).x,
+    ):
+        with pytest.raises(ep.InputError, match=r"torch\.func's transforms"):
+            transform(lambda x, call=call: call(x).sum())(
+                x[None] if "vmap" in transform.__name__ else x
+            )
+    assert moe(x).isfinite().all()
+
+
 @pytest.mark.parametrize("mode", ["reentrant", "whole", "selective"])
 @on_ranks(2)
 def test_checkpointing_counts_once_and_keeps_the_balancing_loss(group, mode):

@@ -19,6 +19,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.nn.utils import parametrize
 
 import ep
+from ep.launchers import Bootstrap
 
 F32 = torch.float32
 VOCABULARY, HIDDEN, INTERMEDIATE, EXPERTS, RANK = 23, 32, 48, 8, 2
@@ -93,12 +94,16 @@ def build(group, *, lora=False, seed=0, **options):
     return model
 
 
+def group_of_one(group):
+    return ep.Group(Bootstrap(0, 1, lambda value: [value]), group.device)
+
+
 def mesh_of(group):
     return DeviceMesh.from_group(job.subgroups[group.size], group.device.type)
 
 
 @functools.cache
-def _square(device_type):
+def square_mesh(device_type):
     return init_device_mesh(device_type, (2, 2), mesh_dim_names=("copies", "experts"))
 
 
@@ -106,20 +111,21 @@ def arrange(group, layout):
     """The group of an exchange, and the mesh. With copies, the pool must have four ranks."""
     if layout == "one exchange":
         return group, mesh_of(group)
-    mesh = _square(group.device.type)
+    mesh = square_mesh(group.device.type)
     within = ep.Group(
         mesh["copies" if layout == "strided copies" else "experts"].get_group(), group.device
     )
     return within, mesh if layout == "2x2" else None
 
 
-def loss_of(model, group, seed):
+def loss_of(model, group, seed, routers=None):
     batch = torch.randint(
         VOCABULARY, (SEQUENCES, LENGTH + 1), generator=torch.Generator().manual_seed(seed)
     )
     own = batch.chunk(group.size)[group.rank].to(group.device)
     logits = model(own[:, :-1])
-    return F.cross_entropy(logits.flatten(0, 1), own[:, 1:].flatten()) + ep.balance_loss(model)
+    loss = F.cross_entropy(logits.flatten(0, 1), own[:, 1:].flatten())
+    return loss + ep.balance_loss(routers or model)
 
 
 def whole(tensor):

@@ -5,6 +5,7 @@ import datetime
 import faulthandler
 import gc
 import importlib
+import os
 import pickle
 import signal
 import sys
@@ -35,7 +36,10 @@ def main(folder, rank, size):
 
     timeout = datetime.timedelta(seconds=JOB_TIMEOUT)
     store = dist.FileStore(f"{folder}/store", size)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timeout)
+    backend = os.environ.get("EP_TEST_BACKEND", "gloo")
+    if "nccl" in backend:  # it shares a GPU only between ranks that it takes for different machines
+        os.environ.update(NCCL_HOSTID=str(rank), NCCL_SOCKET_IFNAME="lo", NCCL_NET="Socket")
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
     for ranks in range(1 if size <= MAX_RANKS else size - 1, size):  # each costs threads
         job.subgroups[ranks] = dist.new_group(list(range(ranks)), timeout=timeout)
     job.subgroups[size] = dist.group.WORLD

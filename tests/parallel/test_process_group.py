@@ -1,0 +1,30 @@
+"""ep.init_process_group chooses its backend by the ranks' devices, and not by the launcher's."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+from support.pool import on_ranks
+
+import ep
+
+
+@pytest.mark.parametrize(
+    ("device", "sharing", "backend"),
+    [("cuda", [1, 1], "nccl"), ("cuda", [1, 2], "gloo"), ("cpu", [1, 1], "gloo")],
+)
+@on_ranks(2)
+def test_the_backend(group, device, sharing, backend):
+    pretended, calls = copy.copy(group), []
+    pretended.device = torch.device(device)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ep.Group, "_ranks_on_device", sharing[group.rank])
+        patch.setattr(dist, "is_initialized", lambda: False)
+        patch.setattr(
+            dist, "init_process_group", lambda *args, **options: calls.append((args, options))
+        )
+        ep.init_process_group(pretended)
+    ((args, options),) = calls
+    assert (args, options["rank"], options["world_size"]) == ((backend,), group.rank, 2)
+    assert options["store"].host == "127.0.0.1"
