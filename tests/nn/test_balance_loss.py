@@ -6,6 +6,8 @@ import pytest
 import torch
 from layer_steps import compile_once, normal
 from support import job
+from support.capture import capture
+from support.environment import gpu_only
 from support.layers import assert_near_overall, balance_loss, leaf, route
 from support.pool import on_ranks
 from support.trips import make_exchange
@@ -157,3 +159,27 @@ def test_a_wrong_input_on_one_rank_does_not_hold_up_the_global_loss(group):
     with pytest.raises(ep.InputError, match="on rank 1: x has shape"):
         moe(x[:, : 64 - group.rank])
     assert moe(x).isfinite().all()
+
+
+@gpu_only
+@pytest.mark.parametrize("way", ["eager", "reentrant", "reduce-overhead"])
+@on_ranks(1)
+def test_in_a_cuda_graph(group, way):
+    model, _, weight, batches, xs = prepare(group, "eager")
+    call = compile_once(model, "inductor", mode=way) if "-" in way else WAYS[way](model)
+    x, factor = xs[0].detach().clone().requires_grad_(), torch.ones((), device=group.device)
+    model.router.weight.grad = torch.zeros_like(model.router.weight)
+
+    def step():
+        model.zero_grad(set_to_none=False)
+        x.grad = None
+        ((call(x).square().sum() + ep.balance_loss(model)) * factor).backward()
+
+    if "-" not in way:
+        step = capture(step)
+    for scale, batch in enumerate(batches * 2, 2):
+        x.detach().copy_(batch)
+        factor.fill_(scale)
+        step()
+        (expected,) = torch.autograd.grad(scale * sum(reference(weight, batch)), weight)
+        assert_near_overall(model.router.weight.grad, expected, F32)
