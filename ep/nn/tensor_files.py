@@ -39,7 +39,8 @@ def write_tensors(
     path: Path, tensors: dict[str, Tensor], checksums: Mapping[str, int], **metadata: str
 ) -> None:
     own = json.dumps({name: checksums[name] for name in tensors})
-    safetensors.torch.save_file(tensors, path, {"format": "pt", _CHECKSUMS: own, **metadata})
+    metadata |= {"format": "pt", _CHECKSUMS: own}
+    safetensors.torch.save_file(tensors, path, metadata=metadata)
     folders.sync(path)
 
 
