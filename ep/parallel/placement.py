@@ -44,7 +44,8 @@ def move_to_chunks(model: nn.Module, group: dist.ProcessGroup) -> None:
             layer._set_exchange(new)
     for layer in model.modules():
         if isinstance(layer, MoE):
-            layer.exchange = layer.experts.exchange
+            inner = next(each for each in layer.experts.modules() if isinstance(each, Experts))
+            layer.exchange = inner.exchange  # PEFT may have wrapped them
 
 
 def _move(tensor: Tensor, old: Exchange, new: Exchange, group: dist.ProcessGroup) -> Tensor:

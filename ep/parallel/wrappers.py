@@ -1,4 +1,4 @@
-"""Stops DDP, and the tools that apply it, from wrapping a model that is data-parallel already."""
+"""Stops DDP, accelerate and PEFT from wrapping a model that is data-parallel already."""
 
 import weakref
 
@@ -13,7 +13,7 @@ _parallel: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 
 
 def refuse_wrappers(model: nn.Module) -> None:
-    _parallel.add(model)
+    _parallel.update(module for module in model.modules() if list(module.parameters(False)))
     vars(model)[_PREPARED] = _Refusal()
 
 
@@ -34,18 +34,22 @@ class _Refusal:
         )
 
 
-def _refuse_ddp(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    """DDP takes its module before it changes any weight."""
-    if (
-        isinstance(parent, DistributedDataParallel)
-        and child is not None
-        and any(module in _parallel for module in child.modules())
-    ):
+def _refuse_wrapper(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    """DDP and PEFT's layers take their module before they change anything."""
+    is_ddp = isinstance(parent, DistributedDataParallel)
+    if child is None or not (is_ddp or name == "base_layer"):
+        return
+    if not any(module in _parallel for module in child.modules()):
+        return
+    if not is_ddp:
         raise InputError(
-            "after ep.parallelize the model is data-parallel already, so do not wrap it in DDP."
-            " With Lightning, use"
-            " ModelParallelStrategy(data_parallel_size=ranks, tensor_parallel_size=1)"
+            "adapters that come after ep.parallelize would not be averaged; add the adapters, and"
+            " then call ep.parallelize(model)"
         )
+    raise InputError(
+        "after ep.parallelize the model is data-parallel already, so do not wrap it in DDP. With"
+        " Lightning, use ModelParallelStrategy(data_parallel_size=ranks, tensor_parallel_size=1)"
+    )
 
 
-register_module_module_registration_hook(_refuse_ddp)
+register_module_module_registration_hook(_refuse_wrapper)

@@ -23,7 +23,7 @@ from small_models import (
 from support import job
 from support.layers import assert_near_overall
 from support.pool import on_ranks
-from tuning import with_lora
+from tuning import WithMoE, assert_same_training, group_of_one, with_lora
 
 import ep
 
@@ -100,6 +100,13 @@ def on_two_dimensions(group, folder):
             model = checkpoint.load("ep", {"tp_size": 2, "fsdp_size": 2, "ep_size": ep_size})
             assert_same_step(model, checkpoint.load(), batches, group.rank // 2)
 
+
+def with_lora_on_four_ranks(group, folder):
+    for experts in (10, 6):  # ep.parallelize moves them, and of 6 the last rank gets none
+        model, reference = (WithMoE(each, experts) for each in (group, group_of_one(group)))
+        assert_same_training(group, ep.parallelize(with_lora(model)), with_lora(reference))
+
+    checkpoint = Checkpoint(group, folder, "mixtral")
     mesh = torch.distributed.init_device_mesh(group.device.type, (2, 2))
     batches = [tokens(group.device, 3 + rank, rank) for rank in range(4)]
     for shard in (False, True):
@@ -116,6 +123,7 @@ def on_two_dimensions(group, folder):
 def test_with_tensor_and_data_parallelism(shared_gpu, tmp_path):
     with contextlib.closing(pool_of(4)) as pool:
         pool.run(4, on_two_dimensions, tmp_path)
+        pool.run(4, with_lora_on_four_ranks, tmp_path)  # here, since the pool is slow to start
 
 
 @each_layout

@@ -18,15 +18,12 @@ from support.pool import on_ranks
 from torch import nn
 from torch.nn.utils.parametrize import register_parametrization
 from tuning import (
-    BATCH,
     DATA,
-    MOST_NORM,
     Models,
-    adam,
+    assert_same_training,
     assert_same_weights,
     batch_of,
     needs,
-    train_alone,
     with_lora,
 )
 
@@ -38,17 +35,6 @@ pytestmark = needs("transformers", "peft")
 def assert_same_steps(group, model, reference):
     batches = [tokens(group.device, length, length) for length in (7, 12)]
     assert_same_step(model, reference, batches, group.rank)
-
-
-def train_on_ranks(group, model, steps, clip=nn.utils.clip_grad_norm_):
-    optimizer, norms = adam(model), []
-    for step in range(steps):
-        samples = DATA[step * BATCH : (step + 1) * BATCH][group.rank :: group.size]
-        model(**batch_of(samples))["loss"].backward()
-        norms.append(float(clip(model.parameters(), MOST_NORM)))
-        optimizer.step()
-        optimizer.zero_grad()
-    return norms
 
 
 @pytest.mark.parametrize("kind", MODELS)
@@ -99,8 +85,7 @@ def test_peft_trains_and_saves_ordinary_adapters(group, tmp_path, kind):
     if kind == "qwen3_moe+lora":
         model.gradient_checkpointing_enable()
     ep.parallelize(model, shard=kind == "gpt_oss+lora")
-    norms = [norm for _, norm in train_alone(reference, 2)]
-    assert train_on_ranks(group, model, 2) == pytest.approx(norms, 1e-3)
+    assert_same_training(group, model, reference)
     model.save_pretrained(tmp_path / "adapter", is_main_process=group.rank == 0)
     job.barrier()
 
@@ -112,6 +97,41 @@ def test_peft_trains_and_saves_ordinary_adapters(group, tmp_path, kind):
         torch.testing.assert_close(model(**batch)["loss"], reference(**batch)["loss"])
     with pytest.raises(ep.InputError, match="cannot be merged after"):
         model.merge_adapter()
+
+
+@on_ranks(2)
+def test_two_adapters_on_all_linear_layers_routers_included(group, tmp_path):
+    from peft import LoraConfig, get_peft_model
+
+    def adapted(model):
+        torch.manual_seed(1)
+        options = {"target_modules": "all-linear", "init_lora_weights": False}
+        model = get_peft_model(model, LoraConfig(r=2, task_type="CAUSAL_LM", **options))
+        model.add_adapter("second", LoraConfig(r=3, task_type="CAUSAL_LM", **options))
+        model.base_model.set_adapter(["default", "second"])
+        return model
+
+    checkpoint = Checkpoint(group, tmp_path, "mixtral")
+    model, reference = ep.parallelize(adapted(checkpoint.load("ep"))), adapted(checkpoint.load())
+    names = " ".join(name for name, each in model.named_parameters() if each.requires_grad)
+    assert "gate.lora_A.second" in names
+    assert "experts.lora_A.second" in names
+    assert_same_training(group, model, reference)
+
+
+@on_ranks(2)
+def test_f32_adapters_on_bf16_experts(group, tmp_path):
+    """With a token at every expert, rounding cannot change the routing."""
+    checkpoint = Checkpoint(group, tmp_path, "mixtral", num_experts_per_tok=EXPERTS)
+    model = ep.parallelize(with_lora(checkpoint.load("ep", dtype=torch.bfloat16)))
+    reference = with_lora(checkpoint.load())
+    model(**batch_of(DATA[group.rank : 4 : 2])).loss.backward()
+    reference(**batch_of(DATA[:4])).loss.backward()
+    for name, expected in reference.named_parameters():
+        if expected.requires_grad:
+            found = model.get_parameter(name).grad.to_local()
+            assert found.dtype is torch.float32
+            assert (found - expected.grad).norm() < 0.2 * expected.grad.norm(), name
 
 
 @on_ranks(2)
@@ -140,17 +160,14 @@ def test_generating_for_different_times_between_steps(group, tmp_path, kind):
         for each in (model, reference)
     )
     assert torch.equal(found, expected)
-    train_on_ranks(group, model, 1)
-    train_alone(reference, 1)
-    assert_same_weights(model, reference)
+    assert_same_training(group, model, reference)
 
 
 @on_ranks(2)
 def test_save_pretrained(group, tmp_path):
     models = Models(group, tmp_path, "mixtral", tie_word_embeddings=True)
     model, reference = ep.parallelize(models.make(), shard=True), models.make(alone=True)
-    train_on_ranks(group, model, 1)
-    train_alone(reference, 1)
+    assert_same_training(group, model, reference)
     model.save_pretrained(tmp_path / "after")
     assert_same_weights(type(reference).from_pretrained(tmp_path / "after"), reference)
 

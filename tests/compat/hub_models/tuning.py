@@ -25,10 +25,10 @@ def needs(*packages):
 
 
 class WithMoE(nn.Module):
-    def __init__(self, group):
+    def __init__(self, group, experts=EXPERTS):
         super().__init__()
         torch.manual_seed(0)
-        exchange = ep.Exchange(group, num_experts=EXPERTS, hidden=32, top_k=2, dtype=torch.float32)
+        exchange = ep.Exchange(group, num_experts=experts, hidden=32, top_k=2, dtype=torch.float32)
         job.cleanup.callback(exchange.close)
         self.embedding, self.moe = nn.Embedding(VOCABULARY, 32), ep.MoE(exchange, 16)
         self.head = nn.Linear(32, VOCABULARY, bias=False)
@@ -37,6 +37,10 @@ class WithMoE(nn.Module):
     def forward(self, input_ids, labels):
         logits = self.head(self.moe(self.embedding(input_ids)))
         return {"loss": nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten())}
+
+
+def group_of_one(group):
+    return ep.Group(Bootstrap(0, 1, lambda value: [value]), group.device)
 
 
 def with_lora(model, **options):
@@ -63,7 +67,7 @@ class Models:
         if self.kind != "ep.MoE":
             model = self.checkpoint.load("eager" if alone else "ep").train()
         elif alone:
-            model = WithMoE(ep.Group(Bootstrap(0, 1, lambda value: [value]), self.group.device))
+            model = WithMoE(group_of_one(self.group))
         else:
             model = WithMoE(self.group)
         return with_lora(model) if self.lora else model
@@ -89,6 +93,18 @@ def train_alone(model, steps=STEPS):
         optimizer.zero_grad()
         history.append((loss.item(), norm.item()))
     return history
+
+
+def assert_same_training(group, model, reference):
+    optimizer = adam(model)
+    for step, (_, expected) in enumerate(train_alone(reference, 2)):
+        samples = DATA[step * BATCH : (step + 1) * BATCH][group.rank :: group.size]
+        model(**batch_of(samples))["loss"].backward()
+        norm = nn.utils.clip_grad_norm_(model.parameters(), MOST_NORM)
+        assert float(norm) == pytest.approx(expected, 1e-3)
+        optimizer.step()
+        optimizer.zero_grad()
+    assert_same_weights(model, reference)
 
 
 def assert_same_weights(model, reference):
