@@ -129,7 +129,6 @@ def main() -> None:
     group = join_ranks(options)
     with make_exchange(group, options, timeout=600) as exchange:
         train(exchange, text, options)
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":

@@ -30,6 +30,6 @@ def wanted_now(ctx: Any, is_tensor: list[bool]) -> list[bool]:
 
 def _will_run(node: Any) -> bool:
     try:
-        return node is not None and torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+        return node is not None and torch._C._will_engine_execute_node(node)
     except RuntimeError:  # its answer for a leaf that `torch.autograd.grad` was asked for
         return True

@@ -48,7 +48,8 @@ def losses(
         own = torch.stack([_imbalance(probabilities, all_counts[None]), z_sum])
         total = torch.stack([_imbalance(all_probabilities[None], all_counts[None]), total[1]])
     tokens = (all_counts.sum() / top_k).clamp(min=1)
-    return ((total + (own - own.detach()) * ranks) / tokens).float()
+    means: Tensor = (total + (own - own.detach()) * ranks) / tokens
+    return means.float()
 
 
 def sum_nothing(load: Tensor, sum_over_ranks: SumOverRanks) -> None:
@@ -59,4 +60,4 @@ def sum_nothing(load: Tensor, sum_over_ranks: SumOverRanks) -> None:
 def _imbalance(probabilities: Tensor, counts: Tensor) -> Tensor:
     """E times the sum of each expert's share of the slots times its summed probability."""
     shares = counts.to(probabilities.dtype) / counts.sum(1, keepdim=True).clamp(min=1)
-    return counts.shape[1] * (shares.to(probabilities.dtype) * probabilities).sum()
+    return counts.shape[1] * (shares * probabilities).sum()

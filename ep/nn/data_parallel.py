@@ -78,9 +78,11 @@ def filling(parameter: Any, local_experts: int | None = None) -> Iterator[Tensor
 
 
 def refuse_mixing_by_fsdp(name: str, value: Any, exchange: Exchange) -> None:
+    remedy = "call ep.parallelize(model, shard=True) in place of FSDP"
     if is_dtensor(value):
-        remedy = "call ep.parallelize(model, shard=True) in place of fully_shard"
         _require_replicas(f"{name} is sharded", value.device_mesh.size(), exchange, remedy)
+    elif hasattr(value._base, "_is_flat_param") and exchange.group.size > 1:
+        raise InputError(f"FullyShardedDataParallel mixes the ranks' {name}; {remedy}")
 
 
 def refuse_mixing_by_ddp() -> None:
@@ -93,7 +95,7 @@ def refuse_mixing_by_ddp() -> None:
         "call ep.parallelize(model) in place of DDP, which has already replaced this rank's experts"
         " with rank 0's"
     )
-    for layer in (module for module in ddp.module.modules() if hasattr(module, "_mean_over")):
+    for layer in (module for module in ddp.module.modules() if hasattr(type(module), "_mean_over")):
         for name, tensor in expert_tensors(layer).items():
             if tensor in averaged:
                 _require_replicas(f"DDP copies {name}", ranks, layer.exchange, remedy)

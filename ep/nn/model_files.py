@@ -165,6 +165,8 @@ def load_safetensors(model: nn.Module, path: str | os.PathLike[str]) -> None:
         converted = Fp8Weights(values.view(dtype), scales).converted(values.dtype)
         values.copy_(converted.values)
         scales.copy_(converted.scales)
+    for layer in layers.values():
+        layer.was_loaded = True
     folders.note_loaded(path)
 
 

@@ -250,9 +250,9 @@ class ExpertWeights(DefaultDtype):
         if name == "_is_fsdp_managed_module" and not self.is_parallel:
             for key, tensor in data_parallel.expert_tensors(self).items():
                 data_parallel.refuse_mixing_by_fsdp(key, tensor, self.exchange)
+        if isinstance(value, Tensor) and not self.is_parallel:
+            data_parallel.refuse_mixing_by_fsdp(name, value, self.exchange)
         if isinstance(value, nn.Parameter):
-            if not self.is_parallel:
-                data_parallel.refuse_mixing_by_fsdp(name, value, self.exchange)
             # torch would add it as one more parameter, which no call reads.
             if fault := loading.find_other_format(self, (name,), ""):
                 raise InputError(fault)

@@ -64,7 +64,7 @@ def _require_clear_owners(
 
 
 def use_local_tensors(layer: Layer, ranks: int) -> None:
-    module = layer.module
+    module: Any = layer.module
     is_plain = type(module) is Experts and not has_peft(module)
     if is_plain and set(layer.names) <= module._parameters.keys():
         module._mean_over = ranks  # no hooks, which a compiled checkpoint could not hold

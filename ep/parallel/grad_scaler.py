@@ -15,7 +15,7 @@ _UNSCALE = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
 
 @functools.cache
 def share_overflows() -> None:
-    handlers = DTensor._op_dispatcher._custom_op_handlers
+    handlers: Any = DTensor._op_dispatcher._custom_op_handlers
     unscale = handlers[_UNSCALE]
 
     def by_placements(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

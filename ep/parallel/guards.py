@@ -69,7 +69,7 @@ class Guard:
                 if isinstance(module, _BATCH_NORMS):
                     module.register_forward_pre_hook(_refuse_batch_statistics)
 
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _before_forward(self, model: nn.Module, inputs: object) -> None:
         if self.has_trained or not torch.is_grad_enabled():
             return
@@ -82,7 +82,7 @@ class Guard:
             if not isinstance(parameter, DTensor):  # a pipeline stage has gathered it already
                 parameter = self._parameters[name]
             code = zlib.crc32(name.encode())
-            parameter.register_post_accumulate_grad_hook(lambda _, code=code: self._reach(code))  # type: ignore[misc]
+            parameter.register_post_accumulate_grad_hook(lambda _, code=code: self._reach(code))
         self.has_trained = True
 
     def _refuse_repeated_experts(self) -> None:
@@ -100,7 +100,7 @@ class Guard:
     def _reach(self, code: int) -> None:
         self._reached += code
 
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _after_forward(self, model: nn.Module, inputs: object, output: object) -> None:
         if outputs := tensors_with_gradient(output):
             # Twice, so that it comes after FSDP's own callback.

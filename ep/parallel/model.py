@@ -181,7 +181,7 @@ def _join_routers(model: nn.Module, meshes: Meshes) -> None:
     for _, state in routers:
         state.process_group = meshes.group
 
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def lead_through_output(module: nn.Module, inputs: object, output: object) -> None:
         """FSDP's backward pass starts at the output, even if only `balance_loss` has a gradient."""
         waiting = next((state for _, state in routers if state.is_waiting()), None)

@@ -1,8 +1,10 @@
 """Makes torch's default process group from an `ep.Group`, whatever has launched its ranks."""
 
+import atexit
 import datetime
 import os
 import socket
+import sys
 from typing import Any
 
 import torch.distributed as dist
@@ -45,6 +47,14 @@ def init_process_group(
         timeout=patience,
     )
     _gather(group, None)  # rank 0 serves the store, so it must not leave first
+    atexit.unregister(_destroy)
+    atexit.register(_destroy)
+
+
+def _destroy() -> None:
+    """The program has not made the group, so it will not end it. After an error that could hang."""
+    if dist.is_initialized() and not hasattr(sys, "last_value"):
+        dist.destroy_process_group()
 
 
 def has_one_loopback(group: Group) -> bool:

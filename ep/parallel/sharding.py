@@ -135,7 +135,7 @@ class Sharder:
                 shape = (layer.num_experts, *tensor.shape[1:])
                 self._replace(tensor, self._distribute(tensor.detach(), placements, shape))
 
-    def _place_copies(self, layer: Layer, parameters: dict[str, Tensor]) -> None:
+    def _place_copies(self, layer: Layer, parameters: dict[str, nn.Parameter]) -> None:
         meshes, options = self._meshes, {}
         mesh = meshes.replicating(meshes.copies_group)
         if self._shard:
@@ -236,7 +236,7 @@ def _is_tied(block: nn.Module, model: nn.Module) -> bool:
     )
 
 
-@torch.compiler.disable
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _copy_views(module: nn.Module, inputs: object, output: object) -> object:
     """FSDP hangs its backward pass on the outputs, and a view loses it when changed in place."""
 

@@ -12,7 +12,7 @@ from support.pool import on_ranks
 from support.trips import assert_same, make_exchange
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.nn.utils import parametrize
 
@@ -85,6 +85,15 @@ def test_mixing_the_ranks_experts_is_refused(group):
         ep.InputError, match=r"DDP copies gate_up_proj over 4 ranks.*ep.parallelize"
     ):
         model(torch.ones(1, 64, dtype=exchange.dtype, device=group.device))
+
+
+@pytest.mark.parametrize("use_orig_params", [False, True])
+@on_ranks(2)
+def test_the_first_fsdp_is_refused(group, use_orig_params):
+    moe, x = make_moe(make_exchange(group, dtype=F32)), torch.ones(1, 64, device=group.device)
+    options = {"device_id": group.device, "use_orig_params": use_orig_params}
+    with pytest.raises(ep.InputError, match=r"mixes the ranks' gate_up_proj.*ep\.parallelize"):
+        FullyShardedDataParallel(moe, job.subgroups[2], **options)(x)
 
 
 class Adapter(nn.Module):

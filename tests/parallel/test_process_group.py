@@ -1,5 +1,6 @@
 """ep.init_process_group chooses its backend by the ranks' devices, and not by the launcher's."""
 
+import atexit
 import copy
 
 import pytest
@@ -20,6 +21,7 @@ def test_the_backend(group, device, sharing, backend):
     pretended.device = torch.device(device)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ep.Group, "_ranks_on_device", sharing[group.rank])
+        patch.setattr(atexit, "register", lambda function: None)
         patch.setattr(dist, "is_initialized", lambda: False)
         patch.setattr(
             dist, "init_process_group", lambda *args, **options: calls.append((args, options))

@@ -89,10 +89,12 @@ def test_the_balancing_loss_in_a_backward_pass_of_its_own(group, shard):
 
 
 @both_ways
+@pytest.mark.parametrize("fused", [False, True])
 @on_ranks(2)
-def test_a_grad_scaler_skips_a_step_on_all_ranks(group, shard):
+def test_a_grad_scaler_skips_a_step_on_all_ranks(group, shard, fused):
     model = ep.parallelize(build(group), mesh_of(group), shard=shard)
-    optimizer, scaler = make_optimizer(model), torch.amp.GradScaler(group.device.type, 1024)
+    optimizer = make_optimizer(model, fused=fused)
+    scaler = torch.amp.GradScaler(group.device.type, 1024)
     before = parameters_of(model)
     scaler.scale(loss_of(model, group, 0)).backward()
     if group.rank == 1:

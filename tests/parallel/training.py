@@ -154,7 +154,7 @@ def train(model, optimizer, group, steps):
         norm = nn.utils.clip_grad_norm_(model.parameters(), MAX_NORM, foreach=step % 2 == 0)
         optimizer.step()
         optimizer.zero_grad()
-        log.append([mean_over_ranks(total), float(whole(norm))])
+        log.append([mean_over_ranks(total), norm.item()])
     return torch.tensor(log)
 
 
