@@ -80,7 +80,8 @@ def filling(parameter: Any, local_experts: int | None = None) -> Iterator[Tensor
 def refuse_mixing_by_fsdp(name: str, value: Any, exchange: Exchange) -> None:
     remedy = "call ep.parallelize(model, shard=True) in place of FSDP"
     if is_dtensor(value):
-        _require_replicas(f"{name} is sharded", value.device_mesh.size(), exchange, remedy)
+        ranks = value.device_mesh.mesh.flatten().tolist()
+        _require_replicas(f"{name} is sharded", ranks, exchange, remedy)
     elif hasattr(value._base, "_is_flat_param") and exchange.group.size > 1:
         raise InputError(f"FullyShardedDataParallel mixes the ranks' {name}; {remedy}")
 
@@ -90,7 +91,7 @@ def refuse_mixing_by_ddp() -> None:
     ddp = DistributedDataParallel._get_active_ddp_module()
     if ddp is None or ddp in _checked:
         return
-    averaged, ranks = set(ddp._module_parameters), ddp.process_group.size()
+    averaged, ranks = set(ddp._module_parameters), dist.get_process_group_ranks(ddp.process_group)
     remedy = (
         "call ep.parallelize(model) in place of DDP, which has already replaced this rank's experts"
         " with rank 0's"
@@ -106,11 +107,9 @@ def refuse_mixing_by_ddp() -> None:
 refuse_mixing_by_ddp._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
-def _require_replicas(what: str, ranks: int, exchange: Exchange, remedy: str) -> None:
-    """A job has no more copies of an expert than it has room for exchanges."""
-    copies = max(dist.get_world_size() // exchange.group.size, 1)
-    if ranks > copies:
-        raise InputError(
-            f"{what} over {ranks} ranks, which hold different experts (at most {copies} can hold"
-            f" the same); {remedy}"
-        )
+def _require_replicas(what: str, ranks: list[int], exchange: Exchange, remedy: str) -> None:
+    """Copies of an expert lie in different exchanges, and a job has room for only so many."""
+    group = exchange.group
+    copies = max(dist.get_world_size() // group.size, 1)
+    if len(ranks) > copies or len({*ranks} & {*group._torch_ranks}) > 1:
+        raise InputError(f"{what} over {len(ranks)} ranks, which hold different experts; {remedy}")

@@ -11,6 +11,8 @@ from ep.exchange.exchange import Exchange
 from ep.nn.adapters import has_peft
 from ep.nn.data_parallel import expert_tensors, local_view
 from ep.nn.experts import Experts
+from ep.nn.moe import MoE
+from ep.nn.router import Router
 from ep.parallel.placement import require_ranges
 from ep.parallel.sharding import Layer
 
@@ -26,6 +28,24 @@ def find_layers(model: nn.Module) -> list[Layer]:
                 Layer(module, list(tensors), module.exchange.num_experts, module._exact_names())
             )
     return layers
+
+
+def refuse_own_experts(module: nn.Module, path: str = "the model") -> None:
+    """Weights behind a dispatch of the user's own would pass for dense ones, and be averaged."""
+    if isinstance(module, Experts | MoE | Router):
+        return
+    if (
+        any(isinstance(v, Exchange) and v.group.size > 1 for v in vars(module).values())
+        and not any(isinstance(each, Experts) for each in module.modules())
+        and any(True for _ in module.parameters())
+    ):
+        raise InputError(
+            f"{path} holds an exchange and weights, but no ep.Experts, so there is no telling which"
+            " of them differ by rank. Put its experts into ep.Experts, or if it has none, let it"
+            " keep only the exchange's sizes"
+        )
+    for name, child in module.named_children():
+        refuse_own_experts(child, name if path == "the model" else f"{path}.{name}")
 
 
 def exchange_ranks(exchanges: list[Exchange]) -> list[list[int]]:

@@ -49,6 +49,7 @@ def parallelize(
     with votes.all_or_none(meshes.gather, _PHASE):
         foreign = _transformers_experts(model)
         _require_plain(model, modules)
+        experts.refuse_own_experts(model)
         layers = experts.find_layers(model)
         if any(row != rows[0] for row in rows):
             raise InputError(f"the model's exchanges have the ranks {rows}; all must have the same")

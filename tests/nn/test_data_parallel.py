@@ -73,16 +73,16 @@ def test_fully_shard(group):
     check_step(step, moe, lambda found, mean: (found.to_local(), mean.chunk(4)[group.rank]))
 
 
-@on_ranks(4)
+@on_ranks(2, 4)  # a job of eight has room for four copies of two ranks
 def test_mixing_the_ranks_experts_is_refused(group):
     exchange = make_exchange(group)
     with pytest.raises(
-        ep.InputError, match=r"gate_up_proj is sharded over 4 ranks.*ep.parallelize"
+        ep.InputError, match=r"gate_up_proj is sharded over . ranks.*ep.parallelize"
     ):
         fully_shard(make_moe(exchange), mesh=own_mesh(group))
     model = DDP(make_moe(exchange), process_group=job.subgroups[group.size])
     with pytest.raises(
-        ep.InputError, match=r"DDP copies gate_up_proj over 4 ranks.*ep.parallelize"
+        ep.InputError, match=r"DDP copies gate_up_proj over . ranks.*ep.parallelize"
     ):
         model(torch.ones(1, 64, dtype=exchange.dtype, device=group.device))
 

@@ -344,6 +344,12 @@ def test_what_would_differ_from_one_process_is_refused(group):
             ep.parallelize(model, mesh)
 
     model = build(group)
+    model.blocks[1].moe = nn.Linear(HIDDEN, HIDDEN)
+    model.blocks[1].moe.exchange = model.blocks[0].moe.exchange
+    with refused("blocks.1.moe holds an exchange and weights, but no ep.Experts"):
+        ep.parallelize(model, mesh)
+
+    model = build(group)
     early = make_optimizer(model)
     ep.parallelize(model, mesh)
     with refused("parallel already"):
