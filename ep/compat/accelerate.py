@@ -27,9 +27,13 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     """
 
     def prepare(self, *args: Any, **kwargs: Any) -> Any:
-        models = (each for each in args if isinstance(each, nn.Module))
-        if any(map(dtensors.is_distributed, models)):
-            self._require_one_sharding()
+        new = (each for each in args if isinstance(each, nn.Module) and each not in self._models)
+        if self.distributed_type in _SHARDING and any(map(dtensors.is_distributed, new)):
+            raise InputError(
+                "the model is distributed already, and accelerate is set up for"
+                f" {self.distributed_type.value}; turn that off, and shard with"
+                " ep.parallelize(model, shard=True)"
+            )
         return super().prepare(*args, **kwargs)
 
     def prepare_model(
@@ -100,14 +104,6 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
                 f"the job has {ranks} ranks, but accelerate sees {self.num_processes} and would"
                 " give all the same batches. Start it with torchrun or accelerate launch; on CPUs,"
                 " give Accelerator cpu=True, or TrainingArguments use_cpu=True"
-            )
-
-    def _require_one_sharding(self) -> None:
-        if self.distributed_type in _SHARDING and not self._models:
-            raise InputError(
-                f"the model is distributed already, and accelerate is set up for"
-                f" {self.distributed_type.value}; turn that off, and shard with"
-                " ep.parallelize(model, shard=True)"
             )
 
 

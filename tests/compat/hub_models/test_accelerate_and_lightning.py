@@ -95,6 +95,18 @@ def test_accelerates_own_class_raises(group, tmp_path):
         Accelerator(cpu=True).prepare(models.make())(**batch_of(DATA[:2]))
 
 
+@on_ranks(2)
+def test_accelerates_own_sharding_raises(group, tmp_path):
+    from accelerate import DistributedType
+
+    from ep.compat.accelerate import Accelerator
+
+    patch, accelerator = as_under_torchrun(group), Accelerator(cpu=True)
+    patch.setattr(accelerator.state, "distributed_type", DistributedType.FSDP)  # only for GPUs
+    with pytest.raises(ep.InputError, match=r"set up for FSDP.*shard=True"):
+        accelerator.prepare(ep.parallelize(Models(group, tmp_path, "ep.MoE").make()))
+
+
 def lightning_module(make):
     import lightning
 

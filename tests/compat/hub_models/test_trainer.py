@@ -110,13 +110,14 @@ def test_training_evaluating_and_resuming(group, tmp_path, kind, way):
 @pytest.mark.parametrize("kind", ["mixtral", "mixtral+lora"])
 @on_ranks(2)
 def test_a_run_goes_on_in_one_process(group, tmp_path, kind):
+    from transformers import Trainer
+
     patch = as_under_torchrun(group)
     models = Models(group, tmp_path, kind)
-    make_trainer(ep.parallelize(models.make()), tmp_path / "run", max_steps=2).train()
+    combined = type("Combined", (adapter().Trainer, type("Other", (Trainer,), {})), {})
+    make_trainer(ep.parallelize(models.make()), tmp_path / "run", combined, max_steps=2).train()
     reference = models.make(alone=True)
     history = train_alone(reference)
-
-    from transformers import Trainer
 
     for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"):
         patch.delenv(name)
