@@ -1,5 +1,6 @@
 """Raises where a parallel model would differ from one process in silence."""
 
+import functools
 import weakref
 import zlib
 from typing import Any
@@ -60,7 +61,9 @@ class Guard:
         self._layers, self._meshes = layers, meshes
         self._parameters = dict(model.named_parameters())
         self.has_trained = False
-        self._reached = 0  # a checksum of the parameters that have had a gradient
+        # Checksums of the names that have had a gradient. A hook that held `self` would be in a
+        # cycle that Python cannot collect.
+        self._reached: list[int] = []
         self._pending: tuple[Tensor, torch.cuda.Event] | None = None
         model.register_forward_pre_hook(self._before_forward, prepend=True)
         if len(meshes.ranks) > 1:
@@ -78,11 +81,11 @@ class Guard:
             if name not in self._parameters:
                 raise InputError(f"{name} was added after ep.parallelize; it must be added before")
         self._refuse_repeated_experts()
-        for name, parameter in trained.items():
+        for name, parameter in trained.items() if len(self._meshes.ranks) > 1 else ():
             if not isinstance(parameter, DTensor):  # a pipeline stage has gathered it already
                 parameter = self._parameters[name]
-            code = zlib.crc32(name.encode())
-            parameter.register_post_accumulate_grad_hook(lambda _, code=code: self._reach(code))
+            hook = functools.partial(_note, self._reached, zlib.crc32(name.encode()))
+            parameter.register_post_accumulate_grad_hook(hook)
         self.has_trained = True
 
     def _refuse_repeated_experts(self) -> None:
@@ -97,9 +100,6 @@ class Guard:
                 " them in a function that you give to model.apply, or with reset_parameters()"
             )
 
-    def _reach(self, code: int) -> None:
-        self._reached += code
-
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _after_forward(self, model: nn.Module, inputs: object, output: object) -> None:
         if outputs := tensors_with_gradient(output):
@@ -111,7 +111,8 @@ class Guard:
 
     def _compare_gradients(self) -> None:
         """On a GPU the answer is read a step later, so that the host never waits for it."""
-        device, reached, self._reached = self._meshes.device, self._reached, 0
+        device, reached = self._meshes.device, sum(self._reached)
+        self._reached.clear()
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             return
         bounds = torch.tensor([reached, -reached], device="cpu", pin_memory=device.type == "cuda")
@@ -130,6 +131,10 @@ class Guard:
                 "the ranks have gradients for different parameters, so their means are wrong. Every"
                 " rank must use the same parameters in a step, if only with a factor of 0"
             )
+
+
+def _note(reached: list[int], checksum: int, parameter: Tensor) -> None:
+    reached.append(checksum)
 
 
 def tensors_with_gradient(output: object) -> list[Tensor]:

@@ -2,7 +2,7 @@
 copies of the same experts."""
 
 import weakref
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -54,24 +54,25 @@ class Meshes:
         self.table = torch.tensor(rows, device="cpu")
         self.copies, self.expert_ranks = len(rows), len(row)
         row_group, self.copies_group = self._group(rows), self._group(columns)
-        self.experts = DeviceMesh.from_group(row_group, self.device.type, mesh_dim_names=("ep",))
+        self.experts = self._mesh(row_group, None, ("ep",))
         self.model = self.experts
         if self.copies > 1:
-            groups, names = [self.copies_group, row_group], ("ep_copies", "ep")
-            self.model = DeviceMesh.from_group(
-                groups, self.device.type, self.table, mesh_dim_names=names
-            )
+            self.model = self._mesh([self.copies_group, row_group], self.table, ("ep_copies", "ep"))
 
     def sharding(self, group: dist.ProcessGroup) -> DeviceMesh:
-        return DeviceMesh.from_group(group, self.device.type)
+        return self._mesh(group, None, ("shard",))
 
     def replicating(self, group: dist.ProcessGroup) -> DeviceMesh:
         """With one shard, FSDP only averages the gradients."""
         ranks = torch.tensor(dist.get_process_group_ranks(group), device="cpu")[:, None]
-        groups = [group, self._group([[dist.get_rank()]])]
-        return DeviceMesh.from_group(
-            groups, self.device.type, ranks, mesh_dim_names=("replicate", "shard")
-        )
+        return self._mesh([group, self._group([[dist.get_rank()]])], ranks, ("replicate", "shard"))
+
+    def _mesh(self, groups: Any, ranks: torch.Tensor | None, names: tuple[str, ...]) -> DeviceMesh:
+        mesh: Any = DeviceMesh.from_group(groups, self.device.type, ranks, mesh_dim_names=names)
+        # DTensor's caches keep a mesh for good. If that kept a destroyed group's sockets open, the
+        # survivors of a death would wait for each other until gloo's timeout.
+        mesh._pg_registry = weakref.WeakValueDictionary(mesh._pg_registry)
+        return cast(DeviceMesh, mesh)
 
     def _group(self, parts: Any) -> dist.ProcessGroup:
         """Of the part that has this rank."""

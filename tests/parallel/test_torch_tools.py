@@ -1,6 +1,8 @@
 """torch's other tools and habits, on a model that ep.parallelize has made."""
 
 import functools
+import gc
+import weakref
 
 import pytest
 import torch
@@ -177,6 +179,17 @@ def test_default_ranges_that_are_not_torchs_chunks(group, experts, shard):
     exchange.close()
     with pytest.raises(ep.InputError, match="the exchange is closed"):
         model.blocks[0].moe.exchange.check()
+
+
+@both_ways
+@on_ranks(2)
+def test_a_dropped_model_frees_its_weights(group, shard):
+    model = ep.parallelize(build(group, lora=True), mesh_of(group), shard=shard)
+    loss_of(model, group, 0).backward()
+    left = [weakref.ref(parameter) for parameter in model.parameters()]
+    del model
+    gc.collect()
+    assert not any(each() is not None for each in left)
 
 
 @on_ranks(4)
