@@ -21,14 +21,14 @@ def init_process_group(
     """Makes torch's default process group of these ranks, unless there is one. Collective.
 
     Args:
-        backend: by default NCCL if each rank has a GPU to itself, and otherwise gloo.
+        backend: by default NCCL on GPUs, and gloo on the CPU.
     """
     if not isinstance(group, Group):
         raise InputError(f"group is a {type(group).__name__}; it must be an ep.Group")
     if dist.is_initialized():
         return
     patience = datetime.timedelta(seconds=checked_timeout(timeout))
-    has_own_gpu = _gather(group, group.device.type == "cuda" and group._ranks_on_device == 1)
+    backend = backend or ("nccl" if group.device.type == "cuda" else "gloo")
     host, interface = "127.0.0.1", "lo"
     if not has_one_loopback(group):
         assert group._network is not None
@@ -36,11 +36,16 @@ def init_process_group(
         interface = fabric.survey().interfaces[host]
     # gloo's own choice is the host name's address, which is often a loopback one.
     os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    if "nccl" in backend and group._ranks_on_device > 1:
+        # NCCL shares a GPU only between ranks that it takes for different machines. gloo would
+        # not mind, but torch 2.11 crashes when it gathers a GPU's DTensor over gloo.
+        os.environ["NCCL_HOSTID"] = f"{socket.gethostname()}-{group.rank}"
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
     with group._channel.all_or_none("making the process group"):
         store = _serve_store(host, patience) if group.rank == 0 else None
     host, port = _gather(group, [host, store.port if store else None])[0]
     dist.init_process_group(
-        backend or ("nccl" if all(has_own_gpu) else "gloo"),
+        backend,
         store=store or dist.TCPStore(host, port, timeout=patience),  # type: ignore[attr-defined]
         rank=group.rank,
         world_size=group.size,

@@ -2,10 +2,12 @@
 
 import atexit
 import copy
+import os
 
 import pytest
 import torch
 import torch.distributed as dist
+from support import job
 from support.pool import on_ranks
 
 import ep
@@ -13,14 +15,15 @@ import ep
 
 @pytest.mark.parametrize(
     ("device", "sharing", "backend"),
-    [("cuda", [1, 1], "nccl"), ("cuda", [1, 2], "gloo"), ("cpu", [1, 1], "gloo")],
+    [("cuda", 1, "nccl"), ("cuda", 2, "nccl"), ("cpu", 2, "gloo")],
 )
 @on_ranks(2)
 def test_the_backend(group, device, sharing, backend):
     pretended, calls = copy.copy(group), []
     pretended.device = torch.device(device)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ep.Group, "_ranks_on_device", sharing[group.rank])
+        patch.setattr(ep.Group, "_ranks_on_device", sharing)
+        patch.setattr(os, "environ", environment := {})
         patch.setattr(atexit, "register", lambda function: None)
         patch.setattr(dist, "is_initialized", lambda: False)
         patch.setattr(
@@ -30,3 +33,5 @@ def test_the_backend(group, device, sharing, backend):
     ((args, options),) = calls
     assert (args, options["rank"], options["world_size"]) == ((backend,), group.rank, 2)
     assert options["store"].host == "127.0.0.1"
+    hosts = set(job.gather(environment.get("NCCL_HOSTID")))
+    assert len(hosts) == 2 if (device, sharing) == ("cuda", 2) else hosts == {None}
