@@ -8,6 +8,7 @@ import weakref
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from ep import _core, fabric, launchers, nodes, peers, votes
 from ep.channel import Channel
@@ -29,9 +30,12 @@ class Group:
         self.rank: int = bootstrap.rank
         self.size: int = bootstrap.size
         self.old_ranks = tuple(range(self.size))
+        self._torch_ranks = _torch_ranks(comm)
         if self.size > _core.MAX_RANKS:
             raise InputError(f"the group has {self.size} ranks; the limit is {_core.MAX_RANKS}")
 
+        if device is None:  # torch binds a group to a GPU without making that the current one
+            device = getattr(comm, "bound_device_id", None)
         try:
             self._join(bootstrap.all_gather, device, keep_current=not is_ours)
         except Error as error:
@@ -58,7 +62,7 @@ class Group:
         kinds = [kind for kind, _ in devices]
         if len(set(kinds)) > 1:
             raise InputError(f"the ranks disagree on device: {kinds}; all must be of one type")
-        self._ranks_on_device = devices.count(own)
+        self._shares_device = [each == own for each in devices]
 
         loopback = nodes.share_a_namespace(places)
         self._connect(gather, loopback)
@@ -70,6 +74,10 @@ class Group:
         if self._obstacles:
             self._channel.close()
             self._part_nodes(gather, loopback)
+
+    @property
+    def _ranks_on_device(self) -> int:
+        return sum(self._shares_device)
 
     def _part_nodes(self, gather: votes.Gather, loopback: bool) -> None:
         self._nodes = nodes.part_nodes(self._nodes, self._obstacles)
@@ -104,7 +112,8 @@ class Group:
         group._channel, group.old_ranks = self._channel.shrink(checked_timeout(timeout))
         weakref.finalize(group, group._channel.close)
         group.rank, group.size = group._channel.rank, group._channel.size
-        group._nodes = group._channel.nodes
+        group._nodes, group._torch_ranks = group._channel.nodes, []
+        group._shares_device = [self._shares_device[rank] for rank in group.old_ranks]
         group._network = self._network if max(group._nodes) > 0 else None
         return group
 
@@ -121,6 +130,14 @@ def init(device: DeviceLike = None) -> Group:
     if group.device.type == "cuda":
         torch.cuda.set_device(group.device)
     return group
+
+
+def _torch_ranks(comm: Any) -> list[int]:
+    """The ranks as torch.distributed numbers them, if that is known."""
+    with contextlib.suppress(KeyError, ValueError):  # it was made without torch's functions
+        if isinstance(comm, dist.ProcessGroup):
+            return dist.get_process_group_ranks(comm)
+    return []
 
 
 def _choose_network(gather: votes.Gather, device: torch.device, loopback: bool) -> fabric.Network:

@@ -8,13 +8,14 @@ import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, TCPStore
 
 from ep.bootstrap import GlooGather, StoreGather, await_store, name_store
 from ep.errors import Error, InputError, PeerError, require_int
+from ep.siblings import Siblings
 
 SET_UP_TIMEOUT = 600.0
 _LOCAL_RANK_VARIABLES = (
@@ -77,13 +78,19 @@ def wrap_communicator(comm: Any) -> Bootstrap:
     if isinstance(comm, dist.ProcessGroup):
         if "cpu:gloo" in _backends_of(comm):
             return Bootstrap(comm.rank(), comm.size(), GlooGather(comm))
+        rank, size, store = comm.rank(), comm.size(), cast(Any, comm).get_group_store()
+        if store is None:  # as with torch's MPI back end, which gathers on the CPU
 
-        def all_gather(value: Any) -> list[Any]:
-            values: list[Any] = [None] * comm.size()
-            dist.all_gather_object(values, value, group=comm)
-            return values
+            def all_gather(value: Any) -> list[Any]:
+                values: list[Any] = [None] * size
+                dist.all_gather_object(values, value, group=comm)
+                return values
 
-        return Bootstrap(comm.rank(), comm.size(), all_gather)
+            return Bootstrap(rank, size, all_gather)
+        # NCCL's collectives would run on the current GPU, which may not be this rank's yet.
+        prefix = f"ep/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/of {size}"
+        store = PrefixStore(f"{prefix}/{store.add(f'{prefix}/joins of {rank}', 1)}", store)
+        return Bootstrap(rank, size, StoreGather(store, rank, size, None, SET_UP_TIMEOUT))
     mpi = sys.modules.get("mpi4py.MPI")
     if mpi is not None and isinstance(comm, mpi.Intracomm) and comm != mpi.COMM_NULL:
         return Bootstrap(comm.Get_rank(), comm.Get_size(), comm.allgather)
@@ -131,7 +138,8 @@ def _open_store(host: str, port: int, rank: int, size: int, server: int | None) 
         use_libuv=os.environ.get("USE_LIBUV", "1") == "1",
     )
     try:
-        return await_store(lambda abandoned: connect(), server, SET_UP_TIMEOUT)
+        exited = Siblings(rank, size).exited
+        return await_store(lambda abandoned: connect(), server, SET_UP_TIMEOUT, exited)
     except RuntimeError as error:
         text = f"the ranks could not meet at {host}:{port}, {name_store(server)}: {error}"
         raise (Error(text) if server in (None, rank) else PeerError(text, [0])) from error

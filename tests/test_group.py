@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from support import job
+from support.crowd import Crowd
 from support.environment import DEVICE
 from support.pool import on_ranks
 from support.trips import check_both_layouts, make_case, make_exchange
@@ -105,3 +106,20 @@ def test_an_unknown_instruction_set(monkeypatch):
     monkeypatch.setenv("EP_CPU_ISA", "mmx")
     with pytest.raises(ep.Error, match="EP_CPU_ISA is 'mmx'; this processor has"):
         backends.load_backend.__wrapped__("host")
+
+
+def join_through_a_gpu_back_end(rank):
+    """NCCL's collectives run on the current GPU, so with no `set_device` all would be on GPU 0."""
+    if DEVICE == "cuda":
+        dist.init_process_group("nccl")  # which refuses two ranks on one GPU
+    else:
+        dist.init_process_group("cuda:gloo")  # which cannot communicate without a GPU
+    for comm in (dist.group.WORLD, dist.group.WORLD, dist.new_group([0, 1])):
+        group = ep.Group(comm, DEVICE)
+        assert_works(group)
+    return group.rank
+
+
+def test_a_group_is_made_without_the_collectives_of_a_gpu_back_end():
+    with Crowd(2, join_through_a_gpu_back_end) as ranks:
+        assert ranks.results([0, 1]) == [0, 1]

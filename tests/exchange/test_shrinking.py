@@ -82,6 +82,27 @@ def test_a_group_shrinks_down_to_one_node_and_one_rank():
     assert seen == [((1, 2, 3), (0, 1, 1), False), ((1, 2), (0, 0), True), ((1,), (0,), True)]
 
 
+def shares_before_and_after(rank):
+    """On the CPU, ranks share the processors as they would a GPU's multiprocessors."""
+    group = ep.init(DEVICE)
+    with (
+        mock.patch("os.sched_getaffinity", return_value=range(6)),
+        mock.patch("torch.get_num_threads", return_value=6),
+    ):
+        before = make_exchange(group).num_sms
+        if rank == 1:
+            crowd.die()
+        group = group.shrink(TIMEOUT)
+        assert_works(group)
+        return before, make_exchange(group).num_sms
+
+
+def test_the_survivors_share_the_device_anew():
+    with Crowd(3, shares_before_and_after) as ranks:
+        for before, after in ranks.results([0, 2]):
+            assert after // 3 == before // 2 > 0
+
+
 def stop_a_rank(rank, victim):
     group = ep.init(DEVICE)
     assert_works(group)  # first uses are slow, and the timeout here is short
