@@ -1,11 +1,12 @@
 """Calls that run on the exchange's own stream, beside the caller's work."""
 
 from collections.abc import Callable, Iterable
-from typing import Generic, TypeVar
+from typing import Generic, TypeGuard, TypeVar
 
 import torch
 
 from ep import streams
+from ep.errors import InputError
 from ep.exchange.batch import Batch, Route
 
 Result = TypeVar("Result")
@@ -20,14 +21,29 @@ def _record(tensors: Iterable[torch.Tensor], stream: torch.cuda.Stream) -> None:
         tensor.record_stream(stream)
 
 
-class Pending(Generic[Result]):
-    """A call that may still be running. Its inputs must not be written before `wait()`."""
+def _shows_writes(value: object) -> TypeGuard[torch.Tensor]:
+    """A view shares its base's version, so a write beside it would pass for one into it."""
+    if not isinstance(value, torch.Tensor) or value.is_inference():
+        return False
+    return value._base is None or value.numel() == value._base.numel()
 
-    def __init__(self, result: Result) -> None:
+
+class Pending(Generic[Result]):
+    """A call that may still be running."""
+
+    def __init__(self, result: Result, inputs: tuple[object, ...] = ()) -> None:
         self._result = result
+        self._versions = [(each, each._version) for each in inputs if _shows_writes(each)]
 
     def wait(self) -> Result:
         """Makes the current stream, but not the host, wait for the call."""
+        for tensor, version in self._versions:
+            if tensor._version != version:
+                raise InputError(
+                    f"a tensor of shape {list(tensor.shape)} was written while a call with"
+                    " async_op=True could still use it; call wait() first, or pass a clone"
+                )
+        self._versions = []
         return self._result
 
 
@@ -44,7 +60,7 @@ class _OnSideStream(Pending[Result]):
         self._origin = streams.current(side_stream.device_index)
         side_stream.wait_stream(self._origin)
         with streams.Using(side_stream):
-            super().__init__(call(*inputs))
+            super().__init__(call(*inputs), inputs)
         self._end = side_stream.record_event()
 
     def wait(self) -> Result:
@@ -53,7 +69,7 @@ class _OnSideStream(Pending[Result]):
         _record(_tensors_on_gpu([self._result]), stream)
         if stream == self._origin:
             self._inputs = []
-        return self._result
+        return super().wait()
 
     def __del__(self) -> None:
         _record(self._inputs, self._side_stream)
@@ -66,6 +82,8 @@ class SideStream:
 
     def start(self, call: Callable[..., Result], inputs: tuple[object, ...]) -> Pending[Result]:
         """The CPU has no streams, and a compiler orders its own: there the call runs in place."""
-        if torch.compiler.is_compiling() or self._stream is None:
+        if torch.compiler.is_compiling():
             return Pending(call(*inputs))
+        if self._stream is None:
+            return Pending(call(*inputs), inputs)
         return _OnSideStream(call, inputs, self._stream)

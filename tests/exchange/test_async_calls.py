@@ -1,5 +1,6 @@
 """Calls with async_op=True, and static calls that leave the host free."""
 
+import functools
 import random
 import time
 
@@ -213,3 +214,27 @@ def test_static_calls_return_before_the_peer_has_begun(group, overlap):
         assert not finished
     chain.check(case, outcome)
     exchange.check()
+
+
+@static_or_not
+@on_ranks(2)
+@torch.no_grad()
+def test_a_write_to_an_input_before_the_wait_raises(group, static):
+    exchange = make_exchange(group, max_tokens=9)
+    trip = Trip(exchange, make_case(exchange), static=static)
+    batch = trip.dispatch()
+    for call, name in ((trip.dispatch, "x"), (functools.partial(trip.combine, batch), "y")):
+        rows = getattr(trip, name).clone()
+        pending = call(**{name: rows}, async_op=True)
+        rows[:1].zero_()
+        with pytest.raises(ep.InputError, match=r"was written.*call wait\(\) first"):
+            pending.wait()
+
+    halves = torch.stack([trip.x, trip.x])
+    pending = trip.dispatch(x=halves[0], async_op=True)
+    halves[1].zero_()
+    trip.check_batch(pending.wait())
+    pending = trip.combine(batch, async_op=True)
+    pending.wait()
+    trip.y.zero_()
+    trip.check_result(pending.wait())
