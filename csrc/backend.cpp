@@ -25,6 +25,7 @@ class PlatformBackend final : public Backend {
   std::shared_ptr<Segment> open_segment(int device, const SegmentHandle& handle) const override {
     return platform::open_segment(device, handle);
   }
+  void let_pool_grow(bool may_grow) const override { ep::let_pool_grow(may_grow); }
   std::shared_ptr<Segment> pool_segment(uintptr_t pointer) const override {
     return find_pool_segment(pointer);
   }

@@ -25,6 +25,8 @@ class Backend {
   // Throws std::bad_alloc when the memory is not to be had.
   virtual std::shared_ptr<Segment> create_segment(int device, size_t bytes) const = 0;
   virtual std::shared_ptr<Segment> open_segment(int device, const SegmentHandle&) const = 0;
+  // Whether torch's memory pools may take new segments on this thread.
+  virtual void let_pool_grow(bool) const = 0;
   // The segment behind a block of torch's memory pool, or null.
   virtual std::shared_ptr<Segment> pool_segment(uintptr_t pointer) const = 0;
 

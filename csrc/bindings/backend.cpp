@@ -38,18 +38,19 @@ void bind_memory(nb::module_& module) {
       .def_prop_ro("pointer",
                    [](const Segment& self) { return reinterpret_cast<uintptr_t>(self.data()); })
       .def_prop_ro("size", &Segment::bytes)
+      .def("mark_idle", &Segment::mark_idle)
       .def("share", &Segment::share);
 }
 
 void bind_endpoint(nb::module_& module) {
   nb::class_<EndpointConfig>(module, "EndpointConfig")
       .def(nb::init<int, int, int, int, int, int, bool, int, int, double, std::vector<int32_t>,
-                    std::vector<int32_t>, int64_t, int>(),
+                    std::vector<int32_t>, int64_t, int, int>(),
            nb::kw_only(), nb::arg("device"), nb::arg("rank"), nb::arg("ranks"), nb::arg("hidden"),
            nb::arg("top_k"), nb::arg("max_tokens"), nb::arg("exact"), nb::arg("kernel"),
            nb::arg("blocks"), nb::arg("timeout"), nb::arg("placement"),
            nb::arg("nodes") = std::vector<int32_t>{}, nb::arg("shuttle_bytes") = 0,
-           nb::arg("shuttles") = 0);
+           nb::arg("shuttles") = 0, nb::arg("ranks_on_device") = 1);
   nb::class_<Port>(module, "Port");
   nb::class_<PlanReport>(module, "PlanReport")
       .def_ro("rows", &PlanReport::rows)
@@ -123,6 +124,7 @@ void bind_backend(nb::module_& module) {
       .def("overlaps_processes", &Backend::overlaps_processes)
       .def("create_segment", &Backend::create_segment, WithoutGil())
       .def("open_segment", &Backend::open_segment, WithoutGil())
+      .def("let_pool_grow", &Backend::let_pool_grow)
       .def("pool_segment", &Backend::pool_segment)
       .def("create_endpoint", &Backend::create_endpoint, WithoutGil())
       .def("endpoint_bytes", &Backend::endpoint_bytes)

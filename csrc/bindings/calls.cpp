@@ -43,6 +43,7 @@ void bind_enums(nb::module_& module) {
       .value("COMBINE_END", Phase::kCombineEnd);
   nb::enum_<Cause>(module, "Cause")
       .value("ARGUMENT", Cause::kArgument)
+      .value("MEMORY", Cause::kMemory)
       .value("TOKENS", Cause::kTokens)
       .value("EXPERT", Cause::kExpert)
       .value("ROWS", Cause::kRows)

@@ -38,7 +38,8 @@ struct Call {
   uint64_t route;
 };
 
-enum class Cause : int32_t { kArgument, kTokens, kExpert, kRows, kArrivals };
+// kMemory is a failure between calls. It stops whichever call the peers make next.
+enum class Cause : int32_t { kArgument, kMemory, kTokens, kExpert, kRows, kArrivals };
 
 // Why a rank turned a static call down. No host hears of it at the time, so it travels in headers.
 struct Refusal {

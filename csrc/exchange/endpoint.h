@@ -34,6 +34,7 @@ struct EndpointConfig {
   // Zero leaves these to the endpoint. All ranks must give the same.
   int64_t shuttle_bytes = 0;  // raised to what one token needs
   int shuttles = 0;           // to a link: a power of two up to 16
+  int ranks_on_device = 1;    // whose cooperative grids must fit beside NCCL's together
 };
 
 // What the last plan found.
@@ -61,7 +62,7 @@ class Endpoint {
   // Segment 0 of every rank. Those of the node's other ranks must be attached before the first
   // call.
   virtual std::shared_ptr<Segment> flags() const = 0;
-  // Makes a peer's segment reachable for the kernels; null takes it away.
+  // Makes a peer's segment reachable for the kernels; null takes away one that no kernel uses.
   virtual void attach(int rank, int number, std::shared_ptr<Segment>) = 0;
 
   // For the proxy, which must run before the first call. Only with several nodes.

@@ -72,7 +72,7 @@ class PlatformEndpoint final : public Endpoint {
         mailbox_memory_(platform::allocate_shared_with_host(
             device_, sizeof(Mailbox) + local_experts_ * sizeof(int32_t))),
         mailbox_(*static_cast<Mailbox*>(mailbox_memory_.get())),
-        queue_(device_, blocks_) {
+        queue_(device_, blocks_, config.ranks_on_device) {
     homes_.write(0, placement.homes);
     first_expert_.write(0, placement.first_expert);
     attach(config.rank, 0, flags_);
@@ -123,6 +123,7 @@ class PlatformEndpoint final : public Endpoint {
   void attach(int rank, int number, std::shared_ptr<Segment> segment) override {
     const size_t index = size_t(rank) * kMaxSegments + number;
     segments_.write(index, std::vector<char*>{segment ? segment->data() : nullptr});
+    if (!segment && rank != context_.rank && mapped_[index]) mapped_[index]->mark_idle();
     mapped_[index] = std::move(segment);
   }
 

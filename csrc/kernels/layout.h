@@ -39,8 +39,8 @@ class Surveyor {
     prefetch(team_, context_.first_expert, (context_.ranks + 1) * sizeof(int32_t));
     int32_t* const counts = context_.own_flags().counts(meeting_.epoch(), 0);
     const int own_column = context_.rank_column(context_.rank);
-    const int from_end = Team::kBlockThreads - 1 - team_.thread_in_block();
-    each(from_end, tallies_.columns, Team::kBlockThreads, [&](int column) {
+    const int from_end = team_.block_threads() - 1 - team_.thread_in_block();
+    each(from_end, tallies_.columns, team_.block_threads(), [&](int column) {
       constexpr int kBatch = 8;  // loads in flight
       int sum = 0;
       each(0, context_.ranks, kBatch, [&](int start) {

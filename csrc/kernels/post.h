@@ -101,7 +101,7 @@ struct PostKernel {
     }
     constexpr int kExcused = platform::kBlockWarps > 1 ? kLanes : 0;
     if (verdict != Verdict::kGo || team.thread_in_block() < kExcused) return;
-    each(team.thread_in_block() - kExcused, int(slots), Team::kBlockThreads - kExcused,
+    each(team.thread_in_block() - kExcused, int(slots), team.block_threads() - kExcused,
          [&](int index) { numbering.finish(context, args, index); });
   }
 

@@ -52,7 +52,7 @@ class Rounds {
     // A round takes every nth job of a stretch, so that the blocks go through the jobs together.
     int64_t first = team_.block();
     while (first < count) {
-      if (!once && team_.thread_in_block() == Team::kBlockThreads - 1) {
+      if (!once && team_.thread_in_block() == team_.block_threads() - 1) {
         const int round = blocks + platform::atomic_increment(taken);
         board_.next_first = int64_t{round / blocks} * size * blocks + round % blocks;
       }
@@ -118,7 +118,7 @@ class Rounds {
                                                    << (team_.lane() - in_group);
     EP_NO_UNROLL
     for (int place = team_.thread_in_block() >> group_bits;;
-         place += Team::kBlockThreads >> group_bits) {
+         place += team_.block_threads() >> group_bits) {
       const int64_t index = int64_t{place} * stride + first;
       const bool real = index < end;
       if (!any_lane(team_, real)) return;
@@ -153,7 +153,7 @@ class Rounds {
     EP_NO_UNROLL
     for (;; ++halvings) {
       const int bytes = platform::range_bytes(context_.row_bytes, halvings);
-      const int most = platform::kBlockWarps * (bytes > pass_bytes ? kMostPerWarp : 1);
+      const int most = team_.block_warps() * (bytes > pass_bytes ? kMostPerWarp : 1);
       if (bytes <= unit || jobs << (halvings + 1) > most) return halvings;
     }
   }
@@ -169,9 +169,9 @@ class Rounds {
       Job job = job_at(board_.busy[item >> halvings]);
       if (begin < context_.row_bytes)
         work.move(job, {begin, smaller(begin + bytes, context_.row_bytes)});
-      if (jobs << halvings <= platform::kBlockWarps) return;
+      if (jobs << halvings <= team_.block_warps()) return;
       const int next = team_.lane() == 0 ? int(platform::atomic_increment(board_.taken)) : 0;
-      item = platform::kBlockWarps + team_.shuffle(next, 0);
+      item = team_.block_warps() + team_.shuffle(next, 0);
     }
   }
 

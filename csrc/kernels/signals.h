@@ -164,10 +164,13 @@ class Meeting {
     verdict = highest(team_, verdict);
 
     const auto other_call = [&](int peer) { return makes_other_call(peer); };
+    const auto other_phase = [&](int peer) {
+      return header_of(peer).call.phase != phase_ && args_.refusal.cause != Cause::kMemory &&
+             header_of(peer).refusal.cause != Cause::kMemory;
+    };
     // A rank that refuses may not know the call's options.
     if (any_peer(team_, context_, [&](int peer) {
-          return verdict == Verdict::kRefused ? header_of(peer).call.phase != phase_
-                                              : other_call(peer);
+          return verdict == Verdict::kRefused ? other_phase(peer) : other_call(peer);
         })) {
       each_lane(team_, context_.ranks,
                 [&](int peer) { context_.mailbox->calls[peer] = header_of(peer).call; });
@@ -178,7 +181,7 @@ class Meeting {
       return verdict;
     }
     const Header& own = header_of(context_.rank);
-    if (own.status == Verdict::kRefused && own.refusal.cause == Cause::kArgument) {
+    if (own.status == Verdict::kRefused && own.refusal.cause <= Cause::kMemory) {
       return Verdict::kDeferred;  // this host raises at once
     }
     const int culprit = find_first(team_, context_.ranks,

@@ -157,7 +157,7 @@ struct Unpacker {
       platform::copy_row<kRowBytes>(team, source, rows.rows, rows.size, piece.range);
     };
     for_each_piece(team, context, context.state->taken.spreading, foreign,
-                   usual_piece_bytes(team, context, foreign), platform::kBlockWarps, spread);
+                   usual_piece_bytes(team, context, foreign), team.block_warps(), spread);
   }
 };
 

@@ -24,7 +24,7 @@ EP_DEVICE void each_lane(const Team& team, int count, Step step) {
 
 template <class Step>
 EP_DEVICE void each_in_block(const Team& team, int count, Step step) {
-  each(team.thread_in_block(), count, Team::kBlockThreads, step);
+  each(team.thread_in_block(), count, team.block_threads(), step);
 }
 
 // Over the grid's threads, starting from the last warp, which is the least likely to be busy.

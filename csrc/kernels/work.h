@@ -33,7 +33,7 @@ EP_DEVICE void for_each_item(const Team& team, uint32_t& taken, uint32_t count, 
     // Asked for early, so that the answer comes while the rows move.
     const int next = team.lane() == 0 ? int(platform::atomic_increment(taken)) : 0;
     work(item);
-    item = team.blocks() * crew + team.shuffle(next, 0);
+    item = team.blocks() * smaller(crew, team.block_warps()) + team.shuffle(next, 0);
   }
 }
 

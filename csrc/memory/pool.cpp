@@ -2,6 +2,7 @@
 
 #include <map>
 #include <mutex>
+#include <stdexcept>
 
 #include "platform/runtime.h"
 
@@ -19,7 +20,11 @@ Registry& registry() {
   return *instance;
 }
 
+thread_local bool may_grow = false;
+
 }  // namespace
+
+void let_pool_grow(bool allowed) { may_grow = allowed; }
 
 std::shared_ptr<Segment> find_pool_segment(uintptr_t pointer) {
   const std::lock_guard lock(registry().mutex);
@@ -32,6 +37,7 @@ std::shared_ptr<Segment> find_pool_segment(uintptr_t pointer) {
 }  // namespace ep
 
 void* ep_pool_allocate(size_t bytes, int device, void*) {
+  if (!ep::may_grow) throw std::runtime_error("ep: the segment is full");
   try {
     const auto segment = ep::platform::create_segment(device, bytes, ep::SegmentUse::kRows);
     const std::lock_guard lock(ep::registry().mutex);

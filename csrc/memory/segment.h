@@ -28,10 +28,13 @@ class Segment {
   char* data() const { return data_; }
   size_t bytes() const { return bytes_; }
   virtual SegmentHandle share() const = 0;
+  // Says that no kernel uses it, now or later, so that freeing it need not wait for the device.
+  void mark_idle() { is_idle_ = true; }
 
  protected:
   char* data_ = nullptr;
   size_t bytes_ = 0;
+  bool is_idle_ = false;
 };
 
 // A place in a rank's segments, meaningful in every process: segment number, then offset.

@@ -1,5 +1,7 @@
 """An exchange's settings, as the native endpoint takes them."""
 
+import torch.distributed as dist
+
 from ep import _core
 from ep.exchange.settings import Settings
 from ep.exchange.switch import KernelKey, choose_kernel, switch_table
@@ -18,6 +20,7 @@ def endpoint_config(
     device: int = 0,
     blocks: int = 1,
     timeout: float = 0,
+    ranks_on_device: int = 1,
 ) -> _core.EndpointConfig:
     """The defaults serve to ask for its size."""
     return _core.EndpointConfig(
@@ -33,4 +36,10 @@ def endpoint_config(
         timeout=timeout,
         placement=settings.placement,
         nodes=settings.nodes,
+        # Leaving room for NCCL costs such ranks up to 4%, and by default it refuses them.
+        ranks_on_device=ranks_on_device if _uses_nccl() else 1,
     )
+
+
+def _uses_nccl() -> bool:
+    return dist.is_initialized() and "nccl" in dist.get_backend_config()

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ep import backends
 from ep.channel import Channel
-from ep.errors import InputError
+from ep.errors import Error, InputError
 from ep.exchange import settings as rules
 from ep.exchange.batch import Batch, Route
 from ep.exchange.budget import Budget
@@ -106,7 +106,7 @@ class Exchange:
                 self._link.connect_nodes(group._network, _CONSTRUCTION)
             on_failure.pop_all()
         self._link.watch_peers()
-        self._close = weakref.finalize(self, self._link.close)
+        self._on_drop = weakref.finalize(self, self._link.close_unless_captured)
         self._calls = Calls(self._link)
         self._side_stream = SideStream(group.device)
 
@@ -119,13 +119,40 @@ class Exchange:
         self.max_tokens = settings.max_tokens
         self.placement = settings.placement
         self.local_experts = [e for e, rank in enumerate(self.placement) if rank == group.rank]
+        self._arena_limit = limit
+        self._others: dict[tuple[int, ...], Exchange] = {}
+
+    def _placed(self, placement: tuple[int, ...]) -> "Exchange":
+        """One like this with another placement, which is checked and closed with it. Collective."""
+        if placement not in self._others:
+            self._others[placement] = Exchange(
+                self.group,
+                num_experts=self.num_experts,
+                hidden=self.hidden,
+                top_k=self.top_k,
+                dtype=self.dtype,
+                max_tokens=self.max_tokens,
+                placement=placement,
+                num_sms=self.num_sms,
+                exact=self.exact,
+                timeout=self.timeout,
+                max_arena_bytes=self._arena_limit,
+                scratch_allowance=self._link.settings.scratch_allowance,
+            )
+        return self._others[placement]
 
     def _open(self, group: Group, channel: Channel, settings: Settings, limit: int) -> Link:
         platform = backends.platform_of(group.device)
         backend = backends.load_backend(platform)
         self._kernel = kernel_of(settings, platform)
         config = endpoint_config(
-            settings, platform, group.rank, group.device.index or 0, self.num_sms, self.timeout
+            settings,
+            platform,
+            group.rank,
+            group.device.index or 0,
+            self.num_sms,
+            self.timeout,
+            group._ranks_on_device,
         )
         endpoint = backend.create_endpoint(config)
         arena = Arena(backend, group.device, endpoint.flags(), limit)
@@ -343,7 +370,10 @@ class Exchange:
         if torch.compiler.is_compiling():
             return route.tie.new_empty((*route.rows, self.hidden), dtype=self.dtype)
         with self._link as link:
-            return link.empty((*route.rows, self.hidden))
+            try:
+                return link.empty((*route.rows, self.hidden))
+            except (Error, torch.OutOfMemoryError) as error:
+                link.refuse_next_call(error, route.static, route.plan)
 
     def check(self, wait: bool = True) -> None:
         """Raises a pending error; with `wait`, once the calls issued so far have finished."""
@@ -352,6 +382,8 @@ class Exchange:
                 link.synchronize()
             link.check()
             link.raise_deferred()
+        for other in self._others.values():
+            other.check(wait)
 
     def traffic(self, over: Literal["all", "node", "network"] = "all") -> Traffic:
         """What the kernels have counted since construction. Waits for them.
@@ -373,7 +405,10 @@ class Exchange:
 
     def close(self) -> None:
         """Releases the exchange, without waiting for peers to do so. Results stay valid."""
-        self._close()
+        for other in self._others.values():
+            other.close()
+        self._on_drop.detach()
+        self._link.close()
 
     def __enter__(self) -> Self:
         return self

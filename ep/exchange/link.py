@@ -3,6 +3,7 @@
 import os
 import threading
 import warnings
+import weakref
 from collections.abc import Callable
 from types import TracebackType
 from typing import NoReturn, Self, TypeVar
@@ -15,7 +16,7 @@ from ep.channel import Channel
 from ep.errors import Error, InputError, PeerError, name_ranks
 from ep.exchange import fp8
 from ep.exchange.budget import Budget
-from ep.exchange.refusals import explain_refusal
+from ep.exchange.refusals import PEERS_KNOW, explain_refusal
 from ep.exchange.settings import Settings
 from ep.exchange.sharing import share_segments
 from ep.exchange.standings import PHASE_NAMES, describe_standings
@@ -162,7 +163,8 @@ class Link:
     def status(self, problem: Exception | None) -> Verdict:
         if problem is not None:
             return Verdict.REFUSED
-        return Verdict.SHARE if self.arena.table.unshared else Verdict.GO
+        table = self.arena.table
+        return Verdict.SHARE if table.unshared or table.retired else Verdict.GO
 
     def launch(
         self, call: Callable[[_Args, int], Verdict], args: _Args, stream: int, phase: str
@@ -222,6 +224,17 @@ class Link:
         args.plan = pointer(plan)
         self._refuse(self.endpoint.combine, args, static, "combine", problem)
 
+    def refuse_next_call(self, problem: Exception, static: bool, plan: torch.Tensor) -> NoReturn:
+        """After a failure between calls: the peers raise too, whichever call they make next."""
+        args = _core.CombineArgs()
+        args.plan = pointer(plan)
+        args.refusal = _core.Refusal(0, _core.Cause.MEMORY, 0, 0)
+        try:
+            self._refuse(self.endpoint.combine, args, static, "empty", problem)
+        except Error as known:
+            setattr(known, PEERS_KNOW, True)
+            raise
+
     def _refuse(
         self,
         call: Callable[[_Args, int], Verdict],
@@ -237,6 +250,7 @@ class Link:
 
     def share_segments(self, phase: str) -> None:
         share_segments(self._channel, self.endpoint, self.arena.table, self.device, phase)
+        self.arena.drop_released()
 
     def connect_nodes(self, network: fabric.Network, phase: str) -> None:
         with self._channel.all_or_none(phase):
@@ -268,6 +282,13 @@ class Link:
                 finally:
                     self._channel.close()
                     del self.endpoint, self.arena
+
+    def close_unless_captured(self) -> None:
+        """A graph may outlive the exchange. To learn of its end would cost each replay 4 µs."""
+        if not self._closed and self.endpoint.was_captured():
+            weakref.finalize(self, self.close)  # which holds the link until the program exits
+        else:
+            self.close()
 
     def _close_proxy(self) -> None:
         """Other nodes may still need its last writes; after a failure, to learn the same cause."""

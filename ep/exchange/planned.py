@@ -63,7 +63,8 @@ def dispatch_by_plan(
                 size = Size(0, 0)
                 continue
             problem = error
-        args.status = link.status(problem)
+        # Memory that the arena has just given back is free only once the peers have let go of it.
+        args.status = link.status(None if link.arena.table.retired else problem)
         verdict = in_range("dispatch.transfer", link.endpoint.dispatch)(args, stream)
         args.fresh_plan = False
         report = link.endpoint.plan_report()

@@ -5,8 +5,12 @@ from ep._core import Cause
 from ep.errors import InputError
 from ep.exchange.settings import Settings
 
+PEERS_KNOW = "_ep_peers_know"  # marks an error, so that it is not sent to them twice
+
 
 def explain_cause(cause: Cause, value: int, limit: int, settings: Settings) -> InputError:
+    if cause is Cause.MEMORY:
+        return InputError("it ran out of memory in empty()")
     if cause is Cause.TOKENS:
         return InputError(f"x has {value} rows; max_tokens is {limit}")
     if cause is Cause.EXPERT:

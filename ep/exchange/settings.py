@@ -122,10 +122,14 @@ def require_agreement(terms_by_rank: Sequence[dict[str, Any]]) -> None:
             raise InputError(f"the ranks disagree on {field}: {'; '.join(values)}")
 
 
+def default_placement(experts: int, ranks: int) -> tuple[int, ...]:
+    each, extra = divmod(experts, ranks)
+    return tuple(rank for rank in range(ranks) for _ in range(each + (rank < extra)))
+
+
 def _checked_placement(placement: Placement | None, experts: int, ranks: int) -> tuple[int, ...]:
     if placement is None:
-        each, extra = divmod(experts, ranks)
-        return tuple(rank for rank in range(ranks) for _ in range(each + (rank < extra)))
+        return default_placement(experts, ranks)
     values = placement.tolist() if hasattr(placement, "tolist") else placement
     if not isinstance(values, Sequence) or len(values) != experts:
         found = f"has {len(values)} entries" if isinstance(values, Sequence) else f"is {values!r}"

@@ -44,7 +44,7 @@ def share_segments(
         endpoint.attach(channel.rank, number, table.unshared.pop(number))
     for number in table.retired:
         endpoint.attach(channel.rank, number, None)
-    table.retired.clear()
+    table.forget_retired()
 
 
 def _map_segments(

@@ -1,160 +1,232 @@
-"""Allocators of peer-visible tensors: one for the CPU, one for GPUs."""
+"""Places peer-visible tensors in segments, and decides when to take and give back a segment."""
 
-import functools
-import gc
+import bisect
+import collections
 import math
-import os
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any, Protocol
 
 import torch
 
-from ep import _core, backends
-from ep.memory import plain
-from ep.memory.host_heap import HostHeap
+from ep.memory.heap import Heap, Heaps
+from ep.memory.segments import SegmentTable
 
-_SMALL_BLOCK = 1 << 20  # torch keeps blocks up to this size in segments of their own
-_BLOCK_ROUNDING = 512
-_SMALLEST_SEGMENT = 2 << 20
-_SMALLEST_LARGE_SEGMENT = 20 << 20
-
-
-class ResultAllocator(Protocol):
-    def allocate(
-        self, shape: tuple[int, ...], dtype: torch.dtype, room: int
-    ) -> torch.Tensor | None:
-        """None if the tensor would need more than `room` bytes of new segments."""
+# Segments hold at most this many times the most bytes that were alive. A result's storage is
+# up to a tenth larger than the result unless sizes fall, which makes it 1.5 in all.
+_MOST_OVERHEAD = 1.35
+_ALWAYS_ALLOWED = 32 << 20
+# Blocks that torch withholds count as alive up to this many in all. Beyond it the overhead covers
+# those of `record_stream`, and the arena must not grow for those that torch has borrowed.
+_FEW_BLOCKS = 4
+_REVIEW_PERIOD = 1024  # allocations
 
 
-def _with_headroom(size: int, largest: int, room: int) -> int:
-    """Segments are never given back, so they grow in steps that keep their number small."""
-    return min(max(size * 5 // 4, largest * 3 // 2, _SMALLEST_SEGMENT), room)
-
-
-class HostAllocator:
-    def __init__(self, backend: _core.Backend, on_segment: Callable[[_core.Segment], None]) -> None:
-        self._heap = HostHeap(backend)
-        self._on_segment = on_segment
-        self._largest = 0
-
-    def allocate(
-        self, shape: tuple[int, ...], dtype: torch.dtype, room: int
-    ) -> torch.Tensor | None:
-        size = math.prod(shape) * dtype.itemsize
-        if not self._heap.has_room(size):
-            if size > room:
-                return None
-            segment = self._heap.grow(_with_headroom(size, min(self._largest, 8 * size), room))
-            self._largest = max(self._largest, segment.size)
-            self._on_segment(segment)
-        return self._heap.allocate(shape, dtype)
-
-
-@functools.cache
-def _pluggable_allocator(platform: str) -> Any:
-    """Kept for good: torch frees blocks through it after their pool has gone."""
-    path = str(backends.library_path(platform))
-    return torch.cuda.memory.CUDAPluggableAllocator(path, "ep_pool_allocate", "ep_pool_release")
+@dataclass(eq=False)
+class _Member:
+    heap: Heap
+    number: int
+    size: int
+    used: int = 0
 
 
 @dataclass
-class _Occupancy:
-    """The live tensors of one segment of a pool.
+class _SizeClass:
+    """Segments that can stand in for each other, the smallest first."""
 
-    torch cannot be asked whether a block fits: a failed try takes 30 ms, and a snapshot of the
-    pool is slow too, and can crash torch 2.11.
-    """
+    members: list[_Member] = field(default_factory=list)
+    alive: int = 0
+    peak: int = 0
+    recent_peak: int = 0  # since the last review
+    is_fragmented: bool = False  # a result has been left out for want of a gap
 
-    segment: _core.Segment  # held, so that its addresses cannot pass to one that peers do not know
-    kind: tuple[int, bool]
-    storages: "weakref.WeakValueDictionary[int, torch.UntypedStorage]" = field(
-        default_factory=weakref.WeakValueDictionary
-    )
+    @property
+    def held(self) -> int:
+        return sum(member.size for member in self.members)
 
-    def largest_gap(self) -> int:
-        largest, free_from = 0, self.segment.pointer
-        for pointer, storage in sorted(self.storages.items()):
-            if storage.data_ptr() == pointer:  # not since freed by resize_(0)
-                largest = max(largest, pointer - free_from)
-                free_from = pointer + -(-storage.nbytes() // _BLOCK_ROUNDING) * _BLOCK_ROUNDING
-        return max(largest, self.segment.pointer + self.segment.size - free_from)
+    @property
+    def unused(self) -> int:
+        return sum(member.size for member in self.members if member.used == 0)
+
+    def note_demand(self, size: int) -> None:
+        self.recent_peak = max(self.recent_peak, self.alive + size)
+        self.peak = max(self.peak, self.recent_peak)
 
 
-class GpuAllocator:
-    """A torch memory pool, so that `record_stream` and the rest work as on any tensor."""
+class _Block(weakref.ref[torch.UntypedStorage]):
+    __slots__ = ("member", "pointer", "size", "size_class")
+    member: _Member
+    pointer: int
+    size: int
+    size_class: _SizeClass
 
-    def __init__(
-        self,
-        backend: _core.Backend,
-        on_segment: Callable[[_core.Segment], None],
-        device: torch.device,
-    ) -> None:
-        self._backend = backend
-        self._on_segment = on_segment
-        self._device = device
-        self._occupancy: dict[int, _Occupancy] = {}
-        self._largest = 0
-        with torch.cuda.device(device):
-            allocator = _pluggable_allocator(backends.platform_of(device)).allocator()
-            self._pool = torch.cuda.MemPool(allocator)
+
+def _allowed(peak: int) -> int:
+    return max(int(peak * _MOST_OVERHEAD), _ALWAYS_ALLOWED)
+
+
+class ArenaFull(Exception):
+    """The tensor would take the arena past its limit."""
+
+
+class ResultAllocator:
+    def __init__(self, heaps: Heaps, table: SegmentTable) -> None:
+        self._heaps = heaps
+        self._table = table
+        self._classes: dict[Hashable, _SizeClass] = collections.defaultdict(_SizeClass)
+        self._blocks: dict[int, _Block] = {}
+        # Only queued: a tensor can die on any thread, or in the middle of an allocation.
+        self._freed: collections.deque[_Block] = collections.deque()
+        self._released: list[tuple[Callable[[], bool], Heap]] = []
+        self._splits_segments = True  # torch's max_split_size_mb can forbid it
+        self._allocations = 0
+        self._misfits = 0
 
     def allocate(
-        self, shape: tuple[int, ...], dtype: torch.dtype, room: int
+        self, shape: tuple[int, ...], dtype: torch.dtype, limit: int
     ) -> torch.Tensor | None:
-        size = math.prod(shape) * dtype.itemsize
-        if max(size, _SMALLEST_LARGE_SEGMENT) > room:
-            return self._from_pool(shape, dtype) if self._has_free_block(size) else None
-        if size > max(self._largest, _SMALL_BLOCK):
-            # Dropped at once, this leaves a free segment that torch then splits.
-            self._from_pool((_with_headroom(size, self._largest, room), 1), torch.uint8)
-        return self._from_pool(shape, dtype)
+        """None if live results lie so that it fits in no gap, and no new segment is allowed.
 
-    def _from_pool(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        # A collection could destroy another pool, which torch forbids while this one is in use.
-        collecting = gc.isenabled()
-        gc.disable()
-        try:
-            with torch.cuda.use_mem_pool(self._pool, self._device.index):
-                tensor = plain.empty(shape, dtype, self._device)
-        finally:
-            if collecting:
-                gc.enable()
-        segment = self._backend.pool_segment(tensor.data_ptr())
-        if segment is not None:
-            if segment.pointer not in self._occupancy:
-                kind = self._kind(tensor.nbytes)
-                self._occupancy[segment.pointer] = _Occupancy(segment, kind)
-                self._largest = max(self._largest, segment.size)
-                self._on_segment(segment)
-            self._occupancy[segment.pointer].storages[tensor.data_ptr()] = tensor.untyped_storage()
+        `limit` is the most bytes that all segments together may have.
+        """
+        size = math.prod(shape) * dtype.itemsize
+        self._collect()
+        self._allocations += 1
+        if self._allocations % _REVIEW_PERIOD == 0:
+            self._review()
+        size_class = self._classes[self._heaps.size_class(size)]
+        if size_class.alive + size > size_class.recent_peak:
+            self._forget_moved()
+            size_class.note_demand(size)
+        if size_class.is_fragmented and 2 * size_class.unused >= size_class.held:
+            # Between two steps, segments that no longer suit the sizes can all be replaced.
+            size_class.is_fragmented = False
+            self._shrink(size_class, 0)
+        tensor = self._place(size_class, shape, dtype, size)
+        if tensor is None and self._forget_moved():
+            tensor = self._place(size_class, shape, dtype, size)
+        if tensor is None and self._grow(size_class, size, limit):
+            tensor = self._place(size_class, shape, dtype, size)
+            self._splits_segments &= tensor is not None
+        self._misfits += tensor is None
         return tensor
 
-    def _kind(self, size: int) -> tuple[int, bool]:
-        """torch reuses a segment only on its own stream, and for blocks of its own class."""
-        return backends.current_stream(self._device), size <= _SMALL_BLOCK
+    def trim(self) -> None:
+        """Gives back every segment that holds nothing."""
+        self._collect()
+        self._forget_moved()
+        for size_class in self._classes.values():
+            self._shrink(size_class, 0)
 
-    def _has_free_block(self, size: int) -> bool:
-        kind = self._kind(size)
-        return any(o.kind == kind and o.largest_gap() >= size for o in self._occupancy.values())
+    def drop_released(self) -> None:
+        self._released = [entry for entry in self._released if not entry[0]()]
 
+    def _place(
+        self, size_class: _SizeClass, shape: tuple[int, ...], dtype: torch.dtype, size: int
+    ) -> torch.Tensor | None:
+        for member in size_class.members:
+            if member.size - member.used < size:
+                continue
+            if (tensor := member.heap.allocate(shape, dtype)) is not None:
+                block = _Block(tensor.untyped_storage(), self._freed.append)
+                block.member, block.size_class = member, size_class
+                block.pointer, block.size = tensor.data_ptr(), size
+                self._blocks[id(block)] = block
+                member.used += size
+                size_class.alive += size
+                return tensor
+        return None
 
-def make_allocator(
-    backend: _core.Backend, on_segment: Callable[[_core.Segment], None], device: torch.device
-) -> ResultAllocator | None:
-    if device.type == "cpu":
-        return HostAllocator(backend, on_segment)
-    uncached = any(
-        os.environ.get(f"PYTORCH_NO_{name}_MEMORY_CACHING") == "1" for name in ("CUDA", "HIP")
-    )
-    if torch.cuda.get_allocator_backend() == "native" and not uncached:
-        return GpuAllocator(backend, on_segment, device)
-    warnings.warn(
-        "ep: peer-visible results need torch's native caching allocator. Without it, all rows take"
-        " a slower path with one more copy",
-        RuntimeWarning,
-        stacklevel=2,
-    )
-    return None
+    def _collect(self) -> None:
+        while self._freed:
+            if (block := self._blocks.pop(id(self._freed.popleft()), None)) is not None:
+                block.member.used -= block.size
+                block.size_class.alive -= block.size
+        if self._released:
+            self.drop_released()
+
+    def _forget_moved(self) -> bool:
+        """A storage can outlive its block: offloading frees it by `resize_(0)`."""
+        for block in self._blocks.values():
+            if (storage := block()) is not None and storage.data_ptr() != block.pointer:
+                self._freed.append(block)
+        found = bool(self._freed)
+        self._collect()
+        return found
+
+    def _grow(self, size_class: _SizeClass, size: int, limit: int) -> bool:
+        heaps, unit = self._heaps, self._heaps.granularity
+        least = wanted = heaps.segment_size(size, -(-size // unit) * unit)
+        if self._splits_segments:
+            withheld = self._withheld(size_class, size)
+            size_class.note_demand(min(size + withheld, _FEW_BLOCKS * size - size_class.alive))
+            # Steps of about a third keep the segments few, and whole blocks leave no useless rest.
+            blocks = max(round(size_class.recent_peak / 3 / size), 1)
+            wanted = heaps.segment_size(size, blocks * size * 9 // 8)
+        most = limit - self._table.result_bytes + size_class.held
+        allowed = min(_allowed(size_class.peak), most)
+        if not self._shrink(size_class, allowed - wanted):
+            allowed = most
+        if size_class.held + least > most:
+            raise ArenaFull
+        if size_class.held + least > allowed:
+            size_class.is_fragmented = True
+            return False
+        wanted = max(min(wanted, allowed - size_class.held) // unit * unit, least)
+        if (heap := self._create(wanted, least)) is None:
+            return False
+        member = _Member(heap, self._table.add_for_results(heap.segment), heap.segment.size)
+        bisect.insort(size_class.members, member, key=lambda each: each.size)
+        return True
+
+    def _create(self, wanted: int, least: int) -> Heap | None:
+        for _ in range(2):
+            try:
+                return self._heaps.create(wanted)
+            except (MemoryError, torch.OutOfMemoryError):
+                torch.cuda.empty_cache()  # torch may be holding the memory that is missing
+        return self._heaps.create(least)
+
+    def _withheld(self, size_class: _SizeClass, size: int) -> int:
+        """After a miss: the gaps that would fit, which torch must be withholding."""
+        edges = {
+            member: [member.heap.segment.pointer, member.heap.segment.pointer + member.size]
+            for member in size_class.members
+        }
+        for block in self._blocks.values():
+            if block.size_class is size_class:
+                edges[block.member] += block.pointer, block.pointer + block.size
+        gaps = (
+            end - start
+            for each in map(sorted, edges.values())
+            for start, end in zip(each[::2], each[1::2], strict=True)
+        )
+        return sum(gap // size * size for gap in gaps)
+
+    def _shrink(self, size_class: _SizeClass, target: int) -> bool:
+        """Gives back idle segments until `target` bytes are left. False if none can go for now."""
+        unused = [member for member in size_class.members if member.used == 0]
+        if unused and size_class.held > target and not self._heaps.can_release():
+            return False
+        for member in unused:
+            if size_class.held > target and member.heap.is_idle():
+                size_class.members.remove(member)
+                self._table.retire_results(member.number, member.heap.segment)
+                self._released.append((member.heap.release(), member.heap))
+        self.drop_released()
+        return True
+
+    def _review(self) -> None:
+        """Lets go of what only an earlier phase of the program needed."""
+        for size_class in self._classes.values():
+            self._shrink(size_class, _allowed(size_class.recent_peak))
+            size_class.recent_peak = size_class.alive
+        if self._misfits > _REVIEW_PERIOD // 16:
+            warnings.warn(
+                "ep: results that stay alive leave gaps in the arena that new ones do not fit in,"
+                " so some rows take a slower path with one more copy. Clone those that you keep",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        self._misfits = 0

@@ -84,6 +84,7 @@ class ScratchMemory:
         roomy = size * 5 // 4
         segment = self._create(min(roomy, spare) if size <= spare else roomy)
         if self.grown is not None:
+            self.grown.segment.mark_idle()  # by the time that the table lets go of it
             self._table.retire(self.grown.number, self.grown.segment)
         self.grown = _Numbered(segment, self._table.add(segment))
         return self.grown

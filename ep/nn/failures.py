@@ -11,10 +11,10 @@ from ep.errors import Error
 from ep.exchange.batch import Batch
 from ep.exchange.exchange import Exchange
 from ep.exchange.link import Link
+from ep.exchange.refusals import PEERS_KNOW
 from ep.nn.arguments import static_by_default
 
 _Guard = contextlib.AbstractContextManager[None]
-_PEERS_KNOW = "_ep_peers_know"  # marks an error, so that it is not sent to them twice
 
 
 def refusing_dispatch(exchange: Exchange, static: bool | None) -> _Guard:
@@ -45,7 +45,7 @@ def refuse_from_op(link: Link, plan: torch.Tensor, static: bool, error: Exceptio
         with link:
             link.refuse_combine(error, static, plan)
     except Error as known:
-        setattr(known, _PEERS_KNOW, True)
+        setattr(known, PEERS_KNOW, True)
         raise
 
 
@@ -56,6 +56,6 @@ def _on_failure(refuse: Callable[[Exception], NoReturn]) -> Iterator[None]:
     except _StopRecomputationError:  # how checkpointing ends a recomputation, on all ranks alike
         raise
     except Exception as error:
-        if hasattr(error, _PEERS_KNOW):
+        if hasattr(error, PEERS_KNOW):
             raise
         refuse(error)

@@ -178,7 +178,9 @@ def test_fp8_blocks(run, hidden, block, dtype):
 
 
 def crowded_trips(group, nodes, exact):
-    exchange = test_crowded_calls.tight_exchange(group, nodes, exact=exact, top_k=7, hidden=264)
+    # The emulated device halves the blocks of a cooperative launch that has more than two.
+    settings = {"exact": exact, "top_k": 7, "hidden": 264, "num_sms": 3 - group.rank}
+    exchange = test_crowded_calls.tight_exchange(group, nodes, **settings)
     case = test_crowded_calls.crowding(exchange)
     test_crowded_calls.run_all(exchange, case, ["expert"])
     Trip(exchange, case, static=True).check_fp8(ep.FP8(block=8))

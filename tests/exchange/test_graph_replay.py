@@ -1,14 +1,16 @@
 """Static calls in CUDA graphs. On the CPU a replay is a plain call."""
 
 import functools
+import gc
 import random
+import weakref
 
 import pytest
 import torch
 from support import job
 from support.capture import capture, load
 from support.chains import ALL_LAYOUTS, Chain, Outcome, make_small_exchange, routings
-from support.environment import gpu_only
+from support.environment import TIMEOUT, gpu_only
 from support.pool import on_ranks
 from support.trips import Trip, assert_same, make_case, make_exchange
 
@@ -138,3 +140,17 @@ def test_a_replay_after_close_gives_no_result(group):
     exchange.close()
     batch, result = replay()
     assert not batch.counts.any() and result.isnan().all()
+
+
+@gpu_only
+@on_ranks(2)
+@torch.no_grad()
+def test_a_graph_keeps_its_exchange_open(group):
+    exchange = ep.Exchange(group, num_experts=16, hidden=64, top_k=4, max_tokens=9, timeout=TIMEOUT)
+    trip = Trip(exchange, make_case(exchange), static=True)
+    replay = capture(lambda: round_trip(trip)[1])
+    link = weakref.ref(exchange._link)
+    del exchange, trip.exchange
+    gc.collect()
+    assert_same(replay(), trip.result)
+    link().close()

@@ -94,6 +94,7 @@ class Grid {
     std::ranges::shuffle(lane_order_, dice);
     std::ranges::shuffle(blocks_, dice);
     place.blocks.x = shape.blocks;
+    place.block_threads.x = shape.block_threads;
   }
 
   void run() {

@@ -22,6 +22,7 @@ struct Place {
   Index thread;
   Index block;
   Index blocks;
+  Index block_threads;
 };
 inline constinit thread_local Place place{};
 

@@ -17,7 +17,8 @@ std::shared_ptr<CodeObject> load_code_object(int, std::string_view) {
 
 namespace {
 
-constexpr int kMultiprocessors = 304;
+// So few that a cooperative launch of more than two blocks has them halved.
+constexpr int kMultiprocessors = 8;
 constexpr int kMostBlockThreads = 1024;
 
 thread_local std::string last_fault;
@@ -78,7 +79,7 @@ hipError_t hipDeviceGetAttribute(int* value, hipDeviceAttribute_t attribute, int
 
 hipError_t hipOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, const void*, int threads,
                                                         size_t shared_bytes) {
-  *blocks = fits(threads, shared_bytes) ? 1 : 0;
+  *blocks = fits(threads, shared_bytes) ? ep::platform::kBlockThreads / threads : 0;
   return hipSuccess;
 }
 

@@ -88,11 +88,11 @@ struct NetworkTransfer {
   // Rows are cut up when a block's warps outnumber them.
   template <class Step>
   EP_DEVICE void each_piece(int count, bool whole, Step step) const {
-    const int bytes = whole || count >= 2 * platform::kBlockWarps
+    const int bytes = whole || count >= 2 * team.block_warps()
                           ? context.row_bytes
                           : platform::piece_bytes(context.row_bytes);
     const int pieces = ceil_div(context.row_bytes, bytes);
-    each(team.warp_in_block(), count * pieces, platform::kBlockWarps, [&](int item) {
+    each(team.warp_in_block(), count * pieces, team.block_warps(), [&](int item) {
       const int begin = item % pieces * bytes;
       step(Piece{item / pieces, {begin, smaller(begin + bytes, context.row_bytes)}});
     });

@@ -22,7 +22,7 @@ class OwnParcels {
 
   // Gives every slot on another node its berth. `weights` may be null.
   EP_DEVICE void write_tickets(const Slot* slots, const float* weights) const {
-    each(team_.warp_in_block(), links_.outward(), platform::kBlockWarps, [&](int link) {
+    each(team_.warp_in_block(), links_.outward(), team_.block_warps(), [&](int link) {
       Load load;
       each(0, run_.tokens, kLanes, [&](int first) {
         const int token = run_.first + first + team_.lane();
@@ -128,7 +128,7 @@ class SourceParcel {
     }
     read_from_buffer<Piece, 3>(
         buffer_ + ParcelForm::kTicketsAt, records * form_.ticket_bytes() / sizeof(Piece),
-        team_.thread_in_block(), Team::kBlockThreads,
+        team_.thread_in_block(), team_.block_threads(),
         [&](int index, Piece piece) { reinterpret_cast<Piece*>(desk_.tickets)[index] = piece; });
     team_.sync_block();
     bool unsound = false;

@@ -16,7 +16,7 @@ class CudaSegment final : public Segment {
     if (!has_memory_) return;
     const DeviceGuard guard(device_);
     if (mapped_) {
-      ignore(cudaDeviceSynchronize());  // as cudaFree would; unmapping does not wait
+      if (!is_idle_) ignore(cudaDeviceSynchronize());  // as cudaFree would; unmapping does not wait
       EP_DRIVER(cuMemUnmap)(address_, bytes_);
     }
     if (address_ != 0) EP_DRIVER(cuMemAddressFree)(address_, bytes_);

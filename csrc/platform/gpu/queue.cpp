@@ -1,9 +1,35 @@
 #include "platform/gpu/queue.h"
 
-namespace ep::platform {
+#include <algorithm>
 
-Queue::Queue(int device, int blocks)
-    : device_(device), blocks_(blocks), starts_early_(starts_kernels_early(device)) {
+namespace ep::platform {
+namespace {
+
+// A cooperative launch starts only once all its blocks fit, and a collective's blocks stay until
+// their peers come, who may be waiting for this launch. So it must fit beside them. An NCCL kernel
+// has up to 64 blocks, and each fills a multiprocessor's registers.
+int multiprocessors_beside_collectives(int device) {
+  constexpr int kMostCollectiveBlocks = 64;
+  int all = 0;
+  check(EP_GPU(DeviceGetAttribute)(&all, kMultiprocessorCount, device), "counting multiprocessors");
+  return std::clamp(all - kMostCollectiveBlocks, all / 4, all / 2);
+}
+
+int blocks_per_multiprocessor(const void* entry, int block_threads) {
+  int blocks = 0;
+  check(
+      EP_GPU(OccupancyMaxActiveBlocksPerMultiprocessor)(&blocks, entry, block_threads, kBlockBytes),
+      "querying occupancy");
+  return blocks;
+}
+
+}  // namespace
+
+Queue::Queue(int device, int blocks, int ranks_on_device)
+    : device_(device),
+      blocks_(blocks),
+      ranks_on_device_(ranks_on_device),
+      starts_early_(starts_kernels_early(device)) {
   const DeviceGuard guard(device_);
   for (LastCall* call : {&eager_, &captured_}) {
     check(EP_GPU(EventCreateWithFlags)(&call->end, EP_GPU(EventDisableTiming)),
@@ -17,23 +43,17 @@ Queue::~Queue() {
   for (LastCall* call : {&eager_, &captured_}) ignore(EP_GPU(EventDestroy)(call->end));
 }
 
-void Queue::load_entry(const void* entry) {
+void Queue::load_entry(const void* entry, bool cooperative) {
   const DeviceGuard guard(device_);
   check(
       EP_GPU(FuncSetAttribute)(entry, EP_GPU(FuncAttributeMaxDynamicSharedMemorySize), kBlockBytes),
       "loading the kernels (built for " EP_ARCHITECTURES ")");
-  int per_multiprocessor = 0;
-  int multiprocessors = 0;
-  check(EP_GPU(OccupancyMaxActiveBlocksPerMultiprocessor)(&per_multiprocessor, entry, kBlockThreads,
-                                                          kBlockBytes),
-        "querying occupancy");
-  check(EP_GPU(DeviceGetAttribute)(&multiprocessors, kMultiprocessorCount, device_),
-        "counting multiprocessors");
-  if (blocks_ > per_multiprocessor * multiprocessors) {
-    throw std::runtime_error("num_sms is " + std::to_string(blocks_) + ", but only " +
-                             std::to_string(per_multiprocessor * multiprocessors) +
-                             " blocks fit on the device at once");
-  }
+  if (!cooperative) return;
+  const int room = std::max(multiprocessors_beside_collectives(device_) / ranks_on_device_, 1);
+  // Blocks of half the size spread over an idle device, and pair up on a busy one.
+  const bool halves = blocks_ > room && blocks_per_multiprocessor(entry, kBlockThreads / 2) >= 2;
+  cooperative_grids_[entry] =
+      halves ? Grid{2 * room, kBlockThreads / 2} : Grid{room, kBlockThreads};
 }
 
 Queue::Call::Call(Queue& queue, Stream stream, InterruptCheck) : guard_(queue.device_) {
@@ -59,8 +79,9 @@ void Queue::launch_entry(const void* entry, bool cooperative, void* params, int 
   if (cooperative && current_->capture != 0 && !kCapturesCooperativeLaunches) {
     throw std::runtime_error("a graph can capture this call only with ROCm 7 or later");
   }
-  const dim3 grid(blocks);
-  const dim3 block(kBlockThreads);
+  const Grid most = cooperative ? cooperative_grids_.at(entry) : Grid{blocks, kBlockThreads};
+  const dim3 grid(std::min(blocks, most.blocks));
+  const dim3 block(most.block_threads);
   const auto stream = current_->stream;
   check(cooperative
             ? EP_GPU(LaunchCooperativeKernel)(entry, grid, block, &params, kBlockBytes, stream)

@@ -1,6 +1,8 @@
 // Launches an exchange's kernels in issue order whatever their streams.
 #pragma once
 
+#include <map>
+
 #include "platform/gpu/vendor.h"
 #include "types.h"
 
@@ -18,15 +20,15 @@ struct Kernel {
 
 class Queue {
  public:
-  Queue(int device, int blocks);
+  Queue(int device, int blocks, int ranks_on_device);
   Queue(const Queue&) = delete;
   Queue& operator=(const Queue&) = delete;
   ~Queue();
 
-  // Loads the kernel, and checks that the whole grid can be resident.
+  // Loads the kernel, and finds the grid that a cooperative one may have.
   template <class Params>
   void load(Kernel<Params> kernel) {
-    if (kernel.entry != nullptr) load_entry(kernel.entry);
+    if (kernel.entry != nullptr) load_entry(kernel.entry, kernel.cooperative);
   }
 
   // Launches happen within one of these. It makes the stream wait for the previous call.
@@ -59,13 +61,20 @@ class Queue {
     unsigned long long capture = 0;
   };
 
+  struct Grid {
+    int blocks;
+    int block_threads;
+  };
+
   void begin_call(Stream);
-  void load_entry(const void* entry);
+  void load_entry(const void* entry, bool cooperative);
   void launch_entry(const void* entry, bool cooperative, void* params, int blocks);
 
   int device_;
   int blocks_;
+  int ranks_on_device_;
   bool starts_early_;
+  std::map<const void*, Grid> cooperative_grids_;
   LastCall eager_;
   LastCall captured_;
   LastCall* current_ = &eager_;

@@ -32,9 +32,13 @@ std::shared_ptr<void> allocate_shared_with_host(int device, size_t bytes) {
 
 void copy_now(int device, void* to, const void* from, size_t bytes) {
   const DeviceGuard guard(device);
-  check(EP_GPU(Memcpy)(to, from, bytes, EP_GPU(MemcpyDefault)), "a copy");
-  // A copy from pageable memory can return before it has reached the device.
-  check(EP_GPU(StreamSynchronize)(nullptr), "a copy");
+  // On the default stream it would wait for whatever the program runs there.
+  EP_GPU(Stream_t) own = nullptr;
+  check(EP_GPU(StreamCreateWithFlags)(&own, EP_GPU(StreamNonBlocking)), "creating a stream");
+  auto error = EP_GPU(MemcpyAsync)(to, from, bytes, EP_GPU(MemcpyDefault), own);
+  if (error == EP_GPU(Success)) error = EP_GPU(StreamSynchronize)(own);
+  ignore(EP_GPU(StreamDestroy)(own));
+  check(error, "a copy");
 }
 
 }  // namespace ep::platform

@@ -11,24 +11,25 @@
 namespace ep::platform {
 
 struct Team {
-  static constexpr int kBlockThreads = platform::kBlockThreads;
-
   unsigned number = threadIdx.x;
+  unsigned block_size = kBlockThreads;  // a cooperative launch may have half as many
 
   // The same thread, as far as the compiler cannot tell. In a loop of long steps it would otherwise
   // work out each step's indices ahead of the loop, and run out of registers.
-  EP_DEVICE Team anew() const { return {opaque(number) % kBlockThreads}; }
+  EP_DEVICE Team anew() const { return {opaque(number) % kBlockThreads, block_size}; }
 
   EP_DEVICE int lane() const { return number % kLanes; }
   EP_DEVICE int thread_in_block() const { return number; }
   EP_DEVICE int warp_in_block() const { return number / kLanes; }
+  EP_DEVICE int block_threads() const { return block_size; }
+  EP_DEVICE int block_warps() const { return block_size / kLanes; }
   EP_DEVICE int block() const { return blockIdx.x; }
   EP_DEVICE int blocks() const { return gridDim.x; }
-  EP_DEVICE int thread() const { return block() * kBlockThreads + thread_in_block(); }
-  EP_DEVICE int threads() const { return blocks() * kBlockThreads; }
+  EP_DEVICE int thread() const { return block() * block_threads() + thread_in_block(); }
+  EP_DEVICE int threads() const { return blocks() * block_threads(); }
   // Numbered across blocks first, so that a few rows still spread over all multiprocessors.
   EP_DEVICE int warp() const { return warp_in_block() * blocks() + block(); }
-  EP_DEVICE int warps() const { return blocks() * kBlockWarps; }
+  EP_DEVICE int warps() const { return blocks() * block_warps(); }
 
   EP_DEVICE void sync_warp() const { warp_barrier(); }
   EP_DEVICE void sync_block() const { __syncthreads(); }
@@ -99,7 +100,7 @@ __global__ __launch_bounds__(kBlockThreads,
                              1) void kernel(EP_PARAMETERS typename Body::Params params) {
   fetch_parameters(params);
   await_previous_kernel();
-  Body::run(Team{}, params);
+  Body::run(Team{threadIdx.x, Body::kSyncsGrid ? blockDim.x : unsigned{kBlockThreads}}, params);
 }
 
 template <class Body>

@@ -14,7 +14,7 @@ class HipSegment final : public Segment {
   ~HipSegment() override {
     if (data_ == nullptr) return;
     const DeviceGuard guard(device_);
-    ignore(hipDeviceSynchronize());
+    if (!is_idle_) ignore(hipDeviceSynchronize());
     ignore(owned_ ? hipFree(data_) : hipIpcCloseMemHandle(data_));
   }
 

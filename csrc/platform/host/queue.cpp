@@ -19,7 +19,7 @@ bool Team::pause(uint32_t polls) const {
   return sleeps % 64 == 63;
 }
 
-Queue::Queue(int, int blocks) {
+Queue::Queue(int, int blocks, int) {
   memory_.assign(blocks, std::vector<char>(kBlockBytes));
   for (int index = 1; index < blocks; ++index) {
     helpers_.emplace_back([this, index](std::stop_token stop) { serve(stop, index); });

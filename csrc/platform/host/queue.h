@@ -16,7 +16,7 @@ inline constexpr size_t kSegmentGranularity = size_t{1} << 16;
 
 class Queue {
  public:
-  Queue(int device, int blocks);
+  Queue(int device, int blocks, int ranks_on_device);
 
   template <class Params>
   void load(Kernel<Params>) {}

@@ -20,8 +20,6 @@ inline int highest_lane(LaneMask) { return 0; }
 
 class Team {
  public:
-  static constexpr int kBlockThreads = 1;
-
   Team(int index, int size, std::barrier<>& barrier, char* memory, InterruptCheck interrupt)
       : index_(index), size_(size), barrier_(barrier), memory_(memory), interrupt_(interrupt) {}
 
@@ -30,6 +28,8 @@ class Team {
   int lane() const { return 0; }
   int thread_in_block() const { return 0; }
   int warp_in_block() const { return 0; }
+  int block_threads() const { return 1; }
+  int block_warps() const { return 1; }
   int thread() const { return index_; }
   int warp() const { return index_; }
   int block() const { return index_; }

@@ -15,6 +15,7 @@
 #define __shared__ thread_local
 #define threadIdx ::emulation::place.thread
 #define blockIdx ::emulation::place.block
+#define blockDim ::emulation::place.block_threads
 #define gridDim ::emulation::place.blocks
 
 struct alignas(16) uint4 {

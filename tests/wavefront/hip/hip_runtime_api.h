@@ -28,7 +28,8 @@ enum hipMemcpyKind { hipMemcpyDefault };
 inline constexpr unsigned hipHostMallocMapped = 1, hipHostMallocPortable = 2,
                           hipHostMallocCoherent = 4;
 inline constexpr unsigned hipDeviceMallocDefault = 0, hipDeviceMallocUncached = 1;
-inline constexpr unsigned hipEventDisableTiming = 1, hipIpcMemLazyEnablePeerAccess = 1;
+inline constexpr unsigned hipEventDisableTiming = 1, hipStreamNonBlocking = 1,
+                          hipIpcMemLazyEnablePeerAccess = 1;
 
 using hipStream_t = struct ihipStream_t*;
 using hipEvent_t = struct ihipEvent_t*;
@@ -71,7 +72,8 @@ inline hipError_t hipMemset(void* memory, int byte, size_t bytes) {
   std::memset(memory, byte, bytes);
   return hipSuccess;
 }
-inline hipError_t hipMemcpy(void* to, const void* from, size_t bytes, hipMemcpyKind) {
+inline hipError_t hipMemcpyAsync(void* to, const void* from, size_t bytes, hipMemcpyKind,
+                                 hipStream_t) {
   std::memcpy(to, from, bytes);
   return hipSuccess;
 }
@@ -93,6 +95,8 @@ inline hipError_t hipStreamGetCaptureInfo(hipStream_t, hipStreamCaptureStatus* s
 inline hipError_t hipGetLastError() { return hipSuccess; }
 inline hipError_t hipFuncSetAttribute(const void*, hipFuncAttribute, int) { return hipSuccess; }
 inline hipError_t hipDeviceSynchronize() { return hipSuccess; }
+inline hipError_t hipStreamCreateWithFlags(hipStream_t*, unsigned) { return hipSuccess; }
+inline hipError_t hipStreamDestroy(hipStream_t) { return hipSuccess; }
 inline hipError_t hipStreamSynchronize(hipStream_t) { return hipSuccess; }
 inline hipError_t hipStreamWaitEvent(hipStream_t, hipEvent_t, unsigned) { return hipSuccess; }
 inline hipError_t hipEventCreateWithFlags(hipEvent_t*, unsigned) { return hipSuccess; }
