@@ -27,8 +27,6 @@ HAS_EP_REGISTRY = bool(
 )
 needs_transformers = pytest.mark.skipif(not _FILES, reason="needs transformers")
 needs_ep_registry = pytest.mark.skipif(not HAS_EP_REGISTRY, reason="needs ep_implementation")
-# The pool's process group is gloo's, since NCCL refuses ranks that share a GPU.
-gathers_a_dtensor = pytest.mark.skipif(ON_GPU, reason="gloo crashes when it gathers one on a GPU")
 
 VOCABULARY, EXPERTS, TOP_K = 96, 8, 3
 _COMMON = {
@@ -69,9 +67,8 @@ _kept_mesh = functools.cache(torch.distributed.init_device_mesh)
 
 def pool_of(ranks):
     # transformers takes a GPU if it sees one, and would download kernels for it.
-    return Pool(
-        ranks, DEVICE, {"USE_HUB_KERNELS": "NO"} if ON_GPU else {"CUDA_VISIBLE_DEVICES": ""}
-    )
+    on_gpu = {"USE_HUB_KERNELS": "NO", "EP_TEST_BACKEND": "cpu:gloo,cuda:nccl"}
+    return Pool(ranks, DEVICE, on_gpu if ON_GPU else {"CUDA_VISIBLE_DEVICES": ""})
 
 
 def adapter():

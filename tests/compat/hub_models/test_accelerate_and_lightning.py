@@ -4,6 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from support import job
+from support.environment import ON_GPU
 from support.pool import on_ranks
 from torch.utils.data import DataLoader
 from tuning import (
@@ -23,6 +24,7 @@ from tuning import (
 import ep
 
 pytestmark = needs("transformers", "accelerate", "peft", "lightning")
+needs_own_devices = pytest.mark.skipif(ON_GPU, reason="Lightning takes a GPU for each rank")
 each_model = pytest.mark.parametrize(
     ("kind", "shard"), [("ep.MoE", False), ("ep.MoE", True), ("granitemoe+lora", False)]
 )
@@ -51,7 +53,7 @@ def test_accelerate(group, tmp_path, kind, shard):
     norms = [norm for _, norm in train_alone(reference)]
 
     def start(shard):
-        accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2)
+        accelerator = Accelerator(cpu=not ON_GPU, gradient_accumulation_steps=2)
         model = ep.parallelize(models.make(), shard=shard)
         return accelerator, *accelerator.prepare(model, adam(model))
 
@@ -67,7 +69,7 @@ def test_accelerate(group, tmp_path, kind, shard):
     job.barrier()
     saved = load_file(tmp_path / "final" / "model.safetensors")
     for name, expected in reference.named_parameters():
-        torch.testing.assert_close(saved[name], expected.detach(), rtol=0, atol=2e-5)
+        torch.testing.assert_close(saved[name], expected.detach().cpu(), rtol=0, atol=2e-5)
 
 
 @on_ranks(2)
@@ -75,7 +77,7 @@ def test_accelerate_still_applies_its_mixed_precision(group, tmp_path):
     from ep.compat.accelerate import Accelerator
 
     as_under_torchrun(group)
-    accelerator = Accelerator(cpu=True, mixed_precision="bf16")
+    accelerator = Accelerator(cpu=not ON_GPU, mixed_precision="bf16")
     model, seen = ep.parallelize(Models(group, tmp_path, "mixtral").make()), []
     model.lm_head.register_forward_hook(lambda module, inputs, out: seen.append(out.dtype))
     accelerator.backward(accelerator.prepare(model)(**batch_of(DATA[:2])).loss)
@@ -90,9 +92,9 @@ def test_accelerates_own_class_raises(group, tmp_path):
     as_under_torchrun(group)
     models = Models(group, tmp_path, "ep.MoE")
     with pytest.raises(ep.InputError, match=r"ep\.compat\.accelerate\.Accelerator"):
-        Accelerator(cpu=True).prepare(ep.parallelize(models.make()))
+        Accelerator(cpu=not ON_GPU).prepare(ep.parallelize(models.make()))
     with pytest.raises(ep.InputError, match=r"ep\.parallelize"):
-        Accelerator(cpu=True).prepare(models.make())(**batch_of(DATA[:2]))
+        Accelerator(cpu=not ON_GPU).prepare(models.make())(**batch_of(DATA[:2]))
 
 
 @on_ranks(2)
@@ -101,7 +103,7 @@ def test_accelerates_own_sharding_raises(group, tmp_path):
 
     from ep.compat.accelerate import Accelerator
 
-    patch, accelerator = as_under_torchrun(group), Accelerator(cpu=True)
+    patch, accelerator = as_under_torchrun(group), Accelerator(cpu=not ON_GPU)
     patch.setattr(accelerator.state, "distributed_type", DistributedType.FSDP)  # only for GPUs
     with pytest.raises(ep.InputError, match=r"set up for FSDP.*shard=True"):
         accelerator.prepare(ep.parallelize(Models(group, tmp_path, "ep.MoE").make()))
@@ -153,6 +155,7 @@ def loader(group, samples):
     return DataLoader(samples[group.rank :: group.size], 2)
 
 
+@needs_own_devices
 @each_model
 @on_ranks(2)
 def test_lightning(group, tmp_path, kind, shard):
@@ -175,6 +178,7 @@ def test_lightning(group, tmp_path, kind, shard):
     assert result["loss"] == pytest.approx(expected, 1e-4)
 
 
+@needs_own_devices
 @pytest.mark.parametrize("parallel", [False, True])
 @on_ranks(2)
 def test_lightnings_ddp_raises(group, tmp_path, parallel):

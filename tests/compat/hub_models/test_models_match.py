@@ -10,7 +10,6 @@ from small_models import (
     Checkpoint,
     assert_same_step,
     experts_of,
-    gathers_a_dtensor,
     local_part,
     needs_ep_registry,
     needs_transformers,
@@ -71,7 +70,7 @@ def test_the_gemms_alone(group, tmp_path, kind):
 @pytest.mark.parametrize("kind", ["mixtral", "gpt_oss"])
 @pytest.mark.parametrize(
     "transport",
-    ["all_reduce", pytest.param("all_to_all", marks=[needs_ep_registry, gathers_a_dtensor])],
+    ["all_reduce", pytest.param("all_to_all", marks=needs_ep_registry)],
 )
 @on_ranks(2)
 def test_the_gemms_behind_transformers_own_transport(group, tmp_path, kind, transport):
@@ -84,7 +83,6 @@ def test_the_gemms_behind_transformers_own_transport(group, tmp_path, kind, tran
 
 
 @needs_ep_registry
-@gathers_a_dtensor
 @on_ranks(2)
 def test_with_tensor_parallel_attention(group, tmp_path):
     checkpoint = Checkpoint(group, tmp_path, "mixtral")
@@ -119,7 +117,6 @@ def with_lora_on_four_ranks(group, folder):
 
 
 @needs_ep_registry
-@gathers_a_dtensor
 def test_with_tensor_and_data_parallelism(shared_gpu, tmp_path):
     with contextlib.closing(pool_of(4)) as pool:
         pool.run(4, on_two_dimensions, tmp_path)
@@ -179,7 +176,6 @@ def test_autocast_and_bf16_weights(group, tmp_path, experts):
 
 
 @each_layout
-@gathers_a_dtensor
 @on_ranks(2)
 def test_a_trained_model_is_saved_whole(group, tmp_path, layout):
     checkpoint = Checkpoint(group, tmp_path / "before", "gpt_oss")

@@ -54,8 +54,8 @@ class LowRank(nn.Module):
 
     def __init__(self, weights, rank):
         super().__init__()
-        self.a = nn.Parameter(torch.randn(rank, weights.shape[2]) / 8)
-        self.b = nn.Parameter(torch.randn(*weights.shape[:2], rank) / 8)
+        self.a = nn.Parameter(torch.randn(rank, weights.shape[2]).to(weights) / 8)
+        self.b = nn.Parameter(torch.randn(*weights.shape[:2], rank).to(weights) / 8)
 
     def forward(self, weights):
         return weights + self.b @ self.a

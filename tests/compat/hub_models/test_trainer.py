@@ -3,6 +3,7 @@
 import pytest
 import torch
 from small_models import adapter, needs_ep_registry
+from support.environment import ON_GPU
 from support.pool import on_ranks
 from tuning import (
     ADAM,
@@ -27,7 +28,7 @@ def make_trainer(model, folder, kind=None, **changes):
     from transformers import PrinterCallback, TrainingArguments
 
     options = {
-        "use_cpu": True,
+        "use_cpu": not ON_GPU,
         "per_device_train_batch_size": 2,
         "gradient_accumulation_steps": 2,
         "max_steps": STEPS,
@@ -175,5 +176,6 @@ def test_what_would_go_wrong_raises_before_a_step(group, tmp_path):
             make_trainer(model, tmp_path, Trainer).train()
     with pytest.raises(ep.InputError, match=r"ep\.parallelize"):
         make_trainer(Models(group, tmp_path, "ep.MoE").make(), tmp_path).train()
-    with pytest.raises(ep.InputError, match=r"2 ranks, but accelerate sees 1.*use_cpu=True"):
-        make_trainer(model, tmp_path, use_cpu=False).train()
+    if not ON_GPU:
+        with pytest.raises(ep.InputError, match=r"2 ranks, but accelerate sees 1.*use_cpu=True"):
+            make_trainer(model, tmp_path, use_cpu=False).train()

@@ -5,8 +5,9 @@ import os
 
 import pytest
 import torch
-from small_models import EXPERTS, VOCABULARY, Checkpoint, gathers_a_dtensor, local_part, tokens
+from small_models import EXPERTS, VOCABULARY, Checkpoint, local_part, tokens
 from support import job
+from support.environment import DEVICE
 from torch import nn
 
 import ep
@@ -21,7 +22,7 @@ PROJECTIONS = ["experts.gate_up_proj", "experts.down_proj"]
 
 def needs(*packages):
     missing = not os.environ.get("CI") and not all(map(importlib.util.find_spec, packages))
-    return [pytest.mark.skipif(missing, reason=f"needs {', '.join(packages)}"), gathers_a_dtensor]
+    return pytest.mark.skipif(missing, reason=f"needs {', '.join(packages)}")
 
 
 class WithMoE(nn.Module):
@@ -70,11 +71,13 @@ class Models:
             model = WithMoE(group_of_one(self.group))
         else:
             model = WithMoE(self.group)
-        return with_lora(model) if self.lora else model
+        return (with_lora(model) if self.lora else model).to(self.group.device)
 
 
 def batch_of(samples):
-    return {name: torch.stack([sample[name] for sample in samples]) for name in samples[0]}
+    return {
+        name: torch.stack([sample[name] for sample in samples]).to(DEVICE) for name in samples[0]
+    }
 
 
 def adam(model):
@@ -115,7 +118,9 @@ def assert_same_weights(model, reference):
     assert found.keys() == expected.keys()
     for name in expected:
         wanted, own = local_part(expected[name].detach(), found[name].detach())
-        torch.testing.assert_close(own, wanted, rtol=0, atol=2e-5, msg=f"{name}: {{}}".format)
+        torch.testing.assert_close(
+            own.cpu(), wanted.cpu(), rtol=0, atol=2e-5, msg=f"{name}: {{}}".format
+        )
 
 
 def as_under_torchrun(group):
