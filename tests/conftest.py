@@ -1,3 +1,5 @@
+import contextlib
+
 import pytest
 from support import emulation, topology
 from support.environment import EMULATED, MAX_RANKS, NODES, ON_GPU, SHUTTLES, WRAPPER
@@ -45,3 +47,11 @@ def pool(shared_gpu):
     pool = Pool(forked=not (ON_GPU or WRAPPER or EMULATED))
     yield pool
     pool.close()
+
+
+@pytest.fixture(scope="session")
+def mesh_pool(shared_gpu):
+    """Four ranks, so that a 2 x 2 mesh is the whole job. Over gloo, a GPU's DTensors can crash."""
+    environment = {"EP_TEST_BACKEND": "cpu:gloo,cuda:nccl"} if ON_GPU else {}
+    with contextlib.closing(Pool(4, environment=environment, forked=not ON_GPU)) as pool:
+        yield pool

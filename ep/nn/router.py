@@ -176,15 +176,18 @@ class Router(DefaultDtype):
         """Bool [..., E]: the experts outside each token's best groups."""
         logits, scores = (each.unflatten(-1, (self.groups, -1)) for each in (logits, scores))
         size = scores.shape[-1]
-        rated = _best(logits, scores, min(2 if self.group_score == "top2" else 1, size))
-        logits, ratings = logits.gather(-1, rated), scores.gather(-1, rated).sum(-1)
-        if self.score == "softmax":
-            odds = logits.logsumexp(-1)
+        if self.group_score == "max" or size == 1:
+            ratings, odds = scores.amax(-1), logits.amax(-1)
         else:
-            odds = F.logsigmoid(logits).logsumexp(-1) - F.logsigmoid(-logits).logsumexp(-1)
+            ratings, two = scores.topk(2).values.sum(-1), logits.topk(2).values
+            if self.score == "softmax":
+                odds = torch.logaddexp(*two.unbind(-1))
+            else:  # the logit of their mean score
+                logs = F.logsigmoid(torch.stack([two, -two]))
+                odds = torch.sub(*torch.logaddexp(*logs.unbind(-1)).unbind())
         best = _best(odds, ratings, self.top_groups)
         barred = torch.ones_like(ratings, dtype=torch.bool).scatter(-1, best, False)
-        return barred.repeat_interleave(size, -1)
+        return barred[..., None].expand(scores.shape).flatten(-2)
 
     def _has_losses(self) -> bool:
         return self.training and bool(self.balance_coefficient or self.z_loss_coefficient)

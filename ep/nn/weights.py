@@ -252,10 +252,11 @@ class ExpertWeights(DefaultDtype):
                 data_parallel.refuse_mixing_by_fsdp(key, tensor, self.exchange)
         if isinstance(value, Tensor) and not self.is_parallel:
             data_parallel.refuse_mixing_by_fsdp(name, value, self.exchange)
-        if isinstance(value, nn.Parameter):
-            # torch would add it as one more parameter, which no call reads.
-            if fault := loading.find_other_format(self, (name,), ""):
-                raise InputError(fault)
+        # torch would add it as one more parameter, which no call reads.
+        if isinstance(value, nn.Parameter) and (
+            fault := loading.find_other_format(self, (name,), "")
+        ):
+            raise InputError(fault)
         super().__setattr__(name, value)
 
 

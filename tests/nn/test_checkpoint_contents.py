@@ -1,6 +1,5 @@
 """All that a job trains comes back, whatever its layout was and is."""
 
-import contextlib
 import random
 
 import pytest
@@ -16,8 +15,7 @@ from stored_models import (
     weights_of,
 )
 from support import job
-from support.environment import ON_GPU
-from support.pool import Pool, on_ranks
+from support.pool import on_ranks
 from torch import nn
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
@@ -43,11 +41,9 @@ from ep.nn.checkpoint import (
 FULL = StateDictOptions(full_state_dict=True)
 
 
-@pytest.fixture(scope="module")
-def pool():
-    """Four ranks, so that a 2 x 2 mesh is the whole job."""
-    with contextlib.closing(Pool(4, forked=not ON_GPU)) as pool:
-        yield pool
+@pytest.fixture
+def pool(mesh_pool):
+    return mesh_pool
 
 
 def two_by_two(group):

@@ -24,6 +24,11 @@ from ep.nn.checkpoint import OptimizerState, load_safetensors
 LACKING = r"has 2 of 4 experts, and rank 1 did not save the others.*ep\.parallelize"
 
 
+@pytest.fixture
+def pool(mesh_pool):
+    return mesh_pool
+
+
 def be_impatient():
     patch = job.cleanup.enter_context(pytest.MonkeyPatch.context())
     patch.setattr(partial_state, "_LONGEST_WAIT", 0.05)

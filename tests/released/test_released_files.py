@@ -42,6 +42,11 @@ FILES = Path(__file__).with_name("files")
 both_ways = pytest.mark.parametrize("parallel", [False, True], ids=["plain", "parallelized"])
 
 
+@pytest.fixture
+def pool(mesh_pool):
+    return mesh_pool
+
+
 def prepared(model, group, parallel):
     if not parallel:
         return model

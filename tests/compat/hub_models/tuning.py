@@ -131,6 +131,8 @@ def as_under_torchrun(group):
     for prefix in ("", "LOCAL_"):
         patch.setenv(f"{prefix}RANK", str(group.rank))
         patch.setenv(f"{prefix}WORLD_SIZE", str(group.size))
+    if group.device.type == "cuda":  # accelerate takes it for the GPU's number
+        patch.setenv("LOCAL_RANK", str(group.device.index))
     patch.setenv("MASTER_ADDR", "127.0.0.1")
     patch.setenv("MASTER_PORT", "1")  # never used
     job.cleanup.callback(AcceleratorState._reset_state, reset_partial_state=True)
