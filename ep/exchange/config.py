@@ -36,10 +36,11 @@ def endpoint_config(
         timeout=timeout,
         placement=settings.placement,
         nodes=settings.nodes,
-        # Leaving room for NCCL costs such ranks up to 4%, and by default it refuses them.
-        ranks_on_device=ranks_on_device if _uses_nccl() else 1,
+        # Leaving room for NCCL costs such ranks up to 4%.
+        ranks_on_device=ranks_on_device if _may_use_nccl() else 1,
     )
 
 
-def _uses_nccl() -> bool:
-    return dist.is_initialized() and "nccl" in dist.get_backend_config()
+def _may_use_nccl() -> bool:
+    """Without a process group, `ep.parallelize` may yet make one."""
+    return not dist.is_initialized() or "nccl" in dist.get_backend_config()

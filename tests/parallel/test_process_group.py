@@ -9,8 +9,10 @@ import torch
 import torch.distributed as dist
 from support import job
 from support.pool import on_ranks
+from support.trips import make_exchange
 
 import ep
+from ep.exchange import config
 
 
 @pytest.mark.parametrize(
@@ -35,3 +37,15 @@ def test_the_backend(group, device, sharing, backend):
     assert options["store"].host == "127.0.0.1"
     hosts = set(job.gather(environment.get("NCCL_HOSTID")))
     assert len(hosts) == 2 if (device, sharing) == ("cuda", 2) else hosts == {None}
+
+
+@pytest.mark.parametrize(("backend", "leaving_room"), [(None, 2), ("nccl", 2), ("gloo", 1)])
+@on_ranks(1)
+def test_an_exchange_leaves_room_for_a_process_group_to_come(group, backend, leaving_room):
+    settings = make_exchange(group)._link.settings
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(dist, "is_initialized", lambda: backend is not None)
+        patch.setattr(dist, "get_backend_config", lambda: f"cuda:{backend}")
+        patch.setattr(config._core, "EndpointConfig", dict)
+        made = config.endpoint_config(settings, "host", 0, ranks_on_device=2)
+    assert made["ranks_on_device"] == leaving_room
