@@ -127,6 +127,12 @@ def default_placement(experts: int, ranks: int) -> tuple[int, ...]:
     return tuple(rank for rank in range(ranks) for _ in range(each + (rank < extra)))
 
 
+def chunk_placement(experts: int, ranks: int) -> tuple[int, ...]:
+    """As `torch.chunk` cuts, and so as a DTensor is sharded."""
+    each = math.ceil(experts / ranks)
+    return tuple(expert // each for expert in range(experts))
+
+
 def _checked_placement(placement: Placement | None, experts: int, ranks: int) -> tuple[int, ...]:
     if placement is None:
         return default_placement(experts, ranks)

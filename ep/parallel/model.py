@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 import sys
 import zlib
 from collections.abc import Iterator
@@ -18,6 +17,7 @@ from torch.distributed.tensor import DTensor
 from ep import votes
 from ep.errors import InputError, name_ranks
 from ep.exchange.exchange import Exchange
+from ep.exchange.settings import chunk_placement
 from ep.group import init
 from ep.nn import auxiliary
 from ep.nn.experts import Experts
@@ -134,7 +134,7 @@ def _require_experts_everywhere(counts: set[int], meshes: Meshes) -> None:
     """FSDP takes no empty parameters."""
     ranks = meshes.expert_ranks
     for count in sorted(counts) if meshes.copies > 1 else ():
-        if math.ceil(count / ranks) * (ranks - 1) >= count:
+        if chunk_placement(count, ranks)[-1] < ranks - 1:
             raise InputError(
                 f"{count} experts leave one of an exchange's {ranks} ranks without any; with"
                 " several exchanges side by side, each rank needs one"

@@ -8,15 +8,14 @@ from torch import Tensor, nn
 
 from ep.errors import InputError
 from ep.exchange.exchange import Exchange
-from ep.exchange.settings import default_placement
+from ep.exchange.settings import chunk_placement, default_placement
 from ep.nn.data_parallel import expert_tensors
 from ep.nn.experts import Experts
 from ep.nn.moe import MoE
 
 
 def chunked(exchange: Exchange) -> tuple[int, ...]:
-    each = math.ceil(exchange.num_experts / exchange.group.size)
-    return tuple(expert // each for expert in range(exchange.num_experts))
+    return chunk_placement(exchange.num_experts, exchange.group.size)
 
 
 def require_ranges(exchange: Exchange) -> None:

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support.pool import on_ranks
+from support.trips import group_of_one
 from torch import nn
 from torch.distributed.pipelining import PipelineStage, schedules
 from training import (
@@ -11,7 +12,6 @@ from training import (
     Block,
     assert_close,
     gradients_of,
-    group_of_one,
     normal,
     own_exchange,
     square_mesh,

@@ -8,6 +8,7 @@ import pytest
 import torch
 from support import job
 from support.pool import on_ranks
+from support.trips import group_of_one
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 from torch.distributed.fsdp import MixedPrecisionPolicy
@@ -22,7 +23,6 @@ from training import (
     build,
     full_state,
     gradients_of,
-    group_of_one,
     loss_of,
     make_optimizer,
     mesh_of,

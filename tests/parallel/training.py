@@ -19,7 +19,6 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.nn.utils import parametrize
 
 import ep
-from ep.launchers import Bootstrap
 
 F32 = torch.float32
 VOCABULARY, HIDDEN, INTERMEDIATE, EXPERTS, RANK = 23, 32, 48, 8, 2
@@ -92,10 +91,6 @@ def build(group, *, lora=False, seed=0, **options):
     if lora:
         add_lora(model)
     return model
-
-
-def group_of_one(group):
-    return ep.Group(Bootstrap(0, 1, lambda value: [value]), group.device)
 
 
 def mesh_of(group):

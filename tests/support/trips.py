@@ -5,12 +5,17 @@ import dataclasses
 import torch
 
 import ep
+from ep.launchers import Bootstrap
 from support import job, reference
 from support.environment import TIMEOUT
 
 LAYOUTS = ("expert", "rank")
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def group_of_one(group):
+    return ep.Group(Bootstrap(0, 1, lambda value: [value]), group.device)
 
 
 def make_exchange(group, **settings):

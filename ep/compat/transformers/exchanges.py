@@ -11,7 +11,13 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from ep.errors import require_int
 from ep.exchange.exchange import Exchange
-from ep.exchange.settings import MAX_ROWS, SCRATCH_ALLOWANCE, checked_allowance, checked_timeout
+from ep.exchange.settings import (
+    MAX_ROWS,
+    SCRATCH_ALLOWANCE,
+    checked_allowance,
+    checked_timeout,
+    chunk_placement,
+)
 from ep.group import Group
 from ep.launchers import Bootstrap
 
@@ -55,12 +61,6 @@ class Exchanges:
 
 
 ALONE = Exchanges()
-
-
-def chunk_placement(experts: int, ranks: int) -> list[int]:
-    """Each expert's rank, as a DTensor shards them."""
-    most = -(-experts // ranks)
-    return [expert // most for expert in range(experts)]
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

@@ -12,9 +12,9 @@ from transformers import PreTrainedModel
 
 from ep.compat import dtensors
 from ep.compat.transformers import reach
-from ep.compat.transformers.exchanges import chunk_placement
 from ep.compat.transformers.transport import Transport, own_experts
 from ep.errors import InputError
+from ep.exchange.settings import chunk_placement
 from ep.group import Group
 from ep.nn import adapters
 from ep.nn.arguments import is_plain

@@ -8,10 +8,10 @@ import torch
 from small_models import EXPERTS, VOCABULARY, Checkpoint, local_part, tokens
 from support import job
 from support.environment import DEVICE
+from support.trips import group_of_one
 from torch import nn
 
 import ep
-from ep.launchers import Bootstrap
 
 STEPS, BATCH, MOST_NORM = 4, 8, 0.05  # a batch is 2 ranks times 2 passes of 2 sequences
 # With the usual eps, Adam would hide a gradient's wrong scale.
@@ -38,10 +38,6 @@ class WithMoE(nn.Module):
     def forward(self, input_ids, labels):
         logits = self.head(self.moe(self.embedding(input_ids)))
         return {"loss": nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten())}
-
-
-def group_of_one(group):
-    return ep.Group(Bootstrap(0, 1, lambda value: [value]), group.device)
 
 
 def with_lora(model, **options):
