@@ -6,9 +6,8 @@ find_package(nanobind CONFIG REQUIRED)
 file(STRINGS pyproject.toml version_line REGEX "^version = ")
 string(REGEX MATCH "\"[^\"]+\"" version "${version_line}")
 
-nanobind_add_module(_core NB_STATIC NB_SUPPRESS_WARNINGS csrc/bindings/module.cpp
-                    csrc/bindings/calls.cpp csrc/bindings/backend.cpp csrc/bindings/gemm.cpp
-                    csrc/bindings/code_object.cpp csrc/bindings/wgmma.cpp csrc/bindings/fabric.cpp)
+file(GLOB bindings CONFIGURE_DEPENDS csrc/bindings/*.cpp)
+nanobind_add_module(_core NB_STATIC NB_SUPPRESS_WARNINGS ${bindings})
 target_include_directories(_core PRIVATE csrc)
 target_compile_definitions(_core PRIVATE EP_VERSION=${version})
 target_compile_options(_core PRIVATE ${EP_WARNINGS})

@@ -12,9 +12,9 @@ if(NOT EP_FABRIC_INCLUDE)
 endif()
 
 # The native tests use these parts too, on wires of their own.
-add_library(fabric_parts OBJECT csrc/fabric/carrier.cpp csrc/fabric/proxy_thread.cpp
-            csrc/fabric/libfabric.cpp csrc/fabric/libfabric_endpoint.cpp
-            csrc/fabric/libfabric_wire.cpp csrc/fabric/fabric.cpp)
+add_library(fabric_parts OBJECT csrc/transport/carrier.cpp csrc/transport/proxy_thread.cpp
+            csrc/transport/libfabric.cpp csrc/transport/libfabric_endpoint.cpp
+            csrc/transport/libfabric_wire.cpp csrc/transport/fabric.cpp)
 target_include_directories(fabric_parts PUBLIC csrc)
 target_include_directories(fabric_parts SYSTEM PUBLIC ${EP_FABRIC_INCLUDE})
 target_compile_options(fabric_parts PRIVATE ${EP_WARNINGS})

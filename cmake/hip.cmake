@@ -55,7 +55,7 @@ foreach(part kernels network_kernels)
   list(APPEND kernels ${object})
 endforeach()
 
-# They link to none of ROCm's libraries. ep/rocm.py binds them to torch's, if the versions agree.
+# They link to none of ROCm's libraries. ep/_base/rocm.py binds them to torch's, if the versions agree.
 file(WRITE ${CMAKE_BINARY_DIR}/hip_version.txt "${rocm_version}\n")
 install(FILES ${CMAKE_BINARY_DIR}/hip_version.txt DESTINATION ep)
 

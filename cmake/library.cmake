@@ -1,6 +1,6 @@
 # What the back ends have in common. Each is a shared library of its own, free of Python.
-set(EP_BACKEND_SOURCES csrc/backend.cpp csrc/exchange/network_side.cpp
-                       csrc/exchange/platform_endpoint.cpp csrc/memory/pool.cpp)
+set(EP_BACKEND_SOURCES csrc/runtime/backend.cpp csrc/runtime/network_side.cpp
+                       csrc/runtime/platform_endpoint.cpp csrc/runtime/pool.cpp)
 set(EP_GPU_SOURCES csrc/platform/gpu/code_object.cpp csrc/platform/gpu/queue.cpp
                    csrc/platform/gpu/runtime.cpp)
 set(EP_LT_SOURCES csrc/gemm/lt_engine.cpp csrc/platform/gpu/runtime.cpp)

@@ -1,20 +1,20 @@
 """An expert-parallel Mixture-of-Experts runtime for PyTorch."""
 
 from ep import _locate, gemm  # noqa: F401
+from ep._base.errors import Error, InputError, PeerError
 from ep._core import VERSION as _VERSION
-from ep.errors import Error, InputError, PeerError
+from ep.comm.group import Group, init
 from ep.exchange.batch import Batch, Route
 from ep.exchange.exchange import Exchange
 from ep.exchange.fp8 import FP8
 from ep.exchange.ops import COMMUNICATION_OPS
 from ep.exchange.pending import Pending
-from ep.group import Group, init
 from ep.nn.auxiliary import balance_loss
 from ep.nn.experts import Experts, expert_parameters
 from ep.nn.moe import MoE
+from ep.nn.parallel import parallelize
+from ep.nn.parallel.process_group import init_process_group
 from ep.nn.router import Router
-from ep.parallel import parallelize
-from ep.parallel.process_group import init_process_group
 
 __version__ = _VERSION
 __all__ = [

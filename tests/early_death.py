@@ -16,7 +16,7 @@ if rank == victim:
     sys.exit(0)  # at any other status, torchrun would end the job itself
 
 import ep  # noqa: E402
-from ep import launchers  # noqa: E402
+from ep.comm import launchers  # noqa: E402
 
 launchers.SET_UP_TIMEOUT = 60
 if files:

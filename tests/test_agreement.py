@@ -12,8 +12,8 @@ import pytest
 from test_channel import TIMEOUT, connect
 
 import ep
-from ep import blame
-from ep.wire import Kind
+from ep.comm import blame
+from ep.comm.wire import Kind
 
 NODES = (0, 0, 1, 1, 2)
 

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import ep
-from ep import channel, listener, wire
+from ep.comm import channel, listener, wire
 
 NODES = (0, 0, 1)
 HOST = "127.0.0.1"

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from test_launchers import LAUNCH, free_port, no_outer_launcher, run  # noqa: F401
 
-from ep import siblings
+from ep.comm import siblings
 
 RANK = Path(__file__).with_name("early_death.py")
 # Slurm's daemon for a job step, with three of four tasks, each behind a wrapper.

@@ -12,7 +12,7 @@ from support.pool import on_ranks
 from support.trips import check_both_layouts, make_case, make_exchange
 
 import ep
-from ep import backends
+from ep._base import backends
 
 
 def assert_works(group):
@@ -45,7 +45,7 @@ def test_subgroups_work_side_by_side(group):
 
 @on_ranks(8)
 def test_init_joins_the_default_process_group(group):
-    with mock.patch.object(ep.launchers, "find_launcher", return_value=None):
+    with mock.patch.object(ep.comm.launchers, "find_launcher", return_value=None):
         joined = ep.init(DEVICE)
     assert (joined.rank, joined.size, joined.device) == (group.rank, 8, group.device)
     assert_works(joined)

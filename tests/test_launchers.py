@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 import ep
-from ep import launchers
+from ep.comm import launchers
 
 LAUNCH = Path(__file__).parents[1] / "launch"
 TIME_LIMIT = 240

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import ep
-from ep.networks import Machine, Offer, choose
+from ep.comm.networks import Machine, Offer, choose
 
 INTERFACES = {
     "127.0.0.1": "lo",
@@ -117,15 +117,15 @@ def test_no_usable_network_is_explained(choice, offers, wishes, text):
 def test_without_libfabric_one_node_works_and_more_say_what_to_install(tmp_path):
     (tmp_path / "libfabric.so.1").write_text("not a library")
     program = (
-        "import ep, ep.fabric\n"
+        "import ep, ep.comm.fabric\n"
         "ep.Exchange(ep.init('cpu'), num_experts=2, hidden=8, top_k=1)\n"
         "print('one node works')\n"
-        "ep.fabric.survey()"
+        "ep.comm.fabric.survey()"
     )
     environment = os.environ | {"LD_LIBRARY_PATH": str(tmp_path)}
     ended = subprocess.run(
         [sys.executable, "-c", program], env=environment, capture_output=True, text=True
     )
     assert ended.stdout == "one node works\n"
-    assert "ep.errors.Error: libfabric does not load" in ended.stderr
+    assert "ep.Error: libfabric does not load" in ended.stderr
     assert "install libfabric1" in ended.stderr

@@ -10,7 +10,7 @@ from support.pool import on_ranks
 from support.trips import check_both_layouts, make_case, make_exchange
 
 import ep
-from ep import fabric, nodes
+from ep.comm import fabric, nodes
 
 
 def new_group(group, **environment):

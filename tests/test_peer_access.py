@@ -13,8 +13,9 @@ from support.pool import on_ranks
 from support.trips import check_both_layouts, make_case, make_exchange
 
 import ep
-from ep import backends, devices, fabric, nodes, peers
-from ep.wire import Message
+from ep._base import backends
+from ep.comm import devices, fabric, nodes, peers
+from ep.comm.wire import Message
 
 
 @contextlib.contextmanager

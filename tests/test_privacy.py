@@ -8,7 +8,8 @@ from unittest import mock
 
 import pytest
 
-from ep import backends, listener
+from ep._base import backends
+from ep.comm import listener
 
 STRANGER = 65534
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")

@@ -156,7 +156,7 @@ def test_the_build_takes_what_is_found(machine, tmp_path):
 
 LOADING = """if True:
     import ctypes, sys, torch, ep
-    from ep import backends
+    from ep._base import backends
 
     folder = sys.argv[1]
     backends._core.__file__ = f"{folder}/ep/_core.so"

@@ -1,4 +1,4 @@
-#include "exchange/calls.h"
+#include "protocol/calls.h"
 
 #include "bindings/common.h"
 

@@ -1,4 +1,4 @@
-#include "fabric/fabric.h"
+#include "transport/fabric.h"
 
 #include "bindings/common.h"
 

@@ -1,7 +1,7 @@
 // The memory that an exchange's kernels keep between calls, and how it is laid out.
 #pragma once
 
-#include "exchange/calls.h"
+#include "protocol/calls.h"
 
 namespace ep {
 

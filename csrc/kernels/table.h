@@ -4,9 +4,9 @@
 #include <utility>
 #include <vector>
 
-#include "exchange/endpoint.h"
 #include "kernels/context.h"
 #include "platform/runtime.h"
+#include "runtime/endpoint.h"
 
 namespace ep {
 

@@ -6,7 +6,7 @@
 #include <string>
 
 #include "gemm/code_object.h"
-#include "memory/segment.h"
+#include "runtime/segment.h"
 #include "types.h"
 
 // These define kBlockWarps, kRingsDoorbell, kSegmentGranularity, Kernel<Params> and Queue.

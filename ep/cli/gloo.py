@@ -11,8 +11,8 @@ from typing import Any
 import torch.distributed as dist
 
 import ep
-from ep import launchers
-from ep.parallel.process_group import has_one_loopback, init_process_group
+from ep.comm import launchers
+from ep.nn.parallel.process_group import has_one_loopback, init_process_group
 
 _TIMEOUT = datetime.timedelta(seconds=launchers.SET_UP_TIMEOUT)
 _subgroup: dist.ProcessGroup | None = None

@@ -12,8 +12,8 @@ import torch
 
 import ep
 from ep.cli.gloo import barrier, gather
-from ep.devices import device_identity
-from ep.nodes import machine_identity
+from ep.comm.devices import device_identity
+from ep.comm.nodes import machine_identity
 
 _Result = TypeVar("_Result")
 CALLS = 10

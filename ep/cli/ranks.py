@@ -15,11 +15,13 @@ import torch
 import torch.distributed as dist
 
 import ep
-from ep import _core, backends, launchers
+from ep import _core
+from ep._base import backends
+from ep._base.errors import require_int
 from ep.cli import gloo
 from ep.cli.gloo import gather as gather
 from ep.cli.mps import private_mps
-from ep.errors import require_int
+from ep.comm import launchers
 
 EXIT_WRONG = 1
 EXIT_ERROR = 2

@@ -13,8 +13,8 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
+from ep._base.errors import InputError
 from ep.cli.models import Model
-from ep.errors import InputError
 
 GRANITE_PROSE = Path(__file__).with_name("data") / "granite_prose.npz"
 MAX_VALUES = 1 << 27

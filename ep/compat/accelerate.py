@@ -11,9 +11,9 @@ from accelerate.utils import MODEL_NAME, SAFE_MODEL_NAME
 from safetensors.torch import load_file
 from torch import nn
 
+from ep._base.errors import InputError
 from ep.compat import dtensors
-from ep.errors import InputError
-from ep.parallel.wrappers import admit_accelerate
+from ep.nn.parallel.wrappers import admit_accelerate
 
 __all__ = ["Accelerator"]
 

@@ -11,7 +11,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.optim import Optimizer
 
-from ep.errors import InputError
+from ep._base.errors import InputError
 
 
 def is_distributed(model: nn.Module) -> bool:

@@ -7,8 +7,10 @@ from typing import NamedTuple
 import torch
 
 from ep import _core
+from ep._base.profiling import profiled
 from ep.exchange import request
 from ep.exchange.link import COMBINE_PAYLOADS, Link
+from ep.exchange.memory import plain
 from ep.exchange.tensors import (
     as_f32,
     is_kernel_ready,
@@ -17,8 +19,6 @@ from ep.exchange.tensors import (
     pointer,
     protect_route,
 )
-from ep.memory import plain
-from ep.profiling import profiled
 
 # Reading `y` in place costs a second wait for the peers. A static call saves that time below this
 # many bytes of tokens, by sending every row.

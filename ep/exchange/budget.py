@@ -7,8 +7,8 @@ that is more. A call for which that is too little moves its tokens in windows.
 import collections
 
 from ep import _core
+from ep.exchange.memory.scratch import Reservation
 from ep.exchange.settings import Settings
-from ep.memory.scratch import Reservation
 
 _ALIGNMENT = 256
 _SLACK = 4 * _ALIGNMENT  # for dividing a scratch

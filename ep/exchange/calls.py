@@ -4,7 +4,7 @@ import dataclasses
 
 import torch
 
-from ep.errors import InputError
+from ep._base.errors import InputError
 from ep.exchange import along, ops
 from ep.exchange.batch import Batch, Route
 from ep.exchange.checks import Checks

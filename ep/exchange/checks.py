@@ -2,7 +2,7 @@
 
 import torch
 
-from ep.errors import InputError, require_int
+from ep._base.errors import InputError, require_int
 from ep.exchange import fp8
 from ep.exchange.along import Way
 from ep.exchange.batch import Route

@@ -11,9 +11,12 @@ from typing import Any, Literal, NamedTuple, NoReturn, Self, overload
 import torch
 from torch import Tensor
 
-from ep import backends
-from ep.channel import Channel
-from ep.errors import Error, InputError
+from ep._base import backends
+from ep._base.errors import Error, InputError, require_timeout
+from ep.comm.channel import Channel
+from ep.comm.group import Group
+from ep.comm.launchers import SET_UP_TIMEOUT
+from ep.comm.nodes import nodes_of_sizes
 from ep.exchange import settings as rules
 from ep.exchange.batch import Batch, Route
 from ep.exchange.budget import Budget
@@ -21,12 +24,9 @@ from ep.exchange.calls import Calls
 from ep.exchange.config import endpoint_config, kernel_of
 from ep.exchange.fp8 import FP8
 from ep.exchange.link import Link
+from ep.exchange.memory.arena import Arena
 from ep.exchange.pending import Pending, Result, SideStream
 from ep.exchange.settings import Placement, Settings
-from ep.group import Group
-from ep.launchers import SET_UP_TIMEOUT
-from ep.memory.arena import Arena
-from ep.nodes import nodes_of_sizes
 
 _CONSTRUCTION = "making the exchange"
 
@@ -72,7 +72,7 @@ class Exchange:
         if not isinstance(group, Group):
             raise InputError(f"group is a {type(group).__name__}; it must be an ep.Group")
         try:
-            patience = rules.checked_timeout(timeout)
+            patience = require_timeout(timeout)
         except InputError:
             patience = SET_UP_TIMEOUT  # raised again below, where the peers hear of it
         with contextlib.ExitStack() as on_failure:
@@ -91,7 +91,7 @@ class Exchange:
                     nodes=group._nodes,
                     scratch_allowance=scratch_allowance,
                 )
-                self.timeout = rules.checked_timeout(timeout)
+                self.timeout = require_timeout(timeout)
                 self.num_sms = rules.choose_blocks(num_sms, group.device, group._ranks_on_device)
                 limit = rules.choose_arena_limit(
                     max_arena_bytes, group.device, group._ranks_on_device

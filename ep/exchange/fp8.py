@@ -7,7 +7,7 @@ from typing import NamedTuple, cast
 import torch
 
 from ep import _core
-from ep.errors import InputError, require_int
+from ep._base.errors import InputError, require_int
 
 SCALE_LAYOUTS = ("row", "column", "ue8m0")
 MIN_BLOCK = 8

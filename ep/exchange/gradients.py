@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from torch import Tensor
 
-from ep.errors import Error
+from ep._base.errors import Error
 from ep.exchange import fp8, ops
 from ep.exchange.along import Way
 from ep.exchange.registry import find_link

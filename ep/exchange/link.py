@@ -10,19 +10,21 @@ from typing import NoReturn, Self, TypeVar
 
 import torch
 
-from ep import _core, backends, fabric
+from ep import _core
+from ep._base import backends
+from ep._base.errors import Error, InputError, PeerError, name_ranks
 from ep._core import Phase, Verdict
-from ep.channel import Channel
-from ep.errors import Error, InputError, PeerError, name_ranks
+from ep.comm import fabric
+from ep.comm.channel import Channel
+from ep.comm.watcher import GRACE_SECONDS
 from ep.exchange import fp8
 from ep.exchange.budget import Budget
+from ep.exchange.memory.arena import Arena
 from ep.exchange.refusals import PEERS_KNOW, explain_refusal
 from ep.exchange.settings import Settings
 from ep.exchange.sharing import share_segments
 from ep.exchange.standings import PHASE_NAMES, describe_standings
 from ep.exchange.tensors import pointer
-from ep.memory.arena import Arena
-from ep.watcher import GRACE_SECONDS
 
 COMBINE_PAYLOADS = ("rows", "rows and weights", "weights")
 _DRAIN_SECONDS = 30.0

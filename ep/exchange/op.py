@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ep.errors import InputError
+from ep._base.errors import InputError
 
 _library = torch.library.Library("ep", "FRAGMENT")
 _Function = Callable[..., Any]

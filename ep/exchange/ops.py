@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ep._base.profiling import in_range, profiled
 from ep.exchange import along, request
 from ep.exchange.along import Way
 from ep.exchange.inductor_order import keep_order
@@ -19,7 +20,6 @@ from ep.exchange.op import Op
 from ep.exchange.planned import dispatch_by_plan
 from ep.exchange.registry import find_link
 from ep.exchange.request import Options, Received
-from ep.profiling import in_range, profiled
 
 _WAY = "Tensor plan, Tensor arrivals, Tensor tie, str exchange, str layout, bool static"
 

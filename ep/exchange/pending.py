@@ -5,8 +5,8 @@ from typing import Generic, TypeGuard, TypeVar
 
 import torch
 
-from ep import streams
-from ep.errors import InputError
+from ep._base import streams
+from ep._base.errors import InputError
 from ep.exchange.batch import Batch, Route
 
 Result = TypeVar("Result")

@@ -12,13 +12,13 @@ import numpy as np
 import torch
 
 from ep import _core
+from ep._base.profiling import in_range
 from ep._core import Cause, Verdict
 from ep.exchange import fp8, request
 from ep.exchange.link import Link
 from ep.exchange.refusals import explain_cause
 from ep.exchange.request import Buffers, Options, Received
 from ep.exchange.tensors import mark_stream
-from ep.profiling import in_range
 
 _SPARE_BYTES = 1 << 20  # a result may always hold this much more than it needs
 

@@ -1,8 +1,8 @@
 """Words for the faults that the kernels find, or that a static call can only report later."""
 
 from ep import _core
+from ep._base.errors import InputError
 from ep._core import Cause
-from ep.errors import InputError
 from ep.exchange.settings import Settings
 
 PEERS_KNOW = "_ep_peers_know"  # marks an error, so that it is not sent to them twice

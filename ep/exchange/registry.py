@@ -3,7 +3,7 @@
 import itertools
 import weakref
 
-from ep.errors import InputError
+from ep._base.errors import InputError
 from ep.exchange.link import Link
 
 _links: weakref.WeakValueDictionary[str, Link] = weakref.WeakValueDictionary()

@@ -10,15 +10,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ep import _core, backends
+from ep import _core
+from ep._base import backends
+from ep._base.profiling import in_range
 from ep.exchange import along, one_pass, request
 from ep.exchange.batch import Batch, Route
 from ep.exchange.fp8 import FP8
 from ep.exchange.link import Link
+from ep.exchange.memory import plain
 from ep.exchange.request import Options
 from ep.exchange.tensors import VECTOR_BYTES
-from ep.memory import plain
-from ep.profiling import in_range
 
 _MOST_ENTRIES = 1024
 _UNUSUAL = "unusual"

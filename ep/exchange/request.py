@@ -7,8 +7,8 @@ import torch
 from ep import _core
 from ep.exchange import fp8
 from ep.exchange.link import Link
+from ep.exchange.memory import plain
 from ep.exchange.tensors import as_f32, kernel_ready, pointer
-from ep.memory import plain
 
 LAYOUTS = {"expert": _core.Layout.EXPERT, "rank": _core.Layout.RANK, "padded": _core.Layout.PADDED}
 

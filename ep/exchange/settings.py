@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import math
-import numbers
 import os
 import warnings
 from collections.abc import Sequence
@@ -12,8 +11,9 @@ from typing import Any
 
 import torch
 
-from ep import _core, backends
-from ep.errors import InputError, name_ranks, require_bool, require_int
+from ep import _core
+from ep._base import backends
+from ep._base.errors import InputError, name_ranks, require_bool, require_int
 
 MAX_EXPERTS = 1 << 16
 MAX_HIDDEN = 1 << 20
@@ -143,12 +143,6 @@ def _checked_placement(placement: Placement | None, experts: int, ranks: int) ->
     return tuple(
         require_int(f"placement[{e}]", rank, 0, ranks - 1) for e, rank in enumerate(values)
     )
-
-
-def checked_timeout(timeout: float) -> float:
-    if not isinstance(timeout, numbers.Real) or not 0 < timeout < math.inf:
-        raise InputError(f"timeout is {timeout!r}; it must be a positive, finite number of seconds")
-    return min(float(timeout), 1e9)  # the most that the system's timers take
 
 
 def checked_allowance(allowance: int) -> int:

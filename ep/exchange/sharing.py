@@ -4,11 +4,12 @@ import os
 
 import torch
 
-from ep import _core, backends
-from ep.channel import Channel
-from ep.memory.segments import SegmentTable
-from ep.profiling import profiled
-from ep.wire import MAX_DESCRIPTORS, Message
+from ep import _core
+from ep._base import backends
+from ep._base.profiling import profiled
+from ep.comm.channel import Channel
+from ep.comm.wire import MAX_DESCRIPTORS, Message
+from ep.exchange.memory.segments import SegmentTable
 
 
 @profiled("share_memory")

@@ -1,8 +1,8 @@
 """Words for the phases of a call, and for where each rank stood when a wait ran out."""
 
 from ep import _core
+from ep._base.errors import name_ranks
 from ep._core import Phase
-from ep.errors import name_ranks
 
 PHASE_NAMES = {
     Phase.PLAN: "dispatch",

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from ep import backends
+from ep._base import backends
 
 RUN_TIME = 0
 

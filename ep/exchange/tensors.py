@@ -2,8 +2,8 @@
 
 import torch
 
-from ep import streams
-from ep.errors import InputError
+from ep._base import streams
+from ep._base.errors import InputError
 
 VECTOR_BYTES = 16
 

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ep.errors import InputError, require_bool
+from ep._base.errors import InputError, require_bool
 
 # Kernels know them by their place here.
 KINDS = ("swiglu", "geglu", "geglu_tanh", "clamped_glu", "relu2")

@@ -10,8 +10,9 @@ from typing import Self
 import numpy as np
 import torch
 
-from ep import _core, backends, streams
-from ep.errors import Error, InputError, require_int
+from ep import _core
+from ep._base import backends, streams
+from ep._base.errors import Error, InputError, require_int
 from ep.gemm.code_object_image import Source, read_image
 
 Extent = int | Sequence[int]

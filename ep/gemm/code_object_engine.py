@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ep.errors import InputError, require_bool, require_int
+from ep._base.errors import InputError, require_bool, require_int
 from ep.gemm.code_object import Extent, Kernel
 from ep.gemm.engine import Traits, Unsupported
 from ep.gemm.products import Product, RowProduct, WeightProduct

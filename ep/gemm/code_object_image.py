@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ep.errors import InputError
+from ep._base.errors import InputError
 from ep.gemm.hsaco_metadata import parameter_bytes
 
 Source = str | os.PathLike[str] | bytes | bytearray | memoryview

@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Protocol
 
-from ep.errors import InputError
+from ep._base.errors import InputError
 from ep.gemm.products import Product
 
 

@@ -6,8 +6,9 @@ import itertools
 import torch
 from torch import Tensor
 
-from ep import _core, backends
-from ep.errors import Error, require_int
+from ep import _core
+from ep._base import backends
+from ep._base.errors import Error, require_int
 from ep.gemm.cpu import spans
 from ep.gemm.engine import Traits, Unsupported
 from ep.gemm.planning import machine, notes, records

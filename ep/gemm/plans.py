@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ep.errors import require_bool
+from ep._base.errors import require_bool
 from ep.gemm import lt
 from ep.gemm.engine import Engine, Traits
 from ep.gemm.planning import degenerate, machine, notes, registry, rule, tuner

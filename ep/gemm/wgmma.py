@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ep import _core, backends
+from ep import _core
+from ep._base import backends
+from ep._base.errors import Error
 from ep._core import WgmmaForm as Form
-from ep.errors import Error
 from ep.gemm.activations import KINDS
 from ep.gemm.engine import Traits, Unsupported
 from ep.gemm.products import Product, RowProduct, WeightProduct

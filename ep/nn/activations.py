@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from ep.errors import InputError
+from ep._base.errors import InputError
 from ep.exchange.tensors import require_tensor
 from ep.gemm.activations import KINDS, Activation
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from ep.errors import InputError
+from ep._base.errors import InputError
 from ep.nn.data_parallel import is_dtensor
 
 _WRAPPER = "ParamWrapper"  # PEFT itself knows the class by this name

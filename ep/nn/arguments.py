@@ -5,7 +5,7 @@ import numbers
 
 import torch
 
-from ep.errors import InputError, require_int
+from ep._base.errors import InputError, require_int
 from ep.exchange.exchange import Exchange
 from ep.exchange.tensors import require_tensor
 

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ep.errors import InputError
+from ep._base.errors import InputError
 from ep.exchange.exchange import Exchange
 from ep.exchange.op import is_recorded, refuse_transforms
 from ep.nn import autograd_state

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ep.errors import InputError
+from ep._base.errors import InputError
 from ep.exchange.exchange import Exchange
 
 _checked: weakref.WeakSet[nn.Module] = weakref.WeakSet()

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from ep.errors import InputError
+from ep._base.errors import InputError
 from ep.nn import numbering
 from ep.nn.data_parallel import is_dtensor
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ep.errors import InputError
+from ep._base.errors import InputError
 from ep.exchange.batch import Batch
 from ep.exchange.exchange import Exchange
 from ep.exchange.fp8 import FP8, require_format

@@ -7,7 +7,7 @@ from typing import NoReturn
 import torch
 from torch.utils.checkpoint import _StopRecomputationError
 
-from ep.errors import Error
+from ep._base.errors import Error
 from ep.exchange.batch import Batch
 from ep.exchange.exchange import Exchange
 from ep.exchange.link import Link

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ep.errors import InputError, require_int
+from ep._base.errors import InputError, require_int
 from ep.exchange import fp8
 from ep.exchange.exchange import Exchange
 from ep.gemm.quantized import E4M3_FORMATS, FP8_BLOCK, INT4_GROUPS, Fp8Weights, Int4Weights

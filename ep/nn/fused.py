@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ep._base.profiling import profiled
 from ep.gemm import ffn
 from ep.gemm.activations import Activation
 from ep.nn import autograd_state, operands
 from ep.nn.operands import ROWS, SITE, Projection, Rows, Site, rows_operand, weights_operand
-from ep.profiling import profiled
 
 _Results = tuple[Tensor | None, ...]
 _ACTIVATION = "str kind, bool interleaved, float alpha, float limit"

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ep._base.profiling import profiled
 from ep.gemm import ffn, plans
 from ep.gemm.products import RowProduct
 from ep.nn import autograd_state, operands
 from ep.nn.operands import ROWS, SITE, Projection, Rows, Site, rows_operand, weights_operand
-from ep.profiling import profiled
 
 _Results = tuple[Tensor | None, ...]
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from ep.errors import InputError
+from ep._base.errors import InputError
 from ep.exchange.exchange import Exchange
 from ep.exchange.fp8 import FP8
 from ep.nn import arguments

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from ep.errors import InputError
+from ep._base.errors import InputError
 from ep.nn.data_parallel import expert_tensors, is_dtensor
 
 if TYPE_CHECKING:

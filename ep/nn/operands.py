@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from ep.errors import Error, InputError
+from ep._base.errors import Error, InputError
 from ep.exchange import fp8
 from ep.exchange.batch import Batch
 from ep.exchange.op import Op

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
-from ep.errors import InputError, name_ranks
+from ep._base.errors import InputError, name_ranks
 from ep.nn import numbering
 from ep.nn.data_parallel import is_dtensor
 from ep.nn.expert_view import LOADED

@@ -6,7 +6,7 @@ from typing import NoReturn, Self
 import torch
 from torch import Tensor, nn
 
-from ep.errors import InputError
+from ep._base.errors import InputError
 from ep.exchange.exchange import Exchange
 
 

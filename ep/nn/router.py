@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ep.errors import InputError, require_bool, require_int
+from ep._base.errors import InputError, require_bool, require_int
 from ep.exchange.exchange import Exchange
 from ep.exchange.tensors import require_tensor
 from ep.nn import arguments, balance, data_parallel

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 from torch import Tensor, nn
 
-from ep.errors import InputError, require_bool
+from ep._base.errors import InputError, require_bool
 from ep.exchange.exchange import Exchange
 from ep.exchange.tensors import require_tensor
 from ep.nn import arguments, data_parallel, loading

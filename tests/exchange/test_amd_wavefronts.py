@@ -26,7 +26,7 @@ from support.pool import nodes_pool
 from support.trips import DTYPES, Trip, assert_same, make_case, make_exchange
 
 import ep
-from ep import backends
+from ep._base import backends
 from ep.exchange.switch import RUN_TIME
 
 FORMATS = {"gfx942": torch.float8_e4m3fnuz, "gfx950": torch.float8_e4m3fn}

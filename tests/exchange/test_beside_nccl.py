@@ -57,7 +57,7 @@ def exchange_while_nccl_waits(rank, folder):
     os.environ["NCCL_HOSTID"] = f"host {rank}"
     torch.cuda.set_device(0)
     dist.init_process_group("nccl")
-    with mock.patch("ep.group.device_identity", return_value=f"GPU {rank}"):
+    with mock.patch("ep.comm.group.device_identity", return_value=f"GPU {rank}"):
         run = every_kind_of_call(ep.Group(dist.new_group(backend="gloo")))
     ones = torch.ones(16 << 20, device="cuda")
     blocks = blocks_of_nccl(lambda: dist.all_reduce(ones.clone()), f"{folder}/{rank}.json")

@@ -19,9 +19,9 @@ from support.crowd import Crowd, note
 from support.trips import LAYOUTS, Trip, make_case
 
 import ep
-from ep import launchers
-from ep.blame import ROLL_CALL_SECONDS
-from ep.bootstrap import StoreGather
+from ep.comm import launchers
+from ep.comm.blame import ROLL_CALL_SECONDS
+from ep.comm.bootstrap import StoreGather
 
 PHASES = ("init", "set-up", "growth", "planned", "static", "backward", "close", "shrink")
 TOPOLOGIES = {"": (2, 3, 4, 5), "2x2": (4,), "0,1,1,2,0": (2, 3, 5)}

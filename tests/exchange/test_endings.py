@@ -14,7 +14,7 @@ from support.trips import Trip, make_case, make_exchange
 from test_shrinking import go_on, within_and_between
 
 import ep
-from ep import launchers, listener
+from ep.comm import launchers, listener
 
 
 def await_file(path):

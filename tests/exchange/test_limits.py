@@ -13,7 +13,7 @@ from support.pool import on_ranks
 from support.trips import Trip, check_both_layouts, make_case, make_exchange
 
 import ep
-from ep import launchers
+from ep.comm import launchers
 
 EXPERTS, TOP_K, HIDDEN, ALIGN, BLOCK, RANKS = 1 << 16, 128, 1 << 20, 4096, 1 << 20, 256
 

@@ -14,7 +14,7 @@ from support.pool import Pool
 from support.trips import Trip, make_case, make_exchange
 
 import ep
-from ep.listener import SILENCE_SECONDS
+from ep.comm.listener import SILENCE_SECONDS
 
 NODES = (0, 1, 1, 0)
 

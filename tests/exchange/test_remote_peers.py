@@ -17,8 +17,8 @@ from support.pool import nodes_pool
 from support.trips import Trip, check_both_layouts, make_case, make_exchange
 
 import ep
-from ep import fabric
-from ep.listener import SILENCE_SECONDS
+from ep.comm import fabric
+from ep.comm.listener import SILENCE_SECONDS
 
 
 @pytest.fixture(scope="module")

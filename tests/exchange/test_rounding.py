@@ -16,7 +16,7 @@ from support.trips import (
     make_exchange,
 )
 
-from ep import backends
+from ep._base import backends
 
 CPU_FLAGS = {"sse2": "sse2", "avx2": "avx2", "avx512": "avx512f"}
 

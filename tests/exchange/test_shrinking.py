@@ -13,7 +13,7 @@ from support.resources import held
 from support.trips import Trip, check_both_layouts, make_case, make_exchange
 
 import ep
-from ep.channel import Channel
+from ep.comm.channel import Channel
 from ep.exchange.link import Link
 
 within_and_between = pytest.mark.parametrize("nodes", ["", "2x2"], ids=["one node", "two nodes"])

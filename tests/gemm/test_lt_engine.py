@@ -14,7 +14,7 @@ from cases import Case, Operands, check
 from toy_engines import capturing, install, isolated, simple_product
 
 import ep
-from ep import backends
+from ep._base import backends
 from ep.gemm import Activation, plans, statistics, tuning
 from ep.gemm.engine import Traits, Unsupported
 from ep.gemm.planning import machine

@@ -194,7 +194,7 @@ def test_graphs_and_streams_at_once_have_counters_of_their_own(group):
 )
 def test_what_it_lacks_is_refused_by_name(monkeypatch, case, wishes, lack):
     monkeypatch.setattr("ep.gemm.wgmma.is_hopper", lambda device: True)
-    monkeypatch.setattr("ep.backends.load_wgmma_engine", lambda: None)
+    monkeypatch.setattr("ep._base.backends.load_wgmma_engine", lambda: None)
     with pytest.raises(Unsupported, match=f"the wgmma engine does not support .*{lack}"):
         ENGINE.plan(Operands(case, "cpu").product, wishes)
 

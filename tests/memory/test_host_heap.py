@@ -4,8 +4,8 @@ import random
 
 import torch
 
-from ep import backends
-from ep.memory.host_heap import HostHeaps
+from ep._base import backends
+from ep.exchange.memory.host_heap import HostHeaps
 
 SIZE = 1 << 20
 

@@ -7,8 +7,8 @@
 #include <array>
 #include <atomic>
 
-#include "exchange/topology.h"
 #include "networks.h"
+#include "protocol/topology.h"
 
 namespace ep::test {
 

@@ -2,8 +2,8 @@
 // memory.
 #pragma once
 
-#include "backend.h"
 #include "networks.h"
+#include "runtime/backend.h"
 #include "workload.h"
 
 namespace ep::test {

@@ -1,9 +1,9 @@
 // A network that damages what one rank sends to its gateway. The gateway must blame that rank, and
 // nobody may touch memory that is not theirs to touch.
 #include "cluster.h"
-#include "fabric/label.h"
 #include "harness.h"
 #include "kernels/network/state.h"
+#include "transport/label.h"
 #include "unruly_network.h"
 
 namespace ep::test {

@@ -5,7 +5,7 @@
 #include <functional>
 #include <stdexcept>
 
-#include "fabric/fabric.h"
+#include "transport/fabric.h"
 
 namespace ep::test {
 

@@ -1,10 +1,10 @@
 // The proxy's own logic, on wires that behave as badly as they may, or worse.
 #include <future>
 
-#include "fabric/label.h"
-#include "fabric/libfabric_wire.h"
-#include "fabric/proxy_thread.h"
 #include "rally.h"
+#include "transport/label.h"
+#include "transport/libfabric_wire.h"
+#include "transport/proxy_thread.h"
 #include "unruly_network.h"
 
 namespace ep::test {

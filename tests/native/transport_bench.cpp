@@ -6,8 +6,8 @@
 #include <cstring>
 
 #include "bare_ports.h"
-#include "fabric/libfabric_endpoint.h"
 #include "harness.h"
+#include "transport/libfabric_endpoint.h"
 
 namespace ep::test {
 namespace {

@@ -3,10 +3,10 @@
 
 #include <filesystem>
 
-#include "fabric/addresses.h"
-#include "fabric/libfabric_wire.h"
-#include "fabric/proxy_thread.h"
 #include "rally.h"
+#include "transport/addresses.h"
+#include "transport/libfabric_wire.h"
+#include "transport/proxy_thread.h"
 
 namespace ep::test {
 namespace {

@@ -5,9 +5,9 @@
 
 #include <cstring>
 
-#include "fabric/libfabric_wire.h"
-#include "fabric/proxy_thread.h"
 #include "harness.h"
+#include "transport/libfabric_wire.h"
+#include "transport/proxy_thread.h"
 
 namespace ep::test {
 

@@ -9,8 +9,8 @@
 #include <random>
 #include <span>
 
-#include "fabric/wire.h"
 #include "networks.h"
+#include "transport/wire.h"
 
 namespace ep::test {
 

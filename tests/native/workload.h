@@ -6,7 +6,7 @@
 #include <random>
 #include <vector>
 
-#include "exchange/topology.h"
+#include "protocol/topology.h"
 
 namespace ep::test {
 

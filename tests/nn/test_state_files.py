@@ -12,8 +12,7 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 
 import ep
-from ep.nn import state_files
-from ep.nn.checkpoint import load_safetensors, load_state, save_state
+from ep.nn.checkpoint import load_safetensors, load_state, save_state, state_files
 
 VALUES = {"step": 7, "betas": (0.9, 1e-8), "name": "é\n", "best": float("inf"), "none": None}
 VALUES |= {"nested": [{3: (1, [2])}, True], "pair": ({4: None}, 1)}

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from ep import backends
+from ep._base import backends
 from ep.exchange import fp8, settings
 
 ARCHITECTURES = ("gfx942", "gfx950")

@@ -6,11 +6,11 @@ from unittest import mock
 
 import pytest
 
-import ep.nodes
+import ep.comm.nodes
 from ep import _core
 from support import job
 
-number_nodes = ep.nodes.number_nodes  # the library's own, for the tests of it
+number_nodes = ep.comm.nodes.number_nodes  # the library's own, for the tests of it
 
 
 def ranks_of(topology):
@@ -40,12 +40,14 @@ def shuttles_of(text):
 def impose(topology):
     """On every group that this process makes."""
     if topology:
-        ep.nodes.number_nodes = lambda places: nodes_of(topology, len(places))
+        ep.comm.nodes.number_nodes = lambda places: nodes_of(topology, len(places))
 
 
 def regroup(group, topology):
     """The same ranks in other nodes. Collective."""
-    with mock.patch.object(ep.nodes, "number_nodes", return_value=nodes_of(topology, group.size)):
+    with mock.patch.object(
+        ep.comm.nodes, "number_nodes", return_value=nodes_of(topology, group.size)
+    ):
         return ep.Group(job.subgroups[group.size], group.device)
 
 

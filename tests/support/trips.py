@@ -5,7 +5,7 @@ import dataclasses
 import torch
 
 import ep
-from ep.launchers import Bootstrap
+from ep.comm.launchers import Bootstrap
 from support import job, reference
 from support.environment import TIMEOUT
 

@@ -5,8 +5,8 @@
 // good, so nothing is reset between calls.
 #pragma once
 
-#include "fabric/shuttles.h"
 #include "kernels/context.h"
+#include "transport/shuttles.h"
 
 namespace ep {
 

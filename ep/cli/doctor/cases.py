@@ -8,10 +8,10 @@ import torch
 import torch.distributed as dist
 
 import ep
-from ep import fabric
 from ep.cli.doctor import benchmark, layers
 from ep.cli.doctor.findings import Case, Findings
 from ep.cli.doctor.trips import Trip, fp8_cast
+from ep.comm import fabric
 
 _STATIC = Trip(static=True, tokens=(16, 5, 9))
 _GRAPH = replace(_STATIC, graph=True, rounds=8)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 import ep
-from ep import backends
+from ep._base import backends
 from ep.cli import output
 from ep.cli.doctor import facts, self_test
 from ep.cli.models import Model

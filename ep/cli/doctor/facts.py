@@ -12,10 +12,11 @@ from typing import Any
 import torch
 
 import ep
-from ep import backends, devices, fabric, peers, rocm
+from ep._base import backends, rocm
 from ep.cli import machine
+from ep.comm import devices, fabric, peers
+from ep.comm.launchers import find_launcher
 from ep.exchange.switch import switch_table
-from ep.launchers import find_launcher
 
 # Only these are shown with their values: any other variable may hold a secret.
 _SHOWN = re.compile(

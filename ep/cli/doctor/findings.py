@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 import ep
-from ep.errors import name_ranks
+from ep._base.errors import name_ranks
 
 _MOST_CHARACTERS = 4000
 

@@ -3,7 +3,7 @@
 import torch
 
 import ep
-from ep import backends
+from ep._base import backends
 from ep.cli import machine
 from ep.cli.doctor.findings import Findings
 from ep.cli.gemm.check import check, poison

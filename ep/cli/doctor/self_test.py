@@ -10,14 +10,15 @@ from pathlib import Path
 from typing import Any
 
 import ep
-from ep import _core, launchers
+from ep import _core
+from ep._base.errors import require_int
 from ep.cli import output
 from ep.cli.doctor import facts, session
 from ep.cli.doctor.cases import CASES
 from ep.cli.doctor.findings import Findings, Status, merge
 from ep.cli.mps import private_mps
 from ep.cli.ranks import EXIT_ERROR, EXIT_WRONG, gather, run_on_ranks
-from ep.errors import require_int
+from ep.comm import launchers
 
 CASE_SECONDS = 180.0
 TOTAL_SECONDS = 900.0

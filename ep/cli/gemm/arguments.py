@@ -6,10 +6,10 @@ import functools
 import os
 from pathlib import Path
 
+from ep._base.errors import InputError
 from ep.cli.gemm.operands import INITS
 from ep.cli.models import MODELS
 from ep.cli.options import add_rank_arguments, whole_number
-from ep.errors import InputError
 from ep.gemm.activations import KINDS
 from ep.gemm.code_object_engine import LAYOUTS
 from ep.gemm.engine import Traits

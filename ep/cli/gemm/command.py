@@ -12,7 +12,6 @@ from typing import Any
 import torch
 
 import ep
-from ep import launchers
 from ep.cli import machine, output
 from ep.cli.gemm import arguments, report, sparse
 from ep.cli.gemm.measure import Contest, Row
@@ -20,7 +19,8 @@ from ep.cli.gemm.model import Layer
 from ep.cli.gemm.single import Single
 from ep.cli.gemm.timing import Method
 from ep.cli.ranks import EXIT_WRONG, choose_device, default_ranks, gather, run_on_ranks
-from ep.devices import device_identity
+from ep.comm import launchers
+from ep.comm.devices import device_identity
 from ep.gemm import plans
 from ep.gemm.code_object import CodeObject
 from ep.gemm.code_object_engine import CodeObjectEngine

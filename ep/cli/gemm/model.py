@@ -8,10 +8,10 @@ from typing import Any, NamedTuple, Self
 import torch
 
 from ep import _core
+from ep._base.errors import InputError, require_int
 from ep.cli.gemm.arguments import TOKENS
 from ep.cli.gemm.operands import Maker, Types, ragged_counts, require_room
 from ep.cli.models import MODELS, Model
-from ep.errors import InputError, require_int
 from ep.gemm import ffn, plans
 from ep.gemm.activations import Activation
 from ep.gemm.engine import Traits, Unsupported, row_bucket

@@ -9,8 +9,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from ep._base.errors import InputError
 from ep.cli.machine import own_free_bytes
-from ep.errors import InputError
 from ep.exchange.fp8 import weights_dtype
 from ep.gemm.products import Groups, Weights
 from ep.gemm.quantized import Fp8Rows, Fp8Weights, Int4Weights

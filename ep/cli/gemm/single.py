@@ -6,10 +6,10 @@ from typing import Any, Self
 
 import torch
 
+from ep._base.errors import InputError
 from ep.cli.gemm.arguments import SIZE
 from ep.cli.gemm.operands import Maker, Types, ragged_counts, require_room
 from ep.cli.gemm.sparse import prune
-from ep.errors import InputError
 from ep.gemm.activations import KINDS, Activation
 from ep.gemm.products import Product, RowProduct, WeightProduct
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ep.errors import Error
+from ep._base.errors import Error
 from ep.gemm.cpu import spans
 from ep.gemm.engine import Traits, Unsupported
 from ep.gemm.products import Product, RowProduct

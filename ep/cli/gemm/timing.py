@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ep._base.errors import Error
 from ep.cli import machine
-from ep.errors import Error
 from ep.gemm.products import Product
 
 _SAMPLE_SECONDS = 0.1

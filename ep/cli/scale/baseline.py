@@ -11,11 +11,11 @@ import torch
 import torch.distributed as dist
 
 import ep
-from ep import launchers
 from ep.cli import machine
 from ep.cli.bench.all_to_all import AllToAll, through_torch, torch_backend
 from ep.cli.gloo import gather
 from ep.cli.scale.shapes import Shape
+from ep.comm import launchers
 
 
 class Part(NamedTuple):

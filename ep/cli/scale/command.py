@@ -9,7 +9,9 @@ import traceback
 import torch
 
 import ep
-from ep import _core, backends, launchers, nodes
+from ep import _core
+from ep._base import backends
+from ep._base.errors import require_int
 from ep.cli import output
 from ep.cli.bench.plot import check_plot_file
 from ep.cli.options import add_device_arguments, add_workload_arguments, output_file, whole_number
@@ -20,7 +22,7 @@ from ep.cli.scale.report import show
 from ep.cli.scale.sweep import Sweep, choose_shapes
 from ep.cli.scale.workload import ClusterWorkload
 from ep.cli.workload import Workload
-from ep.errors import require_int
+from ep.comm import launchers, nodes
 
 _SCALINGS = ("weak", "strong")
 _LINKS = {

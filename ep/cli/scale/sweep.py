@@ -13,7 +13,6 @@ import torch
 import torch.distributed as dist
 
 import ep
-from ep import fabric
 from ep.cli import gloo, machine, output
 from ep.cli.bench.bench import VARIANTS, Bench
 from ep.cli.scale import projection, shapes
@@ -22,9 +21,10 @@ from ep.cli.scale.measure import make_group, measure
 from ep.cli.scale.shapes import Shape, describe
 from ep.cli.scale.workload import ClusterWorkload
 from ep.cli.workload import TOLERANCE
+from ep.comm import fabric
+from ep.comm.nodes import machine_identity
 from ep.exchange.settings import choose_blocks
-from ep.nodes import machine_identity
-from ep.parallel.process_group import has_one_loopback
+from ep.nn.parallel.process_group import has_one_loopback
 
 _IDLE = datetime.timedelta(days=1)  # a rank that dies meanwhile is noticed by its closed socket
 _Step = Callable[[str], None]

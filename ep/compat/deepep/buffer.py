@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ep._base.errors import InputError, require_int
 from ep.compat.deepep.events import Event, EventHandle, EventOverlap
 from ep.compat.deepep.handles import NormalHandle, aligned
 from ep.compat.deepep.layout import Layout
@@ -20,7 +21,6 @@ from ep.compat.deepep.runtime import (
     require_matrix,
 )
 from ep.compat.deepep.sums import Bias, sum_rows
-from ep.errors import InputError, require_int
 from ep.exchange import fp8
 from ep.exchange.settings import MAX_ROWS
 from ep.exchange.tensors import require_tensor

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ep._base.errors import InputError, require_int
 from ep.compat.deepep import routes
 from ep.compat.deepep.events import Event, EventHandle, EventOverlap, handle_of
 from ep.compat.deepep.handles import EPHandle, most_expanded_rows
@@ -18,7 +19,6 @@ from ep.compat.deepep.runtime import (
     require_matrix,
 )
 from ep.compat.deepep.sums import Bias, sum_rows
-from ep.errors import InputError, require_int
 from ep.exchange.settings import MAX_ALIGN, MAX_ROWS
 
 _SMS_BESIDE_COMPUTE = 24  # at about 50 GB/s each, they fill a link twice over

@@ -5,7 +5,7 @@ from typing import Self
 
 import torch
 
-from ep import streams
+from ep._base import streams
 
 
 class EventHandle:

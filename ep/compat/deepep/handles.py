@@ -9,11 +9,11 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
+from ep._base.errors import InputError
 from ep.compat.deepep import routes
 from ep.compat.deepep.events import EventOverlap
 from ep.compat.deepep.runtime import Path, Runtime
 from ep.compat.deepep.streams import Completion, is_capturing
-from ep.errors import InputError
 
 _Count = TypeVar("_Count", int, Tensor)
 _Kind = TypeVar("_Kind", bound="Handle")

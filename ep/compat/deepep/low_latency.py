@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from ep._base.errors import InputError
 from ep.compat.deepep.events import EventOverlap
 from ep.compat.deepep.handles import LowLatencyHandle
 from ep.compat.deepep.payload import Rows
@@ -18,7 +19,6 @@ from ep.compat.deepep.runtime import (
     require_matrix,
 )
 from ep.compat.deepep.sums import sum_rows
-from ep.errors import InputError
 from ep.exchange.fp8 import FP8
 from ep.exchange.tensors import VECTOR_BYTES, require_tensor
 

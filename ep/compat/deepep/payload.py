@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ep import backends
+from ep._base import backends
+from ep._base.errors import InputError
 from ep.compat.deepep.runtime import Path, Runtime, report_errors, require_matrix
-from ep.errors import InputError
 from ep.exchange import fp8
 from ep.exchange.batch import Batch
 

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ep._base.errors import InputError, PeerError
+from ep.comm.group import Group
 from ep.compat.deepep import routes
 from ep.compat.deepep.streams import Streams, is_capturing
-from ep.errors import InputError, PeerError
 from ep.exchange.batch import Route
 from ep.exchange.exchange import Exchange
 from ep.exchange.settings import MAX_ALLOWANCE
-from ep.group import Group
 
 TIMEOUT = 600.0
 

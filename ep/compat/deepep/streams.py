@@ -6,7 +6,7 @@ from typing import TypeVar
 import torch
 from torch.cuda import Stream
 
-from ep import backends, streams
+from ep._base import backends, streams
 from ep.compat.deepep.events import Event, EventHandle, EventOverlap, handle_of
 
 _Result = TypeVar("_Result")

@@ -5,10 +5,10 @@ import warnings
 import torch
 from torch import Tensor
 
-from ep import backends
+from ep._base import backends
+from ep._base.errors import InputError
 from ep.compat.deepep import routes
 from ep.compat.deepep.runtime import Path, Runtime, report_errors
-from ep.errors import InputError
 from ep.exchange.batch import Route
 
 Bias = Tensor | tuple[Tensor | None, Tensor | None] | None

@@ -9,17 +9,16 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from ep.errors import require_int
+from ep._base.errors import require_int, require_timeout
+from ep.comm.group import Group
+from ep.comm.launchers import Bootstrap
 from ep.exchange.exchange import Exchange
 from ep.exchange.settings import (
     MAX_ROWS,
     SCRATCH_ALLOWANCE,
     checked_allowance,
-    checked_timeout,
     chunk_placement,
 )
-from ep.group import Group
-from ep.launchers import Bootstrap
 
 
 @dataclass
@@ -106,7 +105,7 @@ def configure(
     """
     changes: dict[str, float] = {}
     if timeout is not None:
-        changes["timeout"] = checked_timeout(timeout)
+        changes["timeout"] = require_timeout(timeout)
     if max_tokens is not None:
         changes["max_tokens"] = require_int("max_tokens", max_tokens, 0, MAX_ROWS)
     if scratch_allowance is not None:

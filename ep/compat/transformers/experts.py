@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from transformers import activations
 from transformers.integrations.moe import _default_apply_gate
 
+from ep._base.errors import InputError
 from ep.compat.transformers.exchanges import ALONE
-from ep.errors import InputError
 from ep.exchange.batch import Batch
 from ep.exchange.exchange import Exchange
 from ep.exchange.tensors import require_tensor

@@ -8,8 +8,8 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
+from ep._base.errors import InputError
 from ep.compat.transformers.experts import NAME
-from ep.errors import InputError
 
 _EXPERTS_CLASS = re.compile(r"(Experts|Mo[Ee]|Mo[Ee]MLP|Mo[Ee]Block)$")
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ep._base.errors import InputError, name_ranks
 from ep.compat.transformers.exchanges import Exchanges
-from ep.errors import InputError, name_ranks
 from ep.exchange.exchange import Exchange
 from ep.exchange.inductor_order import keep_order
 from ep.exchange.op import Op

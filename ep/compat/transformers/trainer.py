@@ -12,9 +12,9 @@ from accelerate.utils.other import clean_state_dict_for_safetensors
 from torch import nn
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
+from ep._base.errors import InputError
 from ep.compat import dtensors
 from ep.compat.accelerate import Accelerator
-from ep.errors import InputError
 from ep.nn.adapters import is_spread, replaced
 
 

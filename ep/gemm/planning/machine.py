@@ -8,8 +8,8 @@ from pathlib import Path
 
 import torch
 
-from ep import backends
-from ep.errors import Error
+from ep._base import backends
+from ep._base.errors import Error
 
 _LEAST_FLUSH_BYTES = 256 << 20  # also covers AMD's last-level cache, which torch does not report
 

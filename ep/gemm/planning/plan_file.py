@@ -11,7 +11,7 @@ from typing import Any
 
 import filelock
 
-from ep.errors import InputError
+from ep._base.errors import InputError
 from ep.gemm.planning import notes
 
 FORMAT = "ep-gemm-plans"

@@ -2,7 +2,7 @@
 
 import importlib
 
-from ep.errors import Error, InputError
+from ep._base.errors import Error, InputError
 from ep.gemm.engine import Engine
 
 _BUILT_IN = {

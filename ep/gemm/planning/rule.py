@@ -1,6 +1,6 @@
 """Which engines may take a product, and which one does without tuning."""
 
-from ep.errors import Error, InputError
+from ep._base.errors import Error, InputError
 from ep.gemm.engine import Traits, Unsupported
 from ep.gemm.planning import notes, registry
 from ep.gemm.planning.cache import Plan

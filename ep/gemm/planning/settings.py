@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-from ep.errors import InputError
+from ep._base.errors import InputError
 from ep.gemm.planning.registry import require_engine_name
 
 _SWITCH = {"": False, "0": False, "false": False, "off": False, "1": True, "true": True, "on": True}

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from ep.errors import InputError
+from ep._base.errors import InputError
 from ep.gemm.engine import Traits
 from ep.gemm.planning import machine, notes, plan_file, records, registry, rule
 from ep.gemm.planning.cache import Entry, Plan

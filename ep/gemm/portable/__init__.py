@@ -6,7 +6,7 @@ Triton is optional and slow to import, so the modules that hold kernels are impo
 import functools
 import importlib
 
-from ep.errors import Error
+from ep._base.errors import Error
 from ep.gemm.products import Groups
 
 

@@ -8,8 +8,8 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 find_package(Threads REQUIRED)
 cmake_path(SET csrc NORMALIZE ${PROJECT_SOURCE_DIR}/../../../csrc)
 
-set(product exchange/network_side.cpp exchange/platform_endpoint.cpp fabric/carrier.cpp
-            fabric/proxy_thread.cpp platform/host/queue.cpp platform/host/runtime.cpp
+set(product runtime/network_side.cpp runtime/platform_endpoint.cpp transport/carrier.cpp
+            transport/proxy_thread.cpp platform/host/queue.cpp platform/host/runtime.cpp
             platform/host/segment.cpp)
 list(TRANSFORM product PREPEND ${csrc}/)
 

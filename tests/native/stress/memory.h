@@ -8,9 +8,9 @@
 #include <memory>
 #include <vector>
 
-#include "exchange/endpoint.h"
 #include "harness.h"
 #include "platform/runtime.h"
+#include "runtime/endpoint.h"
 
 namespace ep::test {
 

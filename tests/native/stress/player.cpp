@@ -3,7 +3,7 @@
 #include <span>
 #include <utility>
 
-#include "exchange/platform_endpoint.h"
+#include "runtime/platform_endpoint.h"
 
 namespace ep::test {
 namespace {

@@ -1,7 +1,7 @@
 // An exchange and a sequence of calls on it, drawn from one seed.
 #pragma once
 
-#include "exchange/endpoint.h"
+#include "runtime/endpoint.h"
 #include "workload.h"
 
 namespace ep::test {

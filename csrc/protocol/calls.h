@@ -1,0 +1,205 @@
+// The arguments of the kernels, and what they report to the host.
+//
+// T tokens, K top-k, L local experts, R ranks. An "arrival" is a token that reaches a rank:
+// one row in rank layout, one or more in the others.
+#pragma once
+
+#include "platform/fp8.h"
+#include "protocol/route.h"
+#include "runtime/segment.h"
+
+namespace ep {
+
+enum class Phase : int32_t {
+  kPlan,
+  kDispatchStart,
+  kRedispatch,
+  kDispatchEnd,
+  kCombineStart,
+  kCombineEnd,
+};
+
+// How far a rank has come. Calls count from 1.
+struct Standing {
+  uint64_t call;
+  Phase phase;
+};
+
+// What a wait that failed says of a peer. One that is only missing may be held up by another.
+enum class Presence : uint8_t { kArrived, kBlamed, kMissing };
+
+// What all ranks must agree on in a call.
+struct Call {
+  Phase phase;
+  Layout layout;
+  bool weighted;
+  bool is_static;
+  uint32_t payload;  // the host's code for what travels
+  uint64_t route;
+};
+
+// kMemory is a failure between calls. It stops whichever call the peers make next.
+enum class Cause : int32_t { kArgument, kMemory, kTokens, kExpert, kRows, kArrivals };
+
+// Why a rank turned a static call down. No host hears of it at the time, so it travels in headers.
+struct Refusal {
+  int32_t rank = 0;
+  Cause cause = Cause::kArgument;
+  int64_t value = 0;
+  int64_t limit = 0;  // for kExpert, the slot
+};
+
+// What a receiver's buffers hold.
+struct Room {
+  int32_t align = 1;
+  int32_t expert_rows = 0;  // the least rows for each expert in padded layout
+  int32_t rows = 0;
+  int32_t arrivals = 0;
+};
+
+// One of this rank's buffers, as this rank and as its peers name it.
+struct Buffer {
+  char* pointer = nullptr;
+  Address address = kNoAddress;
+
+  EP_ANYWHERE bool visible() const { return address != kNoAddress; }
+  EP_ANYWHERE Buffer advanced(int64_t bytes) const { return {pointer + bytes, address + bytes}; }
+};
+
+struct Scratch {
+  Buffer notes;
+  Buffer staging;
+  int64_t copy_bytes = 0;  // from one of two copies to the other, or 0 if there is one
+  int64_t bytes = 0;       // of one copy
+  // It may be too small for the call. The endpoint then decides where the staging begins.
+  bool is_rationed = false;
+
+  EP_ANYWHERE Scratch of_epoch(uint64_t epoch) const {
+    const int64_t offset = epoch % 2 == 0 ? 0 : copy_bytes;
+    return {notes.advanced(offset), staging.advanced(offset)};
+  }
+};
+
+// What a rank's scratch holds in a call. The endpoint works it out.
+struct Space {
+  int32_t arrivals = INT32_MAX;  // at once
+  int32_t rows = 0;              // that an exact combine can stage at once
+  int32_t window = 0;            // tokens of each source, should the call be crowded
+  int32_t tokens = 0;            // this rank's own, from which all ranks count the windows
+};
+
+struct TransferArgs {
+  Verdict status = Verdict::kGo;  // this rank's own
+  Refusal refusal;
+  Layout layout = Layout::kExpert;
+  bool weighted = false;
+  bool is_static = false;
+  uint32_t payload = 0;
+  int32_t tokens = 0;
+  Plan* plan = nullptr;
+  int32_t* arrivals = nullptr;     // [arrivals, arrival_fields(K)]
+  const float* weights = nullptr;  // [T, K] in a first dispatch; otherwise one a row
+  Buffer rows;                     // dispatch's result or combine's y; maybe not peer-visible
+  // Where senders may store the scales of a rank-layout result, by row, and so save a copy.
+  Address result_scales = kNoAddress;
+  Room room;
+  Scratch scratch;
+  // A call that is not static is launched again with this, once it has been found crowded.
+  bool in_windows = false;
+  Space space;
+
+  EP_ANYWHERE bool by_rank() const { return layout == Layout::kRank; }
+  // All ranks know that of a route, so a call along it needs no peer.
+  EP_ANYWHERE bool has_void_route() const {
+    return plan != nullptr && plan->verdict != Verdict::kGo;
+  }
+};
+
+// Rows of one byte an element, with `words` 32-bit words of scales each.
+struct Scales {
+  int32_t words = 0;  // none: the rows are in the exchange's type
+  bool cast = false;  // otherwise `x` is quantised already
+  bool by_column = false;
+  bool pack_exponents = false;  // four to a word, at the receiver
+  platform::Scaling scaling;
+  float* sent = nullptr;  // [T, words]; the cast fills it
+  uint32_t* received = nullptr;
+
+  EP_ANYWHERE float* of_token(int64_t token) const { return sent + token * words; }
+};
+
+struct DispatchArgs : TransferArgs {
+  bool along_route = false;  // a redispatch
+  bool fresh_plan = false;   // the first launch after the plan kernel, whose last step it runs
+  const char* x = nullptr;
+  int64_t x_stride = 0;       // bytes
+  const void* ids = nullptr;  // [T, K]
+  bool wide_ids = false;      // int64 rather than int32
+  int32_t min_rows = 0;       // a guess of `room` that is far too large is a miss too
+  Scales scales;
+  int32_t* counts = nullptr;       // [L]
+  int32_t* offsets = nullptr;      // [L + 1]
+  int32_t* rank_counts = nullptr;  // [R]
+  float* received_weights = nullptr;
+  int64_t* received_ids = nullptr;
+  // A weighted redispatch puts each row's product with this one's in `received_weights`.
+  const char* partners = nullptr;
+
+  EP_ANYWHERE bool weighs_rows() const { return along_route && weighted; }
+  // Whether receivers fetch the rows from the sender's scratch.
+  EP_ANYWHERE bool is_posted() const { return is_static || weighs_rows(); }
+};
+
+struct CombineArgs : TransferArgs {
+  bool sums_rows = true;
+  bool returns_values = false;  // `weights` is shaped like a batch's, and goes to `values`
+  const char* bias = nullptr;   // [T, H]
+  char* out = nullptr;          // [T, H]
+  float* values = nullptr;      // [T, K]
+
+  EP_ANYWHERE bool stages_rows(bool exact) const {
+    return sums_rows && (!rows.visible() || (!exact && (!by_rank() || weighted)));
+  }
+  EP_ANYWHERE bool stages_values(bool exact) const { return returns_values || (exact && weighted); }
+};
+
+inline constexpr int kKeptRefusals = 64;
+
+// Host memory that the kernels can reach.
+struct Mailbox {
+  // To the host. `ticket` publishes the fields before it, and the [L] counts after the mailbox.
+  Plan plan;
+  Verdict verdict;
+  int32_t most_tokens;  // of any rank, if calls can be crowded
+  uint64_t ticket;
+
+  // To the host: how many windows the last crowded call took.
+  uint64_t windows;
+
+  // To the host. A ring, which `refused_calls` publishes.
+  Refusal refusals[kKeptRefusals];
+  uint64_t refused_calls;
+
+  // To the host, once. `failure` publishes the fields before it.
+  Standing failed_at;
+  Standing last_meeting;
+  Call calls[kMaxRanks];
+  Presence presence[kMaxRanks];
+  uint64_t failure;  // a Verdict
+
+  // To the kernels.
+  uint64_t interrupted;
+  uint64_t gone[kMaxRanks];
+
+  EP_ANYWHERE int32_t* counts() { return reinterpret_cast<int32_t*>(this + 1); }
+};
+
+// Rows that this rank's kernels have moved over links.
+struct Traffic {
+  uint64_t dispatched;  // these two between the ranks of a node
+  uint64_t combined;
+  uint64_t dispatched_between_nodes;
+  uint64_t combined_between_nodes;
+};
+
+}  // namespace ep

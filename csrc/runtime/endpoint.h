@@ -1,0 +1,96 @@
+// One rank's side of an exchange: its flags, its view of the peers' memory, and its launches.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "protocol/calls.h"
+#include "transport/port.h"
+
+namespace ep {
+
+// Zero ranks, hidden and nodes mean that the kernel takes them at run time.
+struct KernelShape {
+  int ranks;
+  DType dtype;
+  int hidden;
+  int nodes;
+};
+
+struct EndpointConfig {
+  int device = 0;
+  int rank = 0;
+  int ranks = 1;
+  int hidden = 0;
+  int top_k = 0;
+  int max_tokens = 0;
+  bool exact = false;
+  int kernel = 0;
+  int blocks = 1;
+  double timeout_seconds = 0;
+  std::vector<int32_t> placement;
+  std::vector<int32_t> nodes{};  // each rank's, numbered from 0; empty for one node
+  // Zero leaves these to the endpoint. All ranks must give the same.
+  int64_t shuttle_bytes = 0;  // raised to what one token needs
+  int shuttles = 0;           // to a link: a power of two up to 16
+  int ranks_on_device = 1;    // whose cooperative grids must fit beside NCCL's together
+};
+
+// What the last plan found.
+struct PlanReport {
+  int rows;
+  int matrix_rows;
+  int arrivals;
+  int most_tokens;
+  std::optional<int> bad_slot;
+};
+
+struct Failure {
+  Verdict verdict;
+  Standing at;
+  Standing last_meeting;  // the last swap of headers that all ranks came to
+  std::vector<int> ranks;
+  std::vector<int> missing;  // these, and any that they hold up
+  std::vector<Call> calls;   // by rank; only for kMismatch
+};
+
+class Endpoint {
+ public:
+  virtual ~Endpoint() = default;
+
+  // Segment 0 of every rank. Those of the node's other ranks must be attached before the first
+  // call.
+  virtual std::shared_ptr<Segment> flags() const = 0;
+  // Makes a peer's segment reachable for the kernels; null takes away one that no kernel uses.
+  virtual void attach(int rank, int number, std::shared_ptr<Segment>) = 0;
+
+  // For the proxy, which must run before the first call. Only with several nodes.
+  virtual Port port() const = 0;
+
+  // Only launches. The dispatch that follows reports its verdict.
+  virtual void plan(const DispatchArgs&, Stream, InterruptCheck) = 0;
+  // These return once the ranks have agreed on a verdict; a GPU is then still moving rows.
+  // A static call only launches, needs no `plan`, and gives kGo. After kCrowded, all ranks must
+  // launch again `in_windows`.
+  virtual Verdict dispatch(const DispatchArgs&, Stream, InterruptCheck) = 0;
+  virtual Verdict combine(const CombineArgs&, Stream, InterruptCheck) = 0;
+  virtual void synchronize(InterruptCheck) = 0;
+
+  virtual PlanReport plan_report() const = 0;
+  virtual std::vector<int32_t> counts() const = 0;
+  virtual std::optional<Failure> failure() const = 0;
+  // The earliest static call refused since this was last asked, if any.
+  virtual std::optional<Refusal> take_refusal() = 0;
+  // Those of the last crowded call, or 0 if there has been none.
+  virtual int windows() const = 0;
+  virtual bool was_captured() const = 0;
+  // For when no call runs and none will be made. A graph that replays one then gets no result.
+  virtual void void_graphs() = 0;
+  virtual Traffic traffic() const = 0;
+
+  // Ends any wait for that rank, now or later. May be called from any thread.
+  virtual void mark_gone(int rank) = 0;
+};
+
+}  // namespace ep

@@ -1,0 +1,35 @@
+// The part of an endpoint that exists only with several nodes: its shuttles, and their tables.
+#pragma once
+
+#include "kernels/network/state.h"
+#include "platform/runtime.h"
+#include "protocol/topology.h"
+#include "runtime/endpoint.h"
+
+namespace ep {
+
+inline int count_nodes(const EndpointConfig& config) {
+  return config.nodes.empty() ? 1 : std::ranges::max(config.nodes) + 1;
+}
+
+class NetworkSide {
+ public:
+  // The mailbox holds the flags for peers that have gone.
+  NetworkSide(const EndpointConfig&, int row_bytes, std::shared_ptr<void> mailbox);
+
+  static size_t bytes(const EndpointConfig&, int row_bytes);
+
+  Network* on_device() const { return network_.data(); }
+  const Port& port() const { return port_; }
+
+  // Enough rounds to use all shuttles, unless their writes would be too short to be worth it.
+  int round_tokens(const ParcelForm&, int tokens) const;
+
+ private:
+  platform::DeviceArray<Network> network_;
+  platform::DeviceArray<Manifest> manifests_;
+  platform::DeviceArray<Desk> desks_;
+  Port port_;
+};
+
+}  // namespace ep

@@ -1,0 +1,56 @@
+// What proxies tell each other before they start, and the checks on it.
+#pragma once
+
+#include <cstdlib>
+#include <set>
+#include <stdexcept>
+
+#include "transport/fabric.h"
+#include "transport/wire.h"
+
+namespace ep {
+
+enum AddressField { kWireKind, kShuttleShape, kLinkCount, kWireAddress, kAddressFields };
+
+inline ProxyAddress address_of(const Port& port, const Wire& wire) {
+  const ShuttleShape& shape = port.shuttles.shape;
+  return {wire.kind(),
+          std::to_string(shape.per_link) + " shuttles of " + std::to_string(shape.bytes) + " bytes",
+          std::to_string(port.links.size()), wire.address()};
+}
+
+// Looks at all ranks, not only the peers, so that every rank finds a disagreement.
+inline void require_agreement(const ProxyAddress& own, const std::vector<ProxyAddress>& by_rank) {
+  for (size_t rank = 0; rank < by_rank.size(); ++rank) {
+    const ProxyAddress& other = by_rank[rank];
+    const std::string name = "rank " + std::to_string(rank);
+    if (other.size() != kAddressFields) throw std::runtime_error(name + "'s address is malformed");
+    if (other[kWireKind] != own[kWireKind]) {
+      throw std::runtime_error(name + " uses the provider " + other[kWireKind] +
+                               ", but this rank uses " + own[kWireKind] +
+                               ". Set FI_PROVIDER, EP_INTERFACE and libfabric's other variables so "
+                               "that all use the same");
+    }
+    if (other[kShuttleShape] != own[kShuttleShape]) {
+      throw std::runtime_error(name + " has " + other[kShuttleShape] +
+                               " on a link, but this rank has " + own[kShuttleShape]);
+    }
+  }
+}
+
+inline void add_peers(const Port& port, Wire& wire, const std::vector<ProxyAddress>& by_rank) {
+  require_agreement(address_of(port, wire), by_rank);
+  std::set<int> added;
+  for (const LinkEnd& end : port.links) {
+    const std::string name = "rank " + std::to_string(end.peer);
+    if (end.peer >= std::ssize(by_rank)) throw std::runtime_error(name + "'s address is missing");
+    const ProxyAddress& address = by_rank[end.peer];
+    if (end.far_link >= std::strtol(address[kLinkCount].c_str(), nullptr, 10)) {
+      throw std::runtime_error(name + " has no link " + std::to_string(end.far_link) +
+                               ": the ranks disagree on the nodes");
+    }
+    if (added.insert(end.peer).second) wire.add_peer(end.peer, address[kWireAddress]);
+  }
+}
+
+}  // namespace ep

@@ -1,0 +1,83 @@
+// Follows each shuttle of a port: from posting to writes, and from arrivals to landing.
+// It knows no threads and no libfabric.
+#pragma once
+
+#include <chrono>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "transport/port.h"
+#include "transport/wire.h"
+
+namespace ep {
+
+using Clock = std::chrono::steady_clock;
+
+class Carrier final : private Wire::Listener {
+ public:
+  // Hears once of each peer that fails.
+  using Alarm = std::function<void(int rank, const std::string& cause)>;
+
+  // `patience` is how long the first write to a peer may be turned down.
+  Carrier(const Port&, Wire&, Clock::duration patience, Alarm);
+
+  // Does what can be done without waiting. False if that was nothing.
+  bool step();
+  // Whether the wire has turned down a write, which no event will bring up again.
+  bool has_backlog() const { return !backlog_.empty(); }
+  bool is_settled() const;
+
+  void forget(int rank);
+  void fail_all(const std::string& cause);
+
+ private:
+  struct Peer {
+    int rank;
+    bool reached = false;
+    bool forgotten = false;
+    bool failed = false;
+  };
+
+  struct Shuttle {
+    int link;
+    int number;
+    int peer;  // an index into `peers_`
+    bool here;
+    uint64_t trips = 0;
+    uint64_t landings = 0;
+
+    // Of the last posting.
+    Clock::time_point posted_at{};
+    int64_t offset = 0;
+    int64_t bytes = 0;
+    int pieces = 0;
+    int issued = 0;
+    int written = 0;
+
+    // Of the way back.
+    int expected = 0;
+    int arrived = 0;
+  };
+
+  bool take_postings();
+  void take_posting(Shuttle&, uint64_t trips);
+  bool issue_backlog();
+  bool issue(Shuttle&);
+  void land_if_ready(Shuttle&);
+  void fail(Peer&, const std::string& cause);
+
+  void written(uint32_t ticket) override;
+  void write_failed(uint32_t ticket, const std::string& cause) override;
+  void arrived(uint64_t label) override;
+
+  const Port& port_;
+  Wire& wire_;
+  const Clock::duration patience_;
+  const Alarm alarm_;
+  std::vector<Peer> peers_;
+  std::vector<Shuttle> shuttles_;  // by link, then number; an index is a ticket
+  std::vector<Shuttle*> backlog_;
+};
+
+}  // namespace ep

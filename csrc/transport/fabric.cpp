@@ -1,0 +1,50 @@
+#include "transport/fabric.h"
+
+#include <ifaddrs.h>
+#include <net/if.h>
+
+#include <cerrno>
+#include <system_error>
+
+#include "transport/libfabric.h"
+#include "transport/libfabric_wire.h"
+#include "transport/proxy_thread.h"
+
+namespace ep {
+namespace {
+
+class LoadedFabric final : public Fabric {
+ public:
+  std::string version() const override { return libfabric_version(); }
+  std::vector<std::string> providers() const override { return list_providers(); }
+  std::vector<Offer> offers() const override { return list_offers(); }
+
+  std::vector<Interface> interfaces() const override {
+    ifaddrs* first = nullptr;
+    if (getifaddrs(&first) != 0) {
+      throw std::system_error(errno, std::generic_category(), "getifaddrs");
+    }
+    const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owned(first, freeifaddrs);
+    std::vector<Interface> found;
+    for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
+      const std::string address = ip_text(entry->ifa_addr);
+      if (address.empty() || !(entry->ifa_flags & IFF_UP)) continue;
+      found.push_back({entry->ifa_name, address});
+    }
+    return found;
+  }
+
+  std::unique_ptr<Proxy> create_proxy(const Offer& offer, Port port) const override {
+    if (port.links.empty()) throw std::runtime_error("the port has no links to other nodes");
+    // The port is copied, so that its memory outlives the wire whatever throws.
+    return make_proxy(port, open_libfabric_wire(offer, buffers_of(port.shuttles)));
+  }
+};
+
+}  // namespace
+}  // namespace ep
+
+const ep::Fabric* ep_fabric() {
+  static const ep::LoadedFabric fabric;
+  return &fabric;
+}

@@ -1,0 +1,29 @@
+// What an endpoint hands to the proxy that carries its shuttles.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "transport/shuttles.h"
+
+namespace ep {
+
+struct LinkEnd {
+  int peer;      // a rank
+  int far_link;  // this link's number there
+  bool outward;  // the shuttles start here: the peer is a gateway of this rank
+};
+
+struct Port {
+  Shuttles shuttles;
+  std::vector<LinkEnd> links;  // two may lead to one peer
+  // An eventfd that the kernels write after posting. -1 on a GPU, whose postings must be polled.
+  int doorbell = -1;
+  // Ends the kernels' waits for that rank. May be called from any thread.
+  std::function<void(int rank)> mark_gone;
+  // Keeps all of the above valid, even after the endpoint has gone.
+  std::shared_ptr<void> owner;
+};
+
+}  // namespace ep

@@ -1,0 +1,1 @@
+"""What every other package uses: errors, the native libraries, devices and streams."""

@@ -1,0 +1,1 @@
+"""The group of ranks: launchers, nodes, the control channel and failure detection."""

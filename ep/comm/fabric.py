@@ -1,0 +1,101 @@
+"""The transport between nodes: which network a rank uses, and the proxy thread on it."""
+
+import functools
+import os
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from ep import _core
+from ep._base.backends import load_fabric
+from ep._base.errors import Error
+from ep.comm.devices import pci_address
+from ep.comm.networks import Machine, Network, Offer, choose
+
+__all__ = ["Network", "Proxy", "choose_network", "survey"]
+
+# Python sees Ctrl-C between two waits of this length.
+_SLICE_SECONDS = 0.1
+
+# Before Linux 5.13, EFA would abort a process that forks, as a DataLoader does. It reads this once,
+# and MPI may start it before ep does. With the other variable it would refuse to open.
+if "RDMAV_HUGEPAGES_SAFE" not in os.environ:
+    os.environ.setdefault("FI_EFA_FORK_SAFE", "1")
+
+
+def choose_network(device: torch.device, loopback: bool = False) -> Network:
+    """`loopback` says that all ranks share one machine and one network namespace."""
+    provider, interface = (os.environ.get(name, "") for name in ("FI_PROVIDER", "EP_INTERFACE"))
+    return _choose_network(device, loopback, provider, interface)
+
+
+@functools.cache
+def _choose_network(device: torch.device, loopback: bool, provider: str, interface: str) -> Network:
+    gpu = pci_address(device)
+    return choose(survey(), gpu=gpu, loopback=loopback, provider=provider, interface=interface)
+
+
+def survey() -> Machine:
+    """What libfabric and the kernel offer here."""
+    fabric = load_fabric()
+    try:
+        return Machine(
+            offers=[Offer(each.provider, each.domain, each.address) for each in fabric.offers()],
+            providers=fabric.providers(),
+            interfaces={each.address: each.name for each in fabric.interfaces()},
+            routed=_interfaces_with_default_route(),
+        )
+    except RuntimeError as error:
+        raise Error(f"the networks of this machine cannot be listed: {error}") from error
+
+
+def _interfaces_with_default_route() -> list[str]:
+    try:
+        lines = Path("/proc/net/route").read_text().splitlines()[1:]
+    except OSError:
+        return []
+    return [route[0] for route in map(str.split, lines) if route[1] == route[7] == "00000000"]
+
+
+class Proxy:
+    """The thread that carries an endpoint's shuttles. No Python runs in it."""
+
+    def __init__(self, network: Network, port: _core.Port) -> None:
+        try:
+            self._native = load_fabric().create_proxy(_core.Offer(*network.offer), port)
+        except RuntimeError as error:
+            raise Error(
+                f"libfabric's {network.provider} provider does not open on {network.interface}: "
+                f"{error}. FI_PROVIDER and EP_INTERFACE choose another"
+            ) from error
+
+    def address(self) -> list[str]:
+        """Whoever knows it can write to this rank's shuttles."""
+        return self._native.address()
+
+    def connect(self, addresses_by_rank: Sequence[Sequence[str]]) -> None:
+        """Starts the thread. It waits for no peer."""
+        try:
+            self._native.connect(addresses_by_rank)
+        except RuntimeError as error:
+            raise Error(f"the nodes cannot be connected: {error}") from error
+
+    def problem(self, rank: int) -> str | None:
+        """Why the proxy marked that rank gone, if it did."""
+        return self._native.problem(rank)
+
+    def forget(self, rank: int) -> None:
+        """That rank has left: what it sent still lands, but `close` does not wait for it."""
+        self._native.forget(rank)
+
+    def close(self, seconds: float) -> None:
+        """First waits, for at most that long, until the peers have all that this rank sent."""
+        deadline = time.monotonic() + seconds
+        try:
+            while (left := deadline - time.monotonic()) > 0:
+                if self._native.settle(min(left, _SLICE_SECONDS)):
+                    break
+        finally:
+            self._native.close()

@@ -1,8 +1,0 @@
-"""Checkpoints that load on any rank count and placement. docs/checkpoints.md describes them."""
-
-from ep.nn.model_files import load_safetensors, save_safetensors
-from ep.nn.optimizer_state import OptimizerState
-from ep.nn.state_loading import load_state
-from ep.nn.state_saving import save_state
-
-__all__ = ["OptimizerState", "load_safetensors", "load_state", "save_safetensors", "save_state"]

@@ -1,0 +1,221 @@
+"""A model's weights in a folder of safetensors files, one for each rank of its exchange."""
+
+import contextlib
+import hashlib
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ep._base.errors import InputError
+from ep.gemm.quantized import Fp8Weights
+from ep.nn import numbering
+from ep.nn.checkpoint import folders, savers, tensor_files
+from ep.nn.checkpoint.model_layers import (
+    layers_by_prefix,
+    plain_key,
+    require_no_pending_error,
+    require_off_meta,
+    unwrapped,
+)
+from ep.nn.checkpoint.state_files import TENSOR_FILE
+from ep.nn.checkpoint.tensor_files import Chunk, Read, StoredTensors, TensorFile, on_host
+from ep.nn.data_parallel import is_dtensor
+from ep.nn.loading import find_other_format, refuse_nan
+from ep.nn.weights import ExpertWeights
+
+_RANK_FILE = re.compile(r"rank-\d+-of-(\d+)\.safetensors")
+
+
+@torch.no_grad()
+def save_safetensors(model: nn.Module, folder: str | os.PathLike[str]) -> None:
+    """Every rank writes a file with its experts; rank 0's also has the rest of the model.
+
+    Collective. The folder's last save lasts until this one is whole.
+    """
+    model, folder = unwrapped(model), Path(os.path.expanduser(folder))
+    layers, state = layers_by_prefix(model), _plain_state(model)
+    groups = [layer.exchange.group for layer in layers.values()]
+    if len(places := {(group.rank, group.size) for group in groups}) != 1:
+        raise InputError(f"model has experts on {len(places)} groups of ranks; it must have one")
+    group, ranks = groups[0], _savers(layers, state)
+    failure = f"the model cannot be saved in {folder}"
+    with ranks.all_or_none(failure):
+        require_no_pending_error([model])
+    # The mesh's first ranks are the first copy of the exchange.
+    tensors = _own_tensors(layers, state, ranks.rank == 0, writes=ranks.rank < group.size)
+    checksums = {key: tensor_files.checksum(tensor) for key, tensor in tensors.items()}
+    all_sums = {key: crc for part in ranks.gather(checksums) for key, crc in part.items()}
+    digest = hashlib.sha256(json.dumps(all_sums).encode()).hexdigest()
+    origin = folders.origin_of(ranks, digest)
+
+    def check() -> None:
+        nonlocal origin
+        old_keys, old = _last_save(folder, group.size)
+        origin = folders.require_successor(folder, old_keys, all_sums, old, origin)
+
+    with folders.replacing(folder, ranks, failure, check) as new:
+        if ranks.rank < group.size:
+            path = new / f"rank-{ranks.rank:05}-of-{group.size:05}.safetensors"
+            more = {"origin": json.dumps(origin)} if ranks.rank == 0 else {}
+            tensor_files.write_tensors(path, tensors, checksums, digest=digest, **more)
+
+
+def _savers(layers: dict[str, ExpertWeights], state: dict[str, Any]) -> savers.Savers:
+    for prefix, layer in layers.items():
+        if layer.is_parallel:
+            return savers.of_mesh(
+                state[prefix + next(iter(numbering.stacked_tensors(layer)))].device_mesh
+            )
+    for layer in layers.values():
+        if any(map(is_dtensor, (*state.values(), *layer.parameters()))):
+            raise InputError(
+                "model has DTensors that ep.parallelize did not make; shard it with that, or save"
+                " it with save_state"
+            )
+    return savers.of_channel(layer.exchange.group._channel)
+
+
+def _own_tensors(
+    layers: dict[str, ExpertWeights], state: dict[str, Any], has_rest: bool, *, writes: bool
+) -> dict[str, Tensor]:
+    """On the host. Shards are gathered one tensor at a time."""
+    tensors, rest = dict[str, Tensor](), dict(state)
+    for prefix, layer in layers.items():
+        for name in numbering.stacked_tensors(layer):
+            if layer.is_parallel:
+                rows = _whole_experts(layer, rest.pop(prefix + name))
+            else:
+                rows = {e: rest.pop(f"{prefix}{e}.{name}") for e in layer.exchange.local_experts}
+            if writes:
+                tensors |= {f"{prefix}{e}.{name}": on_host(row) for e, row in rows.items()}
+    for key, value in rest.items():
+        whole = value.full_tensor() if is_dtensor(value) else value
+        if has_rest:
+            tensors[key] = on_host(whole)
+    return tensors
+
+
+def _whole_experts(layer: ExpertWeights, stacked: Any) -> dict[int, Tensor]:
+    from torch.distributed.tensor import Replicate
+
+    if is_dtensor(stacked):
+        *copies, experts = stacked.placements
+        stacked = stacked.redistribute(placements=[*(Replicate() for _ in copies), experts])
+    return numbering.split(layer, stacked)
+
+
+def _last_save(folder: Path, ranks: int) -> tuple[set[str], folders.Origin | None]:
+    keys, origin = set[str](), None
+    for path in folder.glob("*.safetensors"):
+        match = _RANK_FILE.fullmatch(path.name)
+        if match is None or int(match[1]) != ranks:
+            raise InputError(
+                f"it holds {path.name}; it must hold no other checkpoint than one of {ranks} ranks,"
+                " which is replaced"
+            )
+        # A damaged file is replaced too.
+        with contextlib.ExitStack() as stack, contextlib.suppress(InputError, ValueError):
+            file = TensorFile(path, stack)
+            keys.update(file.names)
+            if "origin" in file.metadata:
+                origin = folders.Origin(*json.loads(file.metadata["origin"]))
+    return keys, origin
+
+
+@torch.no_grad()
+def load_safetensors(model: nn.Module, path: str | os.PathLike[str]) -> None:
+    """Fills `model` from a file, or a folder of them, reading only what this rank needs.
+
+    Experts may be stored by number or as whole [E, ...] tensors. Other entries are ignored.
+    """
+    model, path = unwrapped(model), Path(os.path.expanduser(path))
+    files = _list_files(path)
+    require_off_meta(model)
+    targets, layers = _plain_state(model), layers_by_prefix(model)
+    exact = {
+        key
+        for prefix, layer in layers.items()
+        for name in layer._exact_names()
+        for key in (prefix + name, *(f"{prefix}{e}.{name}" for e in layer.exchange.local_experts))
+    }
+    with contextlib.ExitStack() as stack:
+        stored = _open(path, [TensorFile(file, stack) for file in files])
+        for prefix, layer in layers.items():
+            if fault := find_other_format(layer, stored.shapes, prefix):
+                raise InputError(fault)
+        reads = {
+            key: stored.plan(key, t, targets, exact=key in exact or not t.is_floating_point())
+            for key, t in targets.items()
+        }
+        foreign = _in_other_e4m3(reads, exact)
+        tensor_files.verify(read for of_key in reads.values() for read in of_key)
+        for read in (read for key in reads if key in exact for read in reads[key]):
+            refuse_nan(read.name, read.file.read(read.name, read.region))
+        for key, of_key in reads.items():  # all checks came before this first change
+            if key in foreign:
+                of_key = [read._replace(target=read.target.view(read.dtype)) for read in of_key]
+            tensor_files.fill(of_key)
+    for key, dtype in foreign.items():
+        pair = (key, key.removesuffix("fp8") + "scale")
+        values, scales = (numbering.local_shard(targets[name])[0] for name in pair)
+        converted = Fp8Weights(values.view(dtype), scales).converted(values.dtype)
+        values.copy_(converted.values)
+        scales.copy_(converted.scales)
+    for layer in layers.values():
+        layer.was_loaded = True
+    folders.note_loaded(path)
+
+
+def _in_other_e4m3(reads: dict[str, list[Read]], exact: set[str]) -> dict[str, torch.dtype]:
+    """The FP8 values that must be converted together with their scales, and their stored type."""
+    foreign = {}
+    for key in (key for key in reads if key in exact and key.endswith("_fp8") and reads[key]):
+        dtype, *others = {read.dtype for read in reads[key]}
+        if others:
+            raise InputError(f"{key} is stored as {dtype} and {others[0]}; it must be one of them")
+        if dtype is not reads[key][0].target.dtype:
+            foreign[key] = dtype
+    return foreign
+
+
+def _list_files(path: Path) -> list[Path]:
+    try:
+        found = sorted(folders.list_files(path).items())
+    except NotADirectoryError:
+        return [path]
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}") from error
+    if files := [file for name, file in found if name.endswith(".safetensors")]:
+        return [file for file in files if not TENSOR_FILE.fullmatch(file.name)] or files
+    raise InputError(f"path is {str(path)!r}; it must be a safetensors file or a folder of them")
+
+
+def _open(path: Path, files: list[TensorFile]) -> StoredTensors:
+    ours = [file for file in files if _RANK_FILE.fullmatch(file.path.name)]
+    for file in ours:
+        if file.metadata.get("digest") != ours[0].metadata.get("digest"):
+            raise InputError(f"{ours[0].path} and {file.path} are of different saves")
+    stored = StoredTensors(path)
+    for file in files:
+        for key in file.names:
+            if key in stored.shapes:
+                raise InputError(f"{key} is in {file.path} and in another file; it must be in one")
+            shape = stored.shapes[key] = file.shape(key)
+            stored.chunks[key][key] = Chunk(file, [0] * len(shape), shape)
+    return stored
+
+
+def _plain_state(model: nn.Module) -> dict[str, Tensor]:
+    """Tensors that share the model's memory."""
+    state = {plain_key(key): value for key, value in model.state_dict().items()}
+    for key, value in state.items():
+        if not isinstance(value, Tensor):
+            raise InputError(
+                f"{key} is a {type(value).__name__}; it must be a tensor. save_state takes more"
+            )
+    return state

@@ -1,0 +1,65 @@
+"""A DTensor's shards are `torch.chunk`'s, so the experts must lie on their ranks in that way."""
+
+import math
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from ep._base.errors import InputError
+from ep.exchange.exchange import Exchange
+from ep.exchange.settings import chunk_placement, default_placement
+from ep.nn.data_parallel import expert_tensors
+from ep.nn.experts import Experts
+from ep.nn.moe import MoE
+
+
+def chunked(exchange: Exchange) -> tuple[int, ...]:
+    return chunk_placement(exchange.num_experts, exchange.group.size)
+
+
+def require_ranges(exchange: Exchange) -> None:
+    default = default_placement(exchange.num_experts, exchange.group.size)
+    if exchange.placement not in (chunked(exchange), default):
+        raise InputError(
+            "the exchange has a placement that a DTensor cannot describe, so torch would save and"
+            " gather its experts wrongly; make it without one"
+        )
+
+
+def move_to_chunks(model: nn.Module, group: dist.ProcessGroup) -> None:
+    """The default ranges differ from the chunks if the ranks do not divide the experts.
+
+    Then the layers get another exchange, since theirs may serve other models too. Collective.
+    """
+    moved: set[Tensor] = set()
+    for layer in model.modules():
+        if isinstance(layer, Experts) and layer.exchange.placement != chunked(layer.exchange):
+            old, new = layer.exchange, layer.exchange._placed(chunked(layer.exchange))
+            for tensor in expert_tensors(layer).values():
+                if tensor not in moved:
+                    tensor.grad, tensor.data = None, _move(tensor.detach(), old, new, group)
+                    moved.add(tensor)
+            layer._set_exchange(new)
+    for layer in model.modules():
+        if isinstance(layer, MoE):
+            inner = next(each for each in layer.experts.modules() if isinstance(each, Experts))
+            layer.exchange = inner.exchange  # PEFT may have wrapped them
+
+
+def _move(tensor: Tensor, old: Exchange, new: Exchange, group: dist.ProcessGroup) -> Tensor:
+    result = tensor.new_empty((len(new.local_experts), *tensor.shape[1:]))
+    if tensor.is_meta:
+        return result
+    size, ranks = math.prod(tensor.shape[1:]) * tensor.itemsize, range(old.group.size)
+    targets = [new.placement[expert] for expert in old.local_experts]
+    sources = [old.placement[expert] for expert in new.local_experts]
+    received = torch.empty(result.nbytes, dtype=torch.uint8, device=old.group.device)
+    dist.all_to_all_single(
+        received,
+        tensor.to(received.device).reshape(-1).view(torch.uint8),
+        [size * sources.count(rank) for rank in ranks],
+        [size * targets.count(rank) for rank in ranks],
+        group,
+    )
+    return received.view(result.dtype).view(result.shape).to(result.device)
