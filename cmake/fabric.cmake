@@ -11,10 +11,10 @@ if(NOT EP_FABRIC_INCLUDE)
   return()
 endif()
 
-# The native tests use these parts too, on wires of their own.
-add_library(fabric_parts OBJECT csrc/transport/carrier.cpp csrc/transport/proxy_thread.cpp
+# The native tests use these parts too, on transports of their own.
+add_library(fabric_parts OBJECT csrc/transport/channel.cpp csrc/transport/proxy_thread.cpp
             csrc/transport/libfabric.cpp csrc/transport/libfabric_endpoint.cpp
-            csrc/transport/libfabric_wire.cpp csrc/transport/fabric.cpp)
+            csrc/transport/libfabric_transport.cpp csrc/transport/fabric.cpp)
 target_include_directories(fabric_parts PUBLIC csrc)
 target_include_directories(fabric_parts SYSTEM PUBLIC ${EP_FABRIC_INCLUDE})
 target_compile_options(fabric_parts PRIVATE ${EP_WARNINGS})

@@ -9,6 +9,7 @@
 namespace ep {
 
 inline constexpr int kMaxRanks = 256;
+inline constexpr int kMaxExperts = 1 << 16;
 inline constexpr int kMaxTopK = 128;
 inline constexpr int kMaxAlign = 1 << 12;
 inline constexpr int kMaxSegments = 1024;

@@ -36,7 +36,7 @@ check_safeguards() {
   for safeguard in $safeguards; do
     local options=()
     case $safeguard in
-      wait_for_manifest) options=(-DONE_LINK) ;;
+      wait_for_send_state) options=(-DONE_LINK) ;;
       wait_of_ranks_without_y | taking_done_back) options=(-DGIVING_UP) ;;
     esac
     breaks "$1" "$safeguard" "${options[@]}" || fail "$1.pml does not fail without $safeguard"
@@ -50,6 +50,6 @@ check_safeguards() {
 ) &
 must_hold giving-up node.pml -DGIVING_UP
 must_hold gateways network.pml
-must_hold shuttles network.pml -DONE_LINK
+must_hold staging_buffers network.pml -DONE_LINK
 check_safeguards network
 wait $!

@@ -44,11 +44,11 @@ void bind_memory(nb::module_& module) {
 
 void bind_endpoint(nb::module_& module) {
   nb::class_<EndpointConfig>(module, "EndpointConfig")
-      .def(nb::init<int, int, int, int, int, int, bool, int, int, double, std::vector<int32_t>,
+      .def(nb::init<int, int, int, bool, int, std::vector<int32_t>, int, int, int, int, double,
                     std::vector<int32_t>, int64_t, int, int>(),
-           nb::kw_only(), nb::arg("device"), nb::arg("rank"), nb::arg("ranks"), nb::arg("hidden"),
-           nb::arg("top_k"), nb::arg("max_tokens"), nb::arg("exact"), nb::arg("kernel"),
-           nb::arg("blocks"), nb::arg("timeout"), nb::arg("placement"),
+           nb::kw_only(), nb::arg("hidden"), nb::arg("top_k"), nb::arg("max_tokens"),
+           nb::arg("exact"), nb::arg("kernel"), nb::arg("placement"), nb::arg("device"),
+           nb::arg("rank"), nb::arg("ranks"), nb::arg("blocks"), nb::arg("timeout"),
            nb::arg("nodes") = std::vector<int32_t>{}, nb::arg("shuttle_bytes") = 0,
            nb::arg("shuttles") = 0, nb::arg("ranks_on_device") = 1);
   nb::class_<Port>(module, "Port");
@@ -58,13 +58,13 @@ void bind_endpoint(nb::module_& module) {
       .def_ro("arrivals", &PlanReport::arrivals)
       .def_ro("most_tokens", &PlanReport::most_tokens)
       .def_ro("bad_slot", &PlanReport::bad_slot);
-  nb::class_<Standing>(module, "Standing")
-      .def_ro("call", &Standing::call)
-      .def_ro("phase", &Standing::phase);
+  nb::class_<Progress>(module, "Standing")
+      .def_ro("call", &Progress::call)
+      .def_ro("phase", &Progress::phase);
   nb::class_<Failure>(module, "Failure")
-      .def_ro("verdict", &Failure::verdict)
+      .def_ro("verdict", &Failure::status)
       .def_ro("at", &Failure::at)
-      .def_ro("last_meeting", &Failure::last_meeting)
+      .def_ro("last_meeting", &Failure::last_handshake)
       .def_ro("ranks", &Failure::ranks)
       .def_ro("missing", &Failure::missing)
       .def_ro("calls", &Failure::calls);
@@ -81,27 +81,32 @@ void bind_endpoint(nb::module_& module) {
       .def("port", &Endpoint::port)
       .def("plan",
            [](Endpoint& self, const DispatchArgs& args, Stream stream) {
-             interruptibly([&] { self.plan(args, stream, signal_raised); });
+             Status status;
+             interruptibly([&] { status = self.plan(args, stream, signal_raised); });
+             return status;
            })
       .def("dispatch",
            [](Endpoint& self, const DispatchArgs& args, Stream stream) {
-             Verdict verdict;
-             interruptibly([&] { verdict = self.dispatch(args, stream, signal_raised); });
-             return verdict;
+             Status status;
+             interruptibly([&] { status = self.dispatch(args, stream, signal_raised); });
+             return status;
            })
       .def("combine",
            [](Endpoint& self, const CombineArgs& args, Stream stream) {
-             Verdict verdict;
-             interruptibly([&] { verdict = self.combine(args, stream, signal_raised); });
-             return verdict;
+             Status status;
+             interruptibly([&] { status = self.combine(args, stream, signal_raised); });
+             return status;
            })
       .def("synchronize",
            [](Endpoint& self) { interruptibly([&] { self.synchronize(signal_raised); }); })
       .def("plan_report", &Endpoint::plan_report)
-      .def("counts", &Endpoint::counts)
+      .def("counts",
+           [](const Endpoint& self, int experts) {
+             return std::vector(self.counts(), self.counts() + experts);
+           })
       .def("failure", &Endpoint::failure)
       .def("take_refusal", &Endpoint::take_refusal)
-      .def("windows", &Endpoint::windows)
+      .def("windows", &Endpoint::chunks)
       .def("was_captured", &Endpoint::was_captured)
       .def("void_graphs", &Endpoint::void_graphs)
       .def("traffic", &Endpoint::traffic, WithoutGil())

@@ -12,8 +12,8 @@ void bind_sizes(nb::module_& module) {
   module.def("plan_head_words",
              [](int experts) { return (sizeof(Plan) + (experts + 1) * sizeof(Plan::Span)) / 4; });
   module.def("arrival_fields", arrival_fields);
-  module.def("note_bytes", note_bytes);
-  module.def("posted_notes_bytes", posted_notes_bytes);
+  module.def("note_bytes", metadata_bytes);
+  module.def("posted_notes_bytes", posted_metadata_bytes);
   module.def("lands_by_slot", lands_by_slot);
 }
 
@@ -22,18 +22,17 @@ void bind_enums(nb::module_& module) {
       .value("EXPERT", Layout::kExpert)
       .value("RANK", Layout::kRank)
       .value("PADDED", Layout::kPadded);
-  nb::enum_<Verdict>(module, "Verdict")
-      .value("GO", Verdict::kGo)
-      .value("CROWDED", Verdict::kCrowded)
-      .value("RESIZE", Verdict::kResize)
-      .value("SHARE", Verdict::kShare)
-      .value("REFUSED", Verdict::kRefused)
-      .value("DEFERRED", Verdict::kDeferred)
-      .value("MISMATCH", Verdict::kMismatch)
-      .value("CORRUPT", Verdict::kCorrupt)
-      .value("TIMEOUT", Verdict::kTimeout)
-      .value("LOST", Verdict::kLost)
-      .value("INTERRUPTED", Verdict::kInterrupted);
+  nb::enum_<Status>(module, "Verdict")
+      .value("GO", Status::kOk)
+      .value("CROWDED", Status::kOverflow)
+      .value("SHARE", Status::kShare)
+      .value("REFUSED", Status::kRefused)
+      .value("DEFERRED", Status::kDeferred)
+      .value("MISMATCH", Status::kMismatch)
+      .value("CORRUPT", Status::kCorrupt)
+      .value("TIMEOUT", Status::kTimeout)
+      .value("LOST", Status::kLost)
+      .value("INTERRUPTED", Status::kInterrupted);
   nb::enum_<Phase>(module, "Phase")
       .value("PLAN", Phase::kPlan)
       .value("DISPATCH_START", Phase::kDispatchStart)
@@ -64,7 +63,7 @@ void bind_parts(nb::module_& module) {
       .def_ro("cause", &Refusal::cause)
       .def_ro("value", &Refusal::value)
       .def_ro("limit", &Refusal::limit);
-  nb::class_<Room>(module, "Room")
+  nb::class_<Capacity>(module, "Room")
       .def(nb::init<int32_t, int32_t, int32_t, int32_t>(), nb::arg("align"), nb::arg("expert_rows"),
            nb::arg("rows"), nb::arg("arrivals"));
   nb::class_<Buffer>(module, "Buffer")
@@ -99,10 +98,10 @@ void bind_args(nb::module_& module) {
       .def_rw("payload", &TransferArgs::payload)
       .def_rw("tokens", &TransferArgs::tokens)
       .def_rw("rows", &TransferArgs::rows)
-      .def_rw("room", &TransferArgs::room)
+      .def_rw("room", &TransferArgs::capacity)
       .def_rw("result_scales", &TransferArgs::result_scales)
       .def_rw("scratch", &TransferArgs::scratch)
-      .def_rw("in_windows", &TransferArgs::in_windows);
+      .def_rw("in_windows", &TransferArgs::in_chunks);
   // `rows` when peers cannot see them, without the cost of making a Buffer.
   transfer.def_prop_rw(
       "own_rows",
@@ -120,7 +119,6 @@ void bind_args(nb::module_& module) {
       .def_rw("fresh_plan", &DispatchArgs::fresh_plan)
       .def_rw("x_stride", &DispatchArgs::x_stride)
       .def_rw("wide_ids", &DispatchArgs::wide_ids)
-      .def_rw("min_rows", &DispatchArgs::min_rows)
       .def_rw("scales", &DispatchArgs::scales);
   def_pointer(dispatch, "x", &DispatchArgs::x);
   def_pointer(dispatch, "ids", &DispatchArgs::ids);

@@ -36,7 +36,8 @@ struct KnownArrivals {
   EP_DEVICE void record(const Origin&) const {}
 };
 
-// The arrivals of a new route, from the senders' notes and the summed counts. They fill its table.
+// The arrivals of a new route, from the senders' metadata and the summed counts. They fill its
+// table.
 struct PostedArrivals {
   static constexpr bool kLieWithPeers = true;
 
@@ -58,22 +59,23 @@ struct PostedArrivals {
       source = before ? middle : source;
       high = before ? high : middle;
     }
-    const int32_t* const tokens = PostedNotes{context, context.self().notes}.tokens_from(source);
+    const int32_t* const tokens =
+        PostedMetadata{context, context.self().metadata}.tokens_from(source);
     return {arrival, source, tokens[arrival - peers[source].first_arrival]};
   }
 
   EP_DEVICE int field(const Origin& origin, int k) const {
-    const PostedNotes notes{context, context.state->peers[origin.source].notes};
-    const PostedSlot slot = notes.slots()[origin.token * context.top_k + k];
-    Note note{-1, 0.0f};
-    if (slot.rank == context.rank) note = {slot.expert, slot.weight};
+    const PostedMetadata metadata{context, context.state->peers[origin.source].metadata};
+    const PostedSlot slot = metadata.slots()[origin.token * context.top_k + k];
+    MetadataField entry{-1, 0.0f};
+    if (slot.rank == context.rank) entry = {slot.expert, slot.weight};
     if (slot.rank == context.rank && !args.by_rank()) {
       const int32_t* const before = context.own_flags().counts(context.state->epoch, origin.source);
-      note.value = spans()[slot.expert].first +
-                   before[context.first_expert[context.rank] + slot.expert] + slot.number;
+      entry.value = spans()[slot.expert].first +
+                    before[context.first_expert[context.rank] + slot.expert] + slot.number;
     }
-    store_slot(context, args, origin.arrival, k, note);
-    return note.value;
+    store_slot(context, args, origin.arrival, k, entry);
+    return entry.value;
   }
 
   EP_DEVICE void record(const Origin& origin) const {
@@ -178,15 +180,15 @@ struct CollectKernel {
                                                       : launch.context.specialized<0, kRowBytes>();
     const Arrivals arrivals{context, args};
     prefetch_state(team, context);
-    if (args.status == Verdict::kGo) {
+    if (args.status == Status::kOk) {
       prefetch(team, args.plan, sizeof(Plan));
       arrivals.prefetch_tables(team);
     }
     const Rounds rounds(team, context);
-    const Verdict verdict = verdict_of(context, args);
+    const Status status = status_of(context, args);
     if (kPayload == Payload::kWeighted && is_reporter(team, args))
-      report_verdict(team, context, verdict);
-    if (verdict == Verdict::kGo) {
+      report_status(team, context, status);
+    if (status == Status::kOk) {
       mark_surplus(team, context, args, args.plan->rows);
       const Fetch<Arrivals, kPayload, kRowBytes, T> fetch{team, context, args, arrivals};
       const bool pads = args.plan->widest_padding != 0;
@@ -198,7 +200,7 @@ struct CollectKernel {
           is_last_warp(team, context)) {
         end_transfer(team, context, Phase::kDispatchEnd);
       }
-    } else if (args.is_static && !goes_ahead(verdict)) {
+    } else if (args.is_static && !goes_ahead(status)) {
       void_result(team, context, args);
     }
   }

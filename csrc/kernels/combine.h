@@ -17,9 +17,9 @@ EP_DEVICE int place_on_rank(const Context& context, const Token& token, int k) {
 
 // What the rank of slot k has staged for it.
 EP_DEVICE float staged_value(const Context& context, const Token& token, int k) {
-  const char* const notes = context.state->peers[token.slots[k].rank].notes;
+  const char* const metadata = context.state->peers[token.slots[k].rank].metadata;
   const int64_t place = place_on_rank(context, token, k);
-  return reinterpret_cast<const float*>(notes)[place * context.top_k + k];
+  return reinterpret_cast<const float*>(metadata)[place * context.top_k + k];
 }
 
 // The row where an exact exchange has staged slot k.
@@ -56,7 +56,7 @@ EP_DEVICE void fill_with_nan(const Team& team, const Context& context, const Com
 
 // As `end_transfer`. The call may have returned by now, so its result must show a failure.
 EP_DEVICE void end_combine(const Team& team, const Context& context, const CombineArgs& args) {
-  if (end_transfer(team, context, Phase::kCombineEnd) != Verdict::kGo) [[unlikely]] {
+  if (end_transfer(team, context, Phase::kCombineEnd) != Status::kOk) [[unlikely]] {
     fill_with_nan(team, context, args, 0, 1);
   }
 }
@@ -111,7 +111,7 @@ struct Sum {
     if (kExact && args.weighted) {
       term.weight = staged_value(context, token, k);
     } else if (in_place && args.weighted) {
-      term.weight = reinterpret_cast<const float*>(peer.notes)[token.place(context, slot)];
+      term.weight = reinterpret_cast<const float*>(peer.metadata)[token.place(context, slot)];
     }
     return term;
   }
@@ -138,9 +138,9 @@ struct CombineKernel {
     prefetch_state(team, context);
     prefetch(team, args.plan, args.plan != nullptr ? sizeof(Plan) + slots * sizeof(Slot) : 0);
     const Rounds rounds(team, context);
-    const Verdict verdict = verdict_of(context, args);
-    if (is_reporter(team, args)) report_verdict(team, context, verdict);
-    if (verdict == Verdict::kGo) {
+    const Status status = status_of(context, args);
+    if (is_reporter(team, args)) report_status(team, context, status);
+    if (status == Status::kOk) {
       // A static call's scratch has a second copy for the next call, so only `y` needs the wait.
       // Its readers wait too, since its owner may have given up and written over it.
       const bool signals = !args.is_static || context.state->any_rows_visible;
@@ -151,7 +151,7 @@ struct CombineKernel {
       if (args.returns_values) fetch_values(team, context, args);
       if (!signals || !is_last_warp(team, context)) return;
       end_combine(team, context, args);
-    } else if (args.is_static && !goes_ahead(verdict)) {
+    } else if (args.is_static && !goes_ahead(status)) {
       fill_with_nan(team, context, args, team.warp(), team.warps());
     }
   }

@@ -8,13 +8,13 @@ namespace ep {
 // What a rank tells every peer at the start of a kernel. `epoch` publishes the rest.
 struct alignas(128) Header {
   Call call;
-  Verdict status;
-  Room room;
+  Status status;
+  Capacity capacity;
   Space space;
   Refusal refusal;
   Address rows;
   Address staging;
-  Address notes;
+  Address metadata;
   Address scales;
   uint64_t epoch;
 };
@@ -32,6 +32,7 @@ struct Flags {
   char* base;
   int ranks;
   int columns;
+  int most_columns;  // of any layer, so that the two copies never overlap
 
   EP_ANYWHERE Header& header(uint64_t epoch, int source) const {
     return reinterpret_cast<Header*>(base)[int(epoch % 2) * ranks + source];
@@ -41,7 +42,7 @@ struct Flags {
   }
   EP_ANYWHERE int32_t* counts(uint64_t epoch, int source) const {
     auto* const first = reinterpret_cast<int32_t*>(base + bytes(ranks, 0));
-    return first + size_t(int(epoch % 2) * ranks + source) * columns;
+    return first + int(epoch % 2) * ranks * most_columns + source * columns;
   }
   EP_ANYWHERE static size_t bytes(int ranks, int columns) {
     return ranks * (2 * sizeof(Header) + sizeof(DoneFlag) + 2 * columns * sizeof(int32_t));
@@ -52,7 +53,7 @@ struct Flags {
 struct Peer {
   char* rows;  // null when they are not visible from here
   char* staging;
-  char* notes;
+  char* metadata;
   Address scales;
   int32_t first_arrival;  // of its tokens here
 };
@@ -69,18 +70,18 @@ struct Taken {
 // Private to a rank, and zero at first.
 struct State {
   uint64_t epoch;
-  Verdict verdict;
+  Status status;
   int32_t bad_slot_key;  // kNoBadSlot minus the first bad slot, so that zero means none
   uint64_t refused_calls;
   Traffic traffic;
   Taken taken;
   uint32_t finished_blocks;
   bool any_rows_visible;
-  Standing last_meeting;
+  Progress last_handshake;
   Peer peers[kMaxRanks];
 };
 
-struct Home {
+struct ExpertLocation {
   int32_t rank;
   int32_t expert;
 };
@@ -121,25 +122,27 @@ struct Context {
   int hidden;
   int row_bytes;
   int max_tokens;
+  int token_limit;  // of any call
+  int most_columns;
   bool exact;
   uint64_t timeout_ticks;
-  uint64_t ticket;
+  uint64_t sequence;
   uint64_t reported_refusals;
   State* state;
   Mailbox* mailbox;
   char* flags;            // this rank's
   char* const* segments;  // [R, kMaxSegments]
-  const Home* homes;
+  const ExpertLocation* locations;
   const int32_t* first_expert;  // [R + 1]
   int32_t* tallies;
   Network* network;  // null within one node
   int nodes;
   int round_tokens;  // of this call, between nodes
   bool spans_nodes;
-  // A crowded call moves one window of each rank's tokens at a time.
-  bool in_window = false;
+  // A call that overflows moves one chunk of each rank's tokens at a time.
+  bool in_chunk = false;
   int first_token = 0;
-  int window_tokens = 0;
+  int chunk_tokens = 0;
 
   EP_ANYWHERE int columns() const { return experts + ranks; }
   EP_ANYWHERE int experts_on(int owner) const {
@@ -154,8 +157,10 @@ struct Context {
     const Address offset = address & ((Address{1} << kOffsetBits) - 1);
     return segments[owner * kMaxSegments + int(address >> kOffsetBits)] + offset;
   }
-  EP_ANYWHERE Flags flags_of(int owner) const { return {resolve(owner, 0), ranks, columns()}; }
-  EP_ANYWHERE Flags own_flags() const { return {flags, ranks, columns()}; }
+  EP_ANYWHERE Flags flags_of(int owner) const {
+    return {resolve(owner, 0), ranks, columns(), most_columns};
+  }
+  EP_ANYWHERE Flags own_flags() const { return {flags, ranks, columns(), most_columns}; }
   template <class Byte>
   EP_ANYWHERE Byte* row(Byte* first, int64_t index) const {
     return first + index * row_bytes;
@@ -168,21 +173,21 @@ struct Context {
 
   // Whether a combine's rows are stored on their sources, rather than fetched.
   EP_ANYWHERE bool lands(const CombineArgs& args) const {
-    return args.is_static && !spans_nodes && !in_window;
+    return args.is_static && !spans_nodes && !in_chunk;
   }
 
   // Other exchanges' scratch holds any routing within its budget.
-  EP_ANYWHERE bool can_be_crowded() const { return spans_nodes || exact; }
+  EP_ANYWHERE bool can_overflow() const { return spans_nodes || exact; }
   // Whether a rank's token moves now, and how many of `tokens` do.
   EP_ANYWHERE bool is_due(int token) const {
-    return !in_window || (token >= first_token && token - first_token < window_tokens);
+    return !in_chunk || (token >= first_token && token - first_token < chunk_tokens);
   }
   EP_ANYWHERE int count_due(int tokens) const {
-    return in_window ? larger(smaller(tokens - first_token, window_tokens), 0) : tokens;
+    return in_chunk ? larger(smaller(tokens - first_token, chunk_tokens), 0) : tokens;
   }
-  // Where an arrival's notes and row lie in its receiver's scratch.
+  // Where an arrival's metadata and row lie in its receiver's scratch.
   EP_ANYWHERE int place(int arrival, int source, int token) const {
-    return in_window ? source * window_tokens + (token - first_token) : arrival;
+    return in_chunk ? source * chunk_tokens + (token - first_token) : arrival;
   }
 
   // A copy whose rows are those that travel. This and `specialized` make it one of a single node,
@@ -208,16 +213,16 @@ struct Context {
     Context copy = *this;
     copy.spans_nodes = kNodes != 1;
     if (kNodes > 1) copy.nodes = kNodes;
-    copy.in_window = false;
+    copy.in_chunk = false;
     copy.first_token = 0;
     return copy;
   }
 
-  EP_ANYWHERE Context window(int first, int tokens) const {
+  EP_ANYWHERE Context chunk(int first, int tokens) const {
     Context copy = *this;
-    copy.in_window = true;
+    copy.in_chunk = true;
     copy.first_token = first;
-    copy.window_tokens = tokens;
+    copy.chunk_tokens = tokens;
     return copy;
   }
 };
@@ -238,7 +243,7 @@ struct Shares {
 };
 
 // What the warps of the planning block tell each other. It lies at the start of its memory.
-struct alignas(16) Findings {
+struct alignas(16) RowCounts {
   int32_t rows[kMaxRanks];  // that each rank receives
 };
 

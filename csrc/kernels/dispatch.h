@@ -24,10 +24,10 @@ struct DispatchKernel {
       if (args.fresh_plan) finish_plan(team, context, launch);
       team.sync_grid();
     }
-    const Verdict verdict = verdict_of(context, args);
-    if (is_reporter(team, args)) report(team, context, args, verdict);
-    if (verdict != Verdict::kGo) {
-      if (is_static && !goes_ahead(verdict)) void_result(team, context, args);
+    const Status status = status_of(context, args);
+    if (is_reporter(team, args)) report_status(team, context, status);
+    if (status != Status::kOk) {
+      if (is_static && !goes_ahead(status)) void_result(team, context, args);
       return;
     }
     Receiver::prepare(team, context, args);
@@ -36,7 +36,7 @@ struct DispatchKernel {
     team.sync_grid();
     if (team.warp() == 0) end_transfer(team, context, Phase::kDispatchEnd);
     team.sync_grid();
-    if (context.state->verdict != Verdict::kGo) [[unlikely]] {
+    if (context.state->status != Status::kOk) [[unlikely]] {
       // The call may have returned by now, and its ids and counts may be used as indices.
       void_result(team, context, args);
       return;
@@ -49,14 +49,10 @@ struct DispatchKernel {
   EP_DEVICE static void offer_buffers(const Team& team, const Context& context,
                                       const DispatchArgs& args) {
     prefetch_segments(team, context);
-    const Plan& plan = *args.plan;
-    const bool fits = plan.rows >= args.min_rows && plan.rows <= args.room.rows &&
-                      plan.arrivals <= args.room.arrivals;
-    const Meeting meeting(team, context, args, Phase::kDispatchStart);
-    if (meeting.is_off()) return;
-    const Verdict status = status_on_route(args, context.spans_nodes);
-    meeting.write_headers(goes_ahead(status) && !fits ? Verdict::kResize : status, args.refusal);
-    meeting.hold();
+    const Handshake handshake(team, context, args, Phase::kDispatchStart);
+    if (handshake.is_off()) return;
+    handshake.write_headers(status_on_route(args, context.spans_nodes), args.refusal);
+    handshake.hold();
   }
 
   EP_DEVICE static void finish_plan(const Team& team, const Context& context,
@@ -69,21 +65,6 @@ struct DispatchKernel {
     each((team.warp() - idle) * kLanes + team.lane(), args.tokens * context.top_k,
          (team.warps() - idle) * kLanes,
          [&](int index) { numbering.finish(context, args, index); });
-  }
-
-  EP_DEVICE static void report(const Team& team, const Context& context, const DispatchArgs& args,
-                               Verdict verdict) {
-    Mailbox& mailbox = *context.mailbox;
-    if (!args.along_route) {
-      if (team.lane() == 0) mailbox.plan = *args.plan;
-      each_lane(team, goes_ahead(verdict) ? context.local_experts : 0,
-                [&](int expert) { mailbox.counts()[expert] = args.counts[expert]; });
-      if (context.can_be_crowded() && !is_fatal(verdict)) {
-        const int most = most_of_any_rank(team, context, [](Space space) { return space.tokens; });
-        if (team.lane() == 0) mailbox.most_tokens = most;
-      }
-    }
-    report_verdict(team, context, verdict);
   }
 };
 

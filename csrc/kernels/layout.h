@@ -1,7 +1,7 @@
 // Works out from all ranks' counts where every rank's rows will lie. One block does it.
 #pragma once
 
-#include "kernels/signals.h"
+#include "kernels/handshake.h"
 
 namespace ep {
 
@@ -23,21 +23,21 @@ EP_DEVICE int scan_column(const Context& context, int32_t* first, int rows) {
 }
 
 // Each step is for the whole block, which syncs between them. They leave the first warp free.
-class Surveyor {
+class RowLayout {
  public:
-  EP_DEVICE Surveyor(const Team& team, const Context& context, const DispatchArgs& args,
-                     const Meeting& meeting, const Tallies& tallies)
+  EP_DEVICE RowLayout(const Team& team, const Context& context, const DispatchArgs& args,
+                      const Handshake& handshake, const Tallies& tallies)
       : team_(team),
         context_(context),
         args_(args),
-        meeting_(meeting),
+        handshake_(handshake),
         tallies_(tallies),
-        findings_(*reinterpret_cast<Findings*>(team.block_memory())) {}
+        received_(*reinterpret_cast<RowCounts*>(team.block_memory())) {}
 
   // Leaves each source's counts in `Flags` replaced by the sums of the sources before it.
   EP_DEVICE void sum_over_ranks() const {
     prefetch(team_, context_.first_expert, (context_.ranks + 1) * sizeof(int32_t));
-    int32_t* const counts = context_.own_flags().counts(meeting_.epoch(), 0);
+    int32_t* const counts = context_.own_flags().counts(handshake_.epoch(), 0);
     const int own_column = context_.rank_column(context_.rank);
     const int from_end = team_.block_threads() - 1 - team_.thread_in_block();
     each(from_end, tallies_.columns, team_.block_threads(), [&](int column) {
@@ -64,20 +64,21 @@ class Surveyor {
     each(from_end, context_.ranks, platform::kBlockWarps, [&](int rank) { lay_out(rank); });
   }
 
-  // One warp. All ranks know all rooms, so they find the same overflow without another message.
-  EP_DEVICE Verdict check_rooms() const {
+  // One warp. All ranks know all capacities, so they find the same overflow without another
+  // message.
+  EP_DEVICE Status check_capacities() const {
     const int rank = find_first(team_, context_.ranks, [&](int peer) {
-      const Room room = meeting_.header_of(peer).room;
-      return (findings_.rows[peer] > room.rows) | (arrivals_on(peer) > room.arrivals);
+      const Capacity capacity = handshake_.header_of(peer).capacity;
+      return (received_.rows[peer] > capacity.rows) | (arrivals_on(peer) > capacity.arrivals);
     });
     if (rank == context_.ranks) [[likely]]
-      return context_.spans_nodes && is_crowded() ? Verdict::kCrowded : Verdict::kGo;
-    const Room room = meeting_.header_of(rank).room;
-    Refusal refusal{rank, Cause::kRows, findings_.rows[rank], room.rows};
-    if (findings_.rows[rank] <= room.rows) {
-      refusal = {rank, Cause::kArrivals, arrivals_on(rank), room.arrivals};
+      return context_.spans_nodes && overflows() ? Status::kOverflow : Status::kOk;
+    const Capacity capacity = handshake_.header_of(rank).capacity;
+    Refusal refusal{rank, Cause::kRows, received_.rows[rank], capacity.rows};
+    if (received_.rows[rank] <= capacity.rows) {
+      refusal = {rank, Cause::kArrivals, arrivals_on(rank), capacity.arrivals};
     } else if (args_.layout == Layout::kPadded) {
-      refusal = {rank, Cause::kRows, common_rows(rank, room), room.expert_rows};
+      refusal = {rank, Cause::kRows, common_rows(rank, capacity), capacity.expert_rows};
     }
     return defer(team_, context_, refusal);
   }
@@ -85,9 +86,9 @@ class Surveyor {
  private:
   EP_DEVICE int arrivals_on(int rank) const { return tallies_.total()[context_.rank_column(rank)]; }
 
-  EP_DEVICE bool is_crowded() const {
+  EP_DEVICE bool overflows() const {
     return any_peer(team_, context_, [&](int peer) {
-      return arrivals_on(peer) > meeting_.header_of(peer).space.arrivals;
+      return arrivals_on(peer) > handshake_.header_of(peer).space.arrivals;
     });
   }
 
@@ -102,31 +103,31 @@ class Surveyor {
   }
 
   // The rows that each expert of a rank gets in padded layout.
-  EP_DEVICE int common_rows(int rank, const Room& room) const {
+  EP_DEVICE int common_rows(int rank, const Capacity& capacity) const {
     const int32_t* const counts = tallies_.total() + context_.first_expert[rank];
     int most = 0;
     each_lane(team_, context_.experts_on(rank),
               [&](int expert) { most = larger(most, counts[expert]); });
-    return larger(room.expert_rows, round_up(warp_max(team_, most), room.align));
+    return larger(capacity.expert_rows, round_up(warp_max(team_, most), capacity.align));
   }
 
   // Puts one rank's experts one after another, each at a multiple of that rank's `align`.
   EP_DEVICE void lay_out(int rank) const {
-    const Room room = meeting_.header_of(rank).room;
+    const Capacity capacity = handshake_.header_of(rank).capacity;
     const int first_column = context_.first_expert[rank];
     const int experts = context_.experts_on(rank);
     const bool padded = args_.layout == Layout::kPadded;
     int expert_rows = 0;
     if (padded) [[unlikely]]
-      expert_rows = common_rows(rank, room);
+      expert_rows = common_rows(rank, capacity);
     const bool too_many = int64_t{experts} * expert_rows >= INT32_MAX;
     int end = 0;
     each(0, too_many ? 0 : experts, kLanes, [&](int first) {
       const int expert = first + team_.lane();
       const int count = expert < experts ? tallies_.total()[first_column + expert] : 0;
       int size = count;
-      if (room.align != 1) [[unlikely]]
-        size = round_up(count, room.align);
+      if (capacity.align != 1) [[unlikely]]
+        size = round_up(count, capacity.align);
       if (padded && expert < experts) size = expert_rows;
       const int through = inclusive_sum(team_, size);
       const int offset = end + through - size;
@@ -140,23 +141,23 @@ class Surveyor {
     });
     if (team_.lane() != 0) return;
     const int rows = too_many ? INT32_MAX : args_.by_rank() ? arrivals_on(rank) : end;
-    findings_.rows[rank] = rows;
+    received_.rows[rank] = rows;
     if (rank != context_.rank) return;
     Plan& plan = *args_.plan;
     plan.spans(args_.tokens * context_.top_k)[experts] = {end, 0};
     if (!args_.by_rank()) args_.offsets[experts] = end;
     plan.rows = rows;
     plan.arrivals = arrivals_on(rank);
-    plan.matrix_rows = padded ? expert_rows : args_.is_static ? room.rows : rows;
-    plan.widest_padding = padded ? expert_rows : room.align - 1;
+    plan.matrix_rows = padded ? expert_rows : args_.is_static ? capacity.rows : rows;
+    plan.widest_padding = padded ? expert_rows : capacity.align - 1;
   }
 
   const Team& team_;
   const Context& context_;
   const DispatchArgs& args_;
-  const Meeting& meeting_;
+  const Handshake& handshake_;
   const Tallies& tallies_;
-  Findings& findings_;
+  RowCounts& received_;
 };
 
 }  // namespace ep

@@ -59,17 +59,17 @@ struct Numbering {
 class Planner {
  public:
   EP_DEVICE Planner(const Team& team, const Context& context, const DispatchArgs& args,
-                    const Meeting& meeting, const Numbering& numbering)
+                    const Handshake& handshake, const Numbering& numbering)
       : team_(team),
         context_(context),
         args_(args),
-        meeting_(meeting),
+        handshake_(handshake),
         numbering_(numbering),
         tallies_(numbering.tallies),
         slots_(numbering.slots) {}
 
   EP_DEVICE static void prefetch_tables(const Team& team, const Context& context) {
-    prefetch(team, context.homes, context.experts * sizeof(Home));
+    prefetch(team, context.locations, context.experts * sizeof(ExpertLocation));
     prefetch(team, context.first_expert, (context.ranks + 1) * sizeof(int32_t));
     prefetch_segments(team, context);
   }
@@ -82,7 +82,7 @@ class Planner {
       const int64_t first = (team_.block() * tallies_.warps + team_.warp_in_block()) * run;
       const int first_slot = int(smaller<int64_t>(first, args_.tokens)) * context_.top_k;
       const int end_slot = int(smaller<int64_t>(first + run, args_.tokens)) * context_.top_k;
-      bad = find_homes(first_slot, end_slot);
+      bad = locate_experts(first_slot, end_slot);
       number_within_warp(first_slot, end_slot);
     }
     bad = team_.any_in_block(bad);
@@ -101,7 +101,7 @@ class Planner {
           tallies_.blocks == 1 ? *by_block : scan_column(context_, by_block, team_.blocks());
       for (int index = 0; index < count_neighbours(context_); ++index) {
         context_.flags_of(neighbour(context_, index))
-            .counts(meeting_.epoch(), context_.rank)[column] = total;
+            .counts(handshake_.epoch(), context_.rank)[column] = total;
       }
     });
   }
@@ -110,34 +110,34 @@ class Planner {
   EP_DEVICE void write_headers(bool suspect) const {
     const int bad_slot = suspect ? kNoBadSlot - context_.state->bad_slot_key : kNoBadSlot;
     if (bad_slot == kNoBadSlot) [[likely]] {
-      meeting_.write_headers(args_.status, args_.refusal);
+      handshake_.write_headers(args_.status, args_.refusal);
     } else {
-      meeting_.write_headers(Verdict::kRefused, {0, Cause::kExpert, id_at(bad_slot), bad_slot});
+      handshake_.write_headers(Status::kRefused, {0, Cause::kExpert, id_at(bad_slot), bad_slot});
     }
     team_.sync_warp();
     if (team_.lane() != 0) return;
     context_.state->bad_slot_key = 0;
-    args_.plan->id = meeting_.epoch();
+    args_.plan->id = handshake_.epoch();
     args_.plan->bad_slot = bad_slot;
     args_.plan->unused = 0;
   }
 
   // After a sync. Meets the peers, and lays out the rows. Only the first warp learns of an
   // overflow.
-  EP_DEVICE Verdict agree() const {
-    const Surveyor surveyor(team_, context_, args_, meeting_, tallies_);
+  EP_DEVICE Status agree() const {
+    const RowLayout layout(team_, context_, args_, handshake_, tallies_);
     const bool leads = team_.warp_in_block() == 0;
-    Verdict verdict = leads ? meeting_.meet() : Verdict::kGo;
-    if (team_.any_in_block(verdict != Verdict::kGo)) [[unlikely]]
-      return leads ? verdict : Verdict::kLost;
+    Status status = leads ? handshake_.meet() : Status::kOk;
+    if (team_.any_in_block(status != Status::kOk)) [[unlikely]]
+      return leads ? status : Status::kLost;
     platform::admit_next_kernel();
-    surveyor.sum_over_ranks();
-    if (leads) verdict = meeting_.judge();
-    if (team_.any_in_block(verdict != Verdict::kGo)) [[unlikely]]
-      return leads ? verdict : Verdict::kRefused;
-    surveyor.lay_out_ranks();
+    layout.sum_over_ranks();
+    if (leads) status = handshake_.judge();
+    if (team_.any_in_block(status != Status::kOk)) [[unlikely]]
+      return leads ? status : Status::kRefused;
+    layout.lay_out_ranks();
     team_.sync_block();
-    return leads && args_.is_static ? surveyor.check_rooms() : Verdict::kGo;
+    return leads && args_.is_static ? layout.check_capacities() : Status::kOk;
   }
 
  private:
@@ -150,19 +150,19 @@ class Planner {
                           : static_cast<const int32_t*>(args_.ids)[slot];
   }
 
-  EP_DEVICE bool find_homes(int first_slot, int end_slot) const {
+  EP_DEVICE bool locate_experts(int first_slot, int end_slot) const {
     each_lane(team_, tallies_.columns, [&](int column) { own_tally()[column] = 0; });
     bool bad = false;
     each(first_slot + team_.lane(), end_slot, kLanes, [&](int index) {
       const int64_t id = id_at(index);
-      Home home{-1, -1};
+      ExpertLocation location{-1, -1};
       if (id >= 0 && id < context_.experts) {
-        home = context_.homes[id];
+        location = context_.locations[id];
       } else if (id != -1) {
         platform::atomic_max(context_.state->bad_slot_key, kNoBadSlot - index);
         bad = true;
       }
-      slots_[index] = {home.expert, -1, -1, int16_t(home.rank), 0};
+      slots_[index] = {location.expert, -1, -1, int16_t(location.rank), 0};
     });
     team_.sync_warp();
     return bad;
@@ -216,7 +216,7 @@ class Planner {
   const Team& team_;
   const Context& context_;
   const DispatchArgs& args_;
-  const Meeting& meeting_;
+  const Handshake& handshake_;
   const Numbering& numbering_;
   const Tallies& tallies_;
   Slot* const slots_;
@@ -233,23 +233,43 @@ struct PlanKernel {
     const Context context = launch.context.specialized<kRanks>().template across<kNodes>();
     const DispatchArgs& args = launch.args;
     Planner::prefetch_tables(team, context);
-    const Meeting meeting(team, context, args, Phase::kPlan);
-    Verdict verdict = meeting.standing_verdict();
-    if (!meeting.is_off()) {
+    const Handshake handshake(team, context, args, Phase::kPlan);
+    Status status = handshake.previous_status();
+    if (!handshake.is_off()) {
       const Numbering numbering = Numbering::of_grid(context, launch);
-      const Planner planner(team, context, args, meeting, numbering);
+      const Planner planner(team, context, args, handshake, numbering);
       planner.number();
       if (!team.outlasts_others(context.state->finished_blocks)) return;
       planner.send_counts();
       if (team.warp_in_block() == 0) planner.write_headers(true);
       team.sync_block();
-      verdict = planner.agree();
-      if (team.warp_in_block() == 0) meeting.conclude(verdict);
+      status = planner.agree();
+      if (team.warp_in_block() == 0) handshake.conclude(status);
     } else if (team.block() != 0) {
       return;
     }
-    if (team.thread_in_block() == 0)
-      args.plan->verdict = goes_ahead(verdict) ? Verdict::kGo : verdict;
+    if (team.warp_in_block() != 0) return;
+    if (goes_ahead(status)) status = Status::kOk;
+    if (team.lane() == 0) args.plan->status = status;
+    if (!args.is_static) report(team, context, args, status);
+  }
+
+ private:
+  // One warp. The host sizes the result from this.
+  EP_DEVICE static void report(const Team& team, const Context& context, const DispatchArgs& args,
+                               Status status) {
+    Mailbox& mailbox = *context.mailbox;
+    if (team.lane() == 0) mailbox.plan = *args.plan;
+    if (status == Status::kOk) {
+      each_lane(team, context.local_experts,
+                [&](int expert) { mailbox.counts()[expert] = args.counts[expert]; });
+      if (context.can_overflow()) {
+        team.sync_warp();  // for the new epoch
+        const int most = most_of_any_rank(team, context, [](Space space) { return space.tokens; });
+        if (team.lane() == 0) mailbox.most_tokens = most;
+      }
+    }
+    report_status(team, context, status);
   }
 };
 

@@ -9,15 +9,15 @@
 
 namespace ep {
 
-// The notes of the one-pass protocol.
-struct PostedNotes {
+// The metadata of the one-pass protocol.
+struct PostedMetadata {
   const Context& context;
-  char* notes;
+  char* metadata;
 
-  EP_DEVICE PostedSlot* slots() const { return reinterpret_cast<PostedSlot*>(notes); }
+  EP_DEVICE PostedSlot* slots() const { return reinterpret_cast<PostedSlot*>(metadata); }
   EP_DEVICE int32_t* tokens_from(int source) const {
     return reinterpret_cast<int32_t*>(
-        notes + posted_notes_bytes(context.max_tokens, context.top_k, source));
+        metadata + posted_metadata_bytes(context.max_tokens, context.top_k, source));
   }
 };
 
@@ -74,33 +74,33 @@ struct PostKernel {
     prefetch(team, args.ids, slots * (args.wide_ids ? 8 : 4));
     prefetch(team, args.weights, args.weighted ? slots * sizeof(float) : 0);
     Planner::prefetch_tables(team, context);
-    const Meeting meeting(team, context, args, Phase::kPlan);
-    if (meeting.is_off()) [[unlikely]] {
-      if (team.thread() == 0) args.plan->verdict = meeting.standing_verdict();
+    const Handshake handshake(team, context, args, Phase::kPlan);
+    if (handshake.is_off()) [[unlikely]] {
+      if (team.thread() == 0) args.plan->status = handshake.previous_status();
       return;
     }
     const Numbering numbering = Numbering::of_block(team, context, launch);
-    const Planner planner(team, context, args, meeting, numbering);
+    const Planner planner(team, context, args, handshake, numbering);
     if (team.block() == 0) [[likely]] {
       const bool suspect = planner.number();
       planner.send_counts();
       team.sync_block();
       if (team.warp_in_block() == platform::kBlockWarps - 1) planner.write_headers(suspect);
-      if (args.status == Verdict::kGo) post_slots(team, context, args, meeting, numbering);
+      if (args.status == Status::kOk) post_slots(team, context, args, handshake, numbering);
     }
     const int first_poster = team.blocks() >= kEnoughToSpareOne ? 1 : 0;
-    if (team.block() >= first_poster && args.status == Verdict::kGo) {
-      post_rows<Source>(team, context, args, meeting.scratch().staging.pointer, first_poster);
+    if (team.block() >= first_poster && args.status == Status::kOk) {
+      post_rows<Source>(team, context, args, handshake.scratch().staging.pointer, first_poster);
     }
     if (!team.outlasts_others(context.state->finished_blocks)) return;
 
-    const Verdict verdict = planner.agree();
+    const Status status = planner.agree();
     if (team.warp_in_block() == 0) {
-      if (team.lane() == 0) args.plan->verdict = verdict;
-      meeting.conclude(verdict);
+      if (team.lane() == 0) args.plan->status = status;
+      handshake.conclude(status);
     }
     constexpr int kExcused = platform::kBlockWarps > 1 ? kLanes : 0;
-    if (verdict != Verdict::kGo || team.thread_in_block() < kExcused) return;
+    if (status != Status::kOk || team.thread_in_block() < kExcused) return;
     each(team.thread_in_block() - kExcused, int(slots), team.block_threads() - kExcused,
          [&](int index) { numbering.finish(context, args, index); });
   }
@@ -109,19 +109,19 @@ struct PostKernel {
   static constexpr int kEnoughToSpareOne = 4;
 
   EP_DEVICE static void post_slots(const Team& team, const Context& context,
-                                   const DispatchArgs& args, const Meeting& meeting,
+                                   const DispatchArgs& args, const Handshake& handshake,
                                    const Numbering& numbering) {
-    const Buffer notes = meeting.scratch().notes;
+    const Buffer metadata = handshake.scratch().metadata;
     each_in_block(team, args.tokens * context.top_k, [&](int index) {
       const Slot slot = numbering.slots[index];
       const int token = context.by_top_k.divide(index);
       PostedSlot posted{slot.rank, slot.expert, 0, args.weighted ? args.weights[index] : 0.0f};
       if (slot.rank >= 0)
         posted.number = slot.row + numbering.before(token, context.expert_column(slot));
-      PostedNotes{context, notes.pointer}.slots()[index] = posted;
+      PostedMetadata{context, metadata.pointer}.slots()[index] = posted;
       if (slot.arrival < 0) return;
       const int number = slot.arrival + numbering.before(token, context.rank_column(slot.rank));
-      PostedNotes{context, context.resolve(slot.rank, notes.address)}.tokens_from(
+      PostedMetadata{context, context.resolve(slot.rank, metadata.address)}.tokens_from(
           context.rank)[number] = token;
     });
   }
@@ -138,14 +138,14 @@ struct RepostKernel {
     const DispatchArgs& args = launch.args;
     const Context context = launch.context.carrying(args.scales).template across<kNodes>();
     prefetch_segments(team, context);
-    const Meeting meeting(team, context, args, Phase::kRedispatch);
-    if (args.has_void_route() || meeting.is_off()) return;
+    const Handshake handshake(team, context, args, Phase::kRedispatch);
+    if (args.has_void_route() || handshake.is_off()) return;
     if (team.warp() == team.warps() - 1)
-      meeting.write_headers(status_on_route(args, context.spans_nodes), args.refusal);
-    if (kNodes == 1 && args.status == Verdict::kGo && args.is_posted()) {
-      post_rows<T>(team, context, args, meeting.scratch().staging.pointer, 0);
+      handshake.write_headers(status_on_route(args, context.spans_nodes), args.refusal);
+    if (kNodes == 1 && args.status == Status::kOk && args.is_posted()) {
+      post_rows<T>(team, context, args, handshake.scratch().staging.pointer, 0);
     }
-    if (is_last_warp(team, context)) meeting.hold();
+    if (is_last_warp(team, context)) handshake.hold();
   }
 };
 

@@ -11,8 +11,8 @@ inline constexpr uint8_t kFp8NaNByte = platform::Fp8::kNaN | 0x80;
 // Whole block.
 EP_DEVICE void prefetch_route(const Team& team, const Context& context, const TransferArgs& args) {
   prefetch(team, args.arrivals,
-           int64_t{args.room.arrivals} * arrival_fields(context.top_k) * sizeof(int32_t));
-  prefetch(team, args.weights, args.weighted ? int64_t{args.room.rows} * sizeof(float) : 0);
+           int64_t{args.capacity.arrivals} * arrival_fields(context.top_k) * sizeof(int32_t));
+  prefetch(team, args.weights, args.weighted ? int64_t{args.capacity.rows} * sizeof(float) : 0);
 }
 
 // The row of an arrival's slot k, or -1. In rank layout slot 0 stands for the arrival's one row.
@@ -23,15 +23,15 @@ EP_DEVICE int row_of_slot(const TransferArgs& args, int arrival, int k, Field fi
 }
 
 EP_DEVICE void store_slot(const Context& context, const DispatchArgs& args, int arrival, int k,
-                          Note note) {
-  context.fields(args, arrival)[k] = note.value;
+                          MetadataField entry) {
+  context.fields(args, arrival)[k] = entry.value;
   if (k >= context.top_k) return;
   if (args.by_rank()) {
     const int64_t index = int64_t{arrival} * context.top_k + k;
-    args.received_ids[index] = note.value;
-    if (args.weighted) args.received_weights[index] = note.weight;
-  } else if (args.weighted && note.value >= 0) {
-    args.received_weights[note.value] = note.weight;
+    args.received_ids[index] = entry.value;
+    if (args.weighted) args.received_weights[index] = entry.weight;
+  } else if (args.weighted && entry.value >= 0) {
+    args.received_weights[entry.value] = entry.weight;
   }
 }
 
@@ -126,7 +126,7 @@ EP_DEVICE void mark_surplus(const Team& team, const Context& context, const Disp
                             int first_row) {
   const int64_t width = args.by_rank() && !args.along_route ? context.top_k : 1;
   const int64_t first = first_row * width;
-  each_in_grid(team, args.room.rows * width - first, [&](int64_t index) {
+  each_in_grid(team, args.capacity.rows * width - first, [&](int64_t index) {
     if (args.received_weights != nullptr) args.received_weights[first + index] = 0.0f;
     if (args.received_ids != nullptr) args.received_ids[first + index] = -1;
   });

@@ -1,5 +1,5 @@
 // The planned protocol's stores: a token goes once to each destination rank, at its final row, with
-// notes that describe it.
+// metadata that describe it.
 #pragma once
 
 #include <type_traits>
@@ -11,16 +11,16 @@
 namespace ep {
 
 template <bool kScaled>
-EP_DEVICE Note* notes_of(const Context& context, const DispatchArgs& args, char* notes,
-                         int64_t place) {
-  const int bytes = note_bytes(context.top_k, kScaled ? args.scales.words : 0);
-  return reinterpret_cast<Note*>(notes + place * bytes);
+EP_DEVICE MetadataField* metadata_of(const Context& context, const DispatchArgs& args,
+                                     char* metadata, int64_t place) {
+  const int bytes = metadata_bytes(context.top_k, kScaled ? args.scales.words : 0);
+  return reinterpret_cast<MetadataField*>(metadata + place * bytes);
 }
 
-EP_DEVICE char* scales_of(const Context& context, const DispatchArgs& args, char* notes,
+EP_DEVICE char* scales_of(const Context& context, const DispatchArgs& args, char* metadata,
                           int place) {
-  return reinterpret_cast<char*>(notes_of<true>(context, args, notes, place) +
-                                 notes_per_arrival(context.top_k));
+  return reinterpret_cast<char*>(metadata_of<true>(context, args, metadata, place) +
+                                 metadata_fields(context.top_k));
 }
 
 // Null when the slot needs no store from the sender.
@@ -37,30 +37,30 @@ EP_DEVICE char* place_of_scales(const Context& context, const DispatchArgs& args
   if (slot.arrival < 0 || !is_near(context, slot.rank)) return nullptr;
   const Peer& peer = context.state->peers[slot.rank];
   if (peer.scales == kNoAddress)
-    return scales_of(context, args, peer.notes, token.place(context, slot));
+    return scales_of(context, args, peer.metadata, token.place(context, slot));
   return context.resolve(slot.rank, peer.scales) +
          int64_t{slot.row} * args.scales.words * sizeof(float);
 }
 
-// The three that follow are for one warp. In a window a note's place tells its token, so it names
-// the arrival instead.
+// The three that follow are for one warp. In a chunk the metadata's place tells its token, so it
+// names the arrival instead.
 template <bool kScaled>
-EP_DEVICE void send_notes(const Team& team, const Context& context, const DispatchArgs& args,
-                          const Token& token) {
+EP_DEVICE void send_metadata(const Team& team, const Context& context, const DispatchArgs& args,
+                             const Token& token) {
   const Slot* const slots = token.slots;
-  const int width = notes_per_arrival(context.top_k);
+  const int width = metadata_fields(context.top_k);
   for (int index = team.lane(); index < context.top_k * width; index += kLanes) {
-    const Slot carrier = slots[index / width];
-    if (carrier.arrival < 0 || !is_near(context, carrier.rank)) continue;
+    const Slot last_slot = slots[index / width];
+    if (last_slot.arrival < 0 || !is_near(context, last_slot.rank)) continue;
     const int k = index % width;
-    const int number = context.in_window ? carrier.arrival : token.number;
-    Note note{k < context.top_k ? -1 : k == context.top_k ? number : token.source, 0.0f};
-    if (k < context.top_k && slots[k].rank == carrier.rank) {
-      note.value = args.by_rank() ? slots[k].expert : slots[k].row;
-      if (args.weighted && !(context.in_window && args.along_route)) note.weight = token.weights[k];
+    const int number = context.in_chunk ? last_slot.arrival : token.number;
+    MetadataField field{k < context.top_k ? -1 : k == context.top_k ? number : token.source, 0.0f};
+    if (k < context.top_k && slots[k].rank == last_slot.rank) {
+      field.value = args.by_rank() ? slots[k].expert : slots[k].row;
+      if (args.weighted && !(context.in_chunk && args.along_route)) field.weight = token.weights[k];
     }
-    char* const notes = context.state->peers[carrier.rank].notes;
-    notes_of<kScaled>(context, args, notes, token.place(context, carrier))[k] = note;
+    char* const metadata = context.state->peers[last_slot.rank].metadata;
+    metadata_of<kScaled>(context, args, metadata, token.place(context, last_slot))[k] = field;
   }
 }
 
@@ -116,7 +116,7 @@ struct NodeTransfer {
         return row;
       });
       if (rows.size == 0) return;
-      if (piece.is_first() && !args.along_route) send_notes<kScaled>(warp, context, args, token);
+      if (piece.is_first() && !args.along_route) send_metadata<kScaled>(warp, context, args, token);
       send_own_row<kRowBytes, Source>(warp, args, token, rows, piece.range);
       if (!kScaled || !piece.is_first()) return;
       send_scales(warp, context, args, args.scales.of_token(token.number),

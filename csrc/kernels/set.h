@@ -1,12 +1,12 @@
 // The kernels of one node for one shape.
 #pragma once
 
+#include "kernels/chunks.h"
 #include "kernels/collect.h"
 #include "kernels/combine.h"
 #include "kernels/dispatch.h"
 #include "kernels/plan.h"
 #include "kernels/table.h"
-#include "kernels/windows.h"
 
 namespace ep {
 
@@ -29,7 +29,7 @@ KernelSet make_kernels() {
                       kernel_of<CombineKernel<kRanks, T, kHidden>>()},
           .exact_combine = {kernel_of<StageKernel<void, 0>>(),
                             kernel_of<CombineKernel<0, T, 0, true>>(),
-                            kernel_of<CombineWindowsKernel<void, NodeWindow<T>>>()}};
+                            kernel_of<CombineChunksKernel<void, NodeChunk<T>>>()}};
 }
 
 }  // namespace ep

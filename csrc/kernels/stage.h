@@ -1,4 +1,4 @@
-// Combine's first kernel: readies what the sources will add, and ends with the swap of headers.
+// Combine's first kernel: readies what the sources will add, and ends with the handshake.
 //
 // A rank with several rows of a token adds them first. A lone row stays where it lies if peers can
 // see it. Within one node a static call stores the other rows on their sources; any other call
@@ -7,9 +7,9 @@
 
 #include <type_traits>
 
+#include "kernels/handshake.h"
 #include "kernels/results.h"
 #include "kernels/rounds.h"
-#include "kernels/signals.h"
 
 namespace ep {
 
@@ -20,24 +20,24 @@ EP_DEVICE int64_t landing_row(const Context& context, int64_t token, int k, int 
 }
 
 // An exact exchange packs the rows that it stages, wherever there is room. Each arrival's first row
-// is noted at the end of the notes, which the staging follows.
+// is noted at the end of the metadata, which the staging follows.
 EP_DEVICE int32_t& first_staged_row(char* staging, int place) {
   return reinterpret_cast<int32_t*>(staging)[-1 - place];
 }
 
 // An arrival's place in this rank's scratch, or -1 if it does not move now.
 EP_DEVICE int own_place(const Context& context, const CombineArgs& args, int arrival) {
-  if (!context.in_window) return arrival;
+  if (!context.in_chunk) return arrival;
   const int token = context.fields(args, arrival)[context.top_k];
   const int source = context.fields(args, arrival)[context.top_k + 1];
   const bool is_due = context.is_due(token) && source >= 0 && source < context.ranks;
   return is_due ? context.place(arrival, source, token) : -1;
 }
 
-// Whole grid. Puts the weights in the notes, as [places, K].
+// Whole grid. Puts the weights in the metadata, as [places, K].
 EP_DEVICE void stage_values(const Team& team, const Context& context, const CombineArgs& args,
                             const Scratch& scratch) {
-  auto* const values = reinterpret_cast<float*>(scratch.notes.pointer);
+  auto* const values = reinterpret_cast<float*>(scratch.metadata.pointer);
   const uint32_t count = args.plan->arrivals * context.top_k;
   constexpr int kBatch = 4;  // loads in flight
   const uint32_t step = team.threads();
@@ -55,7 +55,7 @@ EP_DEVICE void stage_values(const Team& team, const Context& context, const Comb
     for (int i = 0; i < kBatch; ++i) {
       const uint32_t index = first + i * step;
       if (index >= count) continue;
-      if (!context.in_window) {
+      if (!context.in_chunk) {
         values[index] = batch[i];
       } else if (const int place = own_place(context, args, index / context.top_k); place >= 0) {
         values[place * context.top_k + index % context.top_k] = batch[i];
@@ -104,7 +104,7 @@ struct Stage {
 
   EP_DEVICE Term term(const Found& found, int k) const {
     const int field = context.fields(args, found.arrival)[k];
-    if (field < 0 || (context.in_window && found.place < 0)) return {};
+    if (field < 0 || (context.in_chunk && found.place < 0)) return {};
     const int row = args.by_rank() ? found.arrival : field;
     return {context.row(args.rows.pointer, row),
             !kExact && args.weighted ? args.weights[row] : 1.0f, k};
@@ -113,8 +113,8 @@ struct Stage {
   EP_DEVICE bool settle(const Found& found, Job& job) const {
     int16_t& terms = job.summary.terms;
     const bool crosses = found.foreign && context.lands(args);
-    // It belongs to another window, or its sender broke its word.
-    if ((context.spans_nodes || context.in_window) && terms == 0) return false;
+    // It belongs to another chunk, or its sender broke its word.
+    if ((context.spans_nodes || context.in_chunk) && terms == 0) return false;
     if (kExact) {
       if (!found.foreign || !take_rows(found, job)) return false;
       if (crosses) platform::atomic_count(context.state->traffic.combined, terms);
@@ -127,7 +127,7 @@ struct Stage {
     const bool moves = terms > 1 || (found.foreign && !args.rows.visible());
     if (moves && crosses) platform::atomic_count(context.state->traffic.combined, 1);
     if (!moves && args.weighted)
-      reinterpret_cast<float*>(scratch.notes.pointer)[found.place] = job.weights[1];
+      reinterpret_cast<float*>(scratch.metadata.pointer)[found.place] = job.weights[1];
     return moves;
   }
 
@@ -171,29 +171,29 @@ struct StageKernel {
   EP_DEVICE static void run(const Team& team, const Params& launch) {
     const Context context = launch.context.specialized<0, kRowBytes>().template across<kNodes>();
     const CombineArgs& args = launch.args;
-    const bool moves_rows = args.status == Verdict::kGo && args.stages_rows(context.exact);
+    const bool moves_rows = args.status == Status::kOk && args.stages_rows(context.exact);
     prefetch(team, args.plan, args.plan != nullptr ? sizeof(Plan) : 0);
     prefetch_segments(team, context);
     if (moves_rows) prefetch_route(team, context, args);
     const Rounds rounds(team, context);
-    const Meeting meeting(team, context, args, Phase::kCombineStart);
-    if (args.has_void_route() || meeting.is_off()) return;
+    const Handshake handshake(team, context, args, Phase::kCombineStart);
+    if (args.has_void_route() || handshake.is_off()) return;
     // Within one node only an exact exchange's scratch can be rationed.
-    const Verdict status = status_on_route(args, context.spans_nodes || Work::kExact);
-    if (team.warp() == team.warps() - 1) meeting.write_headers(status, args.refusal);
-    if (status == Verdict::kGo && args.stages_values(context.exact)) [[unlikely]] {
-      stage_values(team, context, args, meeting.scratch());
+    const Status own_status = status_on_route(args, context.spans_nodes || Work::kExact);
+    if (team.warp() == team.warps() - 1) handshake.write_headers(own_status, args.refusal);
+    if (own_status == Status::kOk && args.stages_values(context.exact)) [[unlikely]] {
+      stage_values(team, context, args, handshake.scratch());
     }
-    if (moves_rows && status == Verdict::kGo) {
-      const Work stage{team, context, args, meeting.scratch()};
+    if (moves_rows && own_status == Status::kOk) {
+      const Work stage{team, context, args, handshake.scratch()};
       rounds.run(context.state->taken.staging, args.plan->arrivals, launch.shares.round_size,
                  stage);
     }
     if (!is_last_warp(team, context)) return;
     if (Work::kExact && context.state->taken.staged_rows > args.space.rows) [[unlikely]] {
-      meeting.write_headers(Verdict::kCrowded, args.refusal);
+      handshake.write_headers(Status::kOverflow, args.refusal);
     }
-    meeting.hold();
+    handshake.hold();
   }
 };
 

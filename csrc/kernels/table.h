@@ -23,11 +23,11 @@ using CombineStep = platform::Kernel<Launch<CombineArgs>>;
 struct CombineSteps {
   CombineStep stage;
   CombineStep sum;
-  CombineStep windows{};
+  CombineStep chunks{};
 };
 
 // Several nodes have no one-pass protocol, and leave its kernels empty. One node leaves empty the
-// windows of calls that cannot be crowded.
+// chunks of calls that cannot overflow.
 struct KernelSet {
   KernelShape shape;
   DispatchStep plan;
@@ -40,7 +40,7 @@ struct KernelSet {
   DispatchStep collect_scaled{};
   DispatchStep collect_again{};
   DispatchStep collect_weighted;
-  DispatchStep windows{};
+  DispatchStep chunks{};
   CombineSteps combine;
   CombineSteps exact_combine;
 };

@@ -1,5 +1,5 @@
-// What a receiver does in the planned protocol once its tokens have come: it reads their notes and
-// scales, and copies each token to the rest of its rows.
+// What a receiver does in the planned protocol once its tokens have come: it reads their metadata
+// and scales, and copies each token to the rest of its rows.
 #pragma once
 
 #include "kernels/results.h"
@@ -20,7 +20,7 @@ struct Unpacker {
 
   // Whole grid.
   EP_DEVICE static void run(const Team& team, const Context& context, const DispatchArgs& args) {
-    if (!args.along_route) unpack_notes(team, context, args);
+    if (!args.along_route) unpack_metadata(team, context, args);
     const bool transposes = kScaled && args.scales.by_column;
     if (transposes) {
       mark_arrivals(team, context, args);
@@ -36,14 +36,15 @@ struct Unpacker {
  private:
   static constexpr int kScaleLoads = 5;  // groups in flight
 
-  // A source on another node may have sent fewer tokens than it announced, and left old notes.
+  // A source on another node may have sent fewer tokens than it announced, and left old metadata.
   EP_DEVICE static int bounded(const Context& context, int value, int end) {
     return context.spans_nodes && value >= end ? -1 : value;
   }
 
   // Each thread keeps one of an arrival's `parts`, and has several arrivals' loads in flight.
-  template <int kBatch, class Load, class Store>
-  EP_DEVICE static void unpack(const Team& team, int arrivals, int parts, Load load, Store store) {
+  template <int kBatch, class PacketSize, class Store>
+  EP_DEVICE static void unpack(const Team& team, int arrivals, int parts, PacketSize load,
+                               Store store) {
     const int at_once = larger(team.threads() / parts, 1);
     each(team.thread(), at_once * parts, team.threads(), [&](int task) {
       const int part = task % parts;
@@ -60,27 +61,30 @@ struct Unpacker {
     });
   }
 
-  EP_DEVICE static void unpack_notes(const Team& team, const Context& context,
-                                     const DispatchArgs& args) {
-    char* const notes = context.self().notes;
+  EP_DEVICE static void unpack_metadata(const Team& team, const Context& context,
+                                        const DispatchArgs& args) {
+    char* const metadata = context.self().metadata;
     unpack<8>(
         team, args.plan->arrivals, arrival_fields(context.top_k),
-        [&](int arrival, int k) { return notes_of<kScaled>(context, args, notes, arrival)[k]; },
-        [&](int arrival, int k, Note note) {
+        [&](int arrival, int k) {
+          return metadata_of<kScaled>(context, args, metadata, arrival)[k];
+        },
+        [&](int arrival, int k, MetadataField field) {
           if (k < context.top_k)
-            note.value = bounded(context, note.value,
-                                 args.by_rank() ? context.local_experts : args.plan->rows);
-          store_slot(context, args, arrival, k, note);
+            field.value = bounded(context, field.value,
+                                  args.by_rank() ? context.local_experts : args.plan->rows);
+          store_slot(context, args, arrival, k, field);
         });
   }
 
-  // The table of a new route is still being written, so its notes serve.
-  EP_DEVICE static int row_of(const Context& context, const DispatchArgs& args, char* notes,
+  // The table of a new route is still being written, so its metadata serves.
+  EP_DEVICE static int row_of(const Context& context, const DispatchArgs& args, char* metadata,
                               int arrival, int k) {
     return row_of_slot(args, arrival, k, [&](int slot) {
       return args.along_route
                  ? context.fields(args, arrival)[slot]
-                 : bounded(context, notes_of<kScaled>(context, args, notes, arrival)[slot].value,
+                 : bounded(context,
+                           metadata_of<kScaled>(context, args, metadata, arrival)[slot].value,
                            args.plan->rows);
     });
   }
@@ -89,14 +93,14 @@ struct Unpacker {
   EP_DEVICE static void each_row(const Context& context, const DispatchArgs& args, int arrival,
                                  Step step) {
     each(0, args.by_rank() ? 1 : context.top_k, 1, [&](int k) {
-      const int row = row_of(context, args, context.self().notes, arrival, k);
+      const int row = row_of(context, args, context.self().metadata, arrival, k);
       if (row >= 0) step(row);
     });
   }
 
   EP_DEVICE static ScaleGroup received_scales(const Context& context, const DispatchArgs& args,
                                               int arrival, int group) {
-    return ScaleGroup::load(args.scales, scales_of(context, args, context.self().notes, arrival),
+    return ScaleGroup::load(args.scales, scales_of(context, args, context.self().metadata, arrival),
                             group);
   }
 
@@ -143,11 +147,11 @@ struct Unpacker {
     const int first_own = args.plan->first_own_arrival;
     const int own = args.plan->own_arrivals;
     const int foreign = args.plan->arrivals - own;
-    char* const notes = context.self().notes;
+    char* const metadata = context.self().metadata;
     const auto spread = [&](Piece piece) {
       const int arrival = piece.index + (piece.index < first_own ? 0 : own);
       RowList rows(team, context, [&](int k) {
-        const int row = row_of(context, args, notes, arrival, k);
+        const int row = row_of(context, args, metadata, arrival, k);
         return row >= 0 ? context.row(args.rows.pointer, row) : nullptr;
       });
       if (context.spans_nodes && rows.size == 0) return;

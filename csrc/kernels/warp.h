@@ -105,8 +105,8 @@ EP_DEVICE int take_number(const Team& team, int32_t* tally, int column, LaneMask
   return column >= 0 ? taken + place : -1;
 }
 
-EP_DEVICE Verdict highest(const Team& team, Verdict verdict) {
-  return Verdict(warp_max(team, int(verdict)));
+EP_DEVICE Status highest(const Team& team, Status status) {
+  return Status(warp_max(team, int(status)));
 }
 
 EP_DEVICE void add_traffic(const Team& team, uint64_t& counter, int rows_of_lane) {

@@ -20,7 +20,7 @@ enum class Phase : int32_t {
 };
 
 // How far a rank has come. Calls count from 1.
-struct Standing {
+struct Progress {
   uint64_t call;
   Phase phase;
 };
@@ -34,6 +34,7 @@ struct Call {
   Layout layout;
   bool weighted;
   bool is_static;
+  uint16_t layer;
   uint32_t payload;  // the host's code for what travels
   uint64_t route;
 };
@@ -50,7 +51,7 @@ struct Refusal {
 };
 
 // What a receiver's buffers hold.
-struct Room {
+struct Capacity {
   int32_t align = 1;
   int32_t expert_rows = 0;  // the least rows for each expert in padded layout
   int32_t rows = 0;
@@ -67,7 +68,7 @@ struct Buffer {
 };
 
 struct Scratch {
-  Buffer notes;
+  Buffer metadata;
   Buffer staging;
   int64_t copy_bytes = 0;  // from one of two copies to the other, or 0 if there is one
   int64_t bytes = 0;       // of one copy
@@ -76,7 +77,7 @@ struct Scratch {
 
   EP_ANYWHERE Scratch of_epoch(uint64_t epoch) const {
     const int64_t offset = epoch % 2 == 0 ? 0 : copy_bytes;
-    return {notes.advanced(offset), staging.advanced(offset)};
+    return {metadata.advanced(offset), staging.advanced(offset)};
   }
 };
 
@@ -84,16 +85,17 @@ struct Scratch {
 struct Space {
   int32_t arrivals = INT32_MAX;  // at once
   int32_t rows = 0;              // that an exact combine can stage at once
-  int32_t window = 0;            // tokens of each source, should the call be crowded
-  int32_t tokens = 0;            // this rank's own, from which all ranks count the windows
+  int32_t chunk = 0;             // tokens of each source, should the call overflow
+  int32_t tokens = 0;            // this rank's own, from which all ranks count the chunks
 };
 
 struct TransferArgs {
-  Verdict status = Verdict::kGo;  // this rank's own
+  Status status = Status::kOk;  // this rank's own
   Refusal refusal;
   Layout layout = Layout::kExpert;
   bool weighted = false;
   bool is_static = false;
+  uint16_t layer = 0;
   uint32_t payload = 0;
   int32_t tokens = 0;
   Plan* plan = nullptr;
@@ -102,17 +104,15 @@ struct TransferArgs {
   Buffer rows;                     // dispatch's result or combine's y; maybe not peer-visible
   // Where senders may store the scales of a rank-layout result, by row, and so save a copy.
   Address result_scales = kNoAddress;
-  Room room;
+  Capacity capacity;
   Scratch scratch;
-  // A call that is not static is launched again with this, once it has been found crowded.
-  bool in_windows = false;
+  // A call that is not static is launched again with this, once it has overflowed.
+  bool in_chunks = false;
   Space space;
 
   EP_ANYWHERE bool by_rank() const { return layout == Layout::kRank; }
   // All ranks know that of a route, so a call along it needs no peer.
-  EP_ANYWHERE bool has_void_route() const {
-    return plan != nullptr && plan->verdict != Verdict::kGo;
-  }
+  EP_ANYWHERE bool has_void_route() const { return plan != nullptr && plan->status != Status::kOk; }
 };
 
 // Rows of one byte an element, with `words` 32-bit words of scales each.
@@ -135,7 +135,6 @@ struct DispatchArgs : TransferArgs {
   int64_t x_stride = 0;       // bytes
   const void* ids = nullptr;  // [T, K]
   bool wide_ids = false;      // int64 rather than int32
-  int32_t min_rows = 0;       // a guess of `room` that is far too large is a miss too
   Scales scales;
   int32_t* counts = nullptr;       // [L]
   int32_t* offsets = nullptr;      // [L + 1]
@@ -167,25 +166,25 @@ inline constexpr int kKeptRefusals = 64;
 
 // Host memory that the kernels can reach.
 struct Mailbox {
-  // To the host. `ticket` publishes the fields before it, and the [L] counts after the mailbox.
+  // To the host. `sequence` publishes the fields before it, and the [L] counts after the mailbox.
   Plan plan;
-  Verdict verdict;
-  int32_t most_tokens;  // of any rank, if calls can be crowded
-  uint64_t ticket;
+  Status status;
+  int32_t most_tokens;  // of any rank, if calls can overflow
+  uint64_t sequence;
 
-  // To the host: how many windows the last crowded call took.
-  uint64_t windows;
+  // To the host: how many chunks the last call that overflowed took.
+  uint64_t chunks;
 
   // To the host. A ring, which `refused_calls` publishes.
   Refusal refusals[kKeptRefusals];
   uint64_t refused_calls;
 
   // To the host, once. `failure` publishes the fields before it.
-  Standing failed_at;
-  Standing last_meeting;
+  Progress failed_at;
+  Progress last_handshake;
   Call calls[kMaxRanks];
   Presence presence[kMaxRanks];
-  uint64_t failure;  // a Verdict
+  uint64_t failure;  // a Status
 
   // To the kernels.
   uint64_t interrupted;

@@ -8,11 +8,10 @@ namespace ep {
 
 enum class Layout : int32_t { kExpert, kRank, kPadded };
 
-// Ordered by precedence: the verdict of a call is the highest that any rank gives.
-enum class Verdict : int32_t {
-  kGo,
-  kCrowded,   // a rank's scratch cannot hold the call, whose tokens must go in windows
-  kResize,    // a receiver's buffers do not fit what comes; nothing was moved
+// Ordered by precedence: the status of a call is the highest that any rank gives.
+enum class Status : int32_t {
+  kOk,
+  kOverflow,  // a rank's scratch cannot hold the call, whose tokens must go in chunks
   kShare,     // a rank has segments that its peers must map first; nothing was moved
   kRefused,   // a rank has bad input or no memory; nothing was moved
   kDeferred,  // the same in a static call, whose hosts hear of it later
@@ -39,7 +38,7 @@ inline constexpr int32_t kNoBadSlot = INT32_MAX;
 // end.
 struct alignas(16) Plan {
   uint64_t id;
-  Verdict verdict;
+  Status status;
   int32_t rows;
   int32_t matrix_rows;  // of the result, surplus included; in padded layout, of one expert
   int32_t widest_padding;
@@ -63,19 +62,17 @@ struct alignas(16) Plan {
 // The token's number and its rank follow.
 EP_ANYWHERE constexpr int arrival_fields(int top_k) { return top_k + 2; }
 
-// In the planned protocol a sender describes each arrival in one note for each field.
-struct alignas(8) Note {
+// In the planned protocol a sender sends these fields as metadata, each with a weight.
+struct alignas(8) MetadataField {
   int32_t value;
   float weight;
 };
 
 // Padded to whole 32-byte sectors, which memory can take without reading them first.
-EP_ANYWHERE constexpr int notes_per_arrival(int top_k) {
-  return round_up(arrival_fields(top_k), 4);
-}
-// The arrival's scales come after its notes.
-EP_ANYWHERE constexpr int note_bytes(int top_k, int scale_words) {
-  return notes_per_arrival(top_k) * int(sizeof(Note)) + round_up(scale_words * 4, 32);
+EP_ANYWHERE constexpr int metadata_fields(int top_k) { return round_up(arrival_fields(top_k), 4); }
+// The arrival's scales come after its metadata.
+EP_ANYWHERE constexpr int metadata_bytes(int top_k, int scale_words) {
+  return metadata_fields(top_k) * int(sizeof(MetadataField)) + round_up(scale_words * 4, 32);
 }
 
 // In the one-pass protocol it posts its slots, before their rows are known.
@@ -87,7 +84,7 @@ struct alignas(16) PostedSlot {
 };
 
 // A rank's own posted slots, then for each source a list of the tokens to fetch from it.
-EP_ANYWHERE constexpr int64_t posted_notes_bytes(int64_t max_tokens, int top_k, int ranks) {
+EP_ANYWHERE constexpr int64_t posted_metadata_bytes(int64_t max_tokens, int top_k, int ranks) {
   return max_tokens * int64_t(top_k * sizeof(PostedSlot) + ranks * sizeof(int32_t));
 }
 

@@ -18,23 +18,31 @@ struct KernelShape {
   int nodes;
 };
 
-struct EndpointConfig {
-  int device = 0;
-  int rank = 0;
-  int ranks = 1;
+// What may differ between the layers that share an endpoint.
+struct LayerConfig {
   int hidden = 0;
   int top_k = 0;
   int max_tokens = 0;
   bool exact = false;
   int kernel = 0;
+  std::vector<int32_t> placement;
+};
+
+// A layer may have this many experts, or as many as the endpoint's first.
+inline constexpr int kSharedExperts = 1024;
+
+// It begins with layer 0.
+struct EndpointConfig : LayerConfig {
+  int device = 0;
+  int rank = 0;
+  int ranks = 1;
   int blocks = 1;
   double timeout_seconds = 0;
-  std::vector<int32_t> placement;
   std::vector<int32_t> nodes{};  // each rank's, numbered from 0; empty for one node
   // Zero leaves these to the endpoint. All ranks must give the same.
-  int64_t shuttle_bytes = 0;  // raised to what one token needs
-  int shuttles = 0;           // to a link: a power of two up to 16
-  int ranks_on_device = 1;    // whose cooperative grids must fit beside NCCL's together
+  int64_t staging_buffer_bytes = 0;  // raised to what one token needs
+  int staging_buffers = 0;           // to a link: a power of two up to 16
+  int ranks_on_device = 1;           // whose cooperative grids must fit beside NCCL's together
 };
 
 // What the last plan found.
@@ -47,9 +55,9 @@ struct PlanReport {
 };
 
 struct Failure {
-  Verdict verdict;
-  Standing at;
-  Standing last_meeting;  // the last swap of headers that all ranks came to
+  Status status;
+  Progress at;
+  Progress last_handshake;  // the last handshake that all ranks came to
   std::vector<int> ranks;
   std::vector<int> missing;  // these, and any that they hold up
   std::vector<Call> calls;   // by rank; only for kMismatch
@@ -65,26 +73,30 @@ class Endpoint {
   // Makes a peer's segment reachable for the kernels; null takes away one that no kernel uses.
   virtual void attach(int rank, int number, std::shared_ptr<Segment>) = 0;
 
+  // Gives its number, or nothing if the flags or the staging buffers are too small for it.
+  virtual std::optional<int> add_layer(const LayerConfig&) = 0;
+
   // For the proxy, which must run before the first call. Only with several nodes.
   virtual Port port() const = 0;
 
-  // Only launches. The dispatch that follows reports its verdict.
-  virtual void plan(const DispatchArgs&, Stream, InterruptCheck) = 0;
-  // These return once the ranks have agreed on a verdict; a GPU is then still moving rows.
-  // A static call only launches, needs no `plan`, and gives kGo. After kCrowded, all ranks must
-  // launch again `in_windows`.
-  virtual Verdict dispatch(const DispatchArgs&, Stream, InterruptCheck) = 0;
-  virtual Verdict combine(const CombineArgs&, Stream, InterruptCheck) = 0;
+  // These return once the ranks have agreed on a status; a GPU is then still moving rows. After a
+  // plan that is kOk comes a dispatch with buffers of the report's sizes. A static call only
+  // launches, needs no plan, and gives kOk. After kOverflow, all ranks launch again `in_chunks`.
+  virtual Status plan(const DispatchArgs&, Stream, InterruptCheck) = 0;
+  virtual Status dispatch(const DispatchArgs&, Stream, InterruptCheck) = 0;
+  virtual Status combine(const CombineArgs&, Stream, InterruptCheck) = 0;
   virtual void synchronize(InterruptCheck) = 0;
 
   virtual PlanReport plan_report() const = 0;
-  virtual std::vector<int32_t> counts() const = 0;
+  virtual const int32_t* counts() const = 0;  // [L], from the same plan
+  virtual bool has_failed() const = 0;
   virtual std::optional<Failure> failure() const = 0;
   // The earliest static call refused since this was last asked, if any.
   virtual std::optional<Refusal> take_refusal() = 0;
-  // Those of the last crowded call, or 0 if there has been none.
-  virtual int windows() const = 0;
+  // Those of the last call that overflowed, or 0 if there has been none.
+  virtual int chunks() const = 0;
   virtual bool was_captured() const = 0;
+  virtual bool is_capturing(Stream) const = 0;
   // For when no call runs and none will be made. A graph that replays one then gets no result.
   virtual void void_graphs() = 0;
   virtual Traffic traffic() const = 0;

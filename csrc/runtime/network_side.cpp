@@ -9,40 +9,42 @@
 namespace ep {
 namespace {
 
-constexpr int64_t kShuttleBudget = int64_t{64} << 20;  // of a rank
-constexpr int64_t kSmallestShuttle = 64 << 10;
-constexpr int64_t kLargestShuttle = 1 << 20;
+constexpr int64_t kStagingBufferBudget = int64_t{64} << 20;  // of a rank
+constexpr int64_t kSmallestStagingBuffer = 64 << 10;
+constexpr int64_t kLargestStagingBuffer = 1 << 20;
 constexpr int kShortestWrite = 64 << 10;
-// The host refuses more experts than this.
-constexpr int kMaxExperts = 1 << 16;
 
-int count_desks(const EndpointConfig& config) { return std::min(config.blocks, kMostRelayBlocks); }
-
-// What one token needs in any call. FP8 rows with their scales are no longer than the others.
-int64_t least_shuttle_bytes(const EndpointConfig& config, int row_bytes) {
-  const int rows = config.exact ? config.top_k : 1;
-  const ParcelForm form{config.top_k, config.top_k * 4, row_bytes, rows};
-  const int64_t counts = (config.placement.size() + config.ranks) * sizeof(int32_t);
-  return std::max<int64_t>(form.bytes({1, rows}) + 256, sizeof(Envelope) + counts);
+int count_workspaces(const EndpointConfig& config) {
+  return std::min(config.blocks, kMostRelayBlocks);
 }
 
-Shuttles lay_out_shuttles(const EndpointConfig& config, const Topology& topology, int row_bytes) {
+// What one token needs in any call. FP8 rows with their scales are no longer than the others.
+int64_t least_staging_buffer_bytes(const LayerConfig& config, int ranks, int row_bytes) {
+  const int rows = config.exact ? config.top_k : 1;
+  const PacketLayout form{config.top_k, config.top_k * 4, row_bytes, rows};
+  const int64_t counts = (config.placement.size() + ranks) * sizeof(int32_t);
+  return std::max<int64_t>(form.bytes({1, rows}) + 256, sizeof(HandshakePacket) + counts);
+}
+
+StagingBuffers lay_out_staging_buffers(const EndpointConfig& config, const Topology& topology,
+                                       int row_bytes) {
   const int links = topology.most_links();
-  const int per_link = config.shuttles != 0 ? config.shuttles : links <= 8 ? 16 : 8;
-  if (!std::has_single_bit(unsigned(per_link)) || per_link > kMostShuttles) {
-    throw std::invalid_argument("shuttles must be a power of two up to 16");
+  const int per_link = config.staging_buffers != 0 ? config.staging_buffers : links <= 8 ? 16 : 8;
+  if (!std::has_single_bit(unsigned(per_link)) || per_link > kMostStagingBuffers) {
+    throw std::invalid_argument("staging buffers must be a power of two up to 16");
   }
-  const int64_t usual =
-      std::clamp(kShuttleBudget / (links * per_link), kSmallestShuttle, kLargestShuttle);
-  const int64_t bytes = std::max(config.shuttle_bytes != 0 ? config.shuttle_bytes : usual,
-                                 least_shuttle_bytes(config, row_bytes));
+  const int64_t usual = std::clamp(kStagingBufferBudget / (links * per_link),
+                                   kSmallestStagingBuffer, kLargestStagingBuffer);
+  const int64_t bytes =
+      std::max(config.staging_buffer_bytes != 0 ? config.staging_buffer_bytes : usual,
+               least_staging_buffer_bytes(config, config.ranks, row_bytes));
   return {nullptr,
           topology.nodes() - 1 + int(topology.sources(config.rank).size()),
           {per_link, round_up(bytes, int64_t{128})}};
 }
 
 struct PortMemory {
-  std::shared_ptr<void> shuttles;
+  std::shared_ptr<void> staging_buffers;
   std::shared_ptr<void> mailbox;
   int doorbell = -1;
 
@@ -53,17 +55,18 @@ struct PortMemory {
 
 Port make_port(const EndpointConfig& config, int row_bytes, std::shared_ptr<void> mailbox) {
   const Topology topology(config.nodes);
-  Shuttles shuttles = lay_out_shuttles(config, topology, row_bytes);
+  StagingBuffers staging_buffers = lay_out_staging_buffers(config, topology, row_bytes);
   const auto memory = std::make_shared<PortMemory>();
-  memory->shuttles = platform::allocate_shared_with_host(config.device, shuttles.total_bytes());
+  memory->staging_buffers =
+      platform::allocate_shared_with_host(config.device, staging_buffers.total_bytes());
   memory->mailbox = std::move(mailbox);
   if (platform::kRingsDoorbell) {
     memory->doorbell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
     if (memory->doorbell < 0) throw std::system_error(errno, std::generic_category(), "eventfd");
   }
-  shuttles.base = static_cast<char*>(memory->shuttles.get());
+  staging_buffers.base = static_cast<char*>(memory->staging_buffers.get());
   uint64_t* const gone = static_cast<Mailbox*>(memory->mailbox.get())->gone;
-  return {shuttles, topology.links(config.rank), memory->doorbell,
+  return {staging_buffers, topology.links(config.rank), memory->doorbell,
           [gone](int rank) { std::atomic_ref(gone[rank]).store(1, std::memory_order_release); },
           memory};
 }
@@ -72,19 +75,18 @@ Port make_port(const EndpointConfig& config, int row_bytes, std::shared_ptr<void
 
 NetworkSide::NetworkSide(const EndpointConfig& config, int row_bytes, std::shared_ptr<void> mailbox)
     : network_(config.device, 1),
-      manifests_(config.device, kMostShuttles),
-      desks_(config.device, count_desks(config)),
+      send_states_(config.device, kMostStagingBuffers),
+      workspaces_(config.device, count_workspaces(config)),
       port_(make_port(config, row_bytes, std::move(mailbox))) {
   const Topology topology(config.nodes);
   std::vector<Network> one(1);
   Network& network = one.front();
-  network.shuttles = port_.shuttles;
-  network.shuttle_bits = std::countr_zero(unsigned(port_.shuttles.shape.per_link));
+  network.staging_buffers = port_.staging_buffers;
+  network.staging_buffer_bits = std::countr_zero(unsigned(port_.staging_buffers.shape.per_link));
   network.doorbell = port_.doorbell;
   network.node = topology.node_of(config.rank);
-  network.token_limit = (INT32_MAX - kMaxExperts * kMaxAlign) / (config.ranks * config.top_k);
-  network.manifests = manifests_.data();
-  network.desks = desks_.data();
+  network.send_states = send_states_.data();
+  network.workspaces = workspaces_.data();
   for (const int rank : topology.members(network.node)) {
     network.neighbour[network.neighbours++] = int16_t(rank);
   }
@@ -99,15 +101,20 @@ NetworkSide::NetworkSide(const EndpointConfig& config, int row_bytes, std::share
 }
 
 size_t NetworkSide::bytes(const EndpointConfig& config, int row_bytes) {
-  return lay_out_shuttles(config, Topology(config.nodes), row_bytes).total_bytes() +
-         sizeof(Network) + kMostShuttles * sizeof(Manifest) + count_desks(config) * sizeof(Desk);
+  return lay_out_staging_buffers(config, Topology(config.nodes), row_bytes).total_bytes() +
+         sizeof(Network) + kMostStagingBuffers * sizeof(SendState) +
+         count_workspaces(config) * sizeof(Workspace);
 }
 
-int NetworkSide::round_tokens(const ParcelForm& form, int tokens) const {
-  const ShuttleShape shape = port_.shuttles.shape;
+bool NetworkSide::holds(const LayerConfig& config, int ranks, int row_bytes) const {
+  return least_staging_buffer_bytes(config, ranks, row_bytes) <= port_.staging_buffers.shape.bytes;
+}
+
+int NetworkSide::round_tokens(const PacketLayout& form, int tokens) const {
+  const StagingShape shape = port_.staging_buffers.shape;
   const int64_t each =
-      form.ticket_bytes() + form.extra_bytes + int64_t{form.rows_each} * form.row_bytes;
-  const int64_t fitting = (shape.bytes - 2 * ParcelForm::kTicketsAt) / each;
+      form.token_meta_bytes() + form.extra_bytes + int64_t{form.rows_each} * form.row_bytes;
+  const int64_t fitting = (shape.bytes - 2 * PacketLayout::kTokenMetaAt) / each;
   const int64_t wanted = std::max<int64_t>(ceil_div(tokens, shape.per_link), kShortestWrite / each);
   return int(std::max<int64_t>(std::min<int64_t>({wanted, fitting, form.most_records()}), 1));
 }

@@ -1,4 +1,5 @@
-// The part of an endpoint that exists only with several nodes: its shuttles, and their tables.
+// The part of an endpoint that exists only with several nodes: its staging buffers, and their
+// tables.
 #pragma once
 
 #include "kernels/network/state.h"
@@ -19,16 +20,20 @@ class NetworkSide {
 
   static size_t bytes(const EndpointConfig&, int row_bytes);
 
+  // Whether a staging buffer holds one token of that layer.
+  bool holds(const LayerConfig&, int ranks, int row_bytes) const;
+
   Network* on_device() const { return network_.data(); }
   const Port& port() const { return port_; }
 
-  // Enough rounds to use all shuttles, unless their writes would be too short to be worth it.
-  int round_tokens(const ParcelForm&, int tokens) const;
+  // Enough rounds to use all staging buffers, unless their writes would be too short to be worth
+  // it.
+  int round_tokens(const PacketLayout&, int tokens) const;
 
  private:
   platform::DeviceArray<Network> network_;
-  platform::DeviceArray<Manifest> manifests_;
-  platform::DeviceArray<Desk> desks_;
+  platform::DeviceArray<SendState> send_states_;
+  platform::DeviceArray<Workspace> workspaces_;
   Port port_;
 };
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <chrono>
+#include <deque>
 #include <map>
 #include <thread>
 #include <tuple>
@@ -32,88 +33,58 @@ size_t tally_entries(int columns) {
   return size_t(Tallies::rows(kMaxPlanBlocks, tally_warps(columns))) * size_t(columns);
 }
 
-int row_bytes_of(const EndpointConfig& config) {
+int most_experts(const EndpointConfig& config) {
+  return std::max(int(config.placement.size()), kSharedExperts);
+}
+
+int row_bytes_of(const LayerConfig& config) {
   return config.hidden * element_bytes(kernel_table().at(config.kernel).shape.dtype);
 }
 
 // Each expert's rank and local number, and where each rank's experts begin among all.
 struct Placement {
-  explicit Placement(const EndpointConfig& config) : first_expert(config.ranks + 1) {
-    for (const int32_t rank : config.placement) homes.push_back({rank, first_expert[rank + 1]++});
-    for (int rank = 0; rank < config.ranks; ++rank) first_expert[rank + 1] += first_expert[rank];
+  Placement(const LayerConfig& config, int ranks) : first_expert(ranks + 1) {
+    for (const int32_t rank : config.placement)
+      locations.push_back({rank, first_expert[rank + 1]++});
+    for (int rank = 0; rank < ranks; ++rank) first_expert[rank + 1] += first_expert[rank];
   }
   int experts_on(int rank) const { return first_expert[rank + 1] - first_expert[rank]; }
 
   int most_experts() const {
     int most = 0;
-    for (const Home& home : homes) most = std::max(most, home.expert + 1);
+    for (const ExpertLocation& location : locations) most = std::max(most, location.expert + 1);
     return most;
   }
 
-  std::vector<Home> homes;
+  std::vector<ExpertLocation> locations;
   std::vector<int32_t> first_expert;
+};
+
+struct Layer {
+  const KernelSet& kernels;
+  const CombineSteps& combine;
+  DeviceArray<ExpertLocation> locations;
+  DeviceArray<int32_t> first_expert;
+  Context context;
 };
 
 class PlatformEndpoint final : public Endpoint {
  public:
-  PlatformEndpoint(const EndpointConfig& config, const Placement& placement, int columns)
-      : kernels_(kernel_table().at(config.kernel)),
-        combine_(config.exact ? kernels_.exact_combine : kernels_.combine),
-        device_(config.device),
+  explicit PlatformEndpoint(const EndpointConfig& config)
+      : config_(config),
         blocks_(config.blocks),
-        local_experts_(placement.experts_on(config.rank)),
-        flags_(platform::create_segment(device_, Flags::bytes(config.ranks, columns),
+        most_columns_(most_experts(config) + config.ranks),
+        flags_(platform::create_segment(config.device, Flags::bytes(config.ranks, most_columns_),
                                         SegmentUse::kFlags)),
-        state_(device_, 1),
-        segments_(device_, size_t(config.ranks) * kMaxSegments),
-        homes_(device_, placement.homes.size()),
-        first_expert_(device_, placement.first_expert.size()),
-        tallies_(device_, tally_entries(columns)),
+        state_(config.device, 1),
+        segments_(config.device, size_t(config.ranks) * kMaxSegments),
         mailbox_memory_(platform::allocate_shared_with_host(
-            device_, sizeof(Mailbox) + local_experts_ * sizeof(int32_t))),
+            config.device, sizeof(Mailbox) + most_experts(config) * sizeof(int32_t))),
         mailbox_(*static_cast<Mailbox*>(mailbox_memory_.get())),
-        queue_(device_, blocks_, config.ranks_on_device) {
-    homes_.write(0, placement.homes);
-    first_expert_.write(0, placement.first_expert);
+        queue_(config.device, blocks_, config.ranks_on_device) {
     attach(config.rank, 0, flags_);
-    const int nodes = count_nodes(config);
-    if (nodes > 1) network_.emplace(config, row_bytes_of(config), mailbox_memory_);
-    const double ticks = config.timeout_seconds * platform::ticks_per_second(device_);
-    context_ = {.rank = config.rank,
-                .ranks = config.ranks,
-                .by_ranks = Divisor(config.ranks),
-                .experts = int(placement.homes.size()),
-                .local_experts = local_experts_,
-                .most_local_experts = placement.most_experts(),
-                .top_k = config.top_k,
-                .by_top_k = Divisor(config.top_k),
-                .hidden = config.hidden,
-                .row_bytes = row_bytes_of(config),
-                .max_tokens = config.max_tokens,
-                .exact = config.exact,
-                .timeout_ticks = uint64_t(std::min(ticks, 1e19)),
-                .ticket = 0,
-                .reported_refusals = 0,
-                .state = state_.data(),
-                .mailbox = &mailbox_,
-                .flags = flags_->data(),
-                .segments = segments_.data(),
-                .homes = homes_.data(),
-                .first_expert = first_expert_.data(),
-                .tallies = tallies_.data(),
-                .network = network_ ? network_->on_device() : nullptr,
-                .nodes = nodes,
-                .round_tokens = 1,
-                .spans_nodes = nodes > 1};
-    // Loading a kernel later could wait for one that is itself waiting for a peer.
-    for (const DispatchStep& step :
-         {kernels_.plan, kernels_.send, kernels_.send_scaled, kernels_.post, kernels_.post_scaled,
-          kernels_.post_again, kernels_.collect, kernels_.collect_scaled, kernels_.collect_again,
-          kernels_.collect_weighted, kernels_.windows}) {
-      queue_.load(step);
-    }
-    for (const CombineStep& step : {combine_.stage, combine_.sum, combine_.windows})
-      queue_.load(step);
+    if (count_nodes(config) > 1) network_.emplace(config, row_bytes_of(config), mailbox_memory_);
+    add_layer(config);
   }
 
   ~PlatformEndpoint() override { raise_flag(mailbox_.interrupted); }
@@ -123,20 +94,86 @@ class PlatformEndpoint final : public Endpoint {
   void attach(int rank, int number, std::shared_ptr<Segment> segment) override {
     const size_t index = size_t(rank) * kMaxSegments + number;
     segments_.write(index, std::vector<char*>{segment ? segment->data() : nullptr});
-    if (!segment && rank != context_.rank && mapped_[index]) mapped_[index]->mark_idle();
+    if (!segment && rank != config_.rank && mapped_[index]) mapped_[index]->mark_idle();
     mapped_[index] = std::move(segment);
+  }
+
+  std::optional<int> add_layer(const LayerConfig& config) override {
+    const int ranks = config_.ranks, device = config_.device, nodes = count_nodes(config_);
+    const KernelSet& kernels = kernel_table().at(config.kernel);
+    if (kernels.shape.nodes != 0 ? kernels.shape.nodes != nodes : nodes == 1) {
+      throw std::invalid_argument("these kernels are for another number of nodes");
+    }
+    const int experts = int(config.placement.size()), columns = experts + ranks;
+    if (columns > most_columns_ || layers_.size() > UINT16_MAX ||
+        (network_ && !network_->holds(config, ranks, row_bytes_of(config)))) {
+      return std::nullopt;
+    }
+    const Placement placement(config, ranks);
+    Layer layer{kernels,
+                config.exact ? kernels.exact_combine : kernels.combine,
+                {device, size_t(experts)},
+                {device, size_t(ranks + 1)},
+                {}};
+    layer.locations.write(0, placement.locations);
+    layer.first_expert.write(0, placement.first_expert);
+    const auto tallies = tallies_.try_emplace(columns, device, tally_entries(columns)).first;
+    const double ticks = config_.timeout_seconds * platform::ticks_per_second(device);
+    layer.context = {.rank = config_.rank,
+                     .ranks = ranks,
+                     .by_ranks = Divisor(ranks),
+                     .experts = experts,
+                     .local_experts = placement.experts_on(config_.rank),
+                     .most_local_experts = placement.most_experts(),
+                     .top_k = config.top_k,
+                     .by_top_k = Divisor(config.top_k),
+                     .hidden = config.hidden,
+                     .row_bytes = row_bytes_of(config),
+                     .max_tokens = config.max_tokens,
+                     .token_limit = (INT32_MAX - kMaxExperts * kMaxAlign) / (ranks * config.top_k),
+                     .most_columns = most_columns_,
+                     .exact = config.exact,
+                     .timeout_ticks = uint64_t(std::min(ticks, 1e19)),
+                     .sequence = 0,
+                     .reported_refusals = 0,
+                     .state = state_.data(),
+                     .mailbox = &mailbox_,
+                     .flags = flags_->data(),
+                     .segments = segments_.data(),
+                     .locations = layer.locations.data(),
+                     .first_expert = layer.first_expert.data(),
+                     .tallies = tallies->second.data(),
+                     .network = network_ ? network_->on_device() : nullptr,
+                     .nodes = nodes,
+                     .round_tokens = 1,
+                     .spans_nodes = nodes > 1};
+    // Loading a kernel later could wait for one that is itself waiting for a peer.
+    for (const DispatchStep& step :
+         {kernels.plan, kernels.send, kernels.send_scaled, kernels.post, kernels.post_scaled,
+          kernels.post_again, kernels.collect, kernels.collect_scaled, kernels.collect_again,
+          kernels.collect_weighted, kernels.chunks}) {
+      queue_.load(step);
+    }
+    for (const CombineStep& step : {layer.combine.stage, layer.combine.sum, layer.combine.chunks})
+      queue_.load(step);
+    layers_.push_back(std::move(layer));
+    return int(layers_.size()) - 1;
   }
 
   Port port() const override { return network_.value().port(); }
 
-  void plan(const DispatchArgs& args, Stream stream, InterruptCheck interrupt) override {
+  Status plan(const DispatchArgs& args, Stream stream, InterruptCheck interrupt) override {
+    begin_call(args);
     const int blocks = plan_blocks(context_, args, blocks_);
     const platform::Queue::Call call(queue_, stream, interrupt);
-    queue_.launch(kernels_.plan, {context_, args, planned_shares(context_, args, blocks)}, blocks);
+    Launch<DispatchArgs> launch{context_, args, planned_shares(context_, args, blocks)};
+    launch.args.space.tokens = args.tokens;
+    queue_.launch(layer_->kernels.plan, launch, blocks);
+    return end_call(args, interrupt);
   }
 
-  Verdict dispatch(const DispatchArgs& args, Stream stream, InterruptCheck interrupt) override {
-    ++context_.ticket;
+  Status dispatch(const DispatchArgs& args, Stream stream, InterruptCheck interrupt) override {
+    begin_call(args);
     const platform::Queue::Call call(queue_, stream, interrupt);
     if (network_) {
       dispatch_across_nodes(args);
@@ -146,19 +183,20 @@ class PlatformEndpoint final : public Endpoint {
     return end_call(args, interrupt);
   }
 
-  Verdict combine(const CombineArgs& args, Stream stream, InterruptCheck interrupt) override {
-    ++context_.ticket;
+  Status combine(const CombineArgs& args, Stream stream, InterruptCheck interrupt) override {
+    begin_call(args);
     const bool stages = args.stages_rows(context_.exact) || args.stages_values(context_.exact);
     const platform::Queue::Call call(queue_, stream, interrupt);
     Launch<CombineArgs> launch{context_, args};
-    if (context_.can_be_crowded()) fit_to_scratch(context_, launch.args);
+    if (context_.can_overflow()) fit_to_scratch(context_, launch.args);
     if (network_) choose_rounds(launch, args.tokens);
-    launch.shares.round_size = round_size(context_, args.room.arrivals, blocks_, kLeastArrivals);
-    queue_.launch(combine_.stage, launch, stages ? blocks_ : 1);
+    launch.shares.round_size =
+        round_size(context_, args.capacity.arrivals, blocks_, kLeastArrivals);
+    queue_.launch(layer_->combine.stage, launch, stages ? blocks_ : 1);
     const int blocks = second_kernel_blocks(args);
     launch.shares.round_size = round_size(context_, args.tokens, blocks, kLeastTokens);
-    queue_.launch(combine_.sum, launch, blocks);
-    if (context_.can_be_crowded()) launch_windows(combine_.windows, launch);
+    queue_.launch(layer_->combine.sum, launch, blocks);
+    if (context_.can_overflow()) launch_chunks(layer_->combine.chunks, launch);
     return end_call(args, interrupt);
   }
 
@@ -174,42 +212,44 @@ class PlatformEndpoint final : public Endpoint {
     return report;
   }
 
-  std::vector<int32_t> counts() const override {
-    return {mailbox_.counts(), mailbox_.counts() + local_experts_};
-  }
+  const int32_t* counts() const override { return mailbox_.counts(); }
+
+  bool has_failed() const override { return Status(load(mailbox_.failure)) != Status::kOk; }
 
   std::optional<Failure> failure() const override {
-    const auto verdict = Verdict(load(mailbox_.failure));
-    if (verdict == Verdict::kGo) return std::nullopt;
-    Failure failure{verdict, mailbox_.failed_at, mailbox_.last_meeting, {}, {}, {}};
-    for (int rank = 0; rank < context_.ranks; ++rank) {
+    const auto status = Status(load(mailbox_.failure));
+    if (status == Status::kOk) return std::nullopt;
+    Failure failure{status, mailbox_.failed_at, mailbox_.last_handshake, {}, {}, {}};
+    for (int rank = 0; rank < config_.ranks; ++rank) {
       if (mailbox_.presence[rank] == Presence::kBlamed) failure.ranks.push_back(rank);
       if (mailbox_.presence[rank] != Presence::kArrived) failure.missing.push_back(rank);
-      if (verdict == Verdict::kMismatch) failure.calls.push_back(mailbox_.calls[rank]);
+      if (status == Status::kMismatch) failure.calls.push_back(mailbox_.calls[rank]);
     }
     return failure;
   }
 
   std::optional<Refusal> take_refusal() override {
     const uint64_t count = load(mailbox_.refused_calls);
-    const uint64_t unreported = count - std::exchange(context_.reported_refusals, count);
+    const uint64_t unreported = count - std::exchange(reported_refusals_, count);
     if (unreported == 0) return std::nullopt;
     // The oldest entries of the ring may be being overwritten.
     const uint64_t number = count - std::min<uint64_t>(unreported, kKeptRefusals / 2);
     return mailbox_.refusals[number % kKeptRefusals];
   }
 
-  int windows() const override { return int(load(mailbox_.windows)); }
+  int chunks() const override { return int(load(mailbox_.chunks)); }
 
   bool was_captured() const override { return queue_.was_captured(); }
+
+  bool is_capturing(Stream stream) const override { return queue_.is_capturing(stream); }
 
   // After a failure the kernels read only these few tables, which are kept for good.
   void void_graphs() override {
     if (!was_captured()) return;
     State state = state_.read(0);
-    state.verdict = Verdict::kInterrupted;
+    state.status = Status::kInterrupted;
     state_.write(0, {&state, 1});
-    new std::tuple(state_, segments_, homes_, first_expert_);
+    new std::tuple(state_, segments_, layers_);
   }
 
   Traffic traffic() const override { return state_.read(0).traffic; }
@@ -217,20 +257,28 @@ class PlatformEndpoint final : public Endpoint {
   void mark_gone(int rank) override { raise_flag(mailbox_.gone[rank]); }
 
  private:
+  void begin_call(const TransferArgs& args) {
+    layer_ = &layers_.at(args.layer);
+    context_ = layer_->context;
+    context_.sequence = ++sequence_;
+    context_.reported_refusals = reported_refusals_;
+  }
+
   void dispatch_within_node(const DispatchArgs& args) {
     Launch<DispatchArgs> launch{context_, args};
     launch.args.space.tokens = args.tokens;
     if (args.along_route) {
-      queue_.launch(kernels_.post_again, launch, args.is_posted() ? blocks_ : 1);
+      queue_.launch(layer_->kernels.post_again, launch, args.is_posted() ? blocks_ : 1);
     } else if (args.is_static) {
       launch.shares = posted_shares(context_, args);
-      queue_.launch(args.scales.words != 0 ? kernels_.post_scaled : kernels_.post, launch, blocks_);
+      queue_.launch(args.scales.words != 0 ? layer_->kernels.post_scaled : layer_->kernels.post,
+                    launch, blocks_);
     } else {
       launch.shares = planned_shares(context_, args, plan_blocks(context_, args, blocks_));
     }
     const int blocks = second_kernel_blocks(args);
     const int least = args.weighs_rows() ? kLeastWeightedArrivals : kLeastArrivals;
-    launch.shares.round_size = round_size(context_, args.room.arrivals, blocks, least);
+    launch.shares.round_size = round_size(context_, args.capacity.arrivals, blocks, least);
     queue_.launch(transfer_kernel(args), launch, blocks);
   }
 
@@ -242,35 +290,36 @@ class PlatformEndpoint final : public Endpoint {
     const int planning_blocks = plan_blocks(context_, args, blocks_);
     launch.shares = planned_shares(context_, args, planning_blocks);
     if (args.along_route) {
-      queue_.launch(kernels_.post_again, launch, 1);
+      queue_.launch(layer_->kernels.post_again, launch, 1);
     } else if (args.is_static) {
-      queue_.launch(kernels_.plan, launch, planning_blocks);
+      queue_.launch(layer_->kernels.plan, launch, planning_blocks);
       launch.args.fresh_plan = true;
     }
-    queue_.launch(args.scales.words != 0 ? kernels_.send_scaled : kernels_.send, launch, blocks_);
+    queue_.launch(args.scales.words != 0 ? layer_->kernels.send_scaled : layer_->kernels.send,
+                  launch, blocks_);
     if (args.weighs_rows()) {
       launch.shares.round_size =
-          round_size(context_, args.room.arrivals, blocks_, kLeastWeightedArrivals);
-      queue_.launch(kernels_.collect_weighted, launch, blocks_);
+          round_size(context_, args.capacity.arrivals, blocks_, kLeastWeightedArrivals);
+      queue_.launch(layer_->kernels.collect_weighted, launch, blocks_);
     }
-    launch_windows(kernels_.windows, launch);
+    launch_chunks(layer_->kernels.chunks, launch);
   }
 
-  // A static call's host never learns whether it is crowded, so the kernel decides.
+  // A static call's host never learns whether it overflows, so the kernel decides.
   template <class Args>
-  void launch_windows(platform::Kernel<Launch<Args>> kernel, Launch<Args>& launch) {
-    if (!may_need_windows(context_, launch.args)) return;
-    fit_to_windows(context_, launch.args);
-    const int window = launch.args.space.window;
-    if (network_) choose_rounds(launch, std::min(launch.args.tokens, window));
+  void launch_chunks(platform::Kernel<Launch<Args>> kernel, Launch<Args>& launch) {
+    if (!may_need_chunks(context_, launch.args)) return;
+    fit_to_chunks(context_, launch.args);
+    const int chunk = launch.args.space.chunk;
+    if (network_) choose_rounds(launch, std::min(launch.args.tokens, chunk));
     launch.shares.round_size =
-        round_size(context_, context_.ranks * window, blocks_, kLeastArrivals);
+        round_size(context_, context_.ranks * chunk, blocks_, kLeastArrivals);
     queue_.launch(kernel, launch, blocks_);
   }
 
   template <class Args>
   void choose_rounds(Launch<Args>& launch, int tokens) const {
-    const ParcelForm form = ParcelForm::of(context_, launch.args);
+    const PacketLayout form = PacketLayout::of(context_, launch.args);
     launch.context.round_tokens = network_->round_tokens(form, tokens);
   }
 
@@ -279,25 +328,26 @@ class PlatformEndpoint final : public Endpoint {
     constexpr int kEnoughToSpareOne = 12;
     constexpr int64_t kShortBytes = 64 << 20;
     const bool is_short =
-        args.is_static && int64_t{args.room.arrivals} * context_.row_bytes <= kShortBytes;
+        args.is_static && int64_t{args.capacity.arrivals} * context_.row_bytes <= kShortBytes;
     return blocks_ - (is_short && queue_.starts_early() && blocks_ >= kEnoughToSpareOne);
   }
 
   DispatchStep transfer_kernel(const DispatchArgs& args) const {
-    if (!args.is_posted()) return args.scales.words != 0 ? kernels_.send_scaled : kernels_.send;
+    if (!args.is_posted())
+      return args.scales.words != 0 ? layer_->kernels.send_scaled : layer_->kernels.send;
     if (!args.along_route)
-      return args.scales.words != 0 ? kernels_.collect_scaled : kernels_.collect;
-    return args.weighted ? kernels_.collect_weighted : kernels_.collect_again;
+      return args.scales.words != 0 ? layer_->kernels.collect_scaled : layer_->kernels.collect;
+    return args.weighted ? layer_->kernels.collect_weighted : layer_->kernels.collect_again;
   }
 
-  Verdict end_call(const TransferArgs& args, InterruptCheck interrupt) {
+  Status end_call(const TransferArgs& args, InterruptCheck interrupt) {
     queue_.end_call();
-    if (args.is_static) return Verdict::kGo;
-    if (!wait_until([this] { return load(mailbox_.ticket) == context_.ticket; }, interrupt)) {
-      return Verdict::kInterrupted;
+    if (args.is_static) return Status::kOk;
+    if (!wait_until([this] { return load(mailbox_.sequence) == context_.sequence; }, interrupt)) {
+      return Status::kInterrupted;
     }
-    const Verdict verdict = std::max(mailbox_.verdict, Verdict(load(mailbox_.failure)));
-    return verdict == Verdict::kCrowded && args.in_windows ? Verdict::kGo : verdict;
+    const Status status = std::max(mailbox_.status, Status(load(mailbox_.failure)));
+    return status == Status::kOverflow && args.in_chunks ? Status::kOk : status;
   }
 
   // The kernels bound their own waits, so this one needs no deadline.
@@ -320,21 +370,22 @@ class PlatformEndpoint final : public Endpoint {
     return true;
   }
 
-  const KernelSet& kernels_;
-  const CombineSteps& combine_;
-  const int device_;
+  const EndpointConfig config_;
   const int blocks_;
-  const int local_experts_;
+  const int most_columns_;
   std::shared_ptr<Segment> flags_;
   std::map<size_t, std::shared_ptr<Segment>> mapped_;
   DeviceArray<State> state_;
   DeviceArray<char*> segments_;
-  DeviceArray<Home> homes_;
-  DeviceArray<int32_t> first_expert_;
-  DeviceArray<int32_t> tallies_;
+  std::map<int, DeviceArray<int32_t>> tallies_;  // by columns
+  std::deque<Layer> layers_;
   std::shared_ptr<void> mailbox_memory_;
   Mailbox& mailbox_;
   std::optional<NetworkSide> network_;
+  uint64_t sequence_ = 0;
+  uint64_t reported_refusals_ = 0;
+  // Of the call that is being launched.
+  const Layer* layer_ = nullptr;
   Context context_{};
   platform::Queue queue_;  // last, so that it drains before any memory goes
 };
@@ -342,21 +393,17 @@ class PlatformEndpoint final : public Endpoint {
 }  // namespace
 
 std::unique_ptr<Endpoint> make_platform_endpoint(const EndpointConfig& config) {
-  const int listed = kernel_table().at(config.kernel).shape.nodes;
-  if (listed != 0 ? listed != count_nodes(config) : count_nodes(config) == 1) {
-    throw std::invalid_argument("these kernels are for another number of nodes");
-  }
-  const int columns = int(config.placement.size()) + config.ranks;
-  return std::make_unique<PlatformEndpoint>(config, Placement(config), columns);
+  return std::make_unique<PlatformEndpoint>(config);
 }
 
 size_t platform_endpoint_bytes(const EndpointConfig& config) {
   const int ranks = config.ranks;
   const int experts = int(config.placement.size());
   const int columns = experts + ranks;
-  return round_up(Flags::bytes(ranks, columns), platform::kSegmentGranularity) + sizeof(State) +
-         size_t(ranks) * kMaxSegments * sizeof(char*) + experts * sizeof(Home) +
-         (tally_entries(columns) + ranks + 1) * sizeof(int32_t) +
+  return round_up(Flags::bytes(ranks, most_experts(config) + ranks),
+                  platform::kSegmentGranularity) +
+         sizeof(State) + size_t(ranks) * kMaxSegments * sizeof(char*) +
+         experts * sizeof(ExpertLocation) + (tally_entries(columns) + ranks + 1) * sizeof(int32_t) +
          (count_nodes(config) > 1 ? NetworkSide::bytes(config, row_bytes_of(config)) : 0);
 }
 

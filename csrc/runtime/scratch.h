@@ -1,4 +1,4 @@
-// Divides a call's scratch between notes and rows, and finds how much of the call it holds.
+// Divides a call's scratch between metadata and rows, and finds how much of the call it holds.
 #pragma once
 
 #include <algorithm>
@@ -12,7 +12,7 @@ namespace ep {
 struct ScratchUse {
   static constexpr int64_t kAlignment = 256;
 
-  int64_t note_bytes;      // of an arrival
+  int64_t metadata_bytes;  // of an arrival
   int64_t row_bytes;       // likewise
   int rows_each = 1;       // at most, for an arrival
   int64_t tail_bytes = 0;  // at the end, for a static cast's scales
@@ -20,24 +20,25 @@ struct ScratchUse {
   static ScratchUse of(const Context& context, const DispatchArgs& args) {
     const int words = args.scales.words;
     const bool casts_here = args.is_static && args.scales.cast;
-    return {ep::note_bytes(context.top_k, words), words != 0 ? context.hidden : context.row_bytes,
-            1, casts_here ? int64_t{context.max_tokens} * words * 4 : 0};
+    return {ep::metadata_bytes(context.top_k, words),
+            words != 0 ? context.hidden : context.row_bytes, 1,
+            casts_here ? int64_t{context.max_tokens} * words * 4 : 0};
   }
   static ScratchUse of(const Context& context, const CombineArgs& args) {
-    return {ep::note_bytes(context.top_k, 0), args.sums_rows ? context.row_bytes : 0,
+    return {ep::metadata_bytes(context.top_k, 0), args.sums_rows ? context.row_bytes : 0,
             context.exact && args.sums_rows ? context.top_k : 1};
   }
 
-  // How many rows fit, each with an arrival's notes.
+  // How many rows fit, each with an arrival's metadata.
   int32_t fitting(int64_t bytes) const {
     const int64_t free = std::max<int64_t>(bytes - tail_bytes - 2 * kAlignment, 0);
-    return int32_t(std::min<int64_t>(free / (note_bytes + row_bytes), INT32_MAX));
+    return int32_t(std::min<int64_t>(free / (metadata_bytes + row_bytes), INT32_MAX));
   }
 
   // Gives the tail.
   char* divide(Scratch& scratch) const {
     const int64_t rows = fitting(scratch.bytes);
-    scratch.staging = scratch.notes.advanced(round_up(rows * note_bytes, kAlignment));
+    scratch.staging = scratch.metadata.advanced(round_up(rows * metadata_bytes, kAlignment));
     return scratch.staging.pointer + round_up(rows * row_bytes, kAlignment);
   }
 };
@@ -48,13 +49,13 @@ inline void use_tail(DispatchArgs& args, char* tail) {
 inline void use_tail(CombineArgs&, char*) {}
 
 // Once all ranks have met, neither copy is in use.
-inline int64_t window_bytes(const Scratch& scratch) { return scratch.copy_bytes + scratch.bytes; }
+inline int64_t chunk_bytes(const Scratch& scratch) { return scratch.copy_bytes + scratch.bytes; }
 
-inline bool is_surely_crowded(const Context&, const DispatchArgs& args) { return args.in_windows; }
+inline bool surely_overflows(const Context&, const DispatchArgs& args) { return args.in_chunks; }
 // Saying so at once spares a staging that would be of no use.
-inline bool is_surely_crowded(const Context& context, const CombineArgs& args) {
-  return args.in_windows || (context.exact && context.lands(args) && args.stages_rows(true) &&
-                             int64_t{args.tokens} * context.top_k > args.space.rows);
+inline bool surely_overflows(const Context& context, const CombineArgs& args) {
+  return args.in_chunks || (context.exact && context.lands(args) && args.stages_rows(true) &&
+                            int64_t{args.tokens} * context.top_k > args.space.rows);
 }
 
 template <class Args>
@@ -67,29 +68,29 @@ void fit_to_scratch(const Context& context, Args& args) {
     use_tail(args, use.divide(scratch));
     space.arrivals = use.fitting(scratch.bytes);
   }
-  const int64_t staging = scratch.bytes - (scratch.staging.pointer - scratch.notes.pointer);
+  const int64_t staging = scratch.bytes - (scratch.staging.pointer - scratch.metadata.pointer);
   space.rows = int32_t(std::clamp<int64_t>(staging / context.row_bytes, 0, INT32_MAX));
-  space.window = use.fitting(window_bytes(scratch)) / (context.ranks * use.rows_each);
-  if (is_surely_crowded(context, args)) args.status = std::max(args.status, Verdict::kCrowded);
+  space.chunk = use.fitting(chunk_bytes(scratch)) / (context.ranks * use.rows_each);
+  if (surely_overflows(context, args)) args.status = std::max(args.status, Status::kOverflow);
 }
 
 // The same on all ranks, whatever their tensors and their `max_tokens` for this call.
 template <class Args>
-bool may_need_windows(const Context& context, const Args& args) {
-  if (args.status > Verdict::kCrowded || !(args.is_static || args.in_windows)) return false;
+bool may_need_chunks(const Context& context, const Args& args) {
+  if (args.status > Status::kOverflow || !(args.is_static || args.in_chunks)) return false;
   const int64_t rows = int64_t{context.max_tokens} * ScratchUse::of(context, args).rows_each;
   const bool fits =
       context.spans_nodes ? context.ranks * rows <= args.space.arrivals : rows <= args.space.rows;
-  if (fits && !args.in_windows) return false;
-  if (args.space.window == 0) throw std::invalid_argument("the scratch is too small for a window");
+  if (fits && !args.in_chunks) return false;
+  if (args.space.chunk == 0) throw std::invalid_argument("the scratch is too small for a chunk");
   return true;
 }
 
 template <class Args>
-void fit_to_windows(const Context& context, Args& args) {
+void fit_to_chunks(const Context& context, Args& args) {
   const ScratchUse use = ScratchUse::of(context, args);
   Scratch& scratch = args.scratch;
-  scratch.bytes = window_bytes(scratch);
+  scratch.bytes = chunk_bytes(scratch);
   scratch.copy_bytes = 0;
   use_tail(args, use.divide(scratch));
   args.space.arrivals = INT32_MAX;

@@ -45,7 +45,7 @@ inline Shares posted_shares(const Context& context, const DispatchArgs& args) {
   const int tokens_per_step = std::max(platform::kLanes / context.top_k, 1);
   const int wanted = std::clamp(ceil_div(args.tokens, tokens_per_step), 1, platform::kBlockWarps);
   Shares shares;
-  int used = sizeof(Findings);
+  int used = sizeof(RowCounts);
   if (slots <= kMostSlots) {
     shares.slots_at = used;
     used += slots * sizeof(Slot);

@@ -6,17 +6,18 @@
 #include <stdexcept>
 
 #include "transport/fabric.h"
-#include "transport/wire.h"
+#include "transport/transport.h"
 
 namespace ep {
 
-enum AddressField { kWireKind, kShuttleShape, kLinkCount, kWireAddress, kAddressFields };
+enum AddressField { kTransportKind, kStagingShape, kLinkCount, kTransportAddress, kAddressFields };
 
-inline ProxyAddress address_of(const Port& port, const Wire& wire) {
-  const ShuttleShape& shape = port.shuttles.shape;
-  return {wire.kind(),
-          std::to_string(shape.per_link) + " shuttles of " + std::to_string(shape.bytes) + " bytes",
-          std::to_string(port.links.size()), wire.address()};
+inline ProxyAddress address_of(const Port& port, const Transport& transport) {
+  const StagingShape& shape = port.staging_buffers.shape;
+  return {transport.kind(),
+          std::to_string(shape.per_link) + " staging buffers of " + std::to_string(shape.bytes) +
+              " bytes",
+          std::to_string(port.links.size()), transport.address()};
 }
 
 // Looks at all ranks, not only the peers, so that every rank finds a disagreement.
@@ -25,21 +26,22 @@ inline void require_agreement(const ProxyAddress& own, const std::vector<ProxyAd
     const ProxyAddress& other = by_rank[rank];
     const std::string name = "rank " + std::to_string(rank);
     if (other.size() != kAddressFields) throw std::runtime_error(name + "'s address is malformed");
-    if (other[kWireKind] != own[kWireKind]) {
-      throw std::runtime_error(name + " uses the provider " + other[kWireKind] +
-                               ", but this rank uses " + own[kWireKind] +
+    if (other[kTransportKind] != own[kTransportKind]) {
+      throw std::runtime_error(name + " uses the provider " + other[kTransportKind] +
+                               ", but this rank uses " + own[kTransportKind] +
                                ". Set FI_PROVIDER, EP_INTERFACE and libfabric's other variables so "
                                "that all use the same");
     }
-    if (other[kShuttleShape] != own[kShuttleShape]) {
-      throw std::runtime_error(name + " has " + other[kShuttleShape] +
-                               " on a link, but this rank has " + own[kShuttleShape]);
+    if (other[kStagingShape] != own[kStagingShape]) {
+      throw std::runtime_error(name + " has " + other[kStagingShape] +
+                               " on a link, but this rank has " + own[kStagingShape]);
     }
   }
 }
 
-inline void add_peers(const Port& port, Wire& wire, const std::vector<ProxyAddress>& by_rank) {
-  require_agreement(address_of(port, wire), by_rank);
+inline void add_peers(const Port& port, Transport& transport,
+                      const std::vector<ProxyAddress>& by_rank) {
+  require_agreement(address_of(port, transport), by_rank);
   std::set<int> added;
   for (const LinkEnd& end : port.links) {
     const std::string name = "rank " + std::to_string(end.peer);
@@ -49,7 +51,7 @@ inline void add_peers(const Port& port, Wire& wire, const std::vector<ProxyAddre
       throw std::runtime_error(name + " has no link " + std::to_string(end.far_link) +
                                ": the ranks disagree on the nodes");
     }
-    if (added.insert(end.peer).second) wire.add_peer(end.peer, address[kWireAddress]);
+    if (added.insert(end.peer).second) transport.add_peer(end.peer, address[kTransportAddress]);
   }
 }
 

@@ -7,7 +7,7 @@
 #include <system_error>
 
 #include "transport/libfabric.h"
-#include "transport/libfabric_wire.h"
+#include "transport/libfabric_transport.h"
 #include "transport/proxy_thread.h"
 
 namespace ep {
@@ -36,8 +36,8 @@ class LoadedFabric final : public Fabric {
 
   std::unique_ptr<Proxy> create_proxy(const Offer& offer, Port port) const override {
     if (port.links.empty()) throw std::runtime_error("the port has no links to other nodes");
-    // The port is copied, so that its memory outlives the wire whatever throws.
-    return make_proxy(port, open_libfabric_wire(offer, buffers_of(port.shuttles)));
+    // The port is copied, so that its memory outlives the transport whatever throws.
+    return make_proxy(port, open_libfabric_transport(offer, buffers_of(port.staging_buffers)));
   }
 };
 

@@ -28,8 +28,8 @@ struct Interface {
 // All that peers need in order to write to a rank, its key included. Printable.
 using ProxyAddress = std::vector<std::string>;
 
-// The thread that carries a port's shuttles. Any thread may call these. In a forked child, whose
-// connections are its parent's, they do nothing.
+// The thread that carries a port's staging buffers. Any thread may call these. In a forked child,
+// whose connections are its parent's, they do nothing.
 class Proxy {
  public:
   // Closes without settling.
@@ -44,7 +44,8 @@ class Proxy {
   // That rank has left. What it sent still lands, but nothing waits for it any more.
   virtual void forget(int rank) = 0;
 
-  // Waits until the outward shuttles are home and all writes complete. False if time ran out.
+  // Waits until the outward staging buffers are location and all writes complete. False if time ran
+  // out.
   virtual bool settle(double seconds) = 0;
   virtual void close() = 0;
 };

@@ -9,19 +9,19 @@ namespace ep {
 // receiver can count them in any order.
 struct Label {
   static constexpr int kMaxLinks = 1 << 10;
-  static constexpr int kMaxShuttles = 1 << 8;
+  static constexpr int kMaxStagingBuffers = 1 << 8;
   static constexpr int kMaxPieces = 1 << 14;
 
   int link;  // the receiver's number for it
-  int shuttle;
+  int staging_buffer;
   int pieces;
 
   uint32_t packed() const {
-    return (uint32_t(pieces - 1) * kMaxShuttles + shuttle) * kMaxLinks + link;
+    return (uint32_t(pieces - 1) * kMaxStagingBuffers + staging_buffer) * kMaxLinks + link;
   }
   static Label unpack(uint32_t bits) {
-    return {int(bits % kMaxLinks), int(bits / kMaxLinks % kMaxShuttles),
-            int(bits / kMaxLinks / kMaxShuttles) + 1};
+    return {int(bits % kMaxLinks), int(bits / kMaxLinks % kMaxStagingBuffers),
+            int(bits / kMaxLinks / kMaxStagingBuffers) + 1};
   }
 };
 

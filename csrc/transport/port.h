@@ -1,22 +1,22 @@
-// What an endpoint hands to the proxy that carries its shuttles.
+// What an endpoint hands to the proxy that carries its staging buffers.
 #pragma once
 
 #include <functional>
 #include <memory>
 #include <vector>
 
-#include "transport/shuttles.h"
+#include "transport/staging.h"
 
 namespace ep {
 
 struct LinkEnd {
   int peer;      // a rank
   int far_link;  // this link's number there
-  bool outward;  // the shuttles start here: the peer is a gateway of this rank
+  bool outward;  // the staging buffers start here: the peer is a gateway of this rank
 };
 
 struct Port {
-  Shuttles shuttles;
+  StagingBuffers staging_buffers;
   std::vector<LinkEnd> links;  // two may lead to one peer
   // An eventfd that the kernels write after posting. -1 on a GPU, whose postings must be polled.
   int doorbell = -1;

@@ -13,7 +13,7 @@
 #include <utility>
 
 #include "transport/addresses.h"
-#include "transport/carrier.h"
+#include "transport/channel.h"
 #include "transport/sleeper.h"
 
 namespace ep {
@@ -37,17 +37,17 @@ struct Shared {
 // All that the thread uses.
 class Worker {
  public:
-  Worker(Port port, std::unique_ptr<Wire> wire, Clock::duration patience,
+  Worker(Port port, std::unique_ptr<Transport> transport, Clock::duration patience,
          std::shared_ptr<Shared> shared)
       : port_(std::move(port)),
-        wire_(std::move(wire)),
+        transport_(std::move(transport)),
         shared_(std::move(shared)),
         sleeper_(port_.doorbell),
-        carrier_(port_, *wire_, patience,
+        channel_(port_, *transport_, patience,
                  [this](int rank, const std::string& cause) { report(rank, cause); }) {}
 
   const Port& port() const { return port_; }
-  Wire& wire() { return *wire_; }
+  Transport& transport() { return *transport_; }
   void wake() const { sleeper_.wake(); }
 
   void run() {
@@ -55,9 +55,9 @@ class Worker {
     try {
       carry();
     } catch (const std::exception& error) {
-      carrier_.fail_all(std::string("this rank's network failed: ") + error.what());
+      channel_.fail_all(std::string("this rank's network failed: ") + error.what());
     }
-    wire_.reset();
+    transport_.reset();
     const std::lock_guard lock(shared_->mutex);
     shared_->stopped = true;
     shared_->changed.notify_all();
@@ -69,14 +69,14 @@ class Worker {
     for (;;) {
       std::unique_lock lock(shared_->mutex);
       if (shared_->stopping) return;
-      for (const int rank : std::exchange(shared_->to_forget, {})) carrier_.forget(rank);
+      for (const int rank : std::exchange(shared_->to_forget, {})) channel_.forget(rank);
       // Read before the step, which then sees every posting made before the question.
       const uint64_t asked = shared_->settles_asked;
       const bool settling = asked > shared_->settles_done;
       lock.unlock();
 
-      const bool busy = carrier_.step();
-      if (settling && carrier_.is_settled()) {
+      const bool busy = channel_.step();
+      if (settling && channel_.is_settled()) {
         lock.lock();
         shared_->settles_done = asked;
         shared_->changed.notify_all();
@@ -86,7 +86,7 @@ class Worker {
       if (busy) {
         last_traffic = now;
       } else {
-        sleeper_.rest(*wire_, now - last_traffic, carrier_.has_backlog());
+        sleeper_.rest(*transport_, now - last_traffic, channel_.has_backlog());
       }
     }
   }
@@ -101,10 +101,10 @@ class Worker {
   }
 
   const Port port_;
-  std::unique_ptr<Wire> wire_;
+  std::unique_ptr<Transport> transport_;
   const std::shared_ptr<Shared> shared_;
   const Sleeper sleeper_;
-  Carrier carrier_;
+  Channel channel_;
 };
 
 // Signals are for the program's own threads, and a broken socket must not raise SIGPIPE.
@@ -124,9 +124,9 @@ std::unique_ptr<std::thread> start_without_signals(Worker* worker) {
 
 class ThreadProxy final : public Proxy {
  public:
-  ThreadProxy(Port port, std::unique_ptr<Wire> wire, Clock::duration patience)
-      : address_(address_of(port, *wire)),
-        worker_(new Worker(std::move(port), std::move(wire), patience, shared_)) {
+  ThreadProxy(Port port, std::unique_ptr<Transport> transport, Clock::duration patience)
+      : address_(address_of(port, *transport)),
+        worker_(new Worker(std::move(port), std::move(transport), patience, shared_)) {
     const std::lock_guard lock(living().mutex);
     living().proxies.insert(this);
   }
@@ -149,7 +149,7 @@ class ThreadProxy final : public Proxy {
     if (is_forked()) return;
     const std::lock_guard lock(shared_->mutex);
     if (thread_ || shared_->stopping) throw std::runtime_error("a proxy connects only once");
-    add_peers(worker_->port(), worker_->wire(), by_rank);
+    add_peers(worker_->port(), worker_->transport(), by_rank);
     thread_ = start_without_signals(worker_.get());
   }
 
@@ -234,9 +234,9 @@ class ThreadProxy final : public Proxy {
 
 }  // namespace
 
-std::unique_ptr<Proxy> make_proxy(Port port, std::unique_ptr<Wire> wire,
+std::unique_ptr<Proxy> make_proxy(Port port, std::unique_ptr<Transport> transport,
                                   std::chrono::milliseconds patience) {
-  return std::make_unique<ThreadProxy>(std::move(port), std::move(wire), patience);
+  return std::make_unique<ThreadProxy>(std::move(port), std::move(transport), patience);
 }
 
 }  // namespace ep

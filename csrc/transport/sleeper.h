@@ -11,7 +11,7 @@
 #include <chrono>
 #include <system_error>
 
-#include "transport/wire.h"
+#include "transport/transport.h"
 
 namespace ep {
 
@@ -31,14 +31,15 @@ class Sleeper {
   void wake() const { eventfd_write(waker_, 1); }
 
   // `idle` is the time since the last traffic.
-  void rest(Wire& wire, Duration idle, bool has_backlog) const {
-    const bool must_poll = doorbell_ < 0 || wire.descriptor() < 0;
+  void rest(Transport& transport, Duration idle, bool has_backlog) const {
+    const bool must_poll = doorbell_ < 0 || transport.descriptor() < 0;
     // Launchers may pin a rank to one core, so even spinning gives way.
     if (must_poll && idle < (doorbell_ < 0 ? kGpuSpin : kCpuSpin)) return void(sched_yield());
-    if (!wire.may_sleep()) return void(sched_yield());
+    if (!transport.may_sleep()) return void(sched_yield());
     // A nap that grows with the pause delays the next call by a small part of that pause.
     const Duration longest = must_poll ? kLongestNap : kLongestSleep;
-    sleep(wire, must_poll || has_backlog ? std::clamp(idle / 64, kShortestNap, longest) : longest);
+    sleep(transport,
+          must_poll || has_backlog ? std::clamp(idle / 64, kShortestNap, longest) : longest);
   }
 
  private:
@@ -51,9 +52,9 @@ class Sleeper {
   // Some providers have timers that their descriptor does not show.
   static constexpr Duration kLongestSleep = std::chrono::milliseconds(100);
 
-  void sleep(Wire& wire, Duration longest) const {
+  void sleep(Transport& transport, Duration longest) const {
     pollfd watched[] = {
-        {waker_, POLLIN, 0}, {doorbell_, POLLIN, 0}, {wire.descriptor(), POLLIN, 0}};
+        {waker_, POLLIN, 0}, {doorbell_, POLLIN, 0}, {transport.descriptor(), POLLIN, 0}};
     const timespec limit{0, long(longest.count())};
     if (ppoll(watched, std::size(watched), &limit, nullptr) <= 0) return;
     eventfd_t rings;

@@ -52,8 +52,6 @@ class Link:
         self.plan_head_words = _core.plan_head_words(self.local_experts)
         self.arrival_fields = _core.arrival_fields(settings.top_k)
         self.fp8_dtype = fp8.native_dtype(device)
-        # By layout: the tokens sent, and the rows and tokens received, in the last planned call.
-        self.last_sizes: dict[str, tuple[int, int, int]] = {}
         self.on_gpu = device.type == "cuda"
         self._channel = channel
         self._proxy: fabric.Proxy | None = None
@@ -207,8 +205,7 @@ class Link:
         args = _core.DispatchArgs()
         args.plan = self._refusal_plan.data_ptr()
         if not static:
-            args.status = Verdict.REFUSED
-            self.endpoint.plan(args, self.stream(static=False))
+            self._refuse(self.endpoint.plan, args, static, "dispatch", problem)
         self._refuse(self.endpoint.dispatch, args, static, "dispatch", problem)
 
     def refuse_redispatch(

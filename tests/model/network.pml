@@ -1,5 +1,5 @@
-/* Shuttles and gateways between two nodes, for any CALLS calls: HeaderRelay, Duties and
- * end_transfer, over a wire that delivers in any order and reads a buffer as late as it may.
+/* StagingBuffers and gateways between two nodes, for any CALLS calls: HeaderRelay, Tasks and
+ * end_transfer, over a transport that delivers in any order and reads a buffer as late as it may.
  *
  * The last rank has a node to itself. It is the others' gateway, and rank 0 is its own. So each rank
  * has one outward link, which bears its number. A buffer holds the round that filled it.
@@ -9,27 +9,27 @@
 mtype = {
   NOTHING,
   /* safeguards: */
-  wait_before_envelope, wait_for_envelope, one_envelope_a_call, wait_for_headers, second_header,
-  wait_before_parcel, wait_for_parcel, wait_for_answer, wait_for_manifest, wait_for_neighbours
+  wait_before_handshake_packet, wait_for_handshake_packet, one_handshake_packet_a_call, wait_for_headers, second_header,
+  wait_before_packet, wait_for_packet, wait_for_answer, wait_for_send_state, wait_for_neighbours
   /* end of safeguards */
 };
-mtype:step = { halt /* a plan, or any verdict but go */, dispatch, combine };
+mtype:step = { halt /* a plan, or any status but go */, dispatch, combine };
 
 #ifndef OMIT
 #define OMIT NOTHING
 #endif
 #define has(safeguard) (OMIT != safeguard)
 
-#ifdef ONE_LINK /* Only rank 0 has tokens, in more rounds than there are shuttles. */
+#ifdef ONE_LINK /* Only rank 0 has tokens, in more rounds than there are staging_buffers. */
 #define RANKS 2
 #define BLOCKS 2
-#define SHUTTLES 2
+#define STAGING_BUFFERS 2
 #define CALLS 2
 #define most_rounds(r) (r == 0 -> 3 : 0)
 #else /* Rank 1 is nobody's gateway, and rank 0 has no tokens. */
 #define RANKS 3
 #define BLOCKS 1
-#define SHUTTLES 1
+#define STAGING_BUFFERS 1
 #define CALLS 3
 #define most_rounds(r) (r != 0)
 #endif
@@ -41,18 +41,18 @@ mtype:step = { halt /* a plan, or any verdict but go */, dispatch, combine };
 
 #define SOURCE 0
 #define GATEWAY 1
-#define ROUNDS 16 /* an envelope has this times the rounds that follow it */
-#define ENVELOPE 64
-#define PARCEL 128
+#define ROUNDS 16 /* an handshake_packet has this times the rounds that follow it */
+#define HANDSHAKE_PACKET 64
+#define PACKET 128
 #define ANSWER 192
 
 typedef End { byte buffer; byte landings; bool is_posted };
 typedef Rank {
-  End ends[2 * SHUTTLES]; /* of its outward link */
+  End ends[2 * STAGING_BUFFERS]; /* of its outward link */
   byte headers[4];        /* the epochs of its own, by node and copy */
   byte sent, answered, first_round, end_round;
   byte served, served_end; /* these two lie at its gateway */
-  byte manifest[SHUTTLES], finished[SHUTTLES];
+  byte send_state[STAGING_BUFFERS], finished[STAGING_BUFFERS];
   byte epoch, done, busy_blocks, started;
   bool is_open; /* neighbours may touch its rows and scratch */
   byte touches
@@ -64,9 +64,9 @@ byte all_rounds[2];
 byte chosen;
 
 #define own ranks[me]
-#define end(link, round, side) ranks[link].ends[round % SHUTTLES * 2 + side]
-#define has_landed(link, round, side) (end(link, round, side).landings >= round / SHUTTLES + 1)
-#define is_free_for(round) (end(me, round, SOURCE).landings >= round / SHUTTLES)
+#define end(link, round, side) ranks[link].ends[round % STAGING_BUFFERS * 2 + side]
+#define has_landed(link, round, side) (end(link, round, side).landings >= round / STAGING_BUFFERS + 1)
+#define is_free_for(round) (end(me, round, SOURCE).landings >= round / STAGING_BUFFERS)
 #define header_of(r) ranks[r].headers[2 * node_of(me) + (has(second_header) -> own.epoch % 2 : 0)]
 #define has_arrived(r) (header_of(r) == own.epoch)
 #define is_source(r) (gateway_of(r) == me)
@@ -75,10 +75,10 @@ byte chosen;
 #define is_served(r) (!is_source(r) || ranks[r].served >= ranks[r].served_end)
 #define is(kind) (steps[own.epoch % 2] == kind)
 
-/* What `Carrier` would reject: a shuttle that is away, or on another trip. */
+/* What `Channel` would reject: a staging_buffer that is away, or on another trip. */
 inline post(link, round, side, content) {
   assert(!end(link, round, side).is_posted);
-  assert(end(link, round, side).landings == round / SHUTTLES + side);
+  assert(end(link, round, side).landings == round / STAGING_BUFFERS + side);
   end(link, round, side).buffer = content + round;
   end(link, round, side).is_posted = true
 }
@@ -94,14 +94,14 @@ inline touch_node() {
   index = 0
 }
 
-#define may_relay(r) (is_source(r) && (!has_arrived(r) || !has(one_envelope_a_call)) && \
-                      (has_landed(r, ranks[r].served, GATEWAY) || !has(wait_for_envelope)))
+#define may_relay(r) (is_source(r) && (!has_arrived(r) || !has(one_handshake_packet_a_call)) && \
+                      (has_landed(r, ranks[r].served, GATEWAY) || !has(wait_for_handshake_packet)))
 inline relay(r) {
   round = ranks[r].served;
   index = end(r, round, GATEWAY).buffer;
-  assert(index >= ENVELOPE && index < PARCEL && index % ROUNDS == round);
+  assert(index >= HANDSHAKE_PACKET && index < PACKET && index % ROUNDS == round);
   ranks[r].served = round + 1;
-  ranks[r].served_end = round + 1 + (index - ENVELOPE) / ROUNDS;
+  ranks[r].served_end = round + 1 + (index - HANDSHAKE_PACKET) / ROUNDS;
   header_of(r) = own.epoch;
   post(r, round, GATEWAY, ANSWER);
   round = 0; index = 0
@@ -121,9 +121,9 @@ inline swap_headers() {
     header_of(me) = own.epoch
   };
   atomic {
-    is_free_for(own.sent) || !has(wait_before_envelope);
+    is_free_for(own.sent) || !has(wait_before_handshake_packet);
     select(index : 0 .. most_rounds(me));
-    post(me, own.sent, SOURCE, ENVELOPE + index * ROUNDS);
+    post(me, own.sent, SOURCE, HANDSHAKE_PACKET + index * ROUNDS);
     own.sent++;
     own.answered = own.sent;
     own.first_round = own.sent;
@@ -139,14 +139,14 @@ inline swap_headers() {
   od
 }
 
-#define has_free_manifest(round) \
-  (round < own.first_round + SHUTTLES || own.finished[round % SHUTTLES] + SHUTTLES > round)
+#define has_free_send_state(round) \
+  (round < own.first_round + STAGING_BUFFERS || own.finished[round % STAGING_BUFFERS] + STAGING_BUFFERS > round)
 #define may_serve(r) (!is_served(r) && \
-                      (has_landed(r, ranks[r].served, GATEWAY) || !has(wait_for_parcel)))
+                      (has_landed(r, ranks[r].served, GATEWAY) || !has(wait_for_packet)))
 inline serve(r) {
   d_step { may_serve(r) -> round = ranks[r].served; ranks[r].served++ };
   d_step {
-    assert(end(r, round, GATEWAY).buffer == PARCEL + round);
+    assert(end(r, round, GATEWAY).buffer == PACKET + round);
     touch_node();
     post(r, round, GATEWAY, ANSWER);
     round = 0
@@ -154,7 +154,7 @@ inline serve(r) {
 }
 
 /* A claim's conditions stay true until it is made, so they are one step with it. */
-inline do_duties() {
+inline do_tasks() {
   do
   :: d_step {
        is(combine) && own.answered < own.sent &&
@@ -163,20 +163,20 @@ inline do_duties() {
      };
      d_step {
        assert(end(me, round, SOURCE).buffer == ANSWER + round);
-       assert(own.manifest[round % SHUTTLES] == round);
+       assert(own.send_state[round % STAGING_BUFFERS] == round);
        touch_node();
-       own.finished[round % SHUTTLES] = round + 1;
+       own.finished[round % STAGING_BUFFERS] = round + 1;
        round = 0
      }
   :: d_step {
-       own.sent < own.end_round && (is_free_for(own.sent) || !has(wait_before_parcel)) &&
-           (is(dispatch) || has_free_manifest(own.sent) || !has(wait_for_manifest)) ->
+       own.sent < own.end_round && (is_free_for(own.sent) || !has(wait_before_packet)) &&
+           (is(dispatch) || has_free_send_state(own.sent) || !has(wait_for_send_state)) ->
        round = own.sent; own.sent++
      };
      d_step {
-       own.manifest[round % SHUTTLES] = round;
+       own.send_state[round % STAGING_BUFFERS] = round;
        if :: is(dispatch) -> touch_node() :: else fi;
-       post(me, round, SOURCE, PARCEL);
+       post(me, round, SOURCE, PACKET);
        round = 0
      }
   :: serve(0)
@@ -200,13 +200,13 @@ active [RANKS] proctype first_block() {
      if
      :: d_step { is(halt) -> own.is_open = false }
      :: d_step { !is(halt) -> own.busy_blocks = BLOCKS; own.started = BLOCKS - 1 };
-        do_duties();
+        do_tasks();
         atomic { own.busy_blocks == 0 -> own.done = own.epoch };
         atomic {
           all(is_done) || !has(wait_for_neighbours);
           assert(own.touches == all_rounds[own.epoch % 2]);
           own.is_open = false; own.touches = 0;
-          for (index : 0 .. SHUTTLES - 1) { own.manifest[index] = 0; own.finished[index] = 0 };
+          for (index : 0 .. STAGING_BUFFERS - 1) { own.send_state[index] = 0; own.finished[index] = 0 };
           index = 0
         }
      fi
@@ -217,7 +217,7 @@ active [RANKS] proctype first_block() {
 active [RANKS] proctype second_block() {
   byte me = _pid - RANKS, round, index;
 end_idle:
-  do :: d_step { own.started -> own.started = 0 }; do_duties(); skip od
+  do :: d_step { own.started -> own.started = 0 }; do_tasks(); skip od
 }
 #endif
 
@@ -231,11 +231,11 @@ inline carry(link, from) {
   }
 }
 
-active proctype wire() {
+active proctype transport() {
 end_quiet:
   do
   :: carry(0, 0) :: carry(0, 1) :: carry(1, 0) :: carry(1, 1)
-#if SHUTTLES == 2
+#if STAGING_BUFFERS == 2
   :: carry(0, 2) :: carry(0, 3) :: carry(1, 2) :: carry(1, 3)
 #endif
 #if RANKS == 3

@@ -16,15 +16,15 @@ enum class Postings { kRung, kPolled };  // as on the CPU, and as on a GPU
 
 class BarePorts {
  public:
-  BarePorts(const std::vector<int32_t>& nodes, ShuttleShape shape,
+  BarePorts(const std::vector<int32_t>& nodes, StagingShape shape,
             Postings postings = Postings::kRung) {
     const Topology topology(nodes);
     for (int rank = 0; rank < topology.ranks(); ++rank) {
       Port& port = ports_.emplace_back();
       port.links = topology.links(rank);
-      port.shuttles = {nullptr, topology.most_links(), shape};
-      const auto owner = std::make_shared<Owner>(port.shuttles.total_bytes(), postings);
-      port.shuttles.base = owner->memory.data();
+      port.staging_buffers = {nullptr, topology.most_links(), shape};
+      const auto owner = std::make_shared<Owner>(port.staging_buffers.total_bytes(), postings);
+      port.staging_buffers.base = owner->memory.data();
       port.doorbell = owner->doorbell;
       port.mark_gone = [gone = owner->gone.data()](int peer) { gone[peer] = true; };
       port.owner = owner;
@@ -42,15 +42,16 @@ class BarePorts {
   int ranks() const { return int(ports_.size()); }
   const Port& port(int rank) const { return ports_[rank]; }
 
-  void post(int rank, int link, int shuttle, uint32_t offset, uint32_t bytes, int trips = 1) const {
-    Posting& posting = port(rank).shuttles.posting(link, shuttle);
+  void post(int rank, int link, int staging_buffer, uint32_t offset, uint32_t bytes,
+            int trips = 1) const {
+    Posting& posting = port(rank).staging_buffers.posting(link, staging_buffer);
     posting.offset = offset;
     posting.bytes = bytes;
     std::atomic_ref(posting.trips).fetch_add(trips, std::memory_order_release);
     if (port(rank).doorbell >= 0) eventfd_write(port(rank).doorbell, 1);
   }
-  uint64_t landings(int rank, int link, int shuttle) const {
-    return std::atomic_ref(port(rank).shuttles.landings(link, shuttle))
+  uint64_t landings(int rank, int link, int staging_buffer) const {
+    return std::atomic_ref(port(rank).staging_buffers.landings(link, staging_buffer))
         .load(std::memory_order_acquire);
   }
   bool is_gone(int rank, int peer) const {

@@ -79,8 +79,8 @@ class Cluster::Rank {
     config.timeout_seconds = options.timeout_seconds;
     for (int e = 0; e < shape.experts; ++e) config.placement.push_back(shape.rank_of(e));
     config.nodes = shape.nodes;
-    config.shuttle_bytes = options.shuttle_bytes;
-    config.shuttles = options.shuttles;
+    config.staging_buffer_bytes = options.staging_buffer_bytes;
+    config.staging_buffers = options.staging_buffers;
     endpoint = ep_backend()->create_endpoint(config);
   }
 
@@ -90,7 +90,7 @@ class Cluster::Rank {
     const std::vector<Origin> tokens = work.tokens_on(rank_);
     const std::vector<Origin> rows = layout == Layout::kRank ? tokens : work.slots_on(rank_);
     const DispatchArgs sent = dispatch(work, layout, int(rows.size()), int(tokens.size()));
-    if (outcome_.verdict == Verdict::kGo) {
+    if (outcome_.status == Status::kOk) {
       for (int row = 0; row < std::ssize(rows); ++row) run_experts(work, sent, row, rows[row]);
       combine(work, sent);
     }
@@ -105,7 +105,8 @@ class Cluster::Rank {
   // Several times a rank's share of an even routing.
   static size_t memory_bytes(const Shape& shape) {
     const size_t slots = size_t(shape.most_tokens) * shape.top_k;
-    return (128 << 10) + 8 * slots * (shape.hidden * sizeof(float) + note_bytes(shape.top_k, 0));
+    return (128 << 10) +
+           8 * slots * (shape.hidden * sizeof(float) + metadata_bytes(shape.top_k, 0));
   }
 
   DispatchArgs dispatch(const Workload& work, Layout layout, int rows, int arrivals) {
@@ -130,16 +131,16 @@ class Cluster::Rank {
     endpoint->plan(args, 0, never);
 
     args.fresh_plan = true;
-    args.room = {1, 0, rows, arrivals};
+    args.capacity = {1, 0, rows, arrivals};
     args.rows = memory.take(rows * row_bytes);
-    const int64_t notes = round_up(int64_t{arrivals} * note_bytes(top_k, 0), int64_t{256});
-    const int64_t bytes = notes + larger(arrivals, rows) * row_bytes;
+    const int64_t metadata = round_up(int64_t{arrivals} * metadata_bytes(top_k, 0), int64_t{256});
+    const int64_t bytes = metadata + larger(arrivals, rows) * row_bytes;
     const Buffer scratch = memory.take(bytes);
-    args.scratch = {scratch, scratch.advanced(notes), 0, bytes};
+    args.scratch = {scratch, scratch.advanced(metadata), 0, bytes};
     args.arrivals = memory.take<int32_t>(arrivals * arrival_fields(top_k)).data();
     args.received_weights = memory.take<float>(rows * (args.by_rank() ? top_k : 1)).data();
     if (args.by_rank()) args.received_ids = memory.take<int64_t>(rows * top_k).data();
-    outcome_.verdict = endpoint->dispatch(args, 0, never);
+    outcome_.status = endpoint->dispatch(args, 0, never);
     return args;
   }
 
@@ -175,8 +176,8 @@ class Cluster::Rank {
     const int hidden = shape_.hidden;
     const std::span out = memory.take<float>(args.tokens * hidden);
     args.out = reinterpret_cast<char*>(out.data());
-    outcome_.verdict = endpoint->combine(args, 0, never);
-    for (int i = 0; outcome_.verdict == Verdict::kGo && i < std::ssize(out); ++i) {
+    outcome_.status = endpoint->combine(args, 0, never);
+    for (int i = 0; outcome_.status == Status::kOk && i < std::ssize(out); ++i) {
       expect(out[i] == work.combined(rank_, i / hidden, i % hidden));
     }
   }
@@ -215,7 +216,7 @@ std::vector<Outcome> Cluster::run(const std::vector<Workload>& workloads, Layout
     threads.emplace_back([&, rank] {
       for (const Workload& work : workloads) {
         outcomes[rank] = ranks_[rank]->round_trip(work, layout);
-        if (outcomes[rank].verdict != Verdict::kGo || !outcomes[rank].is_right) {
+        if (outcomes[rank].status != Status::kOk || !outcomes[rank].is_right) {
           for (const auto& other : ranks_) other->endpoint->mark_gone(rank);
           return;
         }
@@ -245,10 +246,10 @@ void Cluster::check(const std::vector<Workload>& workloads, Layout layout) {
   const std::vector<Outcome> outcomes = run(workloads, layout);
   std::string faults;
   for (int rank = 0; rank < std::ssize(ranks_); ++rank) {
-    const auto& [verdict, blamed, is_right] = outcomes[rank];
-    if (verdict == Verdict::kGo && is_right) continue;
+    const auto& [status, blamed, is_right] = outcomes[rank];
+    if (status == Status::kOk && is_right) continue;
     faults += "\nrank " + std::to_string(rank) + (is_right ? "" : " has wrong rows and") +
-              " ended with verdict " + std::to_string(int(verdict));
+              " ended with status " + std::to_string(int(status));
     for (const int peer : blamed) {
       faults += "; rank " + std::to_string(peer) + " " + proxies_[rank]->problem(peer).value_or("");
     }

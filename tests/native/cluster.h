@@ -11,13 +11,13 @@ namespace ep::test {
 struct Options {
   bool exact = false;
   int blocks = 1;
-  int shuttles = 0;
-  int64_t shuttle_bytes = 0;
+  int staging_buffers = 0;
+  int64_t staging_buffer_bytes = 0;
   double timeout_seconds = 120;
 };
 
 struct Outcome {
-  Verdict verdict = Verdict::kGo;
+  Status status = Status::kOk;
   std::vector<int> blamed;
   bool is_right = true;  // as far as it got
 };

@@ -23,22 +23,24 @@ struct Received {
   const Workload& work;
   Layout layout;
 
-  Envelope& envelope() const { return *reinterpret_cast<Envelope*>(bytes.data()); }
-  // An envelope begins with a header's first fields.
+  HandshakePacket& handshake_packet() const {
+    return *reinterpret_cast<HandshakePacket*>(bytes.data());
+  }
+  // A handshake packet begins with a header's first fields.
   template <class Field>
   Field& header(size_t offset) const {
     return *reinterpret_cast<Field*>(bytes.data() + offset);
   }
-  int32_t* counts() const { return reinterpret_cast<int32_t*>(&envelope() + 1); }
+  int32_t* counts() const { return reinterpret_cast<int32_t*>(&handshake_packet() + 1); }
 
-  static ParcelForm form() { return {kShape.top_k, 0, kShape.hidden * int(sizeof(float)), 1}; }
-  Load& load() const { return *reinterpret_cast<Load*>(bytes.data()); }
-  Ticket ticket() const {
-    return form().ticket(bytes.data() + ParcelForm::kTicketsAt, load().records - 1);
+  static PacketLayout form() { return {kShape.top_k, 0, kShape.hidden * int(sizeof(float)), 1}; }
+  PacketSize& load() const { return *reinterpret_cast<PacketSize*>(bytes.data()); }
+  TokenMeta token_meta() const {
+    return form().token_meta(bytes.data() + PacketLayout::kTokenMetaAt, load().records - 1);
   }
   // One that carries its token to a rank.
   Slot& slot() const {
-    return *std::ranges::find_if(std::span(ticket().slots, kShape.top_k),
+    return *std::ranges::find_if(std::span(token_meta().slots, kShape.top_k),
                                  [](const Slot& slot) { return slot.arrival >= 0; });
   }
   int arrivals_there() const { return int(work.tokens_on(slot().rank).size()); }
@@ -48,8 +50,8 @@ struct Received {
 
   Message kind() const {
     const size_t counts = (kShape.experts + kShape.ranks()) * sizeof(int32_t);
-    if (bytes.size() == sizeof(Envelope)) return Message::kHeader;
-    if (bytes.size() == sizeof(Envelope) + counts) return Message::kCounts;
+    if (bytes.size() == sizeof(HandshakePacket)) return Message::kHeader;
+    if (bytes.size() == sizeof(HandshakePacket) + counts) return Message::kCounts;
     return std::ssize(bytes) == form().extra_at(load(), 0) ? Message::kRequest : Message::kRows;
   }
 };
@@ -70,7 +72,7 @@ std::vector<Outcome> run_damaged(Message kind, Layout layout, Options options,
     done = true;
   };
   UnrulyNetwork network({.largest_write = INT32_MAX, .tamper = tamper});
-  options.shuttle_bytes = 8192;
+  options.staging_buffer_bytes = 8192;
   const std::vector<Outcome> outcomes =
       Cluster(kShape, options, network.proxies()).run(calls, layout);
   EP_CHECK(done);
@@ -84,8 +86,8 @@ void check_all_are_found(Message kind, const Damages& damages) {
     for (const auto& [layout, exact] : ways) {
       const std::vector<Outcome> outcomes = run_damaged(kind, layout, {.exact = exact}, damage);
       const Outcome& found = outcomes[kGateway];
-      if (found.verdict != Verdict::kCorrupt || found.blamed != std::vector{kSender}) {
-        fail(std::string(name) + " ended in verdict " + std::to_string(int(found.verdict)));
+      if (found.status != Status::kCorrupt || found.blamed != std::vector{kSender}) {
+        fail(std::string(name) + " ended in status " + std::to_string(int(found.status)));
       }
       for (const Outcome& outcome : outcomes) {
         if (!outcome.is_right) fail(std::string(name) + " gave wrong rows without an error");
@@ -94,7 +96,7 @@ void check_all_are_found(Message kind, const Damages& damages) {
   }
 }
 
-const Damages kOfTickets{
+const Damages kOfTokenMeta{
     {"a row just past the end", [](auto& it) { it.slot().row = it.rows_there(); }},
     {"a row far past the end", [](auto& it) { it.slot().row = kFar; }},
     {"a negative row", [](auto& it) { it.slot().row = -2; }},
@@ -108,9 +110,10 @@ const Damages kOfTickets{
     {"an expert past the last", [](auto& it) { it.slot().expert = kShape.experts_on(kGateway); }},
     {"a negative expert", [](auto& it) { it.slot().expert = -1; }},
     {"too many rows on a rank", [](auto& it) { it.slot().rows_on_rank = 100; }},
-    {"a negative token", [](auto& it) { it.ticket().end().token = -1; }},
-    {"a record's row past the end", [](auto& it) { it.ticket().end().first_row = it.load().rows; }},
-    {"a record's row that is negative", [](auto& it) { it.ticket().end().first_row = -1; }},
+    {"a negative token", [](auto& it) { it.token_meta().end().token = -1; }},
+    {"a record's row past the end",
+     [](auto& it) { it.token_meta().end().first_row = it.load().rows; }},
+    {"a record's row that is negative", [](auto& it) { it.token_meta().end().first_row = -1; }},
     {"one record more", [](auto& it) { ++it.load().records, ++it.load().rows; }},
     {"more records than fit", [](auto& it) { it.load() = {100, 100}; }},
     {"far too many records", [](auto& it) { it.load() = {kFar, kFar}; }},
@@ -123,16 +126,17 @@ Damage header_field(size_t offset, int32_t value) {
   return [=](const Received& it) { it.header<int32_t>(offset) = value; };
 }
 
-const Damages kOfEnvelopes{
-    {"a negative number of tokens", [](auto& it) { it.envelope().tokens = -1; }},
-    {"far too many tokens", [](auto& it) { it.envelope().tokens = INT32_MAX; }},
-    {"a negative number of rounds", [](auto& it) { it.envelope().rounds = -1; }},
-    {"more rounds than tokens", [](auto& it) { it.envelope().rounds = kShape.most_tokens + 1; }},
+const Damages kOfHandshakes{
+    {"a negative number of tokens", [](auto& it) { it.handshake_packet().tokens = -1; }},
+    {"far too many tokens", [](auto& it) { it.handshake_packet().tokens = INT32_MAX; }},
+    {"a negative number of rounds", [](auto& it) { it.handshake_packet().rounds = -1; }},
+    {"more rounds than tokens",
+     [](auto& it) { it.handshake_packet().rounds = kShape.most_tokens + 1; }},
     {"an unknown phase", header_field(offsetof(Header, call.phase), 99)},
     {"an unknown layout", header_field(offsetof(Header, call.layout), 99)},
     {"an unknown status", header_field(offsetof(Header, status), 99)},
-    {"an alignment of zero", header_field(offsetof(Header, room.align), 0)},
-    {"a negative room", header_field(offsetof(Header, room.rows), -1)},
+    {"an alignment of zero", header_field(offsetof(Header, capacity.align), 0)},
+    {"a negative capacity", header_field(offsetof(Header, capacity.rows), -1)},
 };
 
 const Damages kOfCounts{
@@ -147,18 +151,18 @@ EP_TEST(without_damage_all_goes_well) {
   for (const Message kind :
        {Message::kCounts, Message::kHeader, Message::kRows, Message::kRequest}) {
     for (const Outcome& outcome : run_damaged(kind, Layout::kExpert, {}, [](auto&) {})) {
-      EP_CHECK(outcome.verdict == Verdict::kGo && outcome.is_right);
+      EP_CHECK(outcome.status == Status::kOk && outcome.is_right);
     }
   }
 }
 
 EP_TEST(damaged_counts) {
-  check_all_are_found(Message::kCounts, kOfEnvelopes);
+  check_all_are_found(Message::kCounts, kOfHandshakes);
   check_all_are_found(Message::kCounts, kOfCounts);
 }
-EP_TEST(damaged_headers) { check_all_are_found(Message::kHeader, kOfEnvelopes); }
-EP_TEST(damaged_tickets_in_dispatch) { check_all_are_found(Message::kRows, kOfTickets); }
-EP_TEST(damaged_tickets_in_combine) { check_all_are_found(Message::kRequest, kOfTickets); }
+EP_TEST(damaged_headers) { check_all_are_found(Message::kHeader, kOfHandshakes); }
+EP_TEST(damaged_token_metas_in_dispatch) { check_all_are_found(Message::kRows, kOfTokenMeta); }
+EP_TEST(damaged_token_metas_in_combine) { check_all_are_found(Message::kRequest, kOfTokenMeta); }
 
 // A value that is wrong but within range need not be noticed. It still must not lead astray.
 EP_TEST(any_damage_stays_within_the_buffers) {
@@ -174,8 +178,8 @@ EP_TEST(any_damage_stays_within_the_buffers) {
     };
     const Layout layout = trial / 4 % 2 == 0 ? Layout::kExpert : Layout::kRank;
     const Options options{.exact = trial / 4 % 4 == 2, .timeout_seconds = 1};
-    failures += run_damaged(Message(trial % 4), layout, options, damage)[kGateway].verdict ==
-                Verdict::kCorrupt;
+    failures += run_damaged(Message(trial % 4), layout, options, damage)[kGateway].status ==
+                Status::kCorrupt;
   }
   EP_CHECK(failures > 0);
 }

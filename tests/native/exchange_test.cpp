@@ -7,8 +7,8 @@
 namespace ep::test {
 namespace {
 
-// Few and small shuttles make every call take many rounds.
-constexpr Options kCramped{.shuttles = 2, .shuttle_bytes = 2048};
+// Few and small staging buffers make every call take many rounds.
+constexpr Options kCramped{.staging_buffers = 2, .staging_buffer_bytes = 2048};
 
 void check_calls(const Shape& shape, const Options& options, const ProxyMaker& proxies, int calls) {
   Cluster cluster(shape, options, proxies);
@@ -33,18 +33,19 @@ const Shape kUneven{kUnevenNodes, 21, 5, 70, 60};
 EP_TEST(twenty_nodes_of_eight_out_of_order) { check_out_of_order(kTwentyByEight, kCramped, 2); }
 
 EP_TEST(twenty_nodes_of_eight_on_tcp) {
-  check_calls(kTwentyByEight, {.shuttles = 4, .shuttle_bytes = 8192}, over_libfabric(), 1);
+  check_calls(kTwentyByEight, {.staging_buffers = 4, .staging_buffer_bytes = 8192},
+              over_libfabric(), 1);
 }
 
 EP_TEST(uneven_nodes_out_of_order) {
   check_out_of_order(kUneven, kCramped, 5);
-  check_out_of_order(kUneven, {.blocks = 3, .shuttles = 8, .shuttle_bytes = 1024}, 5);
-  check_out_of_order(kUneven, {.shuttles = 1, .shuttle_bytes = 1}, 2);
+  check_out_of_order(kUneven, {.blocks = 3, .staging_buffers = 8, .staging_buffer_bytes = 1024}, 5);
+  check_out_of_order(kUneven, {.staging_buffers = 1, .staging_buffer_bytes = 1}, 2);
 }
 
 EP_TEST(exact_sums_out_of_order) {
-  check_out_of_order(kUneven, {.exact = true, .blocks = 2, .shuttles = 4, .shuttle_bytes = 4096},
-                     5);
+  check_out_of_order(
+      kUneven, {.exact = true, .blocks = 2, .staging_buffers = 4, .staging_buffer_bytes = 4096}, 5);
 }
 
 // Those with a kernel of their own, and two without. Some ranks have no expert.

@@ -1,9 +1,9 @@
-// The proxy's own logic, on wires that behave as badly as they may, or worse.
+// The proxy's own logic, on transports that behave as badly as they may, or worse.
 #include <future>
 
 #include "rally.h"
 #include "transport/label.h"
-#include "transport/libfabric_wire.h"
+#include "transport/libfabric_transport.h"
 #include "transport/proxy_thread.h"
 #include "unruly_network.h"
 
@@ -12,7 +12,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr ShuttleShape kShape{3, 4096};
+constexpr StagingShape kShape{3, 4096};
 
 // Three nodes of one rank. Rank 0's links lead out to 1 and 2, then in from 1 and 2.
 struct Three {
@@ -36,10 +36,11 @@ struct Three {
   BarePorts ports{{0, 1, 2}, kShape};
 };
 
-// A wire to nowhere, whose `poll` is the test's.
-class ScriptedWire final : public Wire {
+// A transport to nowhere, whose `poll` is the test's.
+class ScriptedTransport final : public Transport {
  public:
-  explicit ScriptedWire(std::function<void(Listener&)> on_poll) : on_poll_(std::move(on_poll)) {}
+  explicit ScriptedTransport(std::function<void(Listener&)> on_poll)
+      : on_poll_(std::move(on_poll)) {}
 
   std::string kind() const override { return "scripted"; }
   std::string address() const override { return ""; }
@@ -54,8 +55,8 @@ class ScriptedWire final : public Wire {
   std::function<void(Listener&)> on_poll_;
 };
 
-void start_scripted(BarePorts& ports, std::function<void(Wire::Listener&)> on_poll) {
-  ports.proxies.push_back(make_proxy(ports.port(0), std::make_unique<ScriptedWire>(on_poll)));
+void start_scripted(BarePorts& ports, std::function<void(Transport::Listener&)> on_poll) {
+  ports.proxies.push_back(make_proxy(ports.port(0), std::make_unique<ScriptedTransport>(on_poll)));
   ports.proxies[0]->connect(std::vector(ports.ranks(), ports.proxies[0]->address()));
 }
 
@@ -69,11 +70,11 @@ EP_TEST(writes_may_come_in_any_order) {
   }
 }
 
-EP_TEST(a_shuttle_lands_only_once_its_last_write_is_complete) {
+EP_TEST(a_staging_buffer_lands_only_once_its_last_write_is_complete) {
   std::atomic<int> stage = 0;
   BarePorts ports({0, 1}, kShape);
   ports.post(0, 0, 0, 0, 10);
-  start_scripted(ports, [&](Wire::Listener& listener) {
+  start_scripted(ports, [&](Transport::Listener& listener) {
     if (stage == 0) listener.arrived(Label{0, 0, 1}.packed()), stage = 1;
     if (stage == 2) listener.written(0), stage = 3;
   });
@@ -93,9 +94,9 @@ EP_TEST(a_label_without_a_link_ends_all_peers) {
 
 EP_TEST(a_wrong_arrival_ends_its_sender_alone) {
   const std::pair<std::vector<Label>, const char*> faults[] = {
-      {{{2, 3, 1}}, "shuttle 3 of link 2, which does not exist"},
-      {{{0, 1, 1}}, "shuttle 1 of link 0, which it did not hold"},
-      {{{2, 0, 1}, {2, 0, 1}}, "shuttle 0 of link 2, which it did not hold"},
+      {{{2, 3, 1}}, "staging buffer 3 of link 2, which does not exist"},
+      {{{0, 1, 1}}, "staging buffer 1 of link 0, which it did not hold"},
+      {{{2, 0, 1}, {2, 0, 1}}, "staging buffer 0 of link 2, which it did not hold"},
       {{{2, 0, 2}, {2, 0, 3}}, "pieces that do not add up"},
   };
   for (const auto& [labels, cause] : faults) {
@@ -134,28 +135,29 @@ EP_TEST(a_connection_that_never_comes_about_ends_that_peer) {
   UnrulyNetwork network({.refusals = 1});
   BarePorts ports({0, 1}, kShape);
   ports.start([&](int rank, const Port& port) {
-    return make_proxy(port, network.open_wire(rank, buffers_of(port.shuttles)), 50ms);
+    return make_proxy(port, network.open_transport(rank, buffers_of(port.staging_buffers)), 50ms);
   });
   ports.post(0, 0, 0, 0, 8);
   wait_until([&] { return ports.is_gone(0, 1); });
   check_contains(ports.proxies[0]->problem(1).value(), "no connection");
 }
 
-EP_TEST(a_broken_wire_ends_all_peers) {
+EP_TEST(a_broken_transport_ends_all_peers) {
   BarePorts ports({0, 1, 2}, kShape);
-  start_scripted(ports, [](Wire::Listener&) { throw std::runtime_error("the NIC is on fire"); });
+  start_scripted(ports,
+                 [](Transport::Listener&) { throw std::runtime_error("the NIC is on fire"); });
   wait_until([&] { return ports.is_gone(0, 1) && ports.is_gone(0, 2); });
   check_contains(ports.proxies[0]->problem(2).value(), "the NIC is on fire");
   EP_CHECK(ports.proxies[0]->settle(60));
 }
 
-EP_TEST(settling_waits_for_outward_shuttles_and_own_writes) {
+EP_TEST(settling_waits_for_outward_staging_buffers_and_own_writes) {
   Three three({.longest_delay = 20ms});
   BarePorts& ports = three.ports;
   ports.post(0, 0, 0, 0, 4096);
   EP_CHECK(!ports.proxies[0]->settle(0.1));
   wait_until([&] { return ports.landings(1, 2, 0) == 1; });
-  // This network loses the writes of a wire that closes before they are complete.
+  // This network loses the writes of a transport that closes before they are complete.
   ports.post(1, 2, 0, 0, 4096);
   EP_CHECK(ports.proxies[1]->settle(60));
   ports.proxies[1]->close();
@@ -180,7 +182,7 @@ EP_TEST(a_forgotten_peer_is_not_waited_for_but_still_heard) {
 EP_TEST(closing_leaves_a_stuck_provider_behind) {
   static std::atomic<bool> stuck;
   BarePorts ports({0, 1}, kShape);
-  start_scripted(ports, [](Wire::Listener&) {
+  start_scripted(ports, [](Transport::Listener&) {
     stuck = true;
     std::this_thread::sleep_for(1h);
   });
@@ -221,7 +223,8 @@ EP_TEST(ranks_that_disagree_do_not_connect) {
   // Rank 0 has no link to rank 3.
   check_contains(error_with(3, 0, "efa"),
                  "rank 3 uses the provider efa, but this rank uses unruly");
-  check_contains(error_with(1, 1, "2 shuttles of 128 bytes"), "has 3 shuttles of 4096 bytes");
+  check_contains(error_with(1, 1, "2 staging buffers of 128 bytes"),
+                 "has 3 staging buffers of 4096 bytes");
   check_contains(error_with(1, 2, "1"), "rank 1 has no link 1");
   check_contains(error_of([&] { ports.proxies[0]->connect({right[0]}); }),
                  "1's address is missing");
@@ -233,9 +236,10 @@ EP_TEST(ranks_that_disagree_do_not_connect) {
 
 EP_TEST(a_shape_beyond_the_label_is_turned_down) {
   UnrulyNetwork network({.largest_write = 1});
-  BarePorts many({0, 1}, {Label::kMaxShuttles + 1, 128}), large({0, 1}, {1, 1 << 15});
-  check_contains(error_of([&] { many.open(network.proxies()); }), "257 shuttles on a link");
-  check_contains(error_of([&] { large.open(network.proxies()); }), "32768 writes to a shuttle");
+  BarePorts many({0, 1}, {Label::kMaxStagingBuffers + 1, 128}), large({0, 1}, {1, 1 << 15});
+  check_contains(error_of([&] { many.open(network.proxies()); }), "257 staging buffers on a link");
+  check_contains(error_of([&] { large.open(network.proxies()); }),
+                 "32768 writes to a staging buffer");
 }
 
 }  // namespace

@@ -79,17 +79,17 @@ class BareStream {
   const Target target_;
 };
 
-// Shuttles go out full and come back empty, as in a dispatch. The calling thread stands in for the
-// kernels of both ranks.
-class ShuttleStream {
+// Staging buffers go out full and come back empty, as in a dispatch. The calling thread stands in
+// for the kernels of both ranks.
+class StagingBufferStream {
  public:
-  ShuttleStream(int64_t bytes, Postings postings)
+  StagingBufferStream(int64_t bytes, Postings postings)
       : bytes_(bytes), ports_({0, 1}, {kBuffers, bytes}, postings) {
     ports_.start(over_libfabric());
   }
 
   double run(char filling) {
-    char* const source = ports_.port(0).shuttles.buffer(0, 0);
+    char* const source = ports_.port(0).staging_buffers.buffer(0, 0);
     std::memset(source, filling, kBuffers * bytes_);
     const Clock::time_point start = Clock::now();
     const uint64_t first = sent_;
@@ -103,7 +103,8 @@ class ShuttleStream {
       std::this_thread::sleep_for(20us);  // as the CPU's kernels do when they wait
     }
     const double rate = gigabytes_per_second((sent_ - first) * bytes_, start);
-    EP_CHECK(std::memcmp(ports_.port(1).shuttles.buffer(1, 0), source, kBuffers * bytes_) == 0);
+    EP_CHECK(std::memcmp(ports_.port(1).staging_buffers.buffer(1, 0), source, kBuffers * bytes_) ==
+             0);
     std::this_thread::sleep_for(50ms);  // until the proxies have stopped spinning
     return rate;
   }
@@ -128,7 +129,7 @@ double median(std::vector<double> values) {
 // The three take turns, after a run that connects them.
 void compare(const Offer& offer, int64_t bytes) {
   BareStream bare(offer, bytes);
-  ShuttleStream rung(bytes, Postings::kRung), polled(bytes, Postings::kPolled);
+  StagingBufferStream rung(bytes, Postings::kRung), polled(bytes, Postings::kPolled);
   std::vector<double> rates[3];
   for (char run = 0; run <= kRuns; ++run) {
     const double measured[] = {bare.run(run), rung.run(run), polled.run(run)};

@@ -5,7 +5,7 @@
 
 #include "rally.h"
 #include "transport/addresses.h"
-#include "transport/libfabric_wire.h"
+#include "transport/libfabric_transport.h"
 #include "transport/proxy_thread.h"
 
 namespace ep::test {
@@ -13,25 +13,27 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr ShuttleShape kShape{3, 1 << 14};
+constexpr StagingShape kShape{3, 1 << 14};
 
-// Lets a test see and change what passes through a real wire.
-class WatchedWire : public Wire {
+// Lets a test see and change what passes through a real transport.
+class WatchedTransport : public Transport {
  public:
-  explicit WatchedWire(const Port& port)
-      : wire_(open_libfabric_wire(test_offer(), buffers_of(port.shuttles))) {}
+  explicit WatchedTransport(const Port& port)
+      : transport_(open_libfabric_transport(test_offer(), buffers_of(port.staging_buffers))) {}
 
-  std::string kind() const override { return wire_->kind(); }
-  std::string address() const override { return wire_->address(); }
-  void add_peer(int peer, const std::string& address) override { wire_->add_peer(peer, address); }
-  int64_t largest_write() const override { return wire_->largest_write(); }
-  bool write(const Write& write) override { return wire_->write(write); }
-  bool poll(Listener& listener) override { return wire_->poll(listener); }
-  int descriptor() const override { return wire_->descriptor(); }
-  bool may_sleep() override { return wire_->may_sleep(); }
+  std::string kind() const override { return transport_->kind(); }
+  std::string address() const override { return transport_->address(); }
+  void add_peer(int peer, const std::string& address) override {
+    transport_->add_peer(peer, address);
+  }
+  int64_t largest_write() const override { return transport_->largest_write(); }
+  bool write(const Write& write) override { return transport_->write(write); }
+  bool poll(Listener& listener) override { return transport_->poll(listener); }
+  int descriptor() const override { return transport_->descriptor(); }
+  bool may_sleep() override { return transport_->may_sleep(); }
 
  private:
-  const std::unique_ptr<Wire> wire_;
+  const std::unique_ptr<Transport> transport_;
 };
 
 template <class Kind>
@@ -44,11 +46,11 @@ int count_entries(const char* folder) {
 }
 
 bool is_all_zeros(const Port& port) {
-  const std::span memory(port.shuttles.base, port.shuttles.total_bytes());
+  const std::span memory(port.staging_buffers.base, port.staging_buffers.total_bytes());
   return std::ranges::all_of(memory, [](char byte) { return byte == 0; });
 }
 
-EP_TEST(shuttles_go_back_and_forth) {
+EP_TEST(staging_buffers_go_back_and_forth) {
   for (const Postings postings : {Postings::kRung, Postings::kPolled}) {
     BarePorts ports({0, 1}, kShape, postings);
     ports.start(over_libfabric());
@@ -65,15 +67,15 @@ EP_TEST(uneven_nodes) {
   Rally(ports).play(10);
 }
 
-EP_TEST(shuttles_larger_than_a_socket_buffer) {
+EP_TEST(staging_buffers_larger_than_a_socket_buffer) {
   BarePorts ports({0, 1}, {2, 8 << 20});
   ports.start(over_libfabric());
   Rally(ports).play(3);
 }
 
 EP_TEST(more_pieces_than_the_send_queue_holds) {
-  struct Narrow : WatchedWire {
-    using WatchedWire::WatchedWire;
+  struct Narrow : WatchedTransport {
+    using WatchedTransport::WatchedTransport;
     int64_t largest_write() const override { return 16; }
   };
   BarePorts ports({0, 1}, {4, 1 << 15});
@@ -82,8 +84,8 @@ EP_TEST(more_pieces_than_the_send_queue_holds) {
 }
 
 EP_TEST(a_provider_without_a_wait_object_is_polled) {
-  struct Mute : WatchedWire {
-    using WatchedWire::WatchedWire;
+  struct Mute : WatchedTransport {
+    using WatchedTransport::WatchedTransport;
     int descriptor() const override { return -1; }
     bool may_sleep() override { return true; }
   };
@@ -94,9 +96,9 @@ EP_TEST(a_provider_without_a_wait_object_is_polled) {
 
 EP_TEST(an_idle_proxy_sleeps) {
   static std::atomic<int> polls;
-  struct Counted : WatchedWire {
-    using WatchedWire::WatchedWire;
-    bool poll(Listener& listener) override { return ++polls, WatchedWire::poll(listener); }
+  struct Counted : WatchedTransport {
+    using WatchedTransport::WatchedTransport;
+    bool poll(Listener& listener) override { return ++polls, WatchedTransport::poll(listener); }
   };
   // A thread that spins polls a million times a second. A slow machine only lowers the count.
   for (const auto& [postings, most] :
@@ -114,24 +116,24 @@ EP_TEST(an_idle_proxy_sleeps) {
 }
 
 EP_TEST(what_was_sent_before_closing_lands) {
-  const ShuttleShape shape{4, 1 << 20};
+  const StagingShape shape{4, 1 << 20};
   for (int round = 0; round < 5; ++round) {
     BarePorts ports({0, 1}, shape);
     ports.start(over_libfabric());
-    for (int shuttle = 0; shuttle < shape.per_link; ++shuttle) {
-      ports.post(0, 0, shuttle, 0, 0);
-      wait_until([&] { return ports.landings(1, 1, shuttle) == 1; });
-      std::memset(ports.port(1).shuttles.buffer(1, shuttle), 7, shape.bytes);
+    for (int staging_buffer = 0; staging_buffer < shape.per_link; ++staging_buffer) {
+      ports.post(0, 0, staging_buffer, 0, 0);
+      wait_until([&] { return ports.landings(1, 1, staging_buffer) == 1; });
+      std::memset(ports.port(1).staging_buffers.buffer(1, staging_buffer), 7, shape.bytes);
     }
-    for (int shuttle = 0; shuttle < shape.per_link; ++shuttle) {
-      ports.post(1, 1, shuttle, 0, shape.bytes);
+    for (int staging_buffer = 0; staging_buffer < shape.per_link; ++staging_buffer) {
+      ports.post(1, 1, staging_buffer, 0, shape.bytes);
     }
     EP_CHECK(ports.proxies[1]->settle(60));
     ports.proxies[1]->close();
     EP_CHECK(ports.proxies[0]->settle(60));
-    for (int shuttle = 0; shuttle < shape.per_link; ++shuttle) {
-      EP_CHECK(ports.landings(0, 0, shuttle) == 1);
-      EP_CHECK(ports.port(0).shuttles.buffer(0, shuttle)[shape.bytes - 1] == 7);
+    for (int staging_buffer = 0; staging_buffer < shape.per_link; ++staging_buffer) {
+      EP_CHECK(ports.landings(0, 0, staging_buffer) == 1);
+      EP_CHECK(ports.port(0).staging_buffers.buffer(0, staging_buffer)[shape.bytes - 1] == 7);
     }
   }
 }
@@ -141,7 +143,8 @@ EP_TEST(a_peer_that_has_closed_holds_up_nobody) {
   ports.start(over_libfabric());
   Rally(ports).play(1);
   ports.proxies[1]->close();
-  for (int shuttle = 0; shuttle < kShape.per_link; ++shuttle) ports.post(0, 0, shuttle, 0, 1000);
+  for (int staging_buffer = 0; staging_buffer < kShape.per_link; ++staging_buffer)
+    ports.post(0, 0, staging_buffer, 0, 1000);
   ports.post(0, 1, 0, 0, 1000);
   wait_until([&] { return ports.landings(2, 2, 0) == 2; });
   ports.post(2, 2, 0, 0, 1000);
@@ -151,9 +154,9 @@ EP_TEST(a_peer_that_has_closed_holds_up_nobody) {
   EP_CHECK(!ports.is_gone(0, 2));
 }
 
-// Rank 0 sends a shuttle full of sevens, and rank 1 must be none the wiser.
+// Rank 0 sends a staging buffer full of sevens, and rank 1 must be none the wiser.
 void check_nothing_lands(BarePorts& ports) {
-  std::memset(ports.port(0).shuttles.buffer(0, 0), 7, kShape.bytes);
+  std::memset(ports.port(0).staging_buffers.buffer(0, 0), 7, kShape.bytes);
   ports.post(0, 0, 0, 0, 1024);
   std::this_thread::sleep_for(1s);
   ports.proxies.clear();
@@ -165,19 +168,19 @@ EP_TEST(a_wrong_key_writes_nothing) {
   ports.open(over_libfabric());
   std::vector addresses{ports.proxies[0]->address(), ports.proxies[1]->address()};
   ports.proxies[1]->connect(addresses);
-  char& digit = addresses[1][kWireAddress][addresses[1][kWireAddress].find(' ') - 1];
+  char& digit = addresses[1][kTransportAddress][addresses[1][kTransportAddress].find(' ') - 1];
   digit = digit == '0' ? '1' : '0';
   ports.proxies[0]->connect(addresses);
   check_nothing_lands(ports);
 }
 
 EP_TEST(only_the_buffers_can_be_written) {
-  struct Stray : WatchedWire {
-    using WatchedWire::WatchedWire;
+  struct Stray : WatchedTransport {
+    using WatchedTransport::WatchedTransport;
     bool write(const Write& write) override {
       Write moved = write;
       moved.far_offset = -4096;  // the landings
-      return WatchedWire::write(moved);
+      return WatchedTransport::write(moved);
     }
   };
   BarePorts ports({0, 1}, kShape);
@@ -193,7 +196,7 @@ EP_TEST(a_malformed_address_is_turned_down) {
   for (int i = 0; i < 1000; ++i) endless += " ff";
   for (const std::string& wrong :
        {std::string(), std::string("1 0"), std::string("1 0 2 x"), endless}) {
-    addresses[1][kWireAddress] = wrong;
+    addresses[1][kTransportAddress] = wrong;
     check_contains(error_of([&] { ports.proxies[0]->connect(addresses); }),
                    "rank 1's address is unusable");
   }

@@ -6,12 +6,12 @@
 #include <cstring>
 
 #include "harness.h"
-#include "transport/libfabric_wire.h"
+#include "transport/libfabric_transport.h"
 #include "transport/proxy_thread.h"
 
 namespace ep::test {
 
-class UnrulyNetwork::End final : public Wire {
+class UnrulyNetwork::End final : public Transport {
  public:
   using Event = std::function<void(Listener&)>;
 
@@ -43,7 +43,7 @@ class UnrulyNetwork::End final : public Wire {
         receiver->receive(sender, write, number, listener);
       });
     } else {
-      schedule([=](Listener& listener) { listener.write_failed(write.ticket, "nobody is there"); });
+      schedule([=](Listener& listener) { listener.write_failed(write.id, "nobody is there"); });
     }
     return true;
   }
@@ -89,7 +89,7 @@ class UnrulyNetwork::End final : public Wire {
     network_.overtaken_ += number < latest_[sender];
     latest_[sender] = std::max(latest_[sender], number);
     listener.arrived(write.label);
-    from->schedule([=](Listener& theirs) { theirs.written(write.ticket); });
+    from->schedule([=](Listener& theirs) { theirs.written(write.id); });
   }
 
   void set_timer() const {
@@ -110,19 +110,19 @@ class UnrulyNetwork::End final : public Wire {
   std::map<int, int64_t> latest_;  // by sender
 };
 
-std::unique_ptr<Wire> UnrulyNetwork::open_wire(int rank, std::span<char> buffers) {
+std::unique_ptr<Transport> UnrulyNetwork::open_transport(int rank, std::span<char> buffers) {
   return std::make_unique<End>(*this, rank, buffers);
 }
 
 ProxyMaker UnrulyNetwork::proxies() {
   return [this](int rank, const Port& port) {
-    return make_proxy(port, open_wire(rank, buffers_of(port.shuttles)));
+    return make_proxy(port, open_transport(rank, buffers_of(port.staging_buffers)));
   };
 }
 
 void UnrulyNetwork::forge_arrival(int rank, uint64_t label) {
   const std::lock_guard lock(mutex_);
-  ends_.at(rank)->schedule([=](Wire::Listener& listener) { listener.arrived(label); });
+  ends_.at(rank)->schedule([=](Transport::Listener& listener) { listener.arrived(label); });
 }
 
 int64_t UnrulyNetwork::overtaken() const {

@@ -1,5 +1,5 @@
-// A network within one process that does all that the wire's contract allows: it turns writes down,
-// reads their source as late as it may, and delivers and completes them in any order.
+// A network within one process that does all that the transport's contract allows: it turns writes
+// down, reads their source as late as it may, and delivers and completes them in any order.
 #pragma once
 
 #include <chrono>
@@ -10,11 +10,11 @@
 #include <span>
 
 #include "networks.h"
-#include "transport/wire.h"
+#include "transport/transport.h"
 
 namespace ep::test {
 
-// It must outlive its wires.
+// It must outlive its transports.
 class UnrulyNetwork {
  public:
   struct Habits {
@@ -28,7 +28,7 @@ class UnrulyNetwork {
   explicit UnrulyNetwork(Habits habits) : habits_(std::move(habits)) {}
 
   ProxyMaker proxies();
-  std::unique_ptr<Wire> open_wire(int rank, std::span<char> buffers);
+  std::unique_ptr<Transport> open_transport(int rank, std::span<char> buffers);
 
   // Tells a rank of a write that nobody made.
   void forge_arrival(int rank, uint64_t label);

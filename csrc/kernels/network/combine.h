@@ -1,18 +1,18 @@
-// Combine's second kernel across nodes. A source sends each gateway the tickets of a run of tokens,
-// so a route holds nothing for other ranks' tokens. The gateway adds its node's rows of each, and
-// answers with the sum; in an exact exchange, with the rows. The source adds those to its own
-// node's.
+// Combine's second kernel across nodes. A source sends each gateway the metadata of a run of
+// tokens, so a route holds nothing for other ranks' tokens. The gateway adds its node's rows of
+// each, and answers with the sum; in an exact exchange, with the rows. The source adds those to its
+// own node's.
 #pragma once
 
 #include "kernels/combine.h"
-#include "kernels/network/parcels.h"
+#include "kernels/network/packets.h"
 
 namespace ep {
 
-// A job is a ticket.
+// A job is a token.
 template <class T, bool kExact>
 struct NodeSum : Sum<T, 4, kExact> {
-  const SourceParcel& parcel;
+  const SourcePacket& packet;
 
   struct Found {
     Term head;
@@ -20,7 +20,7 @@ struct NodeSum : Sum<T, 4, kExact> {
   };
 
   EP_DEVICE Found find(int record) const {
-    return {{parcel.row(parcel.ticket(record).end().first_row)}, parcel.token(record)};
+    return {{packet.row(packet.token_meta(record).end().first_row)}, packet.token(record)};
   }
 
   EP_DEVICE Term term(const Found& found, int k) const { return this->near_term(found.token, k); }
@@ -43,68 +43,68 @@ struct NodeSum : Sum<T, 4, kExact> {
 // Another node counts as one rank, at the token's last slot there.
 template <class T, bool kExact>
 struct SourceSum : Sum<T, 8, kExact> {
-  const OwnParcels& parcels;
+  const OwnPackets& packets;
 
   EP_DEVICE Term term(const typename Sum<T, 8, kExact>::Found& found, int k) const {
     const Token token = Token::routed(this->context, this->args, found.token);
     if (token.slots[k].rank < 0) return {};
     if (is_near(this->context, token.slots[k].rank)) return this->near_term(token, k);
-    const Berth berth = parcels.berth(found.token, k);
-    if (!kExact && !berth.is_last) return {};
-    const auto* const weights = reinterpret_cast<const float*>(parcels.extra(berth));
-    return {parcels.row(berth), kExact && this->args.weighted ? weights[k] : 1.0f};
+    const PacketSlot packet_slot = packets.packet_slot(found.token, k);
+    if (!kExact && !packet_slot.is_last) return {};
+    const auto* const weights = reinterpret_cast<const float*>(packets.extra(packet_slot));
+    return {packets.row(packet_slot), kExact && this->args.weighted ? weights[k] : 1.0f};
   }
 };
 
 template <class T, bool kExact>
-struct CombineDuties {
+struct CombineTasks {
   static constexpr bool kHasAnswers = true;
 
   const Team& team;
   const Context& context;
   const CombineArgs& args;
   const Rounds& rounds;
-  const ParcelForm form = ParcelForm::of(context, args);
+  const PacketLayout form = PacketLayout::of(context, args);
 
   EP_DEVICE void send(const Run& run) const {
-    const OwnParcels parcels(team, context, form, run);
-    parcels.write_tickets(args.plan->slots(), nullptr);
-    parcels.post([&](Load load) { return form.extra_at(load, 0); });
+    const OwnPackets packets(team, context, form, run);
+    packets.write_token_metas(args.plan->slots(), nullptr);
+    packets.post([&](PacketSize load) { return form.extra_at(load, 0); });
   }
 
   EP_DEVICE bool serve(int link, uint64_t round) const {
-    const SourceParcel parcel(team, context, args, form, link, round);
-    if (!parcel.open()) return false;
-    const Load load = parcel.load();
+    const SourcePacket packet(team, context, args, form, link, round);
+    if (!packet.open()) return false;
+    const PacketSize load = packet.load();
     each_in_block(team, form.extra_bytes != 0 ? load.records * context.top_k : 0, [&](int index) {
       const int k = index % context.top_k;
-      const Token token = parcel.token(index / context.top_k);
-      reinterpret_cast<float*>(parcel.extra(0))[index] =
+      const Token token = packet.token(index / context.top_k);
+      reinterpret_cast<float*>(packet.extra(0))[index] =
           token.slots[k].rank >= 0 ? staged_value(context, token, k) : 0.0f;
     });
     if (args.sums_rows) {
-      rounds.run_alone(0, load.records, NodeSum<T, kExact>{{team, context, args}, parcel});
+      rounds.run_alone(0, load.records, NodeSum<T, kExact>{{team, context, args}, packet});
       if (team.thread_in_block() == 0) {
         platform::atomic_count(context.state->traffic.combined_between_nodes, load.rows);
       }
     }
-    parcel.send_back(form.extra_at(load, 0), form.bytes(load));
+    packet.send_back(form.extra_at(load, 0), form.bytes(load));
     return true;
   }
 
   EP_DEVICE void finish(const Run& run) const {
-    const OwnParcels parcels(team, context, form, run);
+    const OwnPackets packets(team, context, form, run);
     each_in_block(team, args.returns_values ? run.tokens * context.top_k : 0, [&](int index) {
       const Token token = Token::routed(context, args, run.first + index / context.top_k);
       const int k = index % context.top_k;
       args.values[token.number * context.top_k + k] =
-          token.slots[k].rank < 0 ? 0.0f
-          : is_near(context, token.slots[k].rank)
-              ? staged_value(context, token, k)
-              : reinterpret_cast<const float*>(parcels.extra(parcels.berth(token.number, k)))[k];
+          token.slots[k].rank < 0                 ? 0.0f
+          : is_near(context, token.slots[k].rank) ? staged_value(context, token, k)
+                                                  : reinterpret_cast<const float*>(packets.extra(
+                                                        packets.packet_slot(token.number, k)))[k];
     });
     if (!args.sums_rows) return;
-    rounds.run_alone(run.first, run.tokens, SourceSum<T, kExact>{{team, context, args}, parcels});
+    rounds.run_alone(run.first, run.tokens, SourceSum<T, kExact>{{team, context, args}, packets});
   }
 };
 
@@ -117,15 +117,15 @@ struct NetworkCombineKernel {
     const Context context = launch.context.across<kNodes>();
     const CombineArgs& args = launch.args;
     const Rounds rounds(team, context);
-    const Verdict verdict = verdict_of(context, args);
-    if (is_reporter(team, args)) report_verdict(team, context, verdict);
-    if (verdict != Verdict::kGo) {
-      if (args.is_static && !goes_ahead(verdict))
+    const Status status = status_of(context, args);
+    if (is_reporter(team, args)) report_status(team, context, status);
+    if (status != Status::kOk) {
+      if (args.is_static && !goes_ahead(status))
         fill_with_nan(team, context, args, team.warp(), team.warps());
       return;
     }
-    Duties(team, context, Phase::kCombineEnd)
-        .run(args.tokens, CombineDuties<T, kExact>{team, context, args, rounds});
+    Tasks(team, context, Phase::kCombineEnd)
+        .run(args.tokens, CombineTasks<T, kExact>{team, context, args, rounds});
     if (is_last_warp(team, context)) end_combine(team, context, args);
   }
 };

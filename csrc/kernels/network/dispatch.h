@@ -1,9 +1,9 @@
 // A dispatch's transfer across nodes. A source reads each token once, and stores it on its own
-// node's ranks and in one parcel for each other node. A gateway stores it on that node's ranks.
+// node's ranks and in one packet for each other node. A gateway stores it on that node's ranks.
 #pragma once
 
 #include "kernels/collect.h"
-#include "kernels/network/parcels.h"
+#include "kernels/network/packets.h"
 #include "kernels/send.h"
 
 namespace ep {
@@ -18,20 +18,20 @@ struct NetworkTransfer {
   const Team& team;
   const Context& context;
   const DispatchArgs& args;
-  const ParcelForm form = ParcelForm::of(context, args);
+  const PacketLayout form = PacketLayout::of(context, args);
 
   EP_DEVICE static Context specialize(const Context& context, const DispatchArgs& args) {
     return (kScaled ? context.carrying(args.scales) : context).template across<kNodes>();
   }
 
   EP_DEVICE void run() const {
-    Duties(team, context, Phase::kDispatchEnd).run(context.count_due(args.tokens), *this);
+    Tasks(team, context, Phase::kDispatchEnd).run(context.count_due(args.tokens), *this);
   }
 
   EP_DEVICE void send(const Run& run) const {
-    const OwnParcels parcels(team, context, form, run);
+    const OwnPackets packets(team, context, form, run);
     const float* const weights = args.weighted && !args.along_route ? args.weights : nullptr;
-    parcels.write_tickets(args.plan->slots(), weights);
+    packets.write_token_metas(args.plan->slots(), weights);
     const bool cast = kScaled && args.scales.cast;
     int near = 0;
     int far = 0;
@@ -40,50 +40,52 @@ struct NetworkTransfer {
       // The token's place on another node, if slot k takes it there.
       const auto far_place = [&](int k, auto place) -> char* {
         if (token.slots[k].rank < 0 || is_near(context, token.slots[k].rank)) return nullptr;
-        const Berth berth = parcels.berth(token.number, k);
-        return berth.is_last ? place(berth) : nullptr;
+        const PacketSlot packet_slot = packets.packet_slot(token.number, k);
+        return packet_slot.is_last ? place(packet_slot) : nullptr;
       };
       const RowList rows(team, context, [&](int k) {
-        char* const row = far_place(k, [&](const Berth& berth) { return parcels.row(berth); });
+        char* const row =
+            far_place(k, [&](const PacketSlot& packet_slot) { return packets.row(packet_slot); });
         far += piece.is_first() && row != nullptr;
         return row != nullptr ? row : near_row(token, k, piece, near);
       });
       if (rows.size == 0) return;
-      if (piece.is_first() && sends_notes()) send_notes<kScaled>(team, context, args, token);
+      if (piece.is_first() && sends_metadata()) send_metadata<kScaled>(team, context, args, token);
       send_own_row<0, Source>(team, args, token, rows, piece.range);
       if (!kScaled || !piece.is_first()) return;
       send_scales(team, context, args, args.scales.of_token(token.number), [&](int k) {
-        char* const place = far_place(k, [&](const Berth& berth) { return parcels.extra(berth); });
+        char* const place =
+            far_place(k, [&](const PacketSlot& packet_slot) { return packets.extra(packet_slot); });
         return place != nullptr ? place : place_of_scales(context, args, token, k);
       });
     });
-    parcels.post([&](Load load) { return form.bytes(load); });
+    packets.post([&](PacketSize load) { return form.bytes(load); });
     add_traffic(team, context.state->traffic.dispatched, near);
     add_traffic(team, context.state->traffic.dispatched_between_nodes, far);
   }
 
   EP_DEVICE bool serve(int link, uint64_t round) const {
-    const SourceParcel parcel(team, context, args, form, link, round);
-    if (!parcel.open()) return false;
+    const SourcePacket packet(team, context, args, form, link, round);
+    if (!packet.open()) return false;
     int near = 0;
-    each_piece(parcel.load().records, false, [&](Piece piece) {
-      const Ticket ticket = parcel.ticket(piece.index);
-      const Token token = parcel.token(piece.index);
+    each_piece(packet.load().records, false, [&](Piece piece) {
+      const TokenMeta token_meta = packet.token_meta(piece.index);
+      const Token token = packet.token(piece.index);
       const RowList rows(team, context, [&](int k) { return near_row(token, k, piece, near); });
-      if (piece.is_first() && sends_notes()) send_notes<kScaled>(team, context, args, token);
-      platform::copy_row<0>(team, parcel.row(ticket.end().first_row), rows.rows, rows.size,
+      if (piece.is_first() && sends_metadata()) send_metadata<kScaled>(team, context, args, token);
+      platform::copy_row<0>(team, packet.row(token_meta.end().first_row), rows.rows, rows.size,
                             piece.range);
       if (!kScaled || !piece.is_first()) return;
-      send_scales(team, context, args, reinterpret_cast<const float*>(parcel.extra(piece.index)),
+      send_scales(team, context, args, reinterpret_cast<const float*>(packet.extra(piece.index)),
                   [&](int k) { return place_of_scales(context, args, token, k); });
     });
-    parcel.send_back(0, 0);
+    packet.send_back(0, 0);
     add_traffic(team, context.state->traffic.dispatched, near);
     return true;
   }
 
  private:
-  EP_DEVICE bool sends_notes() const { return !args.along_route || context.in_window; }
+  EP_DEVICE bool sends_metadata() const { return !args.along_route || context.in_chunk; }
 
   // Rows are cut up when a block's warps outnumber them.
   template <class Step>
@@ -99,12 +101,12 @@ struct NetworkTransfer {
   }
 
   // As `destination`, but this rank too takes a token only once unless it is its own. Rows that
-  // will be weighted all wait in the scratch, as do those of a window.
+  // will be weighted all wait in the scratch, as do those of a chunk.
   EP_DEVICE char* near_row(const Token& token, int k, Piece piece, int& crossings) const {
     const Slot slot = token.slots[k];
     if (slot.row < 0 || !is_near(context, slot.rank)) return nullptr;
     crossings += piece.is_first() && slot.rank != context.rank && slot.arrival >= 0;
-    if (context.in_window) {
+    if (context.in_chunk) {
       char* const staging = context.state->peers[slot.rank].staging;
       return slot.arrival >= 0 ? context.row(staging, token.place(context, slot)) : nullptr;
     }

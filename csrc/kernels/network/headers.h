@@ -1,4 +1,4 @@
-// The part of a swap of headers that lies between nodes. A rank sends its header and counts to its
+// The part of a handshake that lies between nodes. A rank sends its header and counts to its
 // gateways alone, and copies those of its sources to its whole node. All ranks then hold all
 // headers, as if they were one node.
 #pragma once
@@ -20,13 +20,13 @@ class HeaderRelay {
         epoch_(epoch) {}
 
   // Once this rank's header is in its own flags. Ends when all the others are there too.
-  EP_DEVICE Verdict run(int tokens) const {
+  EP_DEVICE Status run(int tokens) const {
     const uint64_t round = network_.sent;
-    const Verdict verdict = await_peers(team_, context_, phase_, [&](int peer) {
+    const Status status = await_peers(team_, context_, phase_, [&](int peer) {
       const int link = links_.link_to_gateway(peer);
       return link < 0 || links_.is_free_for(link, round);
     });
-    if (verdict != Verdict::kGo) return verdict;
+    if (status != Status::kOk) return status;
     send(round, tokens);
 
     const auto missing = [&](int peer) { return !has_arrived(peer); };
@@ -35,18 +35,18 @@ class HeaderRelay {
     };
     const uint64_t start = platform::ticks();
     for (uint32_t polls = 0; any_peer(team_, context_, missing); ++polls) {
-      Verdict trouble = relay_landed();
-      if (trouble == Verdict::kGo && team_.pause(polls)) {
+      Status trouble = relay_landed();
+      if (trouble == Status::kOk && team_.pause(polls)) {
         trouble = find_trouble(team_, context_, phase_, start, missing, late);
       }
-      if (trouble != Verdict::kGo) return trouble;
+      if (trouble != Status::kOk) return trouble;
     }
     team_.sync_warp();
-    return Verdict::kGo;
+    return Status::kOk;
   }
 
  private:
-  static constexpr int kHeaderWords = sizeof(Envelope::header) / sizeof(uint32_t);
+  static constexpr int kHeaderWords = sizeof(HandshakePacket::header) / sizeof(uint32_t);
 
   EP_DEVICE Header& header(int owner, int source) const {
     return context_.flags_of(owner).header(epoch_, source);
@@ -63,21 +63,21 @@ class HeaderRelay {
     const int rounds = ceil_div(tokens, context_.round_tokens);
     const int columns = phase_ == Phase::kPlan ? context_.columns() : 0;
     each(0, links_.outward(), 1, [&](int link) {
-      auto* const envelope = reinterpret_cast<Envelope*>(links_.buffer(link, round));
+      auto* const handshake_packet = reinterpret_cast<HandshakePacket*>(links_.buffer(link, round));
       each_lane(team_, kHeaderWords, [&](int word) {
-        envelope->header[word] = words_of(own.header(epoch_, context_.rank))[word];
+        handshake_packet->header[word] = words_of(own.header(epoch_, context_.rank))[word];
       });
       each_lane(team_, columns, [&](int column) {
-        reinterpret_cast<int32_t*>(envelope + 1)[column] =
+        reinterpret_cast<int32_t*>(handshake_packet + 1)[column] =
             own.counts(epoch_, context_.rank)[column];
       });
       if (team_.lane() != 0) return;
-      envelope->tokens = tokens;
-      envelope->rounds = rounds;
+      handshake_packet->tokens = tokens;
+      handshake_packet->rounds = rounds;
     });
     team_.sync_warp();
     each_lane(team_, links_.outward(), [&](int link) {
-      links_.post(link, round, 0, sizeof(Envelope) + columns * sizeof(int32_t));
+      links_.post(link, round, 0, sizeof(HandshakePacket) + columns * sizeof(int32_t));
     });
     links_.wake_proxy();
     if (team_.lane() != 0) return;
@@ -85,7 +85,7 @@ class HeaderRelay {
     network_.end_round = round + 1 + rounds;
   }
 
-  EP_DEVICE Verdict relay_landed() const {
+  EP_DEVICE Status relay_landed() const {
     EP_NO_UNROLL
     for (int first = links_.outward(); first < links_.all(); first += kLanes) {
       const int own = first + team_.lane();
@@ -96,33 +96,35 @@ class HeaderRelay {
       for (; landed != 0; landed &= landed - 1) {
         const int link = first + platform::highest_lane(landed & -landed);
         if (relay(link)) continue;
-        return record_failure(team_, context_, Verdict::kCorrupt, phase_,
+        return record_failure(team_, context_, Status::kCorrupt, phase_,
                               [&](int peer) { return peer == network_.peer[link]; });
       }
     }
-    return Verdict::kGo;
+    return Status::kOk;
   }
 
-  // False if the envelope cannot be right. No rank then sees any of it.
+  // False if the handshake packet cannot be right. No rank then sees any of it.
   EP_DEVICE bool relay(int link) const {
     const int source = network_.peer[link];
     const uint64_t round = network_.served[link];
-    const auto* const envelope = reinterpret_cast<const Envelope*>(links_.buffer(link, round));
+    const auto* const handshake_packet =
+        reinterpret_cast<const HandshakePacket*>(links_.buffer(link, round));
     Header& copy = header(context_.rank, source);
-    const int tokens = team_.shuffle(envelope->tokens, 0);
-    const int rounds = team_.shuffle(envelope->rounds, 0);
+    const int tokens = team_.shuffle(handshake_packet->tokens, 0);
+    const int rounds = team_.shuffle(handshake_packet->rounds, 0);
     each_lane(team_, kHeaderWords,
-              [&](int word) { words_of(copy)[word] = envelope->header[word]; });
+              [&](int word) { words_of(copy)[word] = handshake_packet->header[word]; });
     team_.sync_warp();
-    if (!is_sound(copy) || copy.space.tokens > network_.token_limit || tokens < 0 ||
-        tokens > network_.token_limit || rounds < 0 || rounds > tokens) {
+    if (!is_sound(copy) || copy.space.tokens > context_.token_limit || tokens < 0 ||
+        tokens > context_.token_limit || rounds < 0 || rounds > tokens) {
       return false;
     }
-    if (copy.call.phase == Phase::kPlan && !copy_counts(envelope + 1, source, tokens)) return false;
+    if (copy.call.phase == Phase::kPlan && !copy_counts(handshake_packet + 1, source, tokens))
+      return false;
 
     team_.sync_warp();
     if (team_.lane() == 0) {
-      copy.rows = copy.staging = copy.notes = copy.scales = kNoAddress;
+      copy.rows = copy.staging = copy.metadata = copy.scales = kNoAddress;
       network_.served[link] = round + 1;
       network_.served_end[link] = round + 1 + rounds;
       links_.post(link, round, 0, 0);
@@ -141,14 +143,15 @@ class HeaderRelay {
   EP_DEVICE static bool is_sound(const Header& header) {
     const auto within = [](auto value, auto last) { return uint32_t(value) <= uint32_t(last); };
     const auto* const flags = reinterpret_cast<const uint8_t*>(&header.call.weighted);
-    const Room& room = header.room;
+    const Capacity& capacity = header.capacity;
     const Space& space = header.space;
     return within(header.call.phase, Phase::kCombineEnd) &&
            within(header.call.layout, Layout::kPadded) && (flags[0] | flags[1]) <= 1 &&
-           within(header.status, Verdict::kRefused) &&
-           within(header.refusal.cause, Cause::kArrivals) && room.align >= 1 &&
-           room.align <= kMaxAlign && (room.expert_rows | room.rows | room.arrivals) >= 0 &&
-           (space.arrivals | space.rows | space.window | space.tokens) >= 0;
+           within(header.status, Status::kRefused) &&
+           within(header.refusal.cause, Cause::kArrivals) && capacity.align >= 1 &&
+           capacity.align <= kMaxAlign &&
+           (capacity.expert_rows | capacity.rows | capacity.arrivals) >= 0 &&
+           (space.arrivals | space.rows | space.chunk | space.tokens) >= 0;
   }
 
   // Counts that are within these bounds cannot make a sum overflow.

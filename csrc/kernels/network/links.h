@@ -33,13 +33,13 @@ class Links {
       : team_(team), context_(context), network_(*context.network) {}
 
   EP_DEVICE int outward() const { return context_.nodes - 1; }
-  EP_DEVICE int all() const { return network_.shuttles.links; }
+  EP_DEVICE int all() const { return network_.staging_buffers.links; }
 
   EP_DEVICE char* buffer(int link, uint64_t round) const {
-    return network_.shuttles.buffer(link, network_.shuttle_of(round));
+    return network_.staging_buffers.buffer(link, network_.staging_buffer_of(round));
   }
 
-  // At a gateway the round's parcel, and at its source the answer.
+  // At a gateway the round's packet, and at its source the answer.
   EP_DEVICE bool has_landed(int link, uint64_t round) const {
     return landings(link, round) >= network_.trip_of(round);
   }
@@ -49,7 +49,7 @@ class Links {
 
   // One thread, after all that have used the buffer.
   EP_DEVICE void post(int link, uint64_t round, int64_t begin, int64_t end) const {
-    Posting& posting = network_.shuttles.posting(link, network_.shuttle_of(round));
+    Posting& posting = network_.staging_buffers.posting(link, network_.staging_buffer_of(round));
     posting.offset = uint32_t(begin);
     posting.bytes = uint32_t(end - begin);
     platform::store_release(posting.trips, network_.trip_of(round));
@@ -76,7 +76,8 @@ class Links {
 
  private:
   EP_DEVICE uint64_t landings(int link, uint64_t round) const {
-    return platform::load_acquire(network_.shuttles.landings(link, network_.shuttle_of(round)));
+    return platform::load_acquire(
+        network_.staging_buffers.landings(link, network_.staging_buffer_of(round)));
   }
 
   const Team& team_;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/dispatch.h"
-#include "kernels/network/windows.h"
+#include "kernels/network/chunks.h"
 #include "kernels/table.h"
 
 namespace ep {
@@ -17,12 +17,12 @@ KernelSet make_network_kernels() {
       .send_scaled = kernel_of<DispatchKernel<NetworkTransfer<0, T>>>(),
       .post_again = kernel_of<RepostKernel<void, 0>>(),
       .collect_weighted = kernel_of<CollectKernel<StagedArrivals, Payload::kWeighted, 0, T>>(),
-      .windows = kernel_of<DispatchWindowsKernel<T>>(),
+      .chunks = kernel_of<DispatchChunksKernel<T>>(),
       .combine = {kernel_of<StageKernel<T, 0, 0>>(), kernel_of<NetworkCombineKernel<kNodes, T>>(),
-                  kernel_of<CombineWindowsKernel<T, NetworkWindow<T, false>>>()},
+                  kernel_of<CombineChunksKernel<T, NetworkChunk<T, false>>>()},
       .exact_combine = {kernel_of<StageKernel<void, 0, 0>>(),
                         kernel_of<NetworkCombineKernel<0, T, true>>(),
-                        kernel_of<CombineWindowsKernel<void, NetworkWindow<T, true>>>()}};
+                        kernel_of<CombineChunksKernel<void, NetworkChunk<T, true>>>()}};
 }
 
 }  // namespace ep

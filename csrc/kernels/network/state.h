@@ -1,62 +1,61 @@
 // What an exchange that spans nodes keeps on the device.
 //
-// A rank's calls take its shuttles in turn, on all its outward links at once. Each such use is a
-// "round": one for a swap of headers, and then one for each run of tokens. Rounds are numbered for
+// A rank's calls take its staging buffers in turn, on all its outward links at once. Each such use
+// is a "round": one for a handshake, and then one for each run of tokens. Rounds are numbered for
 // good, so nothing is reset between calls.
 #pragma once
 
 #include "kernels/context.h"
-#include "transport/shuttles.h"
+#include "transport/staging.h"
 
 namespace ep {
 
-inline constexpr int kMostShuttles = 16;  // to a link
+inline constexpr int kMostStagingBuffers = 16;  // to a link
 inline constexpr int kMostRelayBlocks = 32;
 
-// Where a slot on another node lies in its round's parcel.
-struct alignas(8) Berth {
+// Where a slot on another node lies in its round's packet.
+struct alignas(8) PacketSlot {
   int16_t link;
   int16_t record;
   int16_t row;
   bool is_last;  // of its token on that node
 };
 
-struct Load {
+struct PacketSize {
   int32_t records = 0;  // tokens
   int32_t rows = 0;     // more than the tokens only in an exact combine
 };
 
-// What a source remembers of the round that has a shuttle.
-struct Manifest {
+// What a source remembers of the round that has a staging buffer.
+struct SendState {
   uint64_t finished;  // the last round whose answers have been added, plus one
-  Load loads[kMaxRanks];
-  Berth berths[kRoundEntries];
+  PacketSize loads[kMaxRanks];
+  PacketSlot packet_slots[kRoundEntries];
 };
 
-enum class Duty : int32_t { kNone, kSend, kServe, kFinish };
+enum class Task : int32_t { kNone, kSend, kServe, kFinish };
 
 // Private to a block. A gateway checks and uses copies, which no peer can change meanwhile.
-struct Desk {
-  Duty duty;
+struct Workspace {
+  Task task;
   int32_t link;  // to serve
   uint64_t round;
-  Load load;
-  alignas(16) char tickets[kRoundEntries * (sizeof(Slot) + sizeof(float)) + kRoundJobs * 16];
+  PacketSize load;
+  alignas(16) char token_metas[kRoundEntries * (sizeof(Slot) + sizeof(float)) + kRoundJobs * 16];
 };
 
 struct Network {
-  Shuttles shuttles;
-  int shuttle_bits;
+  StagingBuffers staging_buffers;
+  int staging_buffer_bits;
   int doorbell;
   int node;
   int neighbours;  // the node's ranks, this one included
-  int token_limit;
   int16_t neighbour[kMaxRanks];
   int16_t node_of[kMaxRanks];
   int16_t gateway_of[kMaxRanks];  // each rank's, on this node
   int16_t peer[2 * kMaxRanks];    // by link
-  Manifest* manifests;            // by shuttle
-  Desk* desks;                    // by block
+  SendState* send_states;         // by staging buffer
+  Workspace* workspaces;          // by block
 
   // The next rounds to be claimed, and where this call's begin and end.
   uint64_t sent;
@@ -66,70 +65,72 @@ struct Network {
   uint64_t served[2 * kMaxRanks];  // by link to a source
   uint64_t served_end[2 * kMaxRanks];
   uint64_t claims;
-  uint64_t abandoned;  // a Verdict
+  uint64_t abandoned;  // a Status
 
-  EP_ANYWHERE int shuttle_of(uint64_t round) const {
-    return int(round) & (shuttles.shape.per_link - 1);
+  EP_ANYWHERE int staging_buffer_of(uint64_t round) const {
+    return int(round) & (staging_buffers.shape.per_link - 1);
   }
-  // How often that shuttle has set out, this round included.
-  EP_ANYWHERE uint64_t trip_of(uint64_t round) const { return (round >> shuttle_bits) + 1; }
+  // How often that staging buffer has set out, this round included.
+  EP_ANYWHERE uint64_t trip_of(uint64_t round) const { return (round >> staging_buffer_bits) + 1; }
 
   EP_ANYWHERE int node_at(int outward_link) const { return outward_link + (outward_link >= node); }
 };
 
 // The first round of a call. Counts follow it, if it belongs to a plan.
-struct Envelope {
+struct HandshakePacket {
   uint32_t header[offsetof(Header, epoch) / sizeof(uint32_t)];
   int32_t tokens;
   int32_t rounds;  // that follow, if the call goes on
 };
 
 // A token's slots on one node. Its weights follow them, and then this.
-struct TicketEnd {
+struct TokenMetaEnd {
   int32_t token;
   int32_t first_row;
 };
 
-struct Ticket {
+struct TokenMeta {
   Slot* slots;
   int top_k;
 
   EP_ANYWHERE float* weights() const { return reinterpret_cast<float*>(slots + top_k); }
-  EP_ANYWHERE TicketEnd& end() const { return *reinterpret_cast<TicketEnd*>(weights() + top_k); }
+  EP_ANYWHERE TokenMetaEnd& end() const {
+    return *reinterpret_cast<TokenMetaEnd*>(weights() + top_k);
+  }
 };
 
-// Any other round: its load, a ticket for each token, their scales or values, and the rows.
-// A dispatch sends it all. A combine sends the tickets, and gets the rest back.
-struct ParcelForm {
-  static constexpr int kTicketsAt = 128;
+// Any other round: its load, metadata for each token, their scales or values, and the rows.
+// A dispatch sends it all. A combine sends the metadata, and gets the rest back.
+struct PacketLayout {
+  static constexpr int kTokenMetaAt = 128;
 
   int top_k;
   int extra_bytes;
   int row_bytes;
   int rows_each;  // at most, for a token
 
-  EP_ANYWHERE static ParcelForm of(const Context& context, const DispatchArgs& args) {
+  EP_ANYWHERE static PacketLayout of(const Context& context, const DispatchArgs& args) {
     const int row_bytes = args.scales.words != 0 ? context.hidden : context.row_bytes;
     return {context.top_k, args.scales.words * 4, row_bytes, 1};
   }
-  EP_ANYWHERE static ParcelForm of(const Context& context, const CombineArgs& args) {
+  EP_ANYWHERE static PacketLayout of(const Context& context, const CombineArgs& args) {
     return {context.top_k, args.stages_values(context.exact) ? context.top_k * 4 : 0,
             args.sums_rows ? context.row_bytes : 0, context.exact ? context.top_k : 1};
   }
 
-  EP_ANYWHERE int ticket_bytes() const {
-    return round_up<int>(top_k * (sizeof(Slot) + sizeof(float)) + sizeof(TicketEnd), 16);
+  EP_ANYWHERE int token_meta_bytes() const {
+    return round_up<int>(top_k * (sizeof(Slot) + sizeof(float)) + sizeof(TokenMetaEnd), 16);
   }
-  EP_ANYWHERE Ticket ticket(char* tickets, int record) const {
-    return {reinterpret_cast<Slot*>(tickets + record * ticket_bytes()), top_k};
+  EP_ANYWHERE TokenMeta token_meta(char* token_metas, int record) const {
+    return {reinterpret_cast<Slot*>(token_metas + record * token_meta_bytes()), top_k};
   }
-  EP_ANYWHERE int64_t extra_at(Load load, int record) const {
-    return kTicketsAt + load.records * ticket_bytes() + int64_t{record} * extra_bytes;
+  EP_ANYWHERE int64_t extra_at(PacketSize load, int record) const {
+    return kTokenMetaAt + load.records * token_meta_bytes() + int64_t{record} * extra_bytes;
   }
-  EP_ANYWHERE int64_t row_at(Load load, int row) const {
+  EP_ANYWHERE int64_t row_at(PacketSize load, int row) const {
     return round_up(extra_at(load, load.records), int64_t{128}) + int64_t{row} * row_bytes;
   }
-  EP_ANYWHERE int64_t bytes(Load load) const { return row_at(load, load.rows); }
+  EP_ANYWHERE int64_t bytes(PacketSize load) const { return row_at(load, load.rows); }
 
   // That one block can look up at once, whatever their size.
   EP_ANYWHERE int most_records() const { return smaller(kRoundJobs, kRoundEntries / (top_k + 1)); }

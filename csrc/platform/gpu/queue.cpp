@@ -7,20 +7,29 @@ namespace {
 
 // A cooperative launch starts only once all its blocks fit, and a collective's blocks stay until
 // their peers come, who may be waiting for this launch. So it must fit beside them. An NCCL kernel
-// has up to 64 blocks, and each fills a multiprocessor's registers.
-int multiprocessors_beside_collectives(int device) {
+// has up to 64 blocks, and each fills an SM's registers.
+int sms_beside_collectives(int device) {
   constexpr int kMostCollectiveBlocks = 64;
   int all = 0;
-  check(EP_GPU(DeviceGetAttribute)(&all, kMultiprocessorCount, device), "counting multiprocessors");
+  check(EP_GPU(DeviceGetAttribute)(&all, kMultiprocessorCount, device), "counting SMs");
   return std::clamp(all - kMostCollectiveBlocks, all / 4, all / 2);
 }
 
-int blocks_per_multiprocessor(const void* entry, int block_threads) {
+int blocks_per_sm(const void* entry, int block_threads) {
   int blocks = 0;
   check(
       EP_GPU(OccupancyMaxActiveBlocksPerMultiprocessor)(&blocks, entry, block_threads, kBlockBytes),
       "querying occupancy");
   return blocks;
+}
+
+// From 1, whatever the vendor's first number is; 0 outside a graph's capture.
+unsigned long long capture_on(Stream stream) {
+  auto status = EP_GPU(StreamCaptureStatusNone);
+  unsigned long long capture = 0;
+  check(EP_GPU(StreamGetCaptureInfo)(reinterpret_cast<EP_GPU(Stream_t)>(stream), &status, &capture),
+        "asking about graph capture");
+  return status == EP_GPU(StreamCaptureStatusNone) ? 0 : capture + 1;
 }
 
 }  // namespace
@@ -49,9 +58,9 @@ void Queue::load_entry(const void* entry, bool cooperative) {
       EP_GPU(FuncSetAttribute)(entry, EP_GPU(FuncAttributeMaxDynamicSharedMemorySize), kBlockBytes),
       "loading the kernels (built for " EP_ARCHITECTURES ")");
   if (!cooperative) return;
-  const int room = std::max(multiprocessors_beside_collectives(device_) / ranks_on_device_, 1);
+  const int room = std::max(sms_beside_collectives(device_) / ranks_on_device_, 1);
   // Blocks of half the size spread over an idle device, and pair up on a busy one.
-  const bool halves = blocks_ > room && blocks_per_multiprocessor(entry, kBlockThreads / 2) >= 2;
+  const bool halves = blocks_ > room && blocks_per_sm(entry, kBlockThreads / 2) >= 2;
   cooperative_grids_[entry] =
       halves ? Grid{2 * room, kBlockThreads / 2} : Grid{room, kBlockThreads};
 }
@@ -62,11 +71,7 @@ Queue::Call::Call(Queue& queue, Stream stream, InterruptCheck) : guard_(queue.de
 
 void Queue::begin_call(Stream stream) {
   const auto native = reinterpret_cast<EP_GPU(Stream_t)>(stream);
-  auto status = EP_GPU(StreamCaptureStatusNone);
-  unsigned long long capture = 0;
-  check(EP_GPU(StreamGetCaptureInfo)(native, &status, &capture), "asking about graph capture");
-  // From 1, whatever the vendor's first number is.
-  capture = status == EP_GPU(StreamCaptureStatusNone) ? 0 : capture + 1;
+  const unsigned long long capture = capture_on(stream);
   current_ = capture == 0 ? &eager_ : &captured_;
   if (native != current_->stream && capture == current_->capture) {
     check(EP_GPU(StreamWaitEvent)(native, current_->end, 0), "ordering streams");
@@ -91,6 +96,11 @@ void Queue::launch_entry(const void* entry, bool cooperative, void* params, int 
 
 void Queue::end_call() {
   check(EP_GPU(EventRecord)(current_->end, current_->stream), "recording an event");
+}
+
+bool Queue::is_capturing(Stream stream) const {
+  const DeviceGuard guard(device_);
+  return capture_on(stream) != 0;
 }
 
 bool Queue::idle() const {

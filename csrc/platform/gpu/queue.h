@@ -48,6 +48,7 @@ class Queue {
   // After a call's last launch: what `idle` and other streams wait for.
   void end_call();
   bool idle() const;
+  bool is_capturing(Stream) const;
   // If so, a kernel's blocks can be resident beside the last block of the kernel before.
   bool starts_early() const { return starts_early_; }
   // If so, a graph may be running calls that `idle` knows nothing of.

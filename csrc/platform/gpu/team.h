@@ -27,7 +27,7 @@ struct Team {
   EP_DEVICE int blocks() const { return gridDim.x; }
   EP_DEVICE int thread() const { return block() * block_threads() + thread_in_block(); }
   EP_DEVICE int threads() const { return blocks() * block_threads(); }
-  // Numbered across blocks first, so that a few rows still spread over all multiprocessors.
+  // Numbered across blocks first, so that a few rows still spread over all SMs.
   EP_DEVICE int warp() const { return warp_in_block() * blocks() + block(); }
   EP_DEVICE int warps() const { return blocks() * block_warps(); }
 

@@ -36,6 +36,7 @@ class Queue {
   void end_call() {}
   bool starts_early() const { return false; }
   bool was_captured() const { return false; }
+  bool is_capturing(Stream) const { return false; }
   bool idle() const { return true; }
 
  private:

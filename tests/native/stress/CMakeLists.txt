@@ -8,7 +8,7 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 find_package(Threads REQUIRED)
 cmake_path(SET csrc NORMALIZE ${PROJECT_SOURCE_DIR}/../../../csrc)
 
-set(product runtime/network_side.cpp runtime/platform_endpoint.cpp transport/carrier.cpp
+set(product runtime/network_side.cpp runtime/platform_endpoint.cpp transport/channel.cpp
             transport/proxy_thread.cpp platform/host/queue.cpp platform/host/runtime.cpp
             platform/host/segment.cpp)
 list(TRANSFORM product PREPEND ${csrc}/)

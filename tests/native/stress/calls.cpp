@@ -4,16 +4,16 @@
 namespace ep::test {
 
 template <class Args>
-Verdict Player::launch(Verdict (Endpoint::*call)(const Args&, Stream, InterruptCheck), Args& args) {
+Status Player::launch(Status (Endpoint::*call)(const Args&, Stream, InterruptCheck), Args& args) {
   for (;;) {
     args.status =
-        !args.is_static && dice_.one_in(4 * shape_.ranks()) ? Verdict::kShare : Verdict::kGo;
-    const Verdict verdict = (*endpoint.*call)(args, 0, never);
-    if (verdict == Verdict::kCrowded) {
-      args.in_windows = true;
+        !args.is_static && dice_.one_in(4 * shape_.ranks()) ? Status::kShare : Status::kOk;
+    const Status status = (*endpoint.*call)(args, 0, never);
+    if (status == Status::kOverflow) {
+      args.in_chunks = true;
       args.scratch = scratch(args, 0, 0);
-    } else if (verdict != Verdict::kShare) {
-      return verdict;
+    } else if (status != Status::kShare) {
+      return status;
     }
   }
 }
@@ -43,20 +43,20 @@ void Player::dispatch(const Step& step) {
 
   const Rows least(shape_, trip, rank_);
   Rows rows = least;
-  Verdict verdict;
+  Status status;
   if (trip.is_static) {
-    const int spare = own == Fault::kRoom ? -trip.align : dice_.between(0, 1) * trip.align;
+    const int spare = own == Fault::kCapacity ? -trip.align : dice_.between(0, 1) * trip.align;
     const int capacity = (padded ? least.expert_rows : least.size()) + spare;
     if (padded) rows = Rows(shape_, trip, rank_, capacity);
-    args.room = {trip.align, capacity, padded ? experts * capacity : capacity,
-                 shape_.ranks() * shape_.most_tokens};
+    args.capacity = {trip.align, capacity, padded ? experts * capacity : capacity,
+                     shape_.ranks() * shape_.most_tokens};
     args.scratch = static_scratch();
     make_result(step, args, false);
-    verdict = endpoint->dispatch(args, 0, never);
+    status = endpoint->dispatch(args, 0, never);
   } else {
-    verdict = dispatch_by_plan(step, args, rows);
+    status = dispatch_by_plan(step, args, rows);
   }
-  if (has_moved(step, verdict)) {
+  if (has_moved(step, status)) {
     check_rows(step, args, rows);
     check_routing(step, args, rows);
   } else if (!trip.is_static || endpoint->failure()) {
@@ -70,30 +70,29 @@ void Player::dispatch(const Step& step) {
   kept.tokens = args.tokens;
   kept.plan = args.plan;
   kept.arrivals = args.arrivals;
-  kept.room = trip.is_static ? Room{1, 0, args.room.rows, args.room.arrivals}
-                             : Room{1, 0, rows.size(), rows.arrivals};
+  kept.capacity = trip.is_static ? Capacity{1, 0, args.capacity.rows, args.capacity.arrivals}
+                                 : Capacity{1, 0, rows.size(), rows.arrivals};
   routes_.emplace(step.trip, Route{rows, kept});
 }
 
-Verdict Player::dispatch_by_plan(const Step& step, DispatchArgs& args, const Rows& rows) {
+Status Player::dispatch_by_plan(const Step& step, DispatchArgs& args, const Rows& rows) {
   const int align = script_.trips[step.trip].align;
-  args.room = {align, 0, 0, 0};
-  endpoint->plan(args, 0, never);
+  args.capacity = {align, 0, 0, 0};
+  if (const Status status = endpoint->plan(args, 0, never); status != Status::kOk) return status;
+  expect(endpoint->plan_report().rows == rows.size());
+  expect(endpoint->plan_report().arrivals == rows.arrivals);
   args.fresh_plan = true;
-  for (bool misses = dice_.one_in(4);; misses = false) {
-    const int spare = args.fresh_plan && args.layout != Layout::kPadded ? dice_.between(0, 5) : 0;
-    args.room = {align, 0, misses ? 0 : rows.size() + spare, misses ? 0 : rows.arrivals + spare};
+  args.capacity = {align, 0, rows.size(), rows.arrivals};
+  for (;;) {
     arena_.clear();
     make_result(step, args, true);
-    args.status = step.culprit == rank_ && step.fault == Fault::kRoom && !misses ? Verdict::kRefused
-                  : dice_.one_in(4 * shape_.ranks())                             ? Verdict::kShare
-                                                                                 : Verdict::kGo;
-    const Verdict verdict = endpoint->dispatch(args, 0, never);
+    args.status = step.culprit == rank_ && step.fault == Fault::kCapacity ? Status::kRefused
+                  : dice_.one_in(4 * shape_.ranks())                      ? Status::kShare
+                                                                          : Status::kOk;
+    const Status status = endpoint->dispatch(args, 0, never);
     args.fresh_plan = false;
-    if (verdict == Verdict::kGo || verdict > Verdict::kShare) return verdict;
-    args.in_windows |= verdict == Verdict::kCrowded;
-    expect(endpoint->plan_report().rows == rows.size());
-    expect(endpoint->plan_report().arrivals == rows.arrivals);
+    if (status == Status::kOk || status > Status::kShare) return status;
+    args.in_chunks |= status == Status::kOverflow;
   }
 }
 
@@ -108,13 +107,14 @@ void Player::redispatch(const Step& step, const Route& route) {
   if (args.is_static) {
     args.scratch = static_scratch();
   } else if (step.weighted) {
-    args.scratch = scratch(
-        args, 0, (script_.config.nodes.empty() ? args.tokens : args.room.arrivals) * row_bytes_);
+    args.scratch =
+        scratch(args, 0,
+                (script_.config.nodes.empty() ? args.tokens : args.capacity.arrivals) * row_bytes_);
   }
-  const int count = smaller(route.rows.size(), args.room.rows);
+  const int count = smaller(route.rows.size(), args.capacity.rows);
   if (step.weighted) {
-    float* const weights = of_call_.take<float>(args.room.rows);
-    char* const partners = of_call_.take<char>(args.room.rows * row_bytes_);
+    float* const weights = of_call_.take<float>(args.capacity.rows);
+    char* const partners = of_call_.take<char>(args.capacity.rows * row_bytes_);
     for (int row = 0; row < count; ++row) {
       const Origin from = route.rows.origins[row];
       if (from.rank < 0) continue;
@@ -124,12 +124,12 @@ void Player::redispatch(const Step& step, const Route& route) {
     args.weights = weights;
     if (dice_.one_in(2)) {
       args.partners = partners;
-      args.received_weights = of_call_.take<float>(args.room.rows);
+      args.received_weights = of_call_.take<float>(args.capacity.rows);
     }
   }
   if (!has_moved(step, launch(&Endpoint::dispatch, args))) return;
   check_rows(step, args, route.rows);
-  for (int row = 0; args.received_weights != nullptr && row < args.room.rows; ++row) {
+  for (int row = 0; args.received_weights != nullptr && row < args.capacity.rows; ++row) {
     const Origin from = row < count ? route.rows.origins[row] : Rows::kPadding;
     expect(args.received_weights[row] == (from.rank < 0 ? 0 : 3 * payloads.square(from)));
   }
@@ -144,14 +144,14 @@ void Player::combine(const Step& step, const Route& route) {
   args.sums_rows = step.sums_rows;
   args.returns_values = step.returns_values;
   const int width = step.returns_values && args.by_rank() ? top_k : 1;
-  float* const weights = of_call_.take<float>(args.room.rows * width);
+  float* const weights = of_call_.take<float>(args.capacity.rows * width);
   if (step.weighted || step.returns_values) args.weights = weights;
   if (step.returns_values) args.values = of_call_.take<float>(args.tokens * top_k);
   if (step.sums_rows) {
-    args.rows = rows_buffer(args.room.rows * row_bytes_, true);
+    args.rows = rows_buffer(args.capacity.rows * row_bytes_, true);
     args.out = of_call_.take<char>(args.tokens * row_bytes_);
   }
-  for (int row = 0; row < smaller(route.rows.size(), args.room.rows); ++row) {
+  for (int row = 0; row < smaller(route.rows.size(), args.capacity.rows); ++row) {
     const Origin from = route.rows.origins[row];
     if (from.rank < 0) continue;
     if (step.sums_rows)
@@ -167,14 +167,14 @@ void Player::combine(const Step& step, const Route& route) {
   }
   const bool exact = script_.config.exact;
   const bool stays = !step.sums_rows || (args.rows.visible() && (exact || args.by_rank()));
-  const int staged = stays ? 0 : exact ? args.room.rows : args.room.arrivals;
+  const int staged = stays ? 0 : exact ? args.capacity.rows : args.capacity.arrivals;
   args.scratch = args.is_static ? static_scratch()
-                                : scratch(args, args.room.arrivals * note_bytes(top_k, 0),
+                                : scratch(args, args.capacity.arrivals * metadata_bytes(top_k, 0),
                                           staged * row_bytes_, true);
 
   const bool moved = has_moved(step, launch(&Endpoint::combine, args));
   if (endpoint->failure() && step.sums_rows)
-    spoil_unseen(args.rows.pointer, args.room.rows * row_bytes_);
+    spoil_unseen(args.rows.pointer, args.capacity.rows * row_bytes_);
   if (!moved && !args.is_static) return;
   // A failure may come when the sums are complete.
   const bool may_have_moved = moved || endpoint->failure();

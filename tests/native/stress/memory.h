@@ -72,36 +72,36 @@ class SharedMemory {
   int64_t used_ = 0;
 };
 
-// The scratch that `max_tokens` reserves, as ep/exchange/budget.py sizes it. With a `window` of
-// tokens, a call that can be crowded gets a ration that holds little more than those.
+// The scratch that `max_tokens` reserves, as ep/exchange/budget.py sizes it. With a `chunk` of
+// tokens, a call that can overflow gets a ration that holds little more than those.
 struct Reservation {
-  Reservation(const EndpointConfig& config, int64_t row_bytes, int window) {
+  Reservation(const EndpointConfig& config, int64_t row_bytes, int chunk) {
     const auto aligned = [](int64_t bytes) { return round_up(bytes, int64_t{256}); };
     const int ranks = config.ranks, top_k = config.top_k;
     const int64_t tokens = config.max_tokens;
     const auto bytes_for = [&](int64_t each) {
       const int64_t rows = ranks * each * (config.exact ? top_k : 1);
-      return aligned(rows * (row_bytes + note_bytes(top_k, 0) + 64) + 1024);
+      return aligned(rows * (row_bytes + metadata_bytes(top_k, 0) + 64) + 1024);
     };
     const int64_t cast_scales = tokens * ceil_div(config.hidden, 8) * 4;
-    if (window != 0) ration = aligned(bytes_for(window) + cast_scales);
+    if (chunk != 0) ration = aligned(bytes_for(chunk) + cast_scales);
     if (!config.nodes.empty()) {
       staging = smaller(bytes_for(tokens), ration);
       return;
     }
     const auto for_rows = [&](int rows) { return aligned(tokens * (rows * row_bytes + 4) + 16); };
-    notes = aligned(
-        larger(ranks * tokens * note_bytes(top_k, 0), posted_notes_bytes(tokens, top_k, ranks)));
+    metadata = aligned(larger(ranks * tokens * metadata_bytes(top_k, 0),
+                              posted_metadata_bytes(tokens, top_k, ranks)));
     staging = 2 * top_k <= ranks
                   ? for_rows(top_k)
                   : larger(for_rows(ranks), smaller(for_rows(config.exact ? top_k : 1), ration));
     copies = 2;
   }
 
-  int64_t copy_bytes() const { return notes + staging; }
+  int64_t copy_bytes() const { return metadata + staging; }
 
   int64_t ration = INT64_MAX;
-  int64_t notes = 0;
+  int64_t metadata = 0;
   int64_t staging;
   int copies = 1;
 };

@@ -19,8 +19,8 @@ int64_t arena_bytes(const Script& script, int rank, int64_t row_bytes, int64_t r
   for (const Trip& trip : script.trips)
     rows = larger<int64_t>(rows, Rows(script.shape, trip, rank).size());
   rows += 16 * (script.shape.experts_on(rank) + 1);
-  return 4096 + (script.window() != 0 ? 4 * ration : 0) +
-         rows * (3 * row_bytes + note_bytes(script.shape.top_k, script.shape.hidden));
+  return 4096 + (script.chunk() != 0 ? 4 * ration : 0) +
+         rows * (3 * row_bytes + metadata_bytes(script.shape.top_k, script.shape.hidden));
 }
 
 }  // namespace
@@ -31,7 +31,7 @@ Player::Player(const Script& script, int rank)
       shape_(script.shape),
       rank_(rank),
       row_bytes_(shape_.hidden * element_bytes(script.dtype)),
-      reservation_(script.config, row_bytes_, script.window()),
+      reservation_(script.config, row_bytes_, script.chunk()),
       dice_(script.seed * kMaxRanks + rank),
       reserved_memory_(1, reservation_.copies * reservation_.copy_bytes()),
       arena_(2, arena_bytes(script, rank, row_bytes_, reservation_.ration)),
@@ -52,7 +52,7 @@ bool Player::play(const Step& step) {
   const Fault own = step.culprit == rank_ ? step.fault : Fault::kNone;
   if (own == Fault::kOtherCall) {
     CombineArgs other;
-    other.status = Verdict::kRefused;
+    other.status = Status::kRefused;
     endpoint->combine(other, 0, never);
   } else if (own == Fault::kArgument || own == Fault::kNoRoute) {
     refuse(step, own == Fault::kArgument ? route : nullptr);
@@ -78,7 +78,7 @@ bool Player::play(const Step& step) {
 void Player::refuse(const Step& step, const Route* route) {
   const bool is_static = script_.trips[step.trip].is_static;
   DispatchArgs sent;
-  sent.status = Verdict::kRefused;
+  sent.status = Status::kRefused;
   sent.is_static = is_static && step.fault == Fault::kArgument;
   sent.along_route = step.kind != Kind::kDispatch;
   if (route != nullptr) sent.plan = route->args.plan;
@@ -86,15 +86,15 @@ void Player::refuse(const Step& step, const Route* route) {
     const int spans = shape_.experts_on(rank_) + 1;
     sent.plan =
         reinterpret_cast<Plan*>(of_call_.take<char>(sizeof(Plan) + spans * sizeof(Plan::Span)));
-    if (!is_static) endpoint->plan(sent, 0, never);
   }
-  const Verdict verdict = step.kind == Kind::kCombine ? endpoint->combine({{sent}}, 0, never)
-                                                      : endpoint->dispatch(sent, 0, never);
-  const Verdict wanted = sent.is_static ? Verdict::kGo
-                         : is_static    ? Verdict::kDeferred
-                                        : Verdict::kRefused;
+  const Status status = step.kind == Kind::kCombine     ? endpoint->combine({{sent}}, 0, never)
+                        : sent.along_route || is_static ? endpoint->dispatch(sent, 0, never)
+                                                        : endpoint->plan(sent, 0, never);
+  const Status wanted = sent.is_static ? Status::kOk
+                        : is_static    ? Status::kDeferred
+                                       : Status::kRefused;
   // Alone, a rank has no peer to tell it that the call was static.
-  expect(verdict == wanted || shape_.ranks() == 1 || endpoint->failure());
+  expect(status == wanted || shape_.ranks() == 1 || endpoint->failure());
 }
 
 void Player::offer_rows(const Step& step, DispatchArgs& args) {
@@ -115,9 +115,9 @@ void Player::offer_rows(const Step& step, DispatchArgs& args) {
   args.x = x;
 }
 
-// For the sizes in `args.room`.
+// For the sizes in `args.capacity`.
 void Player::make_result(const Step& step, DispatchArgs& args, bool may_be_visible) {
-  const int64_t rows = args.room.rows, arrivals = args.room.arrivals;
+  const int64_t rows = args.capacity.rows, arrivals = args.capacity.arrivals;
   const int64_t bytes = Payloads(script_, step).travelling_bytes();
   Scales& scales = args.scales;
   args.rows = rows_buffer(rows * bytes, may_be_visible);
@@ -130,7 +130,7 @@ void Player::make_result(const Step& step, DispatchArgs& args, bool may_be_visib
   scales.received = reinterpret_cast<uint32_t*>(received.pointer);
   args.result_scales = received.address;
   if (may_be_visible) {
-    args.scratch = scratch(args, arrivals * note_bytes(shape_.top_k, scales.words),
+    args.scratch = scratch(args, arrivals * metadata_bytes(shape_.top_k, scales.words),
                            args.rows.visible() ? 0 : arrivals * bytes);
   }
   if (args.along_route) return;
@@ -148,32 +148,33 @@ Buffer Player::rows_buffer(int64_t bytes, bool may_be_visible) {
 
 Scratch Player::static_scratch() const {
   const int64_t bytes = reservation_.copy_bytes();
-  return {reserved_, reserved_.advanced(reservation_.notes), reservation_.copies > 1 ? bytes : 0,
+  return {reserved_, reserved_.advanced(reservation_.metadata), reservation_.copies > 1 ? bytes : 0,
           bytes, !script_.config.nodes.empty()};
 }
 
 // Other calls use the static scratch too, if it is large enough. Ranks' rations may differ.
-Scratch Player::scratch(const TransferArgs& args, int64_t notes, int64_t staging, bool is_combine) {
-  notes = round_up(notes, int64_t{256});
+Scratch Player::scratch(const TransferArgs& args, int64_t metadata, int64_t staging,
+                        bool is_combine) {
+  metadata = round_up(metadata, int64_t{256});
   const bool is_divisible = !script_.config.nodes.empty() || (is_combine && script_.config.exact);
-  if (args.in_windows || (is_divisible && notes + staging > reservation_.ration)) {
+  if (args.in_chunks || (is_divisible && metadata + staging > reservation_.ration)) {
     const int64_t bytes = reservation_.ration * dice_.between(1, 2);
     const Buffer memory = arena_.take(bytes);
     return {memory, memory, 0, bytes, true};
   }
-  if (script_.config.max_tokens == 0 || notes + staging > reservation_.copy_bytes()) {
-    const Buffer memory = arena_.take(notes + staging);
-    return {memory, memory.advanced(notes), 0, notes + staging};
+  if (script_.config.max_tokens == 0 || metadata + staging > reservation_.copy_bytes()) {
+    const Buffer memory = arena_.take(metadata + staging);
+    return {memory, memory.advanced(metadata), 0, metadata + staging};
   }
   const Scratch whole = static_scratch();
-  return {reserved_, reserved_.advanced(notes), whole.copy_bytes, whole.bytes};
+  return {reserved_, reserved_.advanced(metadata), whole.copy_bytes, whole.bytes};
 }
 
-bool Player::has_moved(const Step& step, Verdict verdict) {
+bool Player::has_moved(const Step& step, Status status) {
   if (endpoint->failure()) return false;
   const Trip& trip = script_.trips[step.trip];
   const bool is_refused = step.fault != Fault::kNone && step.fault < Fault::kLeaves;
-  expect(verdict == (is_refused && !trip.is_static ? Verdict::kRefused : Verdict::kGo));
+  expect(status == (is_refused && !trip.is_static ? Status::kRefused : Status::kOk));
   is_owed_ |= is_refused && trip.is_static;
   return !is_refused && (step.kind == Kind::kDispatch || trip.fault == Fault::kNone);
 }
@@ -183,7 +184,9 @@ void Player::check_rows(const Step& step, const DispatchArgs& args, const Rows& 
   const Scales& scales = args.scales;
   const int64_t bytes = payloads.travelling_bytes();
   const bool padded = args.layout == Layout::kPadded;
-  const int matrix_rows = padded ? rows.expert_rows : args.is_static ? args.room.rows : rows.size();
+  const int matrix_rows = padded           ? rows.expert_rows
+                          : args.is_static ? args.capacity.rows
+                                           : rows.size();
   const int words = scales.pack_exponents ? ceil_div(scales.words, 4) : scales.words;
   for (int index = 0; index < rows.size(); ++index) {
     const Origin from = rows.origins[index];
@@ -208,7 +211,8 @@ void Player::check_routing(const Step& step, const DispatchArgs& args, const Row
   if (!args.by_rank())
     expect(std::ranges::equal(rows.offsets, std::span(args.offsets, rows.offsets.size())));
   const int width = args.by_rank() ? shape_.top_k : 1;
-  for (int index = 0; index < (args.is_static ? args.room.rows : rows.size()) * width; ++index) {
+  for (int index = 0; index < (args.is_static ? args.capacity.rows : rows.size()) * width;
+       ++index) {
     Origin from = index / width < rows.size() ? rows.origins[index / width] : Rows::kPadding;
     if (args.by_rank()) from.slot = index % width;
     const bool is_here = from.rank >= 0 && work.goes_to(from, rank_);

@@ -28,7 +28,7 @@ class Player {
   };
 
   void dispatch(const Step&);
-  Verdict dispatch_by_plan(const Step&, DispatchArgs&, const Rows&);
+  Status dispatch_by_plan(const Step&, DispatchArgs&, const Rows&);
   void redispatch(const Step&, const Route&);
   void combine(const Step&, const Route&);
   void refuse(const Step&, const Route*);
@@ -37,11 +37,11 @@ class Player {
   void make_result(const Step&, DispatchArgs&, bool may_be_visible);
   Buffer rows_buffer(int64_t bytes, bool may_be_visible);
   Scratch static_scratch() const;
-  Scratch scratch(const TransferArgs&, int64_t notes, int64_t staging, bool is_combine = false);
+  Scratch scratch(const TransferArgs&, int64_t metadata, int64_t staging, bool is_combine = false);
   template <class Args>
-  Verdict launch(Verdict (Endpoint::*)(const Args&, Stream, InterruptCheck), Args&);
-  // Checks the verdict. True if the rows must have moved.
-  bool has_moved(const Step&, Verdict);
+  Status launch(Status (Endpoint::*)(const Args&, Stream, InterruptCheck), Args&);
+  // Checks the status. True if the rows must have moved.
+  bool has_moved(const Step&, Status);
 
   void check_rows(const Step&, const DispatchArgs&, const Rows&) const;
   void check_routing(const Step&, const DispatchArgs&, const Rows&) const;

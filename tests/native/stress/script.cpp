@@ -35,8 +35,8 @@ EndpointConfig draw_config(Dice& dice, Setting setting, const Shape& shape) {
   for (int e = 0; e < shape.experts; ++e) config.placement.push_back(shape.rank_of(e));
   if (setting != Setting::kSeveralNodes) return config;
   config.nodes = shape.nodes;
-  config.shuttles = dice.pick({1, 2, 4});
-  config.shuttle_bytes = shape.most_tokens > 100 ? 8192 : dice.pick({1, 2048, 8192});
+  config.staging_buffers = dice.pick({1, 2, 4});
+  config.staging_buffer_bytes = shape.most_tokens > 100 ? 8192 : dice.pick({1, 2048, 8192});
   return config;
 }
 
@@ -81,7 +81,7 @@ Fault draw_fault(Dice& dice, const Shape& shape, const Trip& trip, const Step& s
   if (step.kind != Kind::kDispatch) return dice.pick({Fault::kArgument, Fault::kNoRoute});
   if (dice.one_in(3) || trip.work.tokens(step.culprit) == 0) return Fault::kArgument;
   return dice.one_in(2) || Rows(shape, trip, step.culprit).arrivals == 0 ? Fault::kExpert
-                                                                         : Fault::kRoom;
+                                                                         : Fault::kCapacity;
 }
 
 }  // namespace

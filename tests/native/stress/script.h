@@ -28,7 +28,7 @@ enum class Fault {
   kArgument,  // the culprit takes part with nothing but a status
   kNoRoute,   // and does not know which route was meant, or whether it is static
   kExpert,    // one of its ids is out of range
-  kRoom,      // it has too small a capacity, or no memory for its result
+  kCapacity,  // it has too small a capacity, or no memory for its result
   kOwed,      // an earlier static call's refusal has not been taken
   // These end the exchange.
   kLeaves,
@@ -66,7 +66,7 @@ struct Script {
   Script(Setting, const Shape&);
 
   // The tokens of each rank that a short scratch holds, or 0 if it holds any call.
-  int window() const { return seed % 2 == 1 ? shape.most_tokens / 16 + 1 : 0; }
+  int chunk() const { return seed % 2 == 1 ? shape.most_tokens / 16 + 1 : 0; }
 
   int seed;
   Shape shape;

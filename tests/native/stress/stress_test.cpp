@@ -17,12 +17,12 @@ void check_ending(const Step& last, int rank, const std::optional<Failure>& fail
   if (last.fault < Fault::kLeaves) return EP_CHECK(!failure);
   if (rank == last.culprit && last.fault != Fault::kOtherCall) return;
   EP_CHECK(failure && !failure->ranks.empty());
-  EP_CHECK(failure->verdict == Verdict::kLost ||
-           (failure->verdict == Verdict::kTimeout && last.fault == Fault::kLate) ||
-           (failure->verdict == Verdict::kMismatch && last.fault == Fault::kOtherCall));
+  EP_CHECK(failure->status == Status::kLost ||
+           (failure->status == Status::kTimeout && last.fault == Fault::kLate) ||
+           (failure->status == Status::kMismatch && last.fault == Fault::kOtherCall));
 }
 
-// Gives whether any call was crowded.
+// Gives whether any call overflowed.
 bool play(const Script& script) {
   const int ranks = script.shape.ranks();
   UnrulyNetwork network({.largest_write = 3000, .longest_delay = std::chrono::microseconds(100)});
@@ -57,18 +57,18 @@ bool play(const Script& script) {
   std::vector<std::jthread> threads;
   for (int rank = 0; rank < ranks; ++rank) threads.emplace_back(run, rank);
   threads.clear();
-  return players[0]->endpoint->windows() != 0;
+  return players[0]->endpoint->chunks() != 0;
 }
 
 void play_scripts(Setting setting, int count, std::vector<Fault> endings = {Fault::kNone}) {
   int first = 0;
   if (const char* const seeds = std::getenv("EP_STRESS_SEEDS"))
     EP_CHECK(std::sscanf(seeds, "%d %d", &first, &count) == 2 && first >= 0);
-  int crowded = 0;
+  int overflows = 0;
   for (int seed = first; seed < first + count; ++seed)
-    crowded += play(Script(setting, seed, endings[seed % endings.size()]));
-  constexpr int kEnoughForWindows = 40;
-  if (count >= kEnoughForWindows && endings == std::vector{Fault::kNone}) EP_CHECK(crowded > 0);
+    overflows += play(Script(setting, seed, endings[seed % endings.size()]));
+  constexpr int kEnoughForChunks = 40;
+  if (count >= kEnoughForChunks && endings == std::vector{Fault::kNone}) EP_CHECK(overflows > 0);
 }
 
 const std::vector<Fault> kEndings{Fault::kLeaves, Fault::kLate, Fault::kOtherCall};

@@ -1,10 +1,10 @@
 // How ranks meet. docs/protocol.md has the memory-ordering argument.
 //
-// Only one warp talks to peers. It leaves its verdict in `State`, which the others read after a
+// Only one warp talks to peers. It leaves its status in `State`, which the others read after a
 // grid sync or in the next kernel, so a whole grid always takes the same branch.
 //
 // A call's first wait can be long, so it comes at the end of a kernel, when the other blocks have
-// left. Ranks that share a GPU would otherwise hold the multiprocessors that a late rank's GEMM
+// left. Ranks that share a GPU would otherwise hold the SMs that a late rank's GEMM
 // needs for its clusters, and wait for it in vain.
 #pragma once
 
@@ -13,15 +13,15 @@
 
 namespace ep {
 
-EP_DEVICE bool is_fatal(Verdict verdict) { return verdict >= Verdict::kMismatch; }
-// Whether the call's rows move, at once or in windows.
-EP_DEVICE bool goes_ahead(Verdict verdict) { return verdict <= Verdict::kCrowded; }
+EP_DEVICE bool is_fatal(Status status) { return status >= Status::kMismatch; }
+// Whether the call's rows move, at once or in chunks.
+EP_DEVICE bool goes_ahead(Status status) { return status <= Status::kOverflow; }
 
 // This rank's status, once it knows how many tokens arrive.
-EP_DEVICE Verdict status_on_route(const TransferArgs& args, bool may_be_rationed) {
-  const bool crowded =
-      may_be_rationed && args.status == Verdict::kGo && args.plan->arrivals > args.space.arrivals;
-  return crowded ? Verdict::kCrowded : args.status;
+EP_DEVICE Status status_on_route(const TransferArgs& args, bool may_be_rationed) {
+  const bool overflows =
+      may_be_rationed && args.status == Status::kOk && args.plan->arrivals > args.space.arrivals;
+  return overflows ? Status::kOverflow : args.status;
 }
 
 // Whole block.
@@ -36,61 +36,63 @@ EP_DEVICE void prefetch_segments(const Team& team, const Context& context) {
 }
 
 // Leaves a static call's refusal for the host to find.
-EP_DEVICE Verdict defer(const Team& team, const Context& context, const Refusal& refusal) {
+EP_DEVICE Status defer(const Team& team, const Context& context, const Refusal& refusal) {
   if (team.lane() == 0) {
     uint64_t& count = context.state->refused_calls;
     context.mailbox->refusals[count % kKeptRefusals] = refusal;
     platform::store_release(context.mailbox->refused_calls, ++count);
   }
-  return Verdict::kDeferred;
+  return Status::kDeferred;
 }
 
-// One swap of headers. Each step is for one warp, and they come in this order.
-class Meeting {
+// One handshake. Each step is for one warp, and they come in this order.
+class Handshake {
  public:
-  EP_DEVICE Meeting(const Team& team, const Context& context, const TransferArgs& args, Phase phase)
+  EP_DEVICE Handshake(const Team& team, const Context& context, const TransferArgs& args,
+                      Phase phase)
       : team_(team),
         context_(context),
         args_(args),
         phase_(phase),
         epoch_(context.state->epoch + 1),
-        standing_(context.state->verdict) {}
+        previous_(context.state->status) {}
 
   EP_DEVICE uint64_t epoch() const { return epoch_; }
-  // After a failure no step may be taken, and the old verdict stands.
-  EP_DEVICE bool is_off() const { return is_fatal(standing_); }
-  EP_DEVICE Verdict standing_verdict() const { return standing_; }
+  // After a failure no step may be taken, and the old status stands.
+  EP_DEVICE bool is_off() const { return is_fatal(previous_); }
+  EP_DEVICE Status previous_status() const { return previous_; }
   EP_DEVICE Scratch scratch() const { return args_.scratch.of_epoch(epoch_); }
   EP_DEVICE Header& header_of(int peer) const { return context_.own_flags().header(epoch_, peer); }
 
   // Peers do not look until `meet`, so this can come early, while rows move.
-  EP_DEVICE void write_headers(Verdict status, const Refusal& refusal) const {
+  EP_DEVICE void write_headers(Status status, const Refusal& refusal) const {
     const uint64_t route = phase_ == Phase::kPlan || args_.plan == nullptr ? 0 : args_.plan->id;
     // An error that this host has yet to raise stops the call on all ranks, so they stay in step.
     const bool owes_error =
         !args_.is_static && context_.state->refused_calls > context_.reported_refusals;
     each_neighbour(team_, context_, [&](int peer) {
       Header& header = context_.flags_of(peer).header(epoch_, context_.rank);
-      header.call = {phase_, args_.layout, args_.weighted, args_.is_static, args_.payload, route};
-      header.status = owes_error ? Verdict::kRefused : status;
-      header.room = args_.room;
-      if (context_.can_be_crowded()) header.space = args_.space;
+      header.call = {phase_,      args_.layout,  args_.weighted, args_.is_static,
+                     args_.layer, args_.payload, route};
+      header.status = owes_error ? Status::kRefused : status;
+      header.capacity = args_.capacity;
+      if (context_.can_overflow()) header.space = args_.space;
       header.refusal = refusal;
       header.rows = args_.rows.address;
       header.scales = args_.result_scales;
       header.staging = scratch().staging.address;
-      header.notes = scratch().notes.address;
+      header.metadata = scratch().metadata.address;
     });
   }
 
-  EP_DEVICE Verdict meet() const {
+  EP_DEVICE Status meet() const {
     if (context_.spans_nodes) team_.sync_warp();  // the relay reads what other lanes have written
     each_neighbour(team_, context_, [&](int peer) {
       platform::store_release(context_.flags_of(peer).header(epoch_, context_.rank).epoch, epoch_);
     });
     if (context_.spans_nodes)
       return HeaderRelay(team_, context_, phase_, epoch_).run(context_.count_due(args_.tokens));
-    const Verdict verdict = await_peers(team_, context_, phase_, [&](int peer) {
+    const Status status = await_peers(team_, context_, phase_, [&](int peer) {
       return platform::load_acquire(header_of(peer).epoch) == epoch_;
     });
     platform::admit_next_kernel();  // no peer needs the room any more
@@ -101,50 +103,50 @@ class Meeting {
         platform::touch(reinterpret_cast<char*>(&header_of(peer)) + at);
       }
     });
-    return verdict;
+    return status;
   }
 
-  // Every rank reads the same headers, so every rank comes to the same verdict.
-  EP_DEVICE Verdict judge() const {
+  // Every rank reads the same headers, so every rank comes to the same status.
+  EP_DEVICE Status judge() const {
     const bool objects = any_peer(team_, context_, [&](int peer) {
       const bool other_call = makes_other_call(peer);
-      return other_call || header_of(peer).status != Verdict::kGo;
+      return other_call || header_of(peer).status != Status::kOk;
     });
     if (objects) [[unlikely]]
       return judge_objections();
-    return Verdict::kGo;
+    return Status::kOk;
   }
 
   // Starts the new epoch. No other block may still be reading `State`.
-  EP_DEVICE void conclude(Verdict verdict) const {
+  EP_DEVICE void conclude(Status status) const {
     State& state = *context_.state;
-    const bool visible = verdict == Verdict::kGo && any_peer(team_, context_, [&](int peer) {
+    const bool visible = status == Status::kOk && any_peer(team_, context_, [&](int peer) {
                            const Header& header = header_of(peer);
                            char* const rows = context_.resolve(peer, header.rows);
                            char* const staging = context_.resolve(peer, header.staging);
-                           char* const notes = context_.resolve(peer, header.notes);
+                           char* const metadata = context_.resolve(peer, header.metadata);
                            state.peers[peer].rows =
                                peer == context_.rank ? args_.rows.pointer : rows;
                            state.peers[peer].staging = staging;
-                           state.peers[peer].notes = notes;
+                           state.peers[peer].metadata = metadata;
                            state.peers[peer].scales = header.scales;
                            return rows != nullptr;
                          });
     team_.sync_warp();
     if (team_.lane() != 0) return;
     state.epoch = epoch_;
-    state.verdict = verdict;
+    state.status = status;
     state.any_rows_visible = visible;
     state.taken = {};
-    state.last_meeting.phase = phase_;
+    state.last_handshake.phase = phase_;
     // Unlike a load and a store, this does not wait for memory.
-    if (opens_call(phase_, standing_)) platform::atomic_count(state.last_meeting.call, 1);
+    if (opens_call(phase_, previous_)) platform::atomic_count(state.last_handshake.call, 1);
   }
 
   // The last three steps.
   EP_DEVICE void hold() const {
-    const Verdict verdict = meet();
-    conclude(verdict == Verdict::kGo ? judge() : verdict);
+    const Status status = meet();
+    conclude(status == Status::kOk ? judge() : status);
   }
 
  private:
@@ -154,14 +156,14 @@ class Meeting {
     // No branches: each would be a jump to cold code.
     return (call.phase != own.phase) | (call.layout != own.layout) |
            (call.weighted != own.weighted) | (call.is_static != own.is_static) |
-           (call.payload != own.payload) | (call.route != own.route);
+           (call.layer != own.layer) | (call.payload != own.payload) | (call.route != own.route);
   }
 
-  EP_DEVICE Verdict judge_objections() const {
-    Verdict verdict = Verdict::kGo;
+  EP_DEVICE Status judge_objections() const {
+    Status status = Status::kOk;
     each_lane(team_, context_.ranks,
-              [&](int peer) { verdict = larger(verdict, header_of(peer).status); });
-    verdict = highest(team_, verdict);
+              [&](int peer) { status = larger(status, header_of(peer).status); });
+    status = highest(team_, status);
 
     const auto other_call = [&](int peer) { return makes_other_call(peer); };
     const auto other_phase = [&](int peer) {
@@ -170,22 +172,22 @@ class Meeting {
     };
     // A rank that refuses may not know the call's options.
     if (any_peer(team_, context_, [&](int peer) {
-          return verdict == Verdict::kRefused ? other_phase(peer) : other_call(peer);
+          return status == Status::kRefused ? other_phase(peer) : other_call(peer);
         })) {
       each_lane(team_, context_.ranks,
                 [&](int peer) { context_.mailbox->calls[peer] = header_of(peer).call; });
-      return record_failure(team_, context_, Verdict::kMismatch, phase_, other_call);
+      return record_failure(team_, context_, Status::kMismatch, phase_, other_call);
     }
-    if (goes_ahead(verdict) ||
+    if (goes_ahead(status) ||
         !any_peer(team_, context_, [&](int peer) { return header_of(peer).call.is_static; })) {
-      return verdict;
+      return status;
     }
     const Header& own = header_of(context_.rank);
-    if (own.status == Verdict::kRefused && own.refusal.cause <= Cause::kMemory) {
-      return Verdict::kDeferred;  // this host raises at once
+    if (own.status == Status::kRefused && own.refusal.cause <= Cause::kMemory) {
+      return Status::kDeferred;  // this host raises at once
     }
     const int culprit = find_first(team_, context_.ranks,
-                                   [&](int peer) { return header_of(peer).status == verdict; });
+                                   [&](int peer) { return header_of(peer).status == status; });
     Refusal refusal = header_of(culprit).refusal;
     refusal.rank = culprit;
     return defer(team_, context_, refusal);
@@ -196,10 +198,10 @@ class Meeting {
   const TransferArgs& args_;
   const Phase phase_;
   const uint64_t epoch_;
-  const Verdict standing_;
+  const Status previous_;
 };
 
-// One warp. The most that `of_space` gives for any rank at the last meeting, and at least 0.
+// One warp. The most that `of_space` gives for any rank at the last handshake, and at least 0.
 template <class OfSpace>
 EP_DEVICE int most_of_any_rank(const Team& team, const Context& context, OfSpace of_space) {
   int most = 0;
@@ -214,17 +216,17 @@ EP_DEVICE bool is_reporter(const Team& team, const TransferArgs& args) {
   return !args.is_static && team.warp() == team.warps() - 1;
 }
 
-EP_DEVICE void report_verdict(const Team& team, const Context& context, Verdict verdict) {
+EP_DEVICE void report_status(const Team& team, const Context& context, Status status) {
   team.sync_warp();
   if (team.lane() != 0) return;
-  context.mailbox->verdict = verdict;
-  platform::store_release(context.mailbox->ticket, context.ticket);
+  context.mailbox->status = status;
+  platform::store_release(context.mailbox->sequence, context.sequence);
 }
 
 // What the call's first kernel found, for its second.
-EP_DEVICE Verdict verdict_of(const Context& context, const TransferArgs& args) {
-  const Verdict of_call = context.state->verdict;
-  return args.has_void_route() ? args.plan->verdict : of_call;
+EP_DEVICE Status status_of(const Context& context, const TransferArgs& args) {
+  const Status of_call = context.state->status;
+  return args.has_void_route() ? args.plan->status : of_call;
 }
 
 // Whole grid. True in the first warp, once all others have come here.
@@ -234,7 +236,7 @@ EP_DEVICE bool is_last_warp(const Team& team, const Context& context) {
 
 // One warp only, after the rest of the grid. Says that this rank's rows have moved, and
 // returns once no peer needs this rank's memory.
-EP_DEVICE Verdict end_transfer(const Team& team, const Context& context, Phase phase) {
+EP_DEVICE Status end_transfer(const Team& team, const Context& context, Phase phase) {
   prefetch_segments(team, context);
   const uint64_t epoch = context.state->epoch;
   const auto tell_neighbours = [&](uint64_t done) {
@@ -242,19 +244,19 @@ EP_DEVICE Verdict end_transfer(const Team& team, const Context& context, Phase p
       platform::store_release(context.flags_of(peer).done(context.rank), done);
     });
   };
-  Verdict verdict = Verdict::kGo;
-  if (context.spans_nodes) verdict = Verdict(context.network->abandoned);
-  if (verdict == Verdict::kGo) {
+  Status status = Status::kOk;
+  if (context.spans_nodes) status = Status(context.network->abandoned);
+  if (status == Status::kOk) {
     tell_neighbours(epoch);
-    verdict = await_peers(team, context, phase, [&](int peer) {
+    status = await_peers(team, context, phase, [&](int peer) {
       return !is_near(context, peer) ||
              platform::load_acquire(context.own_flags().done(peer)) >= epoch;
     });
     // The program may now write over `y`, so a peer that has yet to read it must fail too.
-    if (verdict != Verdict::kGo) tell_neighbours(0);
+    if (status != Status::kOk) tell_neighbours(0);
   }
-  if (team.lane() == 0) context.state->verdict = verdict;
-  return verdict;
+  if (team.lane() == 0) context.state->status = status;
+  return status;
 }
 
 }  // namespace ep

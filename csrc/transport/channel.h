@@ -1,4 +1,4 @@
-// Follows each shuttle of a port: from posting to writes, and from arrivals to landing.
+// Follows each staging buffer of a port: from posting to writes, and from arrivals to landing.
 // It knows no threads and no libfabric.
 #pragma once
 
@@ -8,23 +8,23 @@
 #include <vector>
 
 #include "transport/port.h"
-#include "transport/wire.h"
+#include "transport/transport.h"
 
 namespace ep {
 
 using Clock = std::chrono::steady_clock;
 
-class Carrier final : private Wire::Listener {
+class Channel final : private Transport::Listener {
  public:
   // Hears once of each peer that fails.
   using Alarm = std::function<void(int rank, const std::string& cause)>;
 
   // `patience` is how long the first write to a peer may be turned down.
-  Carrier(const Port&, Wire&, Clock::duration patience, Alarm);
+  Channel(const Port&, Transport&, Clock::duration patience, Alarm);
 
   // Does what can be done without waiting. False if that was nothing.
   bool step();
-  // Whether the wire has turned down a write, which no event will bring up again.
+  // Whether the transport has turned down a write, which no event will bring up again.
   bool has_backlog() const { return !backlog_.empty(); }
   bool is_settled() const;
 
@@ -39,7 +39,7 @@ class Carrier final : private Wire::Listener {
     bool failed = false;
   };
 
-  struct Shuttle {
+  struct StagingBuffer {
     int link;
     int number;
     int peer;  // an index into `peers_`
@@ -61,23 +61,23 @@ class Carrier final : private Wire::Listener {
   };
 
   bool take_postings();
-  void take_posting(Shuttle&, uint64_t trips);
+  void take_posting(StagingBuffer&, uint64_t trips);
   bool issue_backlog();
-  bool issue(Shuttle&);
-  void land_if_ready(Shuttle&);
+  bool issue(StagingBuffer&);
+  void land_if_ready(StagingBuffer&);
   void fail(Peer&, const std::string& cause);
 
-  void written(uint32_t ticket) override;
-  void write_failed(uint32_t ticket, const std::string& cause) override;
+  void written(uint32_t id) override;
+  void write_failed(uint32_t id, const std::string& cause) override;
   void arrived(uint64_t label) override;
 
   const Port& port_;
-  Wire& wire_;
+  Transport& transport_;
   const Clock::duration patience_;
   const Alarm alarm_;
   std::vector<Peer> peers_;
-  std::vector<Shuttle> shuttles_;  // by link, then number; an index is a ticket
-  std::vector<Shuttle*> backlog_;
+  std::vector<StagingBuffer> staging_buffers_;  // by link, then number; an index is a write's id
+  std::vector<StagingBuffer*> backlog_;
 };
 
 }  // namespace ep

@@ -1,6 +1,6 @@
 // Shares a transfer's rounds out among blocks. A block takes whatever can be done at once, so none
 // waits while it holds something that a peer needs, and one block alone can do it all. Which block
-// takes a duty has no effect on any result.
+// takes a task has no effect on any result.
 #pragma once
 
 #include "kernels/network/links.h"
@@ -16,12 +16,12 @@ struct Run {
 };
 
 // Whole block. The `Work` has:
-//   send(Run)                 fills this rank's parcels, and posts them
-//   bool serve(link, round)   takes a source's parcel, and posts it back; false if it is unsound
+//   send(Run)                 fills this rank's packets, and posts them
+//   bool serve(link, round)   takes a source's packet, and posts it back; false if it is unsound
 //   finish(Run)               uses the answers, if kHasAnswers
-class Duties {
+class Tasks {
  public:
-  EP_DEVICE Duties(const Team& team, const Context& context, Phase phase)
+  EP_DEVICE Tasks(const Team& team, const Context& context, Phase phase)
       : team_(team),
         context_(context),
         network_(*context.network),
@@ -31,44 +31,44 @@ class Duties {
   template <class Work>
   EP_DEVICE void run(int tokens, const Work& work) const {
     if (team_.block() >= kMostRelayBlocks) return;
-    Desk& desk = network_.desks[team_.block()];
+    Workspace& workspace = network_.workspaces[team_.block()];
     for (;;) {
-      if (team_.warp_in_block() == 0) await_duty(desk, Work::kHasAnswers);
+      if (team_.warp_in_block() == 0) await_task(workspace, Work::kHasAnswers);
       team_.sync_block();
-      const Duty duty = desk.duty;
-      const int link = desk.link;
-      const uint64_t round = desk.round;
-      if (duty == Duty::kNone) return;
-      if (duty == Duty::kServe) {
+      const Task task = workspace.task;
+      const int link = workspace.link;
+      const uint64_t round = workspace.round;
+      if (task == Task::kNone) return;
+      if (task == Task::kServe) {
         if (!work.serve(link, round) && team_.warp_in_block() == 0) {
-          abandon(record_failure(team_, context_, Verdict::kCorrupt, phase_,
+          abandon(record_failure(team_, context_, Status::kCorrupt, phase_,
                                  [&](int peer) { return peer == network_.peer[link]; }));
         }
       } else {
         const int first = int(round - network_.first_round) * context_.round_tokens;
         const Run run{round, context_.first_token + first,
                       smaller(tokens - first, context_.round_tokens)};
-        if (duty == Duty::kSend) {
+        if (task == Task::kSend) {
           work.send(run);
         } else if constexpr (Work::kHasAnswers) {
           work.finish(run);
         }
       }
       team_.sync_block();
-      if (duty == Duty::kFinish && team_.thread_in_block() == 0) {
-        platform::store_release(manifest_of(round).finished, round + 1);
+      if (task == Task::kFinish && team_.thread_in_block() == 0) {
+        platform::store_release(send_state_of(round).finished, round + 1);
       }
     }
   }
 
  private:
-  EP_DEVICE Manifest& manifest_of(uint64_t round) const {
-    return network_.manifests[network_.shuttle_of(round)];
+  EP_DEVICE SendState& send_state_of(uint64_t round) const {
+    return network_.send_states[network_.staging_buffer_of(round)];
   }
 
   // The rest is for one warp.
-  EP_DEVICE void abandon(Verdict verdict) const {
-    if (team_.lane() == 0) platform::store_release(network_.abandoned, uint64_t(verdict));
+  EP_DEVICE void abandon(Status status) const {
+    if (team_.lane() == 0) platform::store_release(network_.abandoned, uint64_t(status));
   }
 
   // Lanes may read a counter at different times, and must agree.
@@ -78,8 +78,8 @@ class Duties {
            uint32_t(team_.shuffle(int(value), 0));
   }
 
-  // Only the first block looks for trouble. It stays for as long as any duty is left.
-  EP_DEVICE void await_duty(Desk& desk, bool has_answers) const {
+  // Only the first block looks for trouble. It stays for as long as any task is left.
+  EP_DEVICE void await_task(Workspace& workspace, bool has_answers) const {
     uint64_t start = platform::ticks();
     uint64_t claims = 0;
     for (uint32_t polls = 0; read_together(network_.abandoned) == 0; ++polls) {
@@ -88,16 +88,16 @@ class Duties {
       const auto has_answer = [&](int link) { return links_.has_landed(link, answered); };
       const auto is_free = [&](int link) { return links_.is_free_for(link, sent); };
       if (answered < sent && links_.on_all_outward(has_answer) &&
-          claim(desk, team_.lane() == 0, network_.answered, answered, Duty::kFinish, 0)) {
+          claim(workspace, team_.lane() == 0, network_.answered, answered, Task::kFinish, 0)) {
         return;
       }
-      if (sent < network_.end_round && (!has_answers || has_free_manifest(sent)) &&
+      if (sent < network_.end_round && (!has_answers || has_free_send_state(sent)) &&
           links_.on_all_outward(is_free) &&
-          claim(desk, team_.lane() == 0, network_.sent, sent, Duty::kSend, 0)) {
+          claim(workspace, team_.lane() == 0, network_.sent, sent, Task::kSend, 0)) {
         return;
       }
       bool has_sources = false;
-      if (claim_parcel(desk, has_sources)) return;
+      if (claim_packet(workspace, has_sources)) return;
       if (!has_sources && smaller(sent, answered) == network_.end_round) break;
       if (!team_.pause(polls) || team_.block() != 0) continue;
 
@@ -107,23 +107,23 @@ class Duties {
       }
       const auto missing = [&](int peer) {
         const int link = links_.link_to_gateway(peer);
-        return owes_parcel(peer) || (link >= 0 && ((answered < sent && !has_answer(link)) ||
+        return owes_packet(peer) || (link >= 0 && ((answered < sent && !has_answer(link)) ||
                                                    (sent < network_.end_round && !is_free(link))));
       };
-      const Verdict verdict = find_trouble(team_, context_, phase_, start, missing, missing);
-      if (verdict != Verdict::kGo) abandon(verdict);
+      const Status status = find_trouble(team_, context_, phase_, start, missing, missing);
+      if (status != Status::kOk) abandon(status);
       team_.sync_warp();
     }
-    if (team_.lane() == 0) desk.duty = Duty::kNone;
+    if (team_.lane() == 0) workspace.task = Task::kNone;
   }
 
-  EP_DEVICE bool has_free_manifest(uint64_t round) const {
-    const int shuttles = network_.shuttles.shape.per_link;
-    return round < network_.first_round + shuttles ||
-           read_together(manifest_of(round).finished) + shuttles > round;
+  EP_DEVICE bool has_free_send_state(uint64_t round) const {
+    const int staging_buffers = network_.staging_buffers.shape.per_link;
+    return round < network_.first_round + staging_buffers ||
+           read_together(send_state_of(round).finished) + staging_buffers > round;
   }
 
-  EP_DEVICE bool owes_parcel(int rank) const {
+  EP_DEVICE bool owes_packet(int rank) const {
     bool owes = false;
     each(links_.outward(), links_.all(), 1, [&](int link) {
       if (network_.peer[link] != rank) return;
@@ -134,9 +134,9 @@ class Duties {
   }
 
   // Blocks begin at different sources, and each search at the one after the block's last.
-  EP_DEVICE bool claim_parcel(Desk& desk, bool& has_sources) const {
+  EP_DEVICE bool claim_packet(Workspace& workspace, bool& has_sources) const {
     const int sources = links_.all() - links_.outward();
-    const int skipped = desk.link + team_.block() + 1;
+    const int skipped = workspace.link + team_.block() + 1;
     EP_NO_UNROLL
     for (int first = 0; first < sources; first += kLanes) {
       const int link = links_.outward() + (skipped + first + team_.lane()) % sources;
@@ -146,21 +146,21 @@ class Duties {
       LaneMask landed = team_.ballot(expected && links_.has_landed(link, round));
       for (; landed != 0; landed &= landed - 1) {
         const bool tries = team_.lane() == platform::highest_lane(landed & -landed);
-        if (claim(desk, tries, network_.served[link], round, Duty::kServe, link)) return true;
+        if (claim(workspace, tries, network_.served[link], round, Task::kServe, link)) return true;
       }
     }
     return false;
   }
 
-  EP_DEVICE bool claim(Desk& desk, bool tries, uint64_t& counter, uint64_t round, Duty duty,
-                       int link) const {
+  EP_DEVICE bool claim(Workspace& workspace, bool tries, uint64_t& counter, uint64_t round,
+                       Task task, int link) const {
     team_.sync_warp();
     const bool won = tries && platform::advance_from(counter, round);
     if (won) {
       platform::atomic_count(network_.claims, 1);
-      desk.duty = duty;
-      desk.round = round;
-      if (duty == Duty::kServe) desk.link = link;
+      workspace.task = task;
+      workspace.round = round;
+      if (task == Task::kServe) workspace.link = link;
     }
     return any_lane(team_, won);
   }

@@ -1,16 +1,16 @@
-// A round's parcels, as its source writes them and as a gateway reads them. A token has one ticket
+// A round's packets, as its source writes them and as a gateway reads them. A token has metadata
 // for each other node that it goes to. Each step is for a whole block.
 #pragma once
 
-#include "kernels/network/duties.h"
+#include "kernels/network/tasks.h"
 #include "kernels/token.h"
 
 namespace ep {
 
 // One for each outward link.
-class OwnParcels {
+class OwnPackets {
  public:
-  EP_DEVICE OwnParcels(const Team& team, const Context& context, const ParcelForm& form,
+  EP_DEVICE OwnPackets(const Team& team, const Context& context, const PacketLayout& form,
                        const Run& run)
       : team_(team),
         context_(context),
@@ -18,12 +18,12 @@ class OwnParcels {
         links_(team, context),
         form_(form),
         run_(run),
-        manifest_(network_.manifests[network_.shuttle_of(run.round)]) {}
+        send_state_(network_.send_states[network_.staging_buffer_of(run.round)]) {}
 
-  // Gives every slot on another node its berth. `weights` may be null.
-  EP_DEVICE void write_tickets(const Slot* slots, const float* weights) const {
+  // Gives every slot on another node its packet slot. `weights` may be null.
+  EP_DEVICE void write_token_metas(const Slot* slots, const float* weights) const {
     each(team_.warp_in_block(), links_.outward(), team_.block_warps(), [&](int link) {
-      Load load;
+      PacketSize load;
       each(0, run_.tokens, kLanes, [&](int first) {
         const int token = run_.first + first + team_.lane();
         const int top_k = first + team_.lane() < run_.tokens ? context_.top_k : 0;
@@ -34,15 +34,15 @@ class OwnParcels {
         const LaneMask going = team_.ballot(there > 0);
         const int through = inclusive_sum(team_, rows);
         if (there > 0) {
-          write_ticket(link, load.records + count_before(team_, going),
-                       {token, load.rows + through - rows}, there, own,
-                       weights != nullptr ? weights + int64_t{token} * top_k : nullptr);
+          write_token_meta(link, load.records + count_before(team_, going),
+                           {token, load.rows + through - rows}, there, own,
+                           weights != nullptr ? weights + int64_t{token} * top_k : nullptr);
         }
         load.records += platform::count_lanes(going);
         load.rows += team_.shuffle(through, kLanes - 1);
       });
       if (team_.lane() != 0) return;
-      manifest_.loads[link] = *reinterpret_cast<Load*>(buffer(link)) = load;
+      send_state_.loads[link] = *reinterpret_cast<PacketSize*>(buffer(link)) = load;
     });
     team_.sync_block();
   }
@@ -53,19 +53,21 @@ class OwnParcels {
     team_.sync_block();
     if (team_.warp_in_block() != 0) return;
     each_lane(team_, links_.outward(),
-              [&](int link) { links_.post(link, run_.round, 0, bytes(manifest_.loads[link])); });
+              [&](int link) { links_.post(link, run_.round, 0, bytes(send_state_.loads[link])); });
     links_.wake_proxy();
   }
 
   // Any thread, for a slot on another node.
-  EP_DEVICE Berth& berth(int token, int k) const {
-    return manifest_.berths[(token - run_.first) * context_.top_k + k];
+  EP_DEVICE PacketSlot& packet_slot(int token, int k) const {
+    return send_state_.packet_slots[(token - run_.first) * context_.top_k + k];
   }
-  EP_DEVICE char* row(const Berth& berth) const {
-    return buffer(berth.link) + form_.row_at(manifest_.loads[berth.link], berth.row);
+  EP_DEVICE char* row(const PacketSlot& packet_slot) const {
+    return buffer(packet_slot.link) +
+           form_.row_at(send_state_.loads[packet_slot.link], packet_slot.row);
   }
-  EP_DEVICE char* extra(const Berth& berth) const {
-    return buffer(berth.link) + form_.extra_at(manifest_.loads[berth.link], berth.record);
+  EP_DEVICE char* extra(const PacketSlot& packet_slot) const {
+    return buffer(packet_slot.link) +
+           form_.extra_at(send_state_.loads[packet_slot.link], packet_slot.record);
   }
 
  private:
@@ -75,64 +77,67 @@ class OwnParcels {
     return slot.rank >= 0 && network_.node_of[slot.rank] == network_.node_at(link);
   }
 
-  EP_DEVICE void write_ticket(int link, int record, TicketEnd end, int there, const Slot* slots,
-                              const float* weights) const {
-    const Ticket ticket = form_.ticket(buffer(link) + ParcelForm::kTicketsAt, record);
+  EP_DEVICE void write_token_meta(int link, int record, TokenMetaEnd end, int there,
+                                  const Slot* slots, const float* weights) const {
+    const TokenMeta token_meta =
+        form_.token_meta(buffer(link) + PacketLayout::kTokenMetaAt, record);
     int seen = 0;
     each(0, context_.top_k, 1, [&](int k) {
       const bool goes = goes_by(link, slots[k]);
-      ticket.slots[k] = goes ? slots[k] : Slot{-1, -1, -1, -1, 0};
-      if (weights != nullptr) ticket.weights()[k] = weights[k];
+      token_meta.slots[k] = goes ? slots[k] : Slot{-1, -1, -1, -1, 0};
+      if (weights != nullptr) token_meta.weights()[k] = weights[k];
       if (!goes) return;
       const int row = end.first_row + smaller(seen, form_.rows_each - 1);
-      berth(end.token, k) = {int16_t(link), int16_t(record), int16_t(row), ++seen == there};
+      packet_slot(end.token, k) = {int16_t(link), int16_t(record), int16_t(row), ++seen == there};
     });
-    ticket.end() = end;
+    token_meta.end() = end;
   }
 
   const Team& team_;
   const Context& context_;
   Network& network_;
   const Links links_;
-  const ParcelForm& form_;
+  const PacketLayout& form_;
   const Run& run_;
-  Manifest& manifest_;
+  SendState& send_state_;
 };
 
-class SourceParcel {
+class SourcePacket {
  public:
-  EP_DEVICE SourceParcel(const Team& team, const Context& context, const TransferArgs& args,
-                         const ParcelForm& form, int link, uint64_t round)
+  EP_DEVICE SourcePacket(const Team& team, const Context& context, const TransferArgs& args,
+                         const PacketLayout& form, int link, uint64_t round)
       : team_(team),
         context_(context),
         args_(args),
         links_(team, context),
         form_(form),
-        desk_(context.network->desks[team.block()]),
+        workspace_(context.network->workspaces[team.block()]),
         buffer_(links_.buffer(link, round)),
         link_(link),
         round_(round) {}
 
-  // False unless all that it names lies within the parcel, and within this node's buffers.
+  // False unless all that it names lies within the packet, and within this node's buffers.
   EP_DEVICE bool open() const {
     struct alignas(16) Piece {
       uint32_t words[4];
     };
-    if (team_.thread_in_block() == 0) desk_.load = *reinterpret_cast<const Load*>(buffer_);
+    if (team_.thread_in_block() == 0)
+      workspace_.load = *reinterpret_cast<const PacketSize*>(buffer_);
     team_.sync_block();
     const auto [records, rows] = load();
     if (records < 0 || records > form_.most_records() || rows < records ||
         rows > records * form_.rows_each ||
-        form_.bytes(load()) > context_.network->shuttles.shape.bytes) {
+        form_.bytes(load()) > context_.network->staging_buffers.shape.bytes) {
       return false;
     }
     read_from_buffer<Piece, 3>(
-        buffer_ + ParcelForm::kTicketsAt, records * form_.ticket_bytes() / sizeof(Piece),
-        team_.thread_in_block(), team_.block_threads(),
-        [&](int index, Piece piece) { reinterpret_cast<Piece*>(desk_.tickets)[index] = piece; });
+        buffer_ + PacketLayout::kTokenMetaAt, records * form_.token_meta_bytes() / sizeof(Piece),
+        team_.thread_in_block(), team_.block_threads(), [&](int index, Piece piece) {
+          reinterpret_cast<Piece*>(workspace_.token_metas)[index] = piece;
+        });
     team_.sync_block();
     bool unsound = false;
-    each_in_block(team_, records, [&](int record) { unsound |= !is_sound(ticket(record)); });
+    each_in_block(team_, records, [&](int record) { unsound |= !is_sound(token_meta(record)); });
     return !team_.any_in_block(unsound);
   }
 
@@ -146,21 +151,23 @@ class SourceParcel {
 
   // Any thread.
   EP_DEVICE int source() const { return context_.network->peer[link_]; }
-  EP_DEVICE Load load() const { return desk_.load; }
-  EP_DEVICE Ticket ticket(int record) const { return form_.ticket(desk_.tickets, record); }
+  EP_DEVICE PacketSize load() const { return workspace_.load; }
+  EP_DEVICE TokenMeta token_meta(int record) const {
+    return form_.token_meta(workspace_.token_metas, record);
+  }
   EP_DEVICE Token token(int record) const {
-    const Ticket found = ticket(record);
+    const TokenMeta found = token_meta(record);
     return {found.slots, found.weights(), found.end().token, source()};
   }
   EP_DEVICE char* extra(int record) const { return buffer_ + form_.extra_at(load(), record); }
   EP_DEVICE char* row(int number) const { return buffer_ + form_.row_at(load(), number); }
 
  private:
-  EP_DEVICE bool is_sound(const Ticket& ticket) const {
+  EP_DEVICE bool is_sound(const TokenMeta& token_meta) const {
     bool sound = true;
     int there = 0;
     each(0, context_.top_k, 1, [&](int k) {
-      const Slot slot = ticket.slots[k];
+      const Slot slot = token_meta.slots[k];
       if (slot.rank == -1) {
         sound &= slot.row == -1 && slot.arrival == -1;
         return;
@@ -168,14 +175,14 @@ class SourceParcel {
       int siblings = 0;
       int last = k;
       each(0, context_.top_k, 1, [&](int other) {
-        if (ticket.slots[other].rank != slot.rank) return;
+        if (token_meta.slots[other].rank != slot.rank) return;
         ++siblings;
         last = other;
       });
       ++there;
       sound &= slot.rows_on_rank == (args_.by_rank() ? 1 : siblings) && fits(slot, last == k);
     });
-    const auto [token, first_row] = ticket.end();
+    const auto [token, first_row] = token_meta.end();
     return sound && there > 0 && token >= 0 && context_.is_due(token) && first_row >= 0 &&
            first_row <= load().rows - smaller(there, form_.rows_each);
   }
@@ -184,11 +191,11 @@ class SourceParcel {
     const auto below = [](int value, int end) { return value >= 0 && value < end; };
     if (!below(slot.rank, context_.ranks) || !is_near(context_, slot.rank)) return false;
     const Header& header = context_.own_flags().header(context_.state->epoch, slot.rank);
-    const Room room = header.room;
-    const int arrivals = smaller(room.arrivals, header.space.arrivals);
+    const Capacity capacity = header.capacity;
+    const int arrivals = smaller(capacity.arrivals, header.space.arrivals);
     const bool has_row = is_last || !args_.by_rank();
     return below(slot.expert, context_.experts_on(slot.rank)) &&
-           (has_row ? below(slot.row, room.rows) : slot.row == -1) &&
+           (has_row ? below(slot.row, capacity.rows) : slot.row == -1) &&
            (is_last ? below(slot.arrival, arrivals) : slot.arrival == -1);
   }
 
@@ -196,8 +203,8 @@ class SourceParcel {
   const Context& context_;
   const TransferArgs& args_;
   const Links links_;
-  const ParcelForm& form_;
-  Desk& desk_;
+  const PacketLayout& form_;
+  Workspace& workspace_;
   char* const buffer_;
   const int link_;
   const uint64_t round_;

@@ -1,4 +1,4 @@
-#include "transport/libfabric_wire.h"
+#include "transport/libfabric_transport.h"
 
 #include <rdma/fi_rma.h>
 
@@ -11,9 +11,9 @@
 namespace ep {
 namespace {
 
-class LibfabricWire final : public Wire {
+class LibfabricTransport final : public Transport {
  public:
-  LibfabricWire(const Offer& offer, std::span<char> buffers)
+  LibfabricTransport(const Offer& offer, std::span<char> buffers)
       : offer_(offer), buffers_(buffers), endpoint_(offer, buffers) {}
 
   std::string kind() const override {
@@ -42,7 +42,7 @@ class LibfabricWire final : public Wire {
   bool write(const Write& write) override {
     if (spare_.empty()) spare_.push_back(&contexts_.emplace_back());
     Context* const context = spare_.back();
-    context->ticket = write.ticket;
+    context->id = write.id;
     const Target& target = targets_.at(write.peer);
     const ssize_t result =
         fi_writedata(endpoint_.endpoint(), buffers_.data() + write.offset, write.bytes,
@@ -82,14 +82,14 @@ class LibfabricWire final : public Wire {
   // The provider may use the first member while the write lasts.
   struct Context {
     fi_context2 reserved;
-    uint32_t ticket;
+    uint32_t id;
     bool in_flight;
   };
 
   uint32_t retire(Context& context) {
     context.in_flight = false;
     spare_.push_back(&context);
-    return context.ticket;
+    return context.id;
   }
 
   // An error that belongs to none of our writes comes from a connection that broke while a peer
@@ -116,8 +116,8 @@ class LibfabricWire final : public Wire {
 
 }  // namespace
 
-std::unique_ptr<Wire> open_libfabric_wire(const Offer& offer, std::span<char> buffers) {
-  return std::make_unique<LibfabricWire>(offer, buffers);
+std::unique_ptr<Transport> open_libfabric_transport(const Offer& offer, std::span<char> buffers) {
+  return std::make_unique<LibfabricTransport>(offer, buffers);
 }
 
 }  // namespace ep

@@ -12,17 +12,17 @@ struct Write {
   int64_t offset;
   int64_t far_offset;
   int64_t bytes;
-  uint32_t label;   // what the peer is told once the bytes are there
-  uint32_t ticket;  // what this end is told once the source may change
+  uint32_t label;  // what the peer is told once the bytes are there
+  uint32_t id;     // what this end is told once the source may change
 };
 
 // Used by one thread at a time. No call may block. Failures throw std::runtime_error.
-class Wire {
+class Transport {
  public:
   class Listener {
    public:
-    virtual void written(uint32_t ticket) = 0;
-    virtual void write_failed(uint32_t ticket, const std::string& cause) = 0;
+    virtual void written(uint32_t id) = 0;
+    virtual void write_failed(uint32_t id, const std::string& cause) = 0;
     // The label comes from the network, and may be anything.
     virtual void arrived(uint64_t label) = 0;
 
@@ -30,9 +30,9 @@ class Wire {
     ~Listener() = default;
   };
 
-  virtual ~Wire() = default;
+  virtual ~Transport() = default;
 
-  // Wires can talk to each other only if this is the same.
+  // Transports can talk to each other only if this is the same.
   virtual std::string kind() const = 0;
   virtual std::string address() const = 0;
   virtual void add_peer(int peer, const std::string& address) = 0;
