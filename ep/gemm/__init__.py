@@ -1,4 +1,4 @@
-"""The experts' matrix products: their engines, and the cache that chooses among them."""
+"""The experts' GEMMs: their engines, and the cache that chooses among them."""
 
 from ep.gemm.activations import Activation
 from ep.gemm.code_object import CodeObject

@@ -1,6 +1,6 @@
-"""The activations that engines can fuse into a product, written in torch.
+"""The activations that engines can fuse into a GEMM, written in torch.
 
-Every engine rounds the product to its dtype, computes the activation in f32, and rounds once more.
+Every engine rounds the GEMM to its dtype, computes the activation in f32, and rounds once more.
 """
 
 import math

@@ -10,7 +10,7 @@ from torch import Tensor
 from ep._base.errors import InputError, require_bool, require_int
 from ep.gemm.code_object import Extent, Kernel
 from ep.gemm.engine import Traits, Unsupported
-from ep.gemm.products import Product, RowProduct, WeightProduct
+from ep.gemm.problems import Gemm, GroupedGemm, WeightGradient
 from ep.gemm.unfused import run_unfused
 
 _VERSION = 1
@@ -43,13 +43,13 @@ class GemmArguments(ctypes.Structure):
 
 
 class CodeObjectEngine:
-    """Runs each product as one launch of `kernel`, whose parameter is an EpGemmArguments.
+    """Runs each GEMM as one launch of `kernel`, whose parameter is an EpGemmArguments.
 
     Args:
         grid: the blocks, or a function that gives them from those arguments. The default is one
-            for each multiprocessor.
+            for each SM.
         block, shared_bytes: of the launch.
-        dtypes, layouts, bias: what the kernel can do. Other products are refused.
+        dtypes, layouts, bias: what the kernel can do. Other GEMMs are refused.
         alignment: the bytes of which it needs addresses and leading strides to be multiples.
     """
 
@@ -79,40 +79,40 @@ class CodeObjectEngine:
         self._bias = require_bool("bias", bias)
         self._alignment = require_int("alignment", alignment, 1, 256)
 
-    def plan(self, product: Product, wishes: Traits) -> Traits:
-        wishes.require_only(self.name)
-        self._require_supported(product)
+    def plan(self, problem: Gemm, requested: Traits) -> Traits:
+        requested.require_only(self.name)
+        self._require_supported(problem)
         return Traits()
 
-    def candidates(self, product: Product) -> list[Traits]:
+    def candidates(self, problem: Gemm) -> list[Traits]:
         return [Traits()]
 
-    def run(self, product: Product, traits: Traits) -> None:
-        if isinstance(product, RowProduct):
-            run_unfused(product, self._launch)
+    def run(self, problem: Gemm, traits: Traits) -> None:
+        if isinstance(problem, GroupedGemm):
+            run_unfused(problem, self._launch)
         else:
-            self._launch(product)
+            self._launch(problem)
 
-    def _launch(self, product: Product) -> None:
-        self._require_supported(product)  # a plan may come from operands that lay elsewhere
-        arguments = gemm_arguments(product)
+    def _launch(self, problem: Gemm) -> None:
+        self._require_supported(problem)  # a plan may come from operands that lay elsewhere
+        arguments = gemm_arguments(problem)
         grid = self._grid(arguments) if callable(self._grid) else self._grid
         self._kernel.launch(grid, self._block, arguments, shared_bytes=self._shared_bytes)
 
-    def _require_supported(self, product: Product) -> None:
-        out = product.out
+    def _require_supported(self, problem: Gemm) -> None:
+        out = problem.out
         if out.device != self._kernel.device:
             raise Unsupported(self.name, f"tensors on {out.device}, being on {self._kernel.device}")
         if out.dtype not in self._dtypes:
             raise Unsupported(self.name, str(out.dtype).removeprefix("torch."))
-        if isinstance(product, RowProduct):
-            if not isinstance(product.weights, Tensor):
+        if isinstance(problem, GroupedGemm):
+            if not isinstance(problem.weights, Tensor):
                 raise Unsupported(self.name, "quantised weights")
-            if product.bias is not None and not self._bias:
+            if problem.bias is not None and not self._bias:
                 raise Unsupported(self.name, "a bias")
-        if (layout := layout_of(product)) not in self._layouts:
+        if (layout := layout_of(problem)) not in self._layouts:
             raise Unsupported(self.name, f"the {layout} layout")
-        if self._alignment > out.itemsize and not all(map(self._aligned, _matrices(product))):
+        if self._alignment > out.itemsize and not all(map(self._aligned, _matrices(problem))):
             raise Unsupported(self.name, f"rows that are not aligned to {self._alignment} bytes")
 
     def _aligned(self, matrix: Tensor | None) -> bool:
@@ -123,24 +123,24 @@ class CodeObjectEngine:
         return all(place % self._alignment == 0 for place in places)
 
 
-def layout_of(product: Product) -> str:
-    return LAYOUTS[2 if isinstance(product, WeightProduct) else product.transposed]
+def layout_of(problem: Gemm) -> str:
+    return LAYOUTS[2 if isinstance(problem, WeightGradient) else problem.transposed]
 
 
-def gemm_arguments(product: Product) -> GemmArguments:
-    """Of a product without an activation or quantised operands."""
-    x, weights, y, bias = _matrices(product)
+def gemm_arguments(problem: Gemm) -> GemmArguments:
+    """Of a GEMM without an activation or quantised operands."""
+    x, weights, y, bias = _matrices(problem)
     experts, outputs, inputs = weights.shape
     expert_stride, output_stride, input_stride = weights.stride()
     return GemmArguments(
         version=_VERSION,
-        product=isinstance(product, WeightProduct),
+        product=isinstance(problem, WeightGradient),
         dtype=_DTYPES.index(y.dtype),
         experts=experts,
         rows=y.shape[0],
         outputs=outputs,
         inputs=inputs,
-        offsets=product.groups.offsets.data_ptr(),
+        offsets=problem.groups.offsets.data_ptr(),
         x=x.data_ptr(),
         weights=weights.data_ptr(),
         y=y.data_ptr(),
@@ -153,12 +153,12 @@ def gemm_arguments(product: Product) -> GemmArguments:
     )
 
 
-def _matrices(product: Product) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+def _matrices(problem: Gemm) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     """What the kernel calls x, weights, y and bias."""
-    if isinstance(product, WeightProduct):
-        return product.x, product.out, product.grad, None
-    assert isinstance(product.x, Tensor) and isinstance(product.weights, Tensor)
-    return product.x, product.weights, product.out, product.bias
+    if isinstance(problem, WeightGradient):
+        return problem.x, problem.out, problem.grad, None
+    assert isinstance(problem.x, Tensor) and isinstance(problem.weights, Tensor)
+    return problem.x, problem.weights, problem.out, problem.bias
 
 
 def _some_of(name: str, chosen: object, choices: tuple[object, ...]) -> tuple[object, ...]:

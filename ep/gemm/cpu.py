@@ -1,4 +1,4 @@
-"""The CPU's engine: a loop over experts, on torch's own products."""
+"""The CPU's engine: a loop over experts, on torch's own GEMMs."""
 
 import dataclasses
 import functools
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ep.gemm.engine import Traits, Unsupported
-from ep.gemm.products import Product, RowProduct, WeightProduct, Weights
+from ep.gemm.problems import Gemm, GroupedGemm, WeightGradient, Weights
 from ep.gemm.quantized import Fp8Rows
 from ep.gemm.unfused import run_unfused
 
@@ -17,7 +17,7 @@ _WORTH_WIDENING = 16  # rows; below this, converting the weights costs more than
 
 @functools.cache
 def has_cpu_kernels(dtype: torch.dtype) -> bool:
-    """Without them, torch's 16-bit products are several times slower than f32."""
+    """Without them, torch's 16-bit GEMMs are several times slower than f32."""
     if dtype is torch.float32:
         return True
     query = "_is_mkldnn_bf16_supported" if dtype is torch.bfloat16 else "_is_mkldnn_fp16_supported"
@@ -27,24 +27,24 @@ def has_cpu_kernels(dtype: torch.dtype) -> bool:
 class CpuEngine:
     name = "cpu"
 
-    def plan(self, product: Product, wishes: Traits) -> Traits:
-        if not product.out.is_cpu:
+    def plan(self, problem: Gemm, requested: Traits) -> Traits:
+        if not problem.out.is_cpu:
             raise Unsupported(self.name, "tensors on a GPU")
-        wishes.require_only(self.name, "split_k")
-        return Traits(split_k=wishes.split_k or 1)
+        requested.require_only(self.name, "split_k")
+        return Traits(split_k=requested.split_k or 1)
 
-    def candidates(self, product: Product) -> list[Traits]:
+    def candidates(self, problem: Gemm) -> list[Traits]:
         return [Traits(split_k=1)]
 
-    def run(self, product: Product, traits: Traits) -> None:
-        groups, parts = product.groups, traits.split_k or 1
+    def run(self, problem: Gemm, traits: Traits) -> None:
+        groups, parts = problem.groups, traits.split_k or 1
         if groups.host_counts is None:
             groups = groups._replace(host_counts=groups.offsets.diff().tolist())
-            product = dataclasses.replace(product, groups=groups)
-        if isinstance(product, WeightProduct):
-            _sum_outer_products(product, parts)
+            problem = dataclasses.replace(problem, groups=groups)
+        if isinstance(problem, WeightGradient):
+            _weight_gradient(problem, parts)
         else:
-            run_unfused(product, lambda plain: _multiply_rows(plain, parts))
+            run_unfused(problem, lambda plain: _grouped_gemm(plain, parts))
 
 
 def spans(counts: Sequence[int] | None) -> Iterator[tuple[int, slice]]:
@@ -56,22 +56,22 @@ def spans(counts: Sequence[int] | None) -> Iterator[tuple[int, slice]]:
         start += count
 
 
-def _multiply_rows(product: RowProduct, parts: int) -> None:
-    for expert, rows in spans(product.groups.host_counts):
+def _grouped_gemm(problem: GroupedGemm, parts: int) -> None:
+    for expert, rows in spans(problem.groups.host_counts):
         if count := rows.stop - rows.start:
-            x, weights = _values(product.x[rows]), _values(product.weights[expert])
-            bias = None if product.bias is None else product.bias[expert]
-            _multiply(x, weights.T, bias, product.out[rows], count, parts)
+            x, weights = _values(problem.x[rows]), _values(problem.weights[expert])
+            bias = None if problem.bias is None else problem.bias[expert]
+            _multiply(x, weights.T, bias, problem.out[rows], count, parts)
 
 
-def _sum_outer_products(product: WeightProduct, parts: int) -> None:
-    for expert, rows in spans(product.groups.host_counts):
+def _weight_gradient(problem: WeightGradient, parts: int) -> None:
+    for expert, rows in spans(problem.groups.host_counts):
         if count := rows.stop - rows.start:
             _multiply(
-                product.grad[rows].T, product.x[rows], None, product.out[expert], count, parts
+                problem.grad[rows].T, problem.x[rows], None, problem.out[expert], count, parts
             )
         else:
-            product.out[expert].zero_()
+            problem.out[expert].zero_()
 
 
 def _values(operand: Weights | Fp8Rows) -> Tensor:

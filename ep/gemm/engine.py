@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from ep._base.errors import InputError
-from ep.gemm.products import Product
+from ep.gemm.problems import Gemm
 
 
 class Unsupported(InputError):
@@ -21,7 +21,7 @@ class Unsupported(InputError):
 
 @dataclass(frozen=True)
 class Traits:
-    """How an engine runs a product. None leaves the choice to it, or means that it has none."""
+    """How an engine runs a GEMM. None leaves the choice to it, or means that it has none."""
 
     tile: tuple[int, int, int] | None = None  # the result's rows and columns, and terms a step
     warps: int | None = None
@@ -43,15 +43,15 @@ class Traits:
                 raise Unsupported(engine, f"{name}={value}")
 
 
-def typical_rows(product: Product) -> int:
+def typical_rows(problem: Gemm) -> int:
     """An expert's mean rows, to the nearest power of two: 768 to 1,535 give 1,024.
 
     Batch sizes are often powers of two, so a bucket's edge there would split like batches. Where
     the counts are on the device, all that the host knows is the capacity.
     """
-    offsets, counts = product.groups
+    offsets, counts = problem.groups
     if counts is None:
-        return row_bucket(product.x.shape[0], offsets.shape[0] - 1)
+        return row_bucket(problem.x.shape[0], offsets.shape[0] - 1)
     return row_bucket(sum(counts), len(counts))
 
 
@@ -60,21 +60,21 @@ def row_bucket(rows: int, experts: int) -> int:
 
 
 class Engine(Protocol):
-    """Engines see no product without experts, rows, inputs or outputs."""
+    """Engines see no GEMM without experts, rows, inputs or outputs."""
 
     name: str
 
-    def plan(self, product: Product, wishes: Traits) -> Traits:
-        """Completes the wishes, from shapes alone and alike in every process.
+    def plan(self, problem: Gemm, requested: Traits) -> Traits:
+        """Completes the requested traits, from shapes alone and alike in every process.
 
         The answer serves a whole bucket, so rows may matter only through `typical_rows`.
 
         Raises:
-            Unsupported: if it cannot run this product, or not in that way.
+            Unsupported: if it cannot run this GEMM, or not in that way.
         """
 
-    def candidates(self, product: Product) -> list[Traits]:
-        """Complete traits that are worth timing, for a product that it supports."""
+    def candidates(self, problem: Gemm) -> list[Traits]:
+        """Complete traits that are worth timing, for a GEMM that it supports."""
 
-    def run(self, product: Product, traits: Traits) -> None:
-        """On the current stream. The traits may come from a product with other row counts."""
+    def run(self, problem: Gemm, traits: Traits) -> None:
+        """On the current stream. The traits may come from a GEMM with other row counts."""

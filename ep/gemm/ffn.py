@@ -1,8 +1,8 @@
-"""The experts' feed-forward network and its gradients, as products. There is no autograd here.
+"""The experts' feed-forward network and its gradients, as GEMMs. There is no autograd here.
 
 With L experts, hidden size H and intermediate size I, the up projection has weights [L, 2I, H], or
 [L, I, H] if the activation has no gate, and the down projection [L, H, I]. Weights may be
-transposed views. Surplus rows are as in `ep.gemm.products`.
+transposed views. Surplus rows are as in `ep.gemm.problems`.
 """
 
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ep.gemm import plans
 from ep.gemm.activations import Activation
-from ep.gemm.products import Groups, RowProduct, WeightProduct, Weights
+from ep.gemm.problems import GroupedGemm, Groups, WeightGradient, Weights
 from ep.gemm.quantized import Fp8Rows
 from ep.gemm.sums import sum_rows
 
@@ -47,8 +47,8 @@ def feed_forward(
     rows = out.shape[0]
     inner = out.new_empty((rows, down.shape[2]))
     kept = out.new_empty((rows, up.shape[1])) if keep_preactivation else None
-    plans.run(RowProduct(x, usable(up), groups, inner, up_bias, activation, kept), engine)
-    plans.run(RowProduct(inner, usable(down), groups, out, down_bias), engine)
+    plans.run(GroupedGemm(x, usable(up), groups, inner, up_bias, activation, kept), engine)
+    plans.run(GroupedGemm(inner, usable(down), groups, out, down_bias), engine)
     return kept, inner
 
 
@@ -82,7 +82,8 @@ def feed_forward_gradients(
         before = grad.new_empty(preactivation.shape)
         weights = usable(down.mT)
         plans.run(
-            RowProduct(grad, weights, groups, before, None, activation, preactivation, True), engine
+            GroupedGemm(grad, weights, groups, before, None, activation, preactivation, True),
+            engine,
         )
         if wanted.up:
             assert x is not None
@@ -90,12 +91,12 @@ def feed_forward_gradients(
         if wanted.up_bias:
             for_up_bias = bias_gradient(before, groups)
         if for_x is not None:
-            plans.run(RowProduct(before, usable(up.mT), groups, for_x), engine)
+            plans.run(GroupedGemm(before, usable(up.mT), groups, for_x), engine)
     return for_up, for_down, for_up_bias, for_down_bias
 
 
 def usable(weights: Weights) -> Weights:
-    """The weights themselves, unless they lie in a way that no product takes."""
+    """The weights themselves, unless they lie in a way that no GEMM takes."""
     if not isinstance(weights, Tensor):
         return weights
     (_, outputs, inputs), (_, by_output, by_input) = weights.shape, weights.stride()
@@ -116,9 +117,9 @@ def weight_gradient(
 ) -> Tensor:
     out = empty_weight_gradient(weights)
     if out.stride(2) == 1:
-        plans.run(WeightProduct(grad, x, groups, out), engine)
+        plans.run(WeightGradient(grad, x, groups, out), engine)
     else:
-        plans.run(WeightProduct(x, grad, groups, out.mT), engine)
+        plans.run(WeightGradient(x, grad, groups, out.mT), engine)
     return out
 
 

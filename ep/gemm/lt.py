@@ -14,7 +14,7 @@ from ep.gemm.engine import Traits, Unsupported
 from ep.gemm.planning import machine, notes, records
 from ep.gemm.planning.settings import settings
 from ep.gemm.planning.store import store
-from ep.gemm.products import Product, RowProduct, WeightProduct
+from ep.gemm.problems import Gemm, GroupedGemm, WeightGradient
 from ep.gemm.unfused import run_unfused
 
 # The libraries that have been used, and for each device the store's generation that they have seen.
@@ -24,58 +24,58 @@ _in_use: dict[_core.GemmEngine, dict[torch.device, int]] = {}
 class LtEngine:
     name = "lt"
 
-    def plan(self, product: Product, wishes: Traits) -> Traits:
-        wishes.require_only(self.name, "split_k", "batched")
-        if product.groups.host_counts is None:
+    def plan(self, problem: Gemm, requested: Traits) -> Traits:
+        requested.require_only(self.name, "split_k", "batched")
+        if problem.groups.host_counts is None:
             raise Unsupported(self.name, "counts that stay on the device, as in static calls")
-        if isinstance(product, RowProduct) and not isinstance(product.weights, Tensor):
+        if isinstance(problem, GroupedGemm) and not isinstance(problem.weights, Tensor):
             raise Unsupported(self.name, "quantised weights")
-        if product.out.dtype not in backends.NATIVE_DTYPES:
-            raise Unsupported(self.name, str(product.out.dtype))
-        library = self.library(product.out.device)
-        has_bias = isinstance(product, RowProduct) and product.bias is not None
+        if problem.out.dtype not in backends.NATIVE_DTYPES:
+            raise Unsupported(self.name, str(problem.out.dtype))
+        library = self.library(problem.out.device)
+        has_bias = isinstance(problem, GroupedGemm) and problem.bias is not None
         can_batch = library.batches_biases or not has_bias
-        if wishes.batched and not can_batch:
+        if requested.batched and not can_batch:
             raise Unsupported(self.name, "batched=True with a bias on hipBLASLt")
-        batched = can_batch if wishes.batched is None else wishes.batched
-        traits = Traits(split_k=wishes.split_k, batched=batched)
-        if wishes.split_k is not None:
-            require_int("split_k", wishes.split_k, 1, 2**31 - 1)
+        batched = can_batch if requested.batched is None else requested.batched
+        traits = Traits(split_k=requested.split_k, batched=batched)
+        if requested.split_k is not None:
+            require_int("split_k", requested.split_k, 1, 2**31 - 1)
             if not library.splits_sums:
-                raise Unsupported(self.name, f"split_k={wishes.split_k} on hipBLASLt")
-            if not machine.is_capturing(product.out.device):
-                self._run(product, traits, launch=False)  # only the library knows if it can
+                raise Unsupported(self.name, f"split_k={requested.split_k} on hipBLASLt")
+            if not machine.is_capturing(problem.out.device):
+                self._run(problem, traits, launch=False)  # only the library knows if it can
         return traits
 
-    def candidates(self, product: Product) -> list[Traits]:
+    def candidates(self, problem: Gemm) -> list[Traits]:
         """The library's algorithms are timed within `run`, for each expert's bucket."""
-        return [Traits(batched=False), self.plan(product, Traits())]
+        return [Traits(batched=False), self.plan(problem, Traits())]
 
-    def run(self, product: Product, traits: Traits) -> None:
-        self._run(product, traits, launch=True)
+    def run(self, problem: Gemm, traits: Traits) -> None:
+        self._run(problem, traits, launch=True)
 
     def library(self, device: torch.device) -> _core.GemmEngine:
         if device.type != "cuda":
             raise Unsupported(self.name, "tensors that are not on a GPU")
         return backends.load_gemm_engine(backends.platform_of(device))
 
-    def _run(self, product: Product, traits: Traits, launch: bool) -> None:
-        if isinstance(product, WeightProduct):
-            self._multiply(product, traits, launch)
+    def _run(self, problem: Gemm, traits: Traits, launch: bool) -> None:
+        if isinstance(problem, WeightGradient):
+            self._multiply(problem, traits, launch)
             if launch:
-                _zero_idle_experts(product)
-        elif launch or product.activation is None:
-            run_unfused(product, functools.partial(self._multiply, traits=traits, launch=launch))
+                _zero_idle_experts(problem)
+        elif launch or problem.activation is None:
+            run_unfused(problem, functools.partial(self._multiply, traits=traits, launch=launch))
         else:
-            sums = product.out.new_empty((len(product.out), product.weights.shape[1]))
-            plain = RowProduct(product.x, product.weights, product.groups, sums, product.bias)
+            sums = problem.out.new_empty((len(problem.out), problem.weights.shape[1]))
+            plain = GroupedGemm(problem.x, problem.weights, problem.groups, sums, problem.bias)
             self._multiply(plain, traits, launch)
 
-    def _multiply(self, product: Product, traits: Traits, launch: bool) -> None:
-        device = product.out.device
+    def _multiply(self, problem: Gemm, traits: Traits, launch: bool) -> None:
+        device = problem.out.device
         library = self.library(device)
         _share_algorithms(library, device)
-        gemm, _operands = _describe(product)  # copies among them must outlive the launch
+        gemm, _operands = _describe(problem)  # copies among them must outlive the launch
         gemm.shape.split_k, gemm.batched = traits.split_k or 0, bool(traits.batched)
         gemm.launch = launch
         # torch's allocator gives no two streams or graphs the same block at once.
@@ -100,7 +100,7 @@ class LtEngine:
                 f"the GEMM library has no algorithm for some row counts of {_name(gemm)},"
                 " so torch computes those, more slowly"
             )
-            _multiply_in_torch(product, set(unserved))
+            _multiply_in_torch(problem, set(unserved))
 
 
 def statistics() -> list[int]:
@@ -122,26 +122,26 @@ def _share_algorithms(library: _core.GemmEngine, device: torch.device) -> None:
         seen[device] = generation
 
 
-def _describe(product: Product) -> tuple[_core.ExpertGemm, tuple[Tensor, ...]]:
+def _describe(problem: Gemm) -> tuple[_core.ExpertGemm, tuple[Tensor, ...]]:
     gemm = _core.ExpertGemm()
     shape = gemm.shape
-    if isinstance(product, WeightProduct):
+    if isinstance(problem, WeightGradient):
         shape.product = _core.Product.WEIGHT_GRADIENT
-        x, weights, y = _apart(product.x), product.out, _apart(product.grad)
+        x, weights, y = _apart(problem.x), problem.out, _apart(problem.grad)
     else:
-        assert isinstance(product.x, Tensor) and isinstance(product.weights, Tensor)
-        x, weights, y = _apart(product.x), product.weights, product.out
-        if product.transposed:
+        assert isinstance(problem.x, Tensor) and isinstance(problem.weights, Tensor)
+        x, weights, y = _apart(problem.x), problem.weights, problem.out
+        if problem.transposed:
             shape.product, weights = _core.Product.TRANSPOSED, weights.mT
         weights = _apart(weights)
-        if product.bias is not None:
-            gemm.bias = product.bias.data_ptr()
+        if problem.bias is not None:
+            gemm.bias = problem.bias.data_ptr()
     shape.device, shape.dtype = y.device.index or 0, backends.NATIVE_DTYPES[y.dtype]
     shape.inputs, shape.outputs, shape.expert_stride = x.shape[1], y.shape[1], weights.stride(0)
     shape.x_stride, shape.weights_stride, shape.y_stride = map(_leading_stride, (x, weights, y))
     gemm.x, gemm.weights, gemm.y = x.data_ptr(), weights.data_ptr(), y.data_ptr()
-    assert product.groups.host_counts is not None
-    gemm.counts = product.groups.host_counts
+    assert problem.groups.host_counts is not None
+    gemm.counts = problem.groups.host_counts
     return gemm, (x, weights, y)
 
 
@@ -158,32 +158,32 @@ def _name(gemm: _core.ExpertGemm) -> str:
     shape = gemm.shape
     kind = shape.product.name.lower().replace("_", " ")
     return (
-        f"{shape.dtype.name.lower()} {kind} products of {shape.inputs} inputs and"
+        f"{shape.dtype.name.lower()} {kind} GEMMs of {shape.inputs} inputs and"
         f" {shape.outputs} outputs"
     )
 
 
-def _zero_idle_experts(product: WeightProduct) -> None:
+def _zero_idle_experts(problem: WeightGradient) -> None:
     first = 0
-    for is_busy, run in itertools.groupby(product.groups.host_counts or (), key=bool):
+    for is_busy, run in itertools.groupby(problem.groups.host_counts or (), key=bool):
         end = first + len(list(run))
         if not is_busy:
-            product.out[first:end].zero_()
+            problem.out[first:end].zero_()
         first = end
 
 
-def _multiply_in_torch(product: Product, experts: set[int]) -> None:
+def _multiply_in_torch(problem: Gemm, experts: set[int]) -> None:
     """In a wider type, where torch's switches for TF32 and 16-bit sums change nothing."""
-    wide = torch.float64 if product.out.dtype is torch.float32 else torch.float32
-    with torch.autocast(product.out.device.type, enabled=False):
-        for expert, rows in spans(product.groups.host_counts):
+    wide = torch.float64 if problem.out.dtype is torch.float32 else torch.float32
+    with torch.autocast(problem.out.device.type, enabled=False):
+        for expert, rows in spans(problem.groups.host_counts):
             if expert not in experts:
                 continue
-            assert isinstance(product.x, Tensor)
-            x = product.x[rows].to(wide)
-            if isinstance(product, WeightProduct):
-                product.out[expert] = product.grad[rows].to(wide).T @ x
+            assert isinstance(problem.x, Tensor)
+            x = problem.x[rows].to(wide)
+            if isinstance(problem, WeightGradient):
+                problem.out[expert] = problem.grad[rows].to(wide).T @ x
             else:
-                assert isinstance(product.weights, Tensor)
-                sums = x @ product.weights[expert].to(wide).T
-                product.out[rows] = sums if product.bias is None else sums + product.bias[expert]
+                assert isinstance(problem.weights, Tensor)
+                sums = x @ problem.weights[expert].to(wide).T
+                problem.out[rows] = sums if problem.bias is None else sums + problem.bias[expert]

@@ -1,4 +1,4 @@
-"""Chooses an engine for a product, remembers the choice, and runs it."""
+"""Chooses an engine for a GEMM, remembers the choice, and runs it."""
 
 import contextlib
 import os
@@ -16,7 +16,7 @@ from ep.gemm.planning.plan_file import require_path
 from ep.gemm.planning.registry import engine_names, require_engine_name
 from ep.gemm.planning.settings import settings
 from ep.gemm.planning.store import store
-from ep.gemm.products import Product
+from ep.gemm.problems import Gemm
 
 __all__ = [
     "Plan",
@@ -33,59 +33,59 @@ __all__ = [
     "tuning",
 ]
 
-_NO_WISHES = Traits()
+_ANY_TRAITS = Traits()
 _cache = PlanCache(capacity=1024)
 # Held while plans are made or dropped, so that a key is tuned once. Hits never wait for it.
 _planning = threading.RLock()
 
 
-def run(product: Product, engine: str | None = None) -> None:
+def run(problem: Gemm, engine: str | None = None) -> None:
     """On the current stream."""
-    plan = _find(product, engine, None)
-    plan.engine.run(product, plan.traits)
+    plan = _find(problem, engine, None)
+    plan.engine.run(problem, plan.traits)
 
 
-def choose(product: Product, engine: str | None = None, wishes: Traits = _NO_WISHES) -> Plan:
-    """The plan that `run` would follow. Tuning overwrites the product's results.
+def choose(problem: Gemm, engine: str | None = None, requested: Traits = _ANY_TRAITS) -> Plan:
+    """The plan that `run` would follow. Tuning overwrites the GEMM's results.
 
     Raises:
-        Unsupported: if no engine, or not the forced one, can run the product in that way.
+        Unsupported: if no engine, or not the forced one, can run the GEMM in that way.
     """
-    return _find(product, engine, None if wishes == _NO_WISHES else wishes)
+    return _find(problem, engine, None if requested == _ANY_TRAITS else requested)
 
 
-def _find(product: Product, engine: str | None, wishes: Traits | None) -> Plan:
+def _find(problem: Gemm, engine: str | None, requested: Traits | None) -> Plan:
     if not settings.is_read:
         _start()
     if engine is None:
         engine = settings.engine
-    key = key_of(product, engine, wishes)
+    key = key_of(problem, engine, requested)
     if key is None:
         if engine is not None:
             require_engine_name(engine)
-        return Plan(degenerate.ENGINE.name, degenerate.ENGINE, _NO_WISHES)
+        return Plan(degenerate.ENGINE.name, degenerate.ENGINE, _ANY_TRAITS)
     if (plan := _cache.get(key, settings.tuning)) is not None:
         return plan
     with _planning:
-        return _cache.get(key, settings.tuning) or _make(product, key, engine, wishes)
+        return _cache.get(key, settings.tuning) or _make(problem, key, engine, requested)
 
 
-def _make(product: Product, key: Key, engine: str | None, wishes: Traits | None) -> Plan:
+def _make(problem: Gemm, key: Key, engine: str | None, requested: Traits | None) -> Plan:
     _cache.misses += 1
-    wishes = wishes or _NO_WISHES
-    entry = store.recall(product, engine, wishes)
-    if entry is None and machine.is_capturing(product.out.device):
+    requested = requested or _ANY_TRAITS
+    entry = store.recall(problem, engine, requested)
+    if entry is None and machine.is_capturing(problem.out.device):
         # Not remembered: outside a capture the key may get Lt, or be tuned.
         warmed_up = _cache.latest_static_plan(key)
-        if warmed_up is not None and rule.accepts(warmed_up.name, product, warmed_up.traits):
+        if warmed_up is not None and rule.accepts(warmed_up.name, problem, warmed_up.traits):
             return warmed_up
-        return rule.fixed_plan(product, engine, wishes, capturing=True)
+        return rule.fixed_plan(problem, engine, requested, capturing=True)
     if entry is None:
-        entry = Entry(rule.fixed_plan(product, engine, wishes))
-        if settings.tuning and tuner.has_rows(product):
-            entry, timings = tuner.tune(product, entry.plan, engine, wishes)
+        entry = Entry(rule.fixed_plan(problem, engine, requested))
+        if settings.tuning and tuner.has_rows(problem):
+            entry, timings = tuner.tune(problem, entry.plan, engine, requested)
             _cache.timings += timings
-            store.remember(product, engine, wishes, entry)
+            store.remember(problem, engine, requested, entry)
     _cache.put(key, entry)
     return entry.plan
 
@@ -100,7 +100,7 @@ def _start() -> None:
 
 @contextlib.contextmanager
 def tuning(on: bool = True) -> Iterator[None]:
-    """Within it, each new kind of product is timed on all engines, and the fastest is kept.
+    """Within it, each new kind of GEMM is timed on all engines, and the fastest is kept.
 
     It holds for every thread, since autograd runs backward passes on threads of its own.
     """
@@ -161,9 +161,9 @@ def statistics() -> Statistics:
 
 
 def clear() -> None:
-    """Forgets all plans and statistics. The next product reads the environment again.
+    """Forgets all plans and statistics. The next GEMM reads the environment again.
 
-    Captured graphs and running products are not affected, and neither are files.
+    Captured graphs and running GEMMs are not affected, and neither are files.
     """
     with _planning:
         settings.is_read = False

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ep.gemm.portable import takes_triton
-from ep.gemm.products import Groups
+from ep.gemm.problems import Groups
 
 
 def sum_rows(grad: Tensor, groups: Groups, out: Tensor) -> None:

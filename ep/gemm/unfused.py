@@ -3,29 +3,29 @@
 from collections.abc import Callable
 
 from ep.gemm.portable import takes_triton
-from ep.gemm.products import RowProduct
+from ep.gemm.problems import GroupedGemm
 
 
-def run_unfused(product: RowProduct, multiply: Callable[[RowProduct], None]) -> None:
-    """`multiply` gets the product without its activation."""
-    activation, out, kept = product.activation, product.out, product.preactivation
+def run_unfused(problem: GroupedGemm, multiply: Callable[[GroupedGemm], None]) -> None:
+    """`multiply` gets the GEMM without its activation."""
+    activation, out, kept = problem.activation, problem.out, problem.preactivation
     if activation is None:
-        multiply(product)
+        multiply(problem)
         return
-    in_triton = takes_triton(product.groups)
-    if kept is None or product.backward:
-        sums = out.new_empty((out.shape[0], product.weights.shape[1]))
+    in_triton = takes_triton(problem.groups)
+    if kept is None or problem.backward:
+        sums = out.new_empty((out.shape[0], problem.weights.shape[1]))
     else:
         sums = kept
-    multiply(RowProduct(product.x, product.weights, product.groups, sums, product.bias))
+    multiply(GroupedGemm(problem.x, problem.weights, problem.groups, sums, problem.bias))
     if in_triton:
         from ep.gemm.portable import passes
 
-        passes.finish_rows(sums, 1, product)
+        passes.finish_rows(sums, 1, problem)
         return
-    offsets, counts = product.groups
+    offsets, counts = problem.groups
     real = slice(int(offsets[-1]) if counts is None else sum(counts))
-    if product.backward:
+    if problem.backward:
         assert kept is not None
         out[real] = activation.gradient(kept[real], sums[real])
     else:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ep._base.profiling import profiled
 from ep.gemm import ffn, plans
-from ep.gemm.products import RowProduct
+from ep.gemm.problems import GroupedGemm
 from ep.nn import autograd_state, operands
 from ep.nn.operands import ROWS, SITE, Projection, Rows, Site, rows_operand, weights_operand
 
@@ -34,7 +34,9 @@ def _forward(
     site, shape = Site(*rest), (x.shape[0], weights.shape[1])
     out = site.empty_for_combine(shape) if last else site.empty(*shape)
     operand = ffn.usable(weights_operand(weights, scales))
-    plans.run(RowProduct(rows_operand(x, x_scales), operand, site.groups(), out, bias), site.engine)
+    plans.run(
+        GroupedGemm(rows_operand(x, x_scales), operand, site.groups(), out, bias), site.engine
+    )
     return out
 
 
@@ -62,7 +64,7 @@ def _backward(
     for_x = None
     if rows:
         for_x = site.empty(*shape) if last else site.empty_for_combine(shape)
-        plans.run(RowProduct(grad, ffn.usable(weights.mT), groups, for_x), engine)
+        plans.run(GroupedGemm(grad, ffn.usable(weights.mT), groups, for_x), engine)
     return (
         for_x,
         None if x is None else ffn.weight_gradient(grad, x.contiguous(), weights, groups, engine),

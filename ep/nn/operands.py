@@ -12,7 +12,7 @@ from ep.exchange import fp8
 from ep.exchange.batch import Batch
 from ep.exchange.op import Op
 from ep.exchange.registry import find_link
-from ep.gemm.products import Groups, Weights
+from ep.gemm.problems import Groups, Weights
 from ep.gemm.quantized import FP8_BLOCK, Fp8Rows, Fp8Weights, Int4Weights
 from ep.nn.failures import refuse_from_op
 

@@ -1,4 +1,4 @@
-"""Any product on any engine, checked against f64 on the operands' device.
+"""Any GEMM on any engine, checked against f64 on the operands' device.
 
     check(engine, device, Case(counts=(0, 1, 0, 17), bias=True), Traits(stages=2))
 
@@ -15,7 +15,7 @@ import torch
 
 from ep.gemm.activations import Activation
 from ep.gemm.engine import Traits
-from ep.gemm.products import Groups, RowProduct, WeightProduct
+from ep.gemm.problems import GroupedGemm, Groups, WeightGradient
 from ep.gemm.quantized import FP8_BLOCK, Fp8Rows, Fp8Weights, Int4Weights
 
 
@@ -26,9 +26,9 @@ class Case:
     inputs: int = 272
     outputs: int = 288  # of the weights, so twice those of a gated activation
     dtype: torch.dtype = torch.bfloat16
-    on_host: bool = False  # whether the product has its counts on the host
+    on_host: bool = False  # whether the GEMM has its counts on the host
     gap: int = 0  # elements from the end of a row to the next, in all but quantised weights
-    weight_product: bool = False  # if so, nothing below counts
+    weight_gradient: bool = False  # if so, nothing below counts
     transposed: bool = False
     bias: bool = False
     activation: Activation | None = None
@@ -45,13 +45,13 @@ class Case:
         return ",".join(changed) or "plain"
 
 
-def check(engine, device, case, wishes=None):
-    """`engine` is an Engine, or a function that runs a product."""
+def check(engine, device, case, requested=None):
+    """`engine` is an Engine, or a function that runs a GEMM."""
     operands = Operands(case, device)
     if callable(engine):
-        engine(operands.product)
+        engine(operands.problem)
     else:
-        engine.run(operands.product, engine.plan(operands.product, wishes or Traits()))
+        engine.run(operands.problem, engine.plan(operands.problem, requested or Traits()))
     operands.verify()
 
 
@@ -61,7 +61,7 @@ def groups_of(counts, device, on_host=False):
 
 
 class Operands:
-    """Run `product`, then `verify()`. To replay a graph on other counts, `refill(counts)`."""
+    """Run `problem`, then `verify()`. To replay a graph on other counts, `refill(counts)`."""
 
     def __init__(self, case, device):
         self.case, self._device = case, device
@@ -70,14 +70,14 @@ class Operands:
         self._row_operands = []  # each with a function that draws its real rows
         self._results = {}  # each with its margins
         groups = groups_of(case.counts, device, case.on_host)
-        build = self._weight_product if case.weight_product else self._row_product
-        self.product = build(groups)
+        build = self._weight_gradient if case.weight_gradient else self._grouped_gemm
+        self.problem = build(groups)
         self.refill(case.counts)
 
     def refill(self, counts):
         self._counts, real = counts, sum(counts)
         assert real <= self._rows
-        self.product.groups.offsets.copy_(groups_of(counts, self._device).offsets)
+        self.problem.groups.offsets.copy_(groups_of(counts, self._device).offsets)
         for operand, draw in self._row_operands:
             values = draw(*operand.shape)
             values[real:] = torch.nan
@@ -86,7 +86,7 @@ class Operands:
             whole.fill_(torch.nan)
 
     def verify(self):
-        expect = self._expected_weights if self.case.weight_product else self._expected_rows
+        expect = self._expected_weights if self.case.weight_gradient else self._expected_rows
         for name, (values, tolerance) in expect().items():
             whole = self._results[name]
             found, rest = self._inner(whole, values.shape[-2:]).double(), whole.clone()
@@ -103,13 +103,13 @@ class Operands:
                 first[-2] -= 1
                 raise AssertionError(f"{name} has a stray write at {first} ({self.case})")
 
-    def _weight_product(self, groups):
+    def _weight_gradient(self, groups):
         case = self.case
         grad, x = (self._row_operand(n, self._integers) for n in (case.outputs, case.inputs))
         out = self._result("out", len(case.counts), case.outputs, case.inputs)
-        return WeightProduct(grad, x, groups, out)
+        return WeightGradient(grad, x, groups, out)
 
-    def _row_product(self, groups):
+    def _grouped_gemm(self, groups):
         case, activation = self.case, self.case.activation
         width, bias, kept = case.outputs, None, None
         factor = 2 if activation and activation.gated else 1
@@ -122,7 +122,7 @@ class Operands:
         if case.bias:
             bias = self._integers(len(case.counts), case.outputs).to(case.dtype)
         out = self._result("out", self._rows, width)
-        return RowProduct(
+        return GroupedGemm(
             self._x(), self._weights(), groups, out, bias, activation, kept, case.backward
         )
 
@@ -142,7 +142,7 @@ class Operands:
     def _weights(self):
         case = self.case
         shape = experts, outputs, inputs = len(case.counts), case.outputs, case.inputs
-        # Products come to about 4, so they meet an activation's bend and its limits.
+        # GEMMs come to about 4, so they meet an activation's bend and its limits.
         unit = 2.0 ** round(1 - math.log2(max(inputs, 1)) / 2)
         if case.weights == "fp8":
             blocks = (math.ceil(size / FP8_BLOCK) for size in (outputs, inputs))
@@ -159,23 +159,23 @@ class Operands:
         return weights.mT if case.transposed else weights
 
     def _expected_weights(self):
-        product = self.product
-        values = torch.empty(product.out.shape, dtype=torch.float64, device=self._device)
+        problem = self.problem
+        values = torch.empty(problem.out.shape, dtype=torch.float64, device=self._device)
         for expert, rows in self._spans():
-            values[expert] = product.grad[rows].double().T @ product.x[rows].double()
+            values[expert] = problem.grad[rows].double().T @ problem.x[rows].double()
         return {"out": (self._rounded(values), 0)}
 
     def _expected_rows(self):
-        case, product, real = self.case, self.product, sum(self._counts)
+        case, problem, real = self.case, self.problem, sum(self._counts)
         sums = torch.empty(real, case.outputs, dtype=torch.float64, device=self._device)
         for expert, rows in self._spans():
             if rows.stop > rows.start:
-                sums[rows] = _wide(product.x[rows]) @ _wide(product.weights[expert]).T
-                sums[rows] += product.bias[expert] if case.bias else 0
+                sums[rows] = _wide(problem.x[rows]) @ _wide(problem.weights[expert]).T
+                sums[rows] += problem.bias[expert] if case.bias else 0
         sums, activation = self._rounded(sums), case.activation
         if activation is None:
             return {"out": (sums, 0)}
-        before = product.preactivation[:real].double() if case.backward else sums
+        before = problem.preactivation[:real].double() if case.backward else sums
         gate, up = activation.halves(before) if activation.gated else (before, before)
         size = (1 + gate.abs()) * (1 + up.abs())
         if case.backward:

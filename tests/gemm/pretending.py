@@ -10,9 +10,9 @@ from support import job
 from ep.gemm.portable.hardware import Hardware
 
 FN, FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
-# So few multiprocessors that programs take turns.
-HOPPER = Hardware(nvidia=True, multiprocessors=2, shared_bytes=227 << 10, fp8=(FN,))
-MI300 = Hardware(nvidia=False, multiprocessors=2, shared_bytes=64 << 10, fp8=(FN, FNUZ))
+# So few SMs that programs take turns.
+HOPPER = Hardware(nvidia=True, sms=2, shared_bytes=227 << 10, fp8=(FN,))
+MI300 = Hardware(nvidia=False, sms=2, shared_bytes=64 << 10, fp8=(FN, FNUZ))
 GPUS = {
     "sm_80": HOPPER._replace(shared_bytes=163 << 10, fp8=()),
     "sm_90": HOPPER,
@@ -74,7 +74,7 @@ def interpret(hardware):
         scope.set_attr(lang.dtype, "to_ir", lambda t, b: t if t.is_fp8e4b8() else to_ir(t, b))
 
     _patch("triton.runtime.interpreter._patch_lang_tensor", with_index)
-    _patch("ep.gemm.portable.widening.spread_byte", _spread_byte)
+    _patch("ep.gemm.portable.dequantize.spread_byte", _spread_byte)
     _patch("triton.runtime.interpreter._patch_lang_core", with_fnuz)
     _teach_bf16(interpreter)
     _pretend(hardware)

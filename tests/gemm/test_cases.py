@@ -12,7 +12,7 @@ from ep.gemm.sums import sum_rows
 SWIGLU = Activation("swiglu")
 CASES = [
     Case(gap=3, bias=True, transposed=True),
-    Case(weight_product=True, gap=8),
+    Case(weight_gradient=True, gap=8),
     Case(counts=(0, 0), surplus=0),
     Case(weights="fp8", activation=SWIGLU, keep=True),
     Case(weights="fp8", fp8_rows="row", fp8=torch.float8_e4m3fnuz),
@@ -35,19 +35,19 @@ def test_the_cpu_engine_passes(case):
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda product: product.out[5, 7].mul_(1.02).add_(0.01), r"of out are wrong. At \(5, 7\)"),
-        (lambda product: product.out[5, 7].fill_(torch.nan), "of out are wrong"),
-        (lambda product: product.preactivation[0, 0].add_(1), "of preactivation are wrong"),
-        (lambda product: product.out[18, 2].zero_(), r"stray write at \[18, 2\]"),
-        (lambda product: product.out.as_strided((145,), (1,))[144].zero_(), r"at \[0, 144\]"),
+        (lambda problem: problem.out[5, 7].mul_(1.02).add_(0.01), r"of out are wrong. At \(5, 7\)"),
+        (lambda problem: problem.out[5, 7].fill_(torch.nan), "of out are wrong"),
+        (lambda problem: problem.preactivation[0, 0].add_(1), "of preactivation are wrong"),
+        (lambda problem: problem.out[18, 2].zero_(), r"stray write at \[18, 2\]"),
+        (lambda problem: problem.out.as_strided((145,), (1,))[144].zero_(), r"at \[0, 144\]"),
     ],
     ids=["value", "nan", "kept", "surplus", "gap"],
 )
 def test_faults_are_noticed(spoil, message):
     operands = Operands(Case(activation=SWIGLU, keep=True, gap=8), "cpu")
-    CpuEngine().run(operands.product, Traits())
+    CpuEngine().run(operands.problem, Traits())
     operands.verify()
-    spoil(operands.product)
+    spoil(operands.problem)
     with pytest.raises(AssertionError, match=message):
         operands.verify()
 

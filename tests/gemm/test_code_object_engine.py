@@ -94,8 +94,8 @@ def test_the_example_compiles_to_a_cubin():
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
-def test_products(kernel, dtype):
-    changes = [{}, {"bias": True}, {"transposed": True}, {"weight_product": True}]
+def test_gemms(kernel, dtype):
+    changes = [{}, {"bias": True}, {"transposed": True}, {"weight_gradient": True}]
     for change in changes:
         check(engine_of(kernel), DEVICE, dataclasses.replace(SMALL, dtype=dtype, **change))
 
@@ -112,7 +112,7 @@ def test_activations(kernel):
 def test_a_graph_follows_the_counts(kernel):
     operands = Operands(SMALL, DEVICE)
     engine = engine_of(kernel, grid=lambda arguments: arguments.experts + 1)
-    replay = capture(lambda: engine.run(operands.product, Traits()))
+    replay = capture(lambda: engine.run(operands.problem, Traits()))
     operands.refill((9, 0, 11, 1))
     replay()
     operands.verify()
@@ -124,7 +124,7 @@ def test_a_graph_follows_the_counts(kernel):
         ({}, {"weights": "fp8"}, "quantised weights"),
         ({"dtypes": [torch.float32]}, {}, "bfloat16"),
         ({"layouts": ["forward"]}, {"transposed": True}, "the input-gradient layout"),
-        ({"layouts": ["forward"]}, {"weight_product": True}, "the weight-gradient layout"),
+        ({"layouts": ["forward"]}, {"weight_gradient": True}, "the weight-gradient layout"),
         ({"bias": False}, {"bias": True}, "a bias"),
         ({"alignment": 16}, {"gap": 2}, "rows that are not aligned to 16 bytes"),
     ],
@@ -159,7 +159,7 @@ def test_a_whole_layer(kernel, monkeypatch, static):
     launches = []
 
     def grid(arguments):
-        launches.append(arguments.product)
+        launches.append(arguments.problem)
         return 8
 
     monkeypatch.setattr(registry, "_engines", dict(registry._engines))

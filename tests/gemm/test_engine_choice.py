@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from cases import Case, Operands
-from toy_engines import Toy, capturing, install, isolated, simple_product
+from toy_engines import Toy, capturing, install, isolated, simple_gemm
 
 import ep
 from ep.gemm import Activation, plans, statistics, tuning
@@ -30,17 +30,17 @@ def gpu_engines(wgmma=None, lt=None, triton=None):
     )
 
 
-def choice(engine=None, counts=(4, 4), wishes=None, **options):
-    plan = plans.choose(simple_product(counts, "meta", **options), engine, wishes or Traits())
+def choice(engine=None, counts=(4, 4), requested=None, **options):
+    plan = plans.choose(simple_gemm(counts, "meta", **options), engine, requested or Traits())
     return plan.name, plan.traits.stages
 
 
 def test_the_fixed_rule():
-    assert plans.choose(simple_product([4])).name == "cpu"
+    assert plans.choose(simple_gemm([4])).name == "cpu"
     gpu_engines()
     assert choice() == choice("grouped") == choice(on_host=False) == ("wgmma", 1)
     assert choice("triton") == ("triton", 1)
-    assert choice(wishes=Traits(stages=3)) == ("triton", 3)
+    assert choice(requested=Traits(stages=3)) == ("triton", 3)
     ep.gemm.clear()
     gpu_engines(wgmma=Unsupported("wgmma", "this GPU"))
     assert choice() == ("lt", 1)
@@ -65,11 +65,11 @@ def test_a_missing_library_is_warned_of_once():
         choice("lt")
 
 
-def test_products_on_the_cpu_import_no_gpu_engine(monkeypatch):
+def test_gemms_on_the_cpu_import_no_gpu_engine(monkeypatch):
     for module in ("ep.gemm.wgmma", "ep.gemm.portable.engine"):
         monkeypatch.setitem(sys.modules, module, None)
     with tuning():
-        assert plans.choose(simple_product([4])).tuned
+        assert plans.choose(simple_gemm([4])).tuned
     with pytest.raises(ep.Error, match="the triton engine does not load"):
         choice("triton")
 
@@ -79,7 +79,7 @@ def test_products_on_the_cpu_import_no_gpu_engine(monkeypatch):
 def test_an_unknown_engine(name, counts):
     ep.gemm.register_engine("mine", Toy("mine"))
     with pytest.raises(ep.InputError, match=f"engine is {name!r}; .*'grouped', 'lt'.*'mine'"):
-        plans.run(simple_product(counts), name)
+        plans.run(simple_gemm(counts), name)
 
 
 def test_registering():
@@ -91,10 +91,10 @@ def test_registering():
             ep.gemm.register_engine("mine", engine)
     for engine in (Toy("old"), Toy("new")):
         ep.gemm.register_engine("mine", engine)
-        product = simple_product([4])
-        plans.run(product, "mine")
-        plans.run(product)
-        assert engine.runs == [1] and product.out.eq(8).all()
+        problem = simple_gemm([4])
+        plans.run(problem, "mine")
+        plans.run(problem)
+        assert engine.runs == [1] and problem.out.eq(8).all()
 
 
 def test_the_environment(monkeypatch):
@@ -112,7 +112,7 @@ def test_a_wrong_variable(monkeypatch, name):
     monkeypatch.setenv(name, "fast")
     for _ in range(2):
         with pytest.raises(ep.InputError, match=f"{name} is 'fast'"):
-            plans.run(simple_product([4]))
+            plans.run(simple_gemm([4]))
 
 
 @pytest.mark.parametrize(
@@ -120,28 +120,28 @@ def test_a_wrong_variable(monkeypatch, name):
     [([1, 0, 0], 1), ([23], 16), ([24], 32), ([0, 2068], 1024), ([1419], 1024), ([1536], 2048)],
 )
 def test_buckets(counts, rows):
-    assert typical_rows(simple_product(counts, capacity=9999)) == rows
-    assert typical_rows(simple_product(counts, capacity=64 * len(counts), on_host=False)) == 64
+    assert typical_rows(simple_gemm(counts, capacity=9999)) == rows
+    assert typical_rows(simple_gemm(counts, capacity=64 * len(counts), on_host=False)) == 64
 
 
-def test_products_that_engines_could_tell_apart_have_their_own_keys():
+def test_gemms_that_engines_could_tell_apart_have_their_own_keys():
     swiglu = Activation("swiglu")
     changes = [
         *({}, {"dtype": torch.float16}, {"inputs": 128}, {"outputs": 32}, {"on_host": True}),
         *({"counts": (1, 17, 0, 0, 0)}, {"counts": (0, 100, 0, 0)}, {"gap": 4}, {"bias": True}),
-        *({"transposed": True}, {"weight_product": True}, {"activation": swiglu}),
+        *({"transposed": True}, {"weight_gradient": True}, {"activation": swiglu}),
         *({"activation": swiglu, "keep": True}, {"activation": swiglu, "backward": True}),
         *({"activation": Activation("geglu")}, {"activation": Activation("swiglu", True)}),
         *({"weights": "int4"}, {"weights": "int4", "group": 64}, {"weights": "fp8"}),
         {"weights": "fp8", "fp8_rows": "row"},
     ]
     cases = [Case(**{"inputs": 256, "outputs": 256, **change}) for change in changes]
-    products = [Operands(case, "cpu").product for case in cases]
-    shifted = torch.empty(products[0].x.numel() + 1, dtype=torch.bfloat16)[1:]
-    products.append(dataclasses.replace(products[0], x=shifted.view_as(products[0].x)))
-    products.append(dataclasses.replace(products[0], x=products[0].x.repeat(1, 3)[:, 1:257]))
-    assert len({keys.key_of(product, None, None) for product in products}) == len(products)
-    assert len({str(keys.describe(each, None, Traits())) for each in products}) == len(products) - 1
+    problems = [Operands(case, "cpu").problem for case in cases]
+    shifted = torch.empty(problems[0].x.numel() + 1, dtype=torch.bfloat16)[1:]
+    problems.append(dataclasses.replace(problems[0], x=shifted.view_as(problems[0].x)))
+    problems.append(dataclasses.replace(problems[0], x=problems[0].x.repeat(1, 3)[:, 1:257]))
+    assert len({keys.key_of(problem, None, None) for problem in problems}) == len(problems)
+    assert len({str(keys.describe(each, None, Traits())) for each in problems}) == len(problems) - 1
 
 
 def test_the_cache_is_bounded_and_keeps_what_is_in_use():
@@ -161,7 +161,7 @@ def test_tuning_keeps_the_fastest_and_ignores_compiles():
         assert statistics().timings == 6
         assert choice(on_host=False) == choice("grouped") == ("triton", 2)
         assert choice("wgmma") == ("wgmma", 2)
-        assert choice(wishes=Traits(stages=1), on_host=False) == ("wgmma", 1)
+        assert choice(requested=Traits(stages=1), on_host=False) == ("wgmma", 1)
         runs = [len(engine.runs) for engine in engines]
         assert choice(counts=(5, 4)) == ("lt", 1)
     assert choice() == ("lt", 1)
@@ -180,11 +180,11 @@ def test_a_registered_engine_is_timed_and_its_result_is_right():
     ep.gemm.register_engine("mine", Toy("mine", {1: 2.0, 2: 1.0}))
     operands = Operands(Case(bias=True), "cpu")
     with tuning():
-        plans.run(operands.product)
+        plans.run(operands.problem)
     operands.verify()
-    plan = plans.choose(operands.product)
+    plan = plans.choose(operands.problem)
     assert (plan.name, plan.traits, plan.tuned) == ("mine", Traits(stages=2), True)
-    plan.run(simple_product([0, 0]))  # which must not reach the engine
+    plan.run(simple_gemm([0, 0]))  # which must not reach the engine
     assert statistics().tuned == 1
 
 

@@ -11,7 +11,7 @@ import fake_library
 import pytest
 import torch
 from cases import Case, Operands, check
-from toy_engines import capturing, install, isolated, simple_product
+from toy_engines import capturing, install, isolated, simple_gemm
 
 import ep
 from ep._base import backends
@@ -20,7 +20,7 @@ from ep.gemm.engine import Traits, Unsupported
 from ep.gemm.planning import machine
 
 SMALL = Case(inputs=24, outputs=16, on_host=True)
-KINDS = [{"bias": True}, {"bias": True, "transposed": True}, {}, {"weight_product": True}]
+KINDS = [{"bias": True}, {"bias": True, "transposed": True}, {}, {"weight_gradient": True}]
 PLATFORMS = ["hip"] if fake_library.ROCM_INCLUDE else ["cuda", "hip"]
 cuda_only = pytest.mark.parametrize("built", ["cuda"], indirect=True)
 hip_only = pytest.mark.parametrize("built", ["hip"], indirect=True)
@@ -50,9 +50,11 @@ def lt(built, monkeypatch):
     assert engine.controls.live == 0
 
 
-def run(*counts, wishes=None, **options):
+def run(*counts, requested=None, **options):
     case = dataclasses.replace(SMALL, counts=counts, **options)
-    check(lambda product: plans.choose(product, "lt", wishes or Traits()).run(product), "cpu", case)
+    check(
+        lambda problem: plans.choose(problem, "lt", requested or Traits()).run(problem), "cpu", case
+    )
 
 
 @contextlib.contextmanager
@@ -64,7 +66,7 @@ def capture(lt):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
-def test_products(lt, dtype):
+def test_gemms(lt, dtype):
     routings = [(0, 1, 0, 17), (3, 3, 3, 3, 3, 0, 0, 2, 2)]
     sizes = [(24, 16, 0), (24, 16, 8), (7, 5, 0), (8, 8, 3), (1, 4, 0), (4, 1, 0)]
     for counts, (inputs, outputs, gap), kind in itertools.product(routings, sizes, KINDS):
@@ -78,11 +80,11 @@ def test_activations_are_a_pass_of_their_own(lt):
 
 
 def test_expanded_operands(lt):
-    product = simple_product([3, 3])
-    product.x = torch.arange(8.0).expand(6, 8)
-    product.weights = torch.ones(8).expand(2, 4, 8)
-    plans.run(product, "lt")
-    assert product.out.eq(28).all()
+    problem = simple_gemm([3, 3])
+    problem.x = torch.arange(8.0).expand(6, 8)
+    problem.weights = torch.ones(8).expand(2, 4, 8)
+    plans.run(problem, "lt")
+    assert problem.out.eq(28).all()
 
 
 def test_what_it_lacks_is_refused_by_name(lt):
@@ -91,13 +93,13 @@ def test_what_it_lacks_is_refused_by_name(lt):
     with pytest.raises(Unsupported, match="quantised weights"):
         run(4, weights="fp8")
     with pytest.raises(Unsupported, match="stages=3"):
-        run(4, wishes=Traits(stages=3))
+        run(4, requested=Traits(stages=3))
 
 
 def test_equal_counts_share_a_call(lt):
     run(5, 5, 5, 5, 5, 5, 5, 0, 9)
     assert lt.controls.launches == 4  # of 4, 2, 1 and 1 experts
-    run(5, 5, 5, 5, 5, 5, 5, 0, 9, wishes=Traits(batched=False))
+    run(5, 5, 5, 5, 5, 5, 5, 0, 9, requested=Traits(batched=False))
     assert lt.controls.launches == 4 + 8
 
 
@@ -116,9 +118,9 @@ def test_each_expert_of_a_batch_has_its_own_bias(lt):
 @hip_only
 def test_what_hipblaslt_lacks(lt):
     with pytest.raises(Unsupported, match="batched=True with a bias"):
-        run(5, 5, bias=True, wishes=Traits(batched=True))
+        run(5, 5, bias=True, requested=Traits(batched=True))
     with pytest.raises(Unsupported, match="split_k=2"):
-        run(5, wishes=Traits(split_k=2))
+        run(5, requested=Traits(split_k=2))
 
 
 def test_streams(lt, monkeypatch):
@@ -132,17 +134,17 @@ def test_streams(lt, monkeypatch):
 @cuda_only
 def test_split_sums(lt):
     lt.controls.splitting = 1 << 3
-    for options in ({}, {"activation": Activation("swiglu")}, {"weight_product": True}):
-        run(20, wishes=Traits(split_k=4), **options)
+    for options in ({}, {"activation": Activation("swiglu")}, {"weight_gradient": True}):
+        run(20, requested=Traits(split_k=4), **options)
         assert (lt.controls.last_number, lt.controls.last_split_k) == (3, 4)
     assert lt.controls.launches == 3  # planning launches nothing
     with pytest.raises(Unsupported, match=r"split_k=64 for .* 24 inputs and 16 outputs"):
-        plans.choose(Operands(SMALL, "cpu").product, "lt", Traits(split_k=64))
+        plans.choose(Operands(SMALL, "cpu").problem, "lt", Traits(split_k=64))
 
 
 def test_queries_are_bounded_by_the_row_buckets(lt):
     dice, calls = random.Random(0), 10_000
-    whole = simple_product([4096], inputs=2, outputs=1)
+    whole = simple_gemm([4096], inputs=2, outputs=1)
     lt.controls.even_only = 0b11
     for _ in range(calls):
         rows = dice.randint(1, 1 << dice.randint(1, 12))
@@ -157,9 +159,9 @@ def test_queries_are_bounded_by_the_row_buckets(lt):
 
 def test_the_cache_is_bounded(lt):
     for inputs in [*range(1, 1101), 1]:
-        product = simple_product([1], inputs=inputs, outputs=1)
-        plans.run(product, "lt")
-        assert product.out.item() == inputs
+        problem = simple_gemm([1], inputs=inputs, outputs=1)
+        plans.run(problem, "lt")
+        assert problem.out.item() == inputs
     assert (statistics().lt_plans, statistics().lt_queries) == (1024, 1101)
     ep.gemm.clear()
     assert not any(dataclasses.astuple(statistics()))
@@ -226,7 +228,7 @@ def test_a_failure_while_splitting_sums(lt, call):
     lt.controls.splitting = -1
     lt.fail(call)
     with pytest.raises(ep.Error, match=f"cublasLt{call} failed with status 14 for .* 24 inputs"):
-        run(5, wishes=Traits(split_k=2))
+        run(5, requested=Traits(split_k=2))
 
 
 def test_a_device_that_cannot_be_selected(lt):

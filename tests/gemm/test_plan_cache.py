@@ -7,7 +7,7 @@ import types
 import pytest
 import torch
 from cases import Case, Operands, check, groups_of
-from products import ALIGNED, Layer, assert_equal, each_engine, small_integers
+from exact_gemms import ALIGNED, Layer, assert_equal, each_engine, small_integers
 from support import job
 from support.environment import ON_GPU, PLATFORM, gpu_only
 from support.pool import on_ranks
@@ -18,11 +18,11 @@ from ep import _core
 from ep.gemm import Activation, plans, statistics, tuning
 from ep.gemm.engine import Traits
 from ep.gemm.lt import LtEngine
-from ep.gemm.products import RowProduct
+from ep.gemm.problems import GroupedGemm
 
 LIBRARY = "lt" if ON_GPU else "cpu"
-KINDS = [{"bias": True}, {"bias": True, "transposed": True}, {"weight_product": True}]
-# Long, thin products are split along their inputs, and so use the workspace.
+KINDS = [{"bias": True}, {"bias": True, "transposed": True}, {"weight_gradient": True}]
+# Long, thin GEMMs are split along their inputs, and so use the workspace.
 THIN = (16384, 64)
 
 
@@ -48,7 +48,7 @@ def test_queries_are_bounded_by_the_row_buckets(group):
         if checked:
             out.fill_(torch.nan)
         groups = groups_of([rows], group.device, on_host=True)
-        plans.run(RowProduct(x[:rows], weights, groups, out[:rows], bias), "lt")
+        plans.run(GroupedGemm(x[:rows], weights, groups, out[:rows], bias), "lt")
         if checked:
             wrong |= (out[:rows] != expected[:rows]).any() | ~out[rows:].isnan().all()
     assert not wrong
@@ -89,17 +89,17 @@ def test_the_fallback_is_exact_whatever_torch_allows(group):
     torch.set_float32_matmul_precision("high")
     x = torch.full((64, 64), 1 + 2**-20, device=group.device)
     weights = torch.eye(64, device=group.device)[None]
-    product = RowProduct(x, weights, groups_of([64], group.device, True), torch.zeros_like(x))
+    problem = GroupedGemm(x, weights, groups_of([64], group.device, True), torch.zeros_like(x))
     with pytest.warns(RuntimeWarning, match="no algorithm"):
-        plans.run(product, "lt")
-    assert_equal(product.out, x)
+        plans.run(problem, "lt")
+    assert_equal(problem.out, x)
 
 
 @gpu_only
 @each_engine
 @pytest.mark.parametrize("in_graphs", [False, True], ids=["eager", "graphs"])
 @on_ranks(1)
-def test_all_products_on_two_streams_at_once(group, engine, on_host, in_graphs):
+def test_all_gemms_on_two_streams_at_once(group, engine, on_host, in_graphs):
     start_afresh()
     torch.manual_seed(0)
     counts = [16, 0, 3, 40]
@@ -141,13 +141,13 @@ def test_all_products_on_two_streams_at_once(group, engine, on_host, in_graphs):
 def test_nothing_is_queried_or_timed_during_a_capture(group):
     start_afresh()
     operands = Operands(Case(on_host=True, bias=True), group.device)
-    plans.run(operands.product, "grouped")  # compiles
+    plans.run(operands.problem, "grouped")  # compiles
     operands.refill(operands.case.counts)
     graph = torch.cuda.CUDAGraph()
     with tuning(), torch.cuda.graph(graph):
         with pytest.raises(ep.Error, match="before the capture"):
-            plans.run(operands.product, "lt")
-        plans.run(operands.product)
+            plans.run(operands.problem, "lt")
+        plans.run(operands.problem)
     graph.replay()
     operands.verify()
     found = statistics()
@@ -160,12 +160,12 @@ def test_a_capture_finds_what_its_warm_up_tuned(group):
     start_afresh()
     operands = Operands(Case(surplus=100), group.device)
     with tuning():
-        warmed_up = plans.choose(operands.product)
+        warmed_up = plans.choose(operands.problem)
         timings = statistics().timings
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
-            captured = plans.choose(operands.product)
-            captured.run(operands.product)
+            captured = plans.choose(operands.problem)
+            captured.run(operands.problem)
     assert captured.tuned and captured == warmed_up
     assert statistics().timings == timings > 1
     operands.refill((50, 0, 60, 1))
@@ -181,9 +181,9 @@ def test_saved_plans_serve_another_process(group, engine, tmp_path):
 
     def choice(rows):
         operands = Operands(Case((rows,), bias=True, on_host=True), group.device)
-        plan = plans.choose(operands.product, engine)
+        plan = plans.choose(operands.problem, engine)
         operands.refill((rows,))
-        plan.run(operands.product)
+        plan.run(operands.problem)
         operands.verify()
         return plan.name, plan.traits, plan.tuned
 
@@ -210,7 +210,7 @@ def test_eight_ranks_save_at_once(group, tmp_path):
         ep.gemm.clear()  # so a later save cannot put back what an earlier one lost
         case = Case((8,), inputs=ALIGNED[0], outputs=8 * (1 + group.rank + 8 * turn), on_host=True)
         with tuning():
-            check(lambda product: plans.run(product, LIBRARY), group.device, case)
+            check(lambda problem: plans.run(problem, LIBRARY), group.device, case)
         job.barrier()
         ep.gemm.save_plans(path)
     job.barrier()
@@ -220,13 +220,13 @@ def test_eight_ranks_save_at_once(group, tmp_path):
 
 @on_ranks(2)
 def test_without_tuning_history_does_not_matter(group):
-    """The ranks meet the same products in opposite orders."""
+    """The ranks meet the same GEMMs in opposite orders."""
     start_afresh()
     rows = [1, 2, 5, 6, 11, 12, 20, 23, 24, 40, 47, 48, 95, 96, 190, 384, 600, 767, 768, 1535]
     choices = {}
     for on_host, count in itertools.product((True, False), rows[:: 1 - 2 * group.rank]):
         case = Case(counts=(count, count), surplus=0, on_host=on_host)
-        plan = plans.choose(Operands(case, group.device).product)
+        plan = plans.choose(Operands(case, group.device).problem)
         choices[on_host, count] = plan.name, plan.traits
     first, second = job.gather(choices)
     assert first == second

@@ -9,7 +9,7 @@ from pathlib import Path
 import filelock
 import pytest
 import torch
-from toy_engines import Toy, install, isolated, simple_product
+from toy_engines import Toy, install, isolated, simple_gemm
 
 import ep
 from ep.gemm import load_plans, plans, save_plans, statistics, tuning
@@ -38,7 +38,7 @@ def path(tmp_path):
 
 
 def choice(rows, **options):
-    plan = plans.choose(simple_product([rows], **options))
+    plan = plans.choose(simple_gemm([rows], **options))
     return plan.name, plan.traits.stages
 
 
@@ -74,9 +74,9 @@ def test_version_1_still_opens(monkeypatch, tmp_path):
     assert choice(1419) == ("toy", 3)
 
     triton = install(Toy("triton"))
-    triton.plan = lambda product, wishes: wishes
-    product = simple_product([30, 34], "meta", on_host=False)
-    assert plans.choose(product).traits == Traits((32, 128, 64), 4, 3, "persistent", True, 1)
+    triton.plan = lambda problem, requested: requested
+    problem = simple_gemm([30, 34], "meta", on_host=False)
+    assert plans.choose(problem).traits == Traits((32, 128, 64), 4, 3, "persistent", True, 1)
     [algorithm] = map(records.read_algorithm, store.algorithms(torch.device("meta")))
     assert (algorithm.key.rows, algorithm.key.inputs, len(algorithm.bytes)) == (1536, 2048, 64)
 
@@ -164,7 +164,7 @@ def places(value):
 
 
 @pytest.mark.parametrize("wrong", [None, -1, 2**70, 1.5, "text", [], [[]], {}], ids=repr)
-def test_no_wrong_value_stops_a_product(monkeypatch, tmp_path, wrong):
+def test_no_wrong_value_stops_a_gemm(monkeypatch, tmp_path, wrong):
     document, path = json.loads(VERSION_1.read_text()), tmp_path / "plans.json"
     own = [dict(part["machine"]) for part in document["machines"]]
     monkeypatch.setattr(machine, "identity", lambda device: own[0])
@@ -176,8 +176,8 @@ def test_no_wrong_value_stops_a_product(monkeypatch, tmp_path, wrong):
         ep.gemm.clear()
         with warnings.catch_warnings(action="ignore"):
             load_plans(path)
-            plans.run(product := simple_product([1034]))
-        assert product.out.eq(8).all()
+            plans.run(problem := simple_gemm([1034]))
+        assert problem.out.eq(8).all()
 
 
 @pytest.mark.parametrize(
@@ -198,7 +198,7 @@ def test_an_unusable_plan_is_ignored_with_its_cause(path, change, cause):
 
 
 @pytest.mark.parametrize(("name", "value"), [("rows", 1034), ("kind", "Forward"), ("inputs", "8")])
-def test_so_is_a_plan_that_no_product_can_match(path, name, value):
+def test_so_is_a_plan_that_no_gemm_can_match(path, name, value):
     edit(
         path, lambda document: document["machines"][0]["plans"][0]["product"].update({name: value})
     )

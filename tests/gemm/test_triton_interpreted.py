@@ -26,7 +26,7 @@ ODD = Case(inputs=37, outputs=86, gap=3)
 FORMS = {
     "plain": {"bias": True},
     "transposed": {"transposed": True},
-    "weight_product": {"weight_product": True},
+    "weight_gradient": {"weight_gradient": True},
     "fused": {"activation": SWIGLU, "keep": True, "bias": True},
     "backward": {"activation": CLAMPED, "backward": True, "transposed": True},
     "fp8": {"weights": "fp8", "activation": SWIGLU},
@@ -37,11 +37,11 @@ each_form = pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
 each_vendor = pytest.mark.parametrize("hardware", [HOPPER, MI300], ids=["hopper", "mi300"])
 
 
-def check_cases(group, cases, wishes=None, hardware=HOPPER):
+def check_cases(group, cases, requested=None, hardware=HOPPER):
     interpret(hardware)
     for case in cases:
-        with job.noting(f"{case}; {wishes}"):
-            check(TritonEngine(), "cpu", case, wishes)
+        with job.noting(f"{case}; {requested}"):
+            check(TritonEngine(), "cpu", case, requested)
 
 
 @pytest.fixture(scope="module")
@@ -123,17 +123,17 @@ def test_edges(interpreter, form):
 
 
 def test_more_row_tiles_than_a_band(interpreter):
-    cases = [Case((3, 170), inputs=16, outputs=32), Case((3,), 0, 32, 170, weight_product=True)]
+    cases = [Case((3, 170), inputs=16, outputs=32), Case((3,), 0, 32, 170, weight_gradient=True)]
     interpreter(check_cases, cases, Traits(tile=(16, 16, 16)))
 
 
 def check_other_counts(group):
     interpret(HOPPER)
     engine, operands = TritonEngine(), Operands(replace(ODD, counts=(1, 1, 1), surplus=60), "cpu")
-    traits = engine.plan(operands.product, Traits(scheduler="tiles", tile=(16, 64, 64)))
+    traits = engine.plan(operands.problem, Traits(scheduler="tiles", tile=(16, 64, 64)))
     for counts in [(17, 17, 29), (0, 0, 63)]:
         operands.refill(counts)
-        engine.run(operands.product, traits)
+        engine.run(operands.problem, traits)
         operands.verify()
 
 
@@ -149,7 +149,7 @@ def check_unfused(group, case):
         assert plain.activation is None
         engine.run(plain, engine.plan(plain, Traits()))
 
-    check(lambda product: run_unfused(product, multiply), "cpu", case)
+    check(lambda problem: run_unfused(problem, multiply), "cpu", case)
 
 
 @pytest.mark.parametrize("options", [{}, {"keep": True}, {"backward": True}], ids=str)
@@ -160,12 +160,12 @@ def test_activation_pass(interpreter, activation, options):
 
 def check_nan(group, activation):
     interpret(HOPPER)
-    product = Operands(replace(ODD, activation=activation, bias=True), "cpu").product
-    product.bias[1, 0] = product.bias[3, -1] = torch.nan  # a gate, and one of the others
-    TritonEngine().run(product, TritonEngine().plan(product, Traits()))
-    last = product.out.shape[1] - 1
+    problem = Operands(replace(ODD, activation=activation, bias=True), "cpu").problem
+    problem.bias[1, 0] = problem.bias[3, -1] = torch.nan  # a gate, and one of the others
+    TritonEngine().run(problem, TritonEngine().plan(problem, Traits()))
+    last = problem.out.shape[1] - 1
     expected = [[0, 0], *([row, last] for row in range(1, 18))]
-    assert product.out[:18].isnan().nonzero().tolist() == expected
+    assert problem.out[:18].isnan().nonzero().tolist() == expected
 
 
 @pytest.mark.parametrize("activation", [CLAMPED, Activation("relu2")], ids=lambda a: a.kind)

@@ -27,8 +27,8 @@ CASES = {
     "backward": ({**MANY, "activation": CLAMPED, "backward": True, "transposed": True}, {}),
     "odd_f32": ({**ODD, "activation": Activation("relu2"), "dtype": F32, "bias": True}, {}),
     "split": ({"activation": Activation("geglu_tanh"), "backward": True}, {"split_k": 3}),
-    "weights": ({**MANY, "weight_product": True}, {}),
-    "split_weights": ({**ODD, "counts": (0, 1, 70), "weight_product": True}, {"split_k": 2}),
+    "weights": ({**MANY, "weight_gradient": True}, {}),
+    "split_weights": ({**ODD, "counts": (0, 1, 70), "weight_gradient": True}, {"split_k": 2}),
     "fp8": ({**DECODE, "weights": "fp8", "activation": SWIGLU}, {}),
     "fp8_rows": ({**DECODE, "weights": "fp8", "fp8_rows": "column", "bias": True}, {}),
     "few_fp8_rows": ({"weights": "fp8", "fp8_rows": "row", "activation": CLAMPED}, {}),
@@ -37,11 +37,11 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize(("options", "wishes"), CASES.values(), ids=CASES)
+@pytest.mark.parametrize(("options", "requested"), CASES.values(), ids=CASES)
 @on_ranks(1)
-def test_products(group, options, wishes):
+def test_gemms(group, options, requested):
     fp8 = native_dtype(group.device) or torch.float8_e4m3fn
-    check(TritonEngine(), group.device, Case(fp8=fp8, **options), Traits(**wishes))
+    check(TritonEngine(), group.device, Case(fp8=fp8, **options), Traits(**requested))
 
 
 @on_ranks(1)
@@ -50,7 +50,7 @@ def test_a_graph_with_an_activation_pass_serves_any_counts(group):
     operands = Operands(Case(surplus=82, activation=SWIGLU, keep=True), group.device)
 
     def run():
-        run_unfused(operands.product, lambda plain: engine.run(plain, engine.plan(plain, Traits())))
+        run_unfused(operands.problem, lambda plain: engine.run(plain, engine.plan(plain, Traits())))
 
     run()
     graph = torch.cuda.CUDAGraph()

@@ -21,7 +21,7 @@ from ep.gemm.portable import engine as engine_module
 from ep.gemm.portable.engine import TritonEngine
 from ep.gemm.portable.hardware import hardware_of
 from ep.gemm.portable.resources import Form, Tile, shared_bytes
-from ep.gemm.products import Groups
+from ep.gemm.problems import Groups
 from ep.gemm.sums import sum_rows
 
 ENGINE = TritonEngine()
@@ -30,7 +30,7 @@ SMALL = HOPPER._replace(shared_bytes=99 << 10, fp8=())
 FORMS = {
     "fused": {"activation": SWIGLU, "keep": True, "bias": True},
     "backward": {"activation": Activation("geglu", True), "backward": True, "transposed": True},
-    "weight_product": {"weight_product": True},
+    "weight_gradient": {"weight_gradient": True},
     "fp8": {"weights": "fp8", "activation": Activation("clamped_glu", True)},
     "fp8_rows": {"weights": "fp8", "fp8_rows": "column", "activation": SWIGLU},
     "int4": {"weights": "int4", "activation": Activation("geglu_tanh")},
@@ -45,9 +45,9 @@ MATRIX_INSTRUCTIONS = {
 }
 
 
-def product_of(rows=32, experts=2, hardware=HOPPER, **options):
+def problem_of(rows=32, experts=2, hardware=HOPPER, **options):
     sizes = {"inputs": 256, "outputs": 512, "on_host": True, "fp8": (FN, *hardware.fp8)[-1]}
-    return Operands(Case((rows,) * experts, **{**sizes, **options}), "cpu").product
+    return Operands(Case((rows,) * experts, **{**sizes, **options}), "cpu").problem
 
 
 def on(hardware):
@@ -58,35 +58,35 @@ def on(hardware):
 @pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
 def test_candidates_are_complete_and_survive_a_plan(form, hardware):
     for rows in (1, 16, 32, 64, 128, 512):
-        product = product_of(rows, hardware=hardware, **form)
+        problem = problem_of(rows, hardware=hardware, **form)
         with on(hardware):
-            candidates = ENGINE.candidates(product)
-            assert candidates[0] == ENGINE.plan(product, Traits())
+            candidates = ENGINE.candidates(problem)
+            assert candidates[0] == ENGINE.plan(problem, Traits())
             assert 2 <= len(set(candidates)) == len(candidates) <= 6
             for traits in candidates:
                 assert len(traits.given()) == 6
-                assert ENGINE.plan(product, traits) == traits
+                assert ENGINE.plan(problem, traits) == traits
 
 
 def test_a_plan_serves_a_bucket():
     with on(HOPPER):
-        first, last, beyond = (ENGINE.plan(product_of(n), Traits()) for n in (24, 47, 48))
+        first, last, beyond = (ENGINE.plan(problem_of(n), Traits()) for n in (24, 47, 48))
     assert first == last != beyond
 
 
-def test_defaults_give_way_to_wishes_and_to_the_gpu():
-    product = product_of(512, inputs=96, outputs=192)
+def test_defaults_give_way_to_requested_traits_and_to_the_gpu():
+    problem = problem_of(512, inputs=96, outputs=192)
     with on(HOPPER):
-        assert ENGINE.plan(product, Traits()).padding is True
-        assert ENGINE.plan(product, Traits(padding=False)).tile == (128, 64, 32)
-        assert ENGINE.plan(product, Traits(stages=6)).tile == (128, 128, 64)
-        assert ENGINE.plan(product, Traits(tile=(256, 128, 128))).stages == 2
+        assert ENGINE.plan(problem, Traits()).padding is True
+        assert ENGINE.plan(problem, Traits(padding=False)).tile == (128, 64, 32)
+        assert ENGINE.plan(problem, Traits(stages=6)).tile == (128, 128, 64)
+        assert ENGINE.plan(problem, Traits(tile=(256, 128, 128))).stages == 2
     with on(SMALL):
-        assert ENGINE.plan(product, Traits()).tile == (128, 128, 64)
+        assert ENGINE.plan(problem, Traits()).tile == (128, 128, 64)
 
 
 @pytest.mark.parametrize(
-    ("options", "wishes", "message"),
+    ("options", "requested", "message"),
     [
         ({}, {"cluster": 2}, "cluster=2"),
         ({}, {"batched": True}, "batched=True"),
@@ -110,21 +110,21 @@ def test_defaults_give_way_to_wishes_and_to_the_gpu():
         ({"dtype": torch.float64}, {}, "float64"),
     ],
 )
-def test_refusals_name_what_is_lacking(options, wishes, message):
+def test_refusals_name_what_is_lacking(options, requested, message):
     with on(HOPPER), pytest.raises(Unsupported, match=f"the triton engine does not .*{message}"):
-        ENGINE.plan(product_of(**options), Traits(**wishes))
+        ENGINE.plan(problem_of(**options), Traits(**requested))
 
 
 def test_transposed_quantised_weights_are_refused():
-    product = product_of(weights="fp8", outputs=256)
-    product.weights.values = product.weights.values.mT
+    problem = problem_of(weights="fp8", outputs=256)
+    problem.weights.values = problem.weights.values.mT
     with on(HOPPER), pytest.raises(Unsupported, match="transposed"):
-        ENGINE.plan(product, Traits())
+        ENGINE.plan(problem, Traits())
 
 
 def test_the_cpu_is_refused():
     with pytest.raises(Unsupported, match="tensors on the CPU"):
-        ENGINE.plan(product_of(), Traits())
+        ENGINE.plan(problem_of(), Traits())
 
 
 def test_missing_triton_is_explained(monkeypatch, request):
@@ -150,23 +150,23 @@ def test_kernels_compile_and_fit(group, form, gpu):
     compiled, hardware = only_compile(gpu), GPUS[gpu]
     if form.get("weights") == "fp8" and not hardware.fp8:
         with pytest.raises(Unsupported, match="float8_e4m3fn on this GPU"):
-            ENGINE.plan(product_of(**form), Traits())
+            ENGINE.plan(problem_of(**form), Traits())
         return
     for rows in (8, 512):
-        product = product_of(rows, hardware=hardware, **form)
-        traits = ENGINE.plan(product, Traits())
+        problem = problem_of(rows, hardware=hardware, **form)
+        traits = ENGINE.plan(problem, Traits())
         with job.noting(traits):
-            ENGINE.run(product, traits)
+            ENGINE.run(problem, traits)
             kernel = compiled.pop()
             code = kernel.asm["ptx" if hardware.nvidia else "amdgcn"]
             assert 0 < kernel.metadata.shared <= hardware.shared_bytes
             assert "tf32" not in kernel.asm["ttir"]
             if hardware.nvidia:
-                planned = shared_bytes(Tile.of(traits), Form.of(product), hardware)
+                planned = shared_bytes(Tile.of(traits), Form.of(problem), hardware)
                 # sm_100 adds barriers, and widens int4 weights into shared memory.
                 assert kernel.metadata.shared <= planned or gpu == "sm_100"
                 assert re.search(r"cp\.async\.cg\.shared\.global.*, 0x10", code)
-                assert (MATRIX_INSTRUCTIONS[gpu] in code) == (product.out.dtype != torch.float32)
+                assert (MATRIX_INSTRUCTIONS[gpu] in code) == (problem.out.dtype != torch.float32)
             else:
                 assert "v_mfma" in code
                 assert "_load_dwordx4" in code
@@ -178,19 +178,19 @@ def test_kernels_compile_and_fit(group, form, gpu):
 @on_ranks(1)
 def test_passes_compile(group, gpu):
     compiled = only_compile(gpu)
-    product = product_of(inputs=37, outputs=86, **FORMS["fused"])
-    ENGINE.run(product, ENGINE.plan(product, Traits(split_k=3)))
-    sum_rows(product.preactivation, product.groups, product.bias)
-    assert [kernel.name for kernel in compiled] == ["multiply_rows", "_finish_rows", "_sum_rows"]
+    problem = problem_of(inputs=37, outputs=86, **FORMS["fused"])
+    ENGINE.run(problem, ENGINE.plan(problem, Traits(split_k=3)))
+    sum_rows(problem.preactivation, problem.groups, problem.bias)
+    assert [kernel.name for kernel in compiled] == ["grouped_gemm", "_finish_rows", "_sum_rows"]
 
 
 @cpu_only
-@pytest.mark.parametrize("form", ["fp8_rows", "weight_product"])
+@pytest.mark.parametrize("form", ["fp8_rows", "weight_gradient"])
 @on_ranks(1)
 def test_counts_cause_no_compilation(group, form):
     compiled = only_compile("sm_90")
-    traits = replace(ENGINE.plan(product_of(8, **FORMS[form]), Traits()), scheduler="tiles")
+    traits = replace(ENGINE.plan(problem_of(8, **FORMS[form]), Traits()), scheduler="tiles")
     for rows, experts in [(1, 1), (16, 16), (45, 3)]:
-        ENGINE.run(product_of(rows, experts, **FORMS[form]), traits)
+        ENGINE.run(problem_of(rows, experts, **FORMS[form]), traits)
     assert len(compiled) == 3
     assert len({kernel.hash for kernel in compiled}) == 1

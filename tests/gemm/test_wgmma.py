@@ -1,4 +1,4 @@
-"""The Hopper engine: every form of product, every height of tile, and its shared counter."""
+"""The Hopper engine: every form of GEMM, every height of tile, and its shared counter."""
 
 import dataclasses
 import itertools
@@ -22,7 +22,7 @@ EVERY_HEIGHT = (0, 1, *range(17, 257, 16), 256, 0, 257, 3500)
 FORMS = {
     "plain": Case(bias=True),
     "transposed": Case(transposed=True, bias=True),
-    "weight_gradient": Case(weight_product=True),
+    "weight_gradient": Case(weight_gradient=True),
     "fp8_weights": Case(weights="fp8", bias=True),
     "fp8_by_row": Case(weights="fp8", fp8_rows="row"),
     "fp8_by_column": Case(weights="fp8", fp8_rows="column", bias=True),
@@ -64,7 +64,7 @@ def test_counts(group, form):
 @on_ranks(1)
 def test_every_candidate_and_the_least_pipeline(group, form):
     case = dataclasses.replace(FORMS[form], counts=(700, 0, 33), outputs=1040)
-    candidates = ENGINE.candidates(Operands(case, group.device).product)
+    candidates = ENGINE.candidates(Operands(case, group.device).problem)
     assert len(set(candidates)) == 4
     least = Traits(tile=(64, *candidates[0].tile[1:]), stages=2)
     for traits in (*candidates, least):
@@ -101,9 +101,9 @@ def test_every_fp8_value_is_widened_exactly(group):
         case = Case((128,), 0, inputs=128, outputs=8, dtype=dtype, weights="fp8")
         operands = Operands(case, group.device)
         codes = torch.arange(1024, device=group.device).view(8, 128) % 256
-        operands.product.weights.values.view(torch.uint8).copy_(codes * (codes % 128 != 127))
-        operands.product.x.copy_(torch.eye(128))
-        ENGINE.run(operands.product, ENGINE.plan(operands.product, Traits()))
+        operands.problem.weights.values.view(torch.uint8).copy_(codes * (codes % 128 != 127))
+        operands.problem.x.copy_(torch.eye(128))
+        ENGINE.run(operands.problem, ENGINE.plan(operands.problem, Traits()))
         operands.verify()
 
 
@@ -114,12 +114,12 @@ def test_int4_weights_are_rounded_once(group):
     torch.manual_seed(0)
     for dtype, exponents in ((torch.bfloat16, (-40, 20)), (torch.float16, (-20, 10))):
         case = Case((256,), 0, inputs=256, outputs=128, dtype=dtype, weights="int4", group=32)
-        product = Operands(case, group.device).product
-        scales = product.weights.scales
+        problem = Operands(case, group.device).problem
+        scales = problem.weights.scales
         scales.copy_(torch.randn(scales.shape) * 2.0 ** torch.randint(*exponents, scales.shape))
-        product.x.copy_(torch.eye(256))
-        ENGINE.run(product, ENGINE.plan(product, Traits()))
-        assert torch.equal(product.out, product.weights.dequantize(dtype)[0].T)
+        problem.x.copy_(torch.eye(256))
+        ENGINE.run(problem, ENGINE.plan(problem, Traits()))
+        assert torch.equal(problem.out, problem.weights.dequantize(dtype)[0].T)
 
 
 @hopper_only
@@ -128,41 +128,41 @@ def test_int4_weights_are_rounded_once(group):
 def test_bits_do_not_depend_on_the_batch(group, form):
     torch.manual_seed(0)
     case = dataclasses.replace(FORMS[form], counts=(700,), inputs=1024)
-    product = Operands(case, group.device).product
-    inexact = product.x.scales if case.fp8_rows else product.x
+    problem = Operands(case, group.device).problem
+    inexact = problem.x.scales if case.fp8_rows else problem.x
     inexact.copy_(torch.randn(inexact.shape) * 2.0 ** torch.randint(-8, 8, inexact.shape))
-    ENGINE.run(product, ENGINE.plan(product, Traits()))
-    expected = product.out.clone()
-    for rows, traits in zip((1, 40, 150, 699), ENGINE.candidates(product), strict=True):
-        product.groups.offsets[1] = rows
-        product.out.fill_(torch.nan)
-        ENGINE.run(product, traits)
-        assert torch.equal(product.out[:rows], expected[:rows])
+    ENGINE.run(problem, ENGINE.plan(problem, Traits()))
+    expected = problem.out.clone()
+    for rows, traits in zip((1, 40, 150, 699), ENGINE.candidates(problem), strict=True):
+        problem.groups.offsets[1] = rows
+        problem.out.fill_(torch.nan)
+        ENGINE.run(problem, traits)
+        assert torch.equal(problem.out[:rows], expected[:rows])
 
 
 @hopper_only
 @on_ranks(1)
 def test_experts_may_share_their_weights(group):
     operands = Operands(Case(), group.device)
-    product = operands.product
-    product.weights = product.weights[:1].expand_as(product.weights)
-    ENGINE.run(product, ENGINE.plan(product, Traits()))
+    problem = operands.problem
+    problem.weights = problem.weights[:1].expand_as(problem.weights)
+    ENGINE.run(problem, ENGINE.plan(problem, Traits()))
     operands.verify()
 
 
 @hopper_only
 @on_ranks(1)
 def test_graphs_and_streams_at_once_have_counters_of_their_own(group):
-    """The products are small enough to run side by side, and large enough to overlap."""
+    """The GEMMs are small enough to run side by side, and large enough to overlap."""
     case = Case((40,) * 3, inputs=8192, outputs=512)
     work = [Operands(case, group.device) for _ in range(4)]
-    traits = ENGINE.plan(work[0].product, Traits())
+    traits = ENGINE.plan(work[0].problem, Traits())
     graphs = [torch.cuda.CUDAGraph() for _ in range(2)]
     for graph, operands in zip(graphs, work, strict=False):
         with torch.cuda.graph(graph):
-            ENGINE.run(operands.product, traits)
+            ENGINE.run(operands.problem, traits)
     jobs = [graph.replay for graph in graphs]
-    jobs += [lambda product=operands.product: ENGINE.run(product, traits) for operands in work[2:]]
+    jobs += [lambda problem=operands.problem: ENGINE.run(problem, traits) for operands in work[2:]]
     streams = [torch.cuda.Stream() for _ in jobs]
     for counts in ((40, 40, 40), (0, 0, 0), (100, 0, 9)) * 5:
         for operands in work:
@@ -178,7 +178,7 @@ def test_graphs_and_streams_at_once_have_counters_of_their_own(group):
 
 
 @pytest.mark.parametrize(
-    ("case", "wishes", "lack"),
+    ("case", "requested", "lack"),
     [
         (Case(dtype=torch.float32), Traits(), "torch.float32"),
         (Case(outputs=12), Traits(), "not a multiple of 8"),
@@ -192,13 +192,13 @@ def test_graphs_and_streams_at_once_have_counters_of_their_own(group):
     ],
     ids=str,
 )
-def test_what_it_lacks_is_refused_by_name(monkeypatch, case, wishes, lack):
+def test_what_it_lacks_is_refused_by_name(monkeypatch, case, requested, lack):
     monkeypatch.setattr("ep.gemm.wgmma.is_hopper", lambda device: True)
     monkeypatch.setattr("ep._base.backends.load_wgmma_engine", lambda: None)
     with pytest.raises(Unsupported, match=f"the wgmma engine does not support .*{lack}"):
-        ENGINE.plan(Operands(case, "cpu").product, wishes)
+        ENGINE.plan(Operands(case, "cpu").problem, requested)
 
 
 def test_other_devices_are_refused():
     with pytest.raises(Unsupported, match=r"compute capability 9\.0"):
-        ENGINE.plan(Operands(Case(), "cpu").product, Traits())
+        ENGINE.plan(Operands(Case(), "cpu").problem, Traits())

@@ -10,7 +10,7 @@ import ep
 from ep.gemm.cpu import CpuEngine
 from ep.gemm.engine import Traits, Unsupported
 from ep.gemm.planning import machine, registry, tuner
-from ep.gemm.products import Groups, RowProduct
+from ep.gemm.problems import GroupedGemm, Groups
 
 
 class Toy:
@@ -23,28 +23,28 @@ class Toy:
         self.needs_counts, self.error = needs_counts, error
         self.runs, self.plans = [], 0
 
-    def plan(self, product, wishes):
+    def plan(self, problem, requested):
         self.plans += 1
         if self.error is not None:
             raise self.error
-        if self.needs_counts and product.groups.host_counts is None:
+        if self.needs_counts and problem.groups.host_counts is None:
             raise Unsupported(self.name, "counts on the device")
-        wishes.require_only(self.name, "stages")
-        if (stages := wishes.stages or min(self.seconds)) not in self.seconds:
+        requested.require_only(self.name, "stages")
+        if (stages := requested.stages or min(self.seconds)) not in self.seconds:
             raise Unsupported(self.name, f"stages={stages}")
         return Traits(stages=stages)
 
-    def candidates(self, product):
+    def candidates(self, problem):
         return [Traits(stages=stages) for stages in self.seconds]
 
-    def run(self, product, traits):
+    def run(self, problem, traits):
         if self.seconds[traits.stages] is None:
             raise Unsupported(self.name, "so many stages on this device")
         compiles = traits.stages not in self.runs
         self.runs.append(traits.stages)
         Toy.clock += self.seconds[traits.stages] + compiles * 1000 * traits.stages
-        if product.out.is_cpu:
-            CpuEngine().run(product, Traits())
+        if problem.out.is_cpu:
+            CpuEngine().run(problem, Traits())
 
 
 def install(*engines):
@@ -53,18 +53,18 @@ def install(*engines):
     return engines[0] if len(engines) == 1 else engines
 
 
-def simple_product(counts, device="cpu", on_host=True, capacity=None, inputs=8, outputs=4):
+def simple_gemm(counts, device="cpu", on_host=True, capacity=None, inputs=8, outputs=4):
     """On "meta" it stands for one on a GPU."""
     rows = capacity or sum(counts)
     offsets = torch.tensor([0, *counts]).cumsum(0).int()
     shapes = (rows, inputs), (len(counts), outputs, inputs), (rows, outputs)
     x, weights, out = (torch.ones(shape, device=device) for shape in shapes)
-    return RowProduct(x, weights, Groups(offsets, counts if on_host else None), out)
+    return GroupedGemm(x, weights, Groups(offsets, counts if on_host else None), out)
 
 
-def _toy_seconds(plan, product):
+def _toy_seconds(plan, problem):
     start = Toy.clock
-    plan.engine.run(product, plan.traits)
+    plan.engine.run(problem, plan.traits)
     return Toy.clock - start or 10.0  # what is no toy is slow
 
 

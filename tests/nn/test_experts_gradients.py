@@ -80,9 +80,9 @@ def test_a_split_backward_pass_computes_each_gradient_once(group, activation):
     patch.setattr(plans, "run", lambda *a: kinds.append(type(a[0]).__name__) or run(*a))
 
     (for_x,) = torch.autograd.grad(out, step.x, step.grad, retain_graph=True)
-    assert kinds == ["RowProduct"] * 2
+    assert kinds == ["GroupedGemm"] * 2
     out.backward(step.grad, inputs=list(experts.parameters()))
-    assert sorted(kinds[2:]) == ["RowProduct", "WeightProduct", "WeightProduct"]
+    assert sorted(kinds[2:]) == ["GroupedGemm", "WeightGradient", "WeightGradient"]
     assert_near_overall(for_x, step.expected["x"], torch.float32)
     for name, parameter in experts.named_parameters():
         assert_near_overall(parameter.grad, step.expected[name], torch.float32, name)

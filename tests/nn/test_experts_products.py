@@ -26,7 +26,7 @@ import ep
 from ep.gemm import plans
 from ep.gemm.activations import Activation
 from ep.gemm.engine import Unsupported
-from ep.gemm.products import RowProduct
+from ep.gemm.problems import GroupedGemm
 from ep.nn import fused, linear
 from ep.nn.checkpoint import load_safetensors, save_safetensors
 
@@ -73,7 +73,7 @@ class Products:
         job.cleanup.callback(self.seen.clear)
 
     def plan(self, product, wishes):
-        if not self.backward and isinstance(product, RowProduct) and product.transposed:
+        if not self.backward and isinstance(product, GroupedGemm) and product.transposed:
             raise Unsupported(self.name, "transposed weights")
         return wishes
 
@@ -100,7 +100,7 @@ def test_transposed_weights_are_not_copied(group, activation):
     for call in (experts, compile_once(experts)):
         ExpertsStep(experts, weights, make_case(exchange, 20)).run(call)
     assert laid_out == [True] * 4
-    used = {p.weights.data_ptr() for p in engine.seen if isinstance(p, RowProduct)}
+    used = {p.weights.data_ptr() for p in engine.seen if isinstance(p, GroupedGemm)}
     assert used == {experts.gate_up_proj.data_ptr(), experts.down_proj.data_ptr()}
 
 

@@ -127,14 +127,14 @@ def test_quantised_weights(group, weight_format, parallel, tmp_path):
 def test_plans(monkeypatch):
     (part,) = json.loads((FILES / "plans.json").read_text())["machines"]
     monkeypatch.syspath_prepend(Path(__file__).parents[1] / "gemm")
-    from toy_engines import Toy, install, isolated, simple_product
+    from toy_engines import Toy, install, isolated, simple_gemm
 
     monkeypatch.setattr(machine, "identity", lambda device: part["machine"])
     monkeypatch.setattr(machine, "local_identities", lambda like: [part["machine"]])
     with isolated():
         install(Toy("toy", {1: 1.0, 2: 1.0}))
         assert ep.gemm.load_plans(FILES / "plans.json") == 1
-        plan = ep.gemm.plans.choose(simple_product([1034]))
+        plan = ep.gemm.plans.choose(simple_gemm([1034]))
     assert (plan.name, plan.traits.stages) == ("toy", 2)
 
 

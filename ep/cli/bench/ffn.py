@@ -18,7 +18,7 @@ from ep.exchange.fp8 import weights_dtype
 from ep.gemm.activations import Activation
 from ep.gemm.cpu import spans
 from ep.gemm.ffn import Network, feed_forward
-from ep.gemm.products import Groups, Weights
+from ep.gemm.problems import Groups, Weights
 from ep.gemm.quantized import INT4_GROUPS, Fp8Rows, Fp8Weights, Int4Weights
 
 RANKS = 8  # by default, the rank is one of this many

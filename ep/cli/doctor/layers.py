@@ -14,7 +14,7 @@ from ep.cli.workload import TOLERANCE, Workload, plain_feed_forward, relative_er
 from ep.exchange.fp8 import weights_dtype
 from ep.gemm import Activation, plans, portable, wgmma
 from ep.gemm.engine import Unsupported
-from ep.gemm.products import Product, RowProduct, WeightProduct
+from ep.gemm.problems import Gemm, GroupedGemm, WeightGradient
 
 ENGINES = ("cpu", "lt", "triton", "wgmma")
 _COUNTS = [70, 0, 1, 200, 33, 33]
@@ -57,7 +57,7 @@ def _why_absent(name: str, device: torch.device) -> str | None:
     return None
 
 
-def _products(device: torch.device) -> dict[str, Product]:
+def _products(device: torch.device) -> dict[str, Gemm]:
     experts, rows, bf16 = len(_COUNTS), sum(_COUNTS), Types(torch.bfloat16)
 
     def forward(
@@ -68,9 +68,9 @@ def _products(device: torch.device) -> dict[str, Product]:
         fused: bool = False,
         transposed: bool = False,
         static: bool = False,
-    ) -> RowProduct:
+    ) -> GroupedGemm:
         maker = Maker(device, types)
-        return RowProduct(
+        return GroupedGemm(
             maker.rows(rows, inputs),
             maker.weights(experts, outputs, inputs, transposed=transposed),
             maker.groups(_COUNTS, static),
@@ -80,10 +80,10 @@ def _products(device: torch.device) -> dict[str, Product]:
         )
 
     maker = Maker(device, bf16)
-    products: dict[str, Product] = {
+    products: dict[str, Gemm] = {
         "bias and SwiGLU": forward(bf16, fused=True),
         "input gradient": forward(bf16, transposed=True),
-        "weight gradient": WeightProduct(
+        "weight gradient": WeightGradient(
             maker.matrix(rows, 512, terms=max(_COUNTS)),
             maker.matrix(rows, 256),
             maker.groups(_COUNTS, static=False),

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ep.gemm.cpu import spans
-from ep.gemm.products import Product, RowProduct, WeightProduct, Weights
+from ep.gemm.problems import Gemm, GroupedGemm, WeightGradient, Weights
 from ep.gemm.quantized import Fp8Rows
 
 _LEAST_TOLERANCE = 1e-5
@@ -25,17 +25,17 @@ class Verdict(NamedTuple):
         return self.error <= self.tolerance and not self.stray_writes
 
 
-def counts_of(product: Product) -> list[int]:
+def counts_of(product: Gemm) -> list[int]:
     return list(product.groups.offsets.diff().tolist())
 
 
-def poison(product: Product) -> None:
+def poison(product: Gemm) -> None:
     """So that neither an earlier result nor lucky zeros can pass for this one."""
     for result in _results(product):
         _storage(result).fill_(math.nan)
 
 
-def check(product: Product) -> Verdict:
+def check(product: Gemm) -> Verdict:
     """For a product that was poisoned and then run."""
     error = growth = 0.0
     written = 0
@@ -50,10 +50,10 @@ def check(product: Product) -> Verdict:
     return Verdict(error, _tolerance(product, growth), everywhere - written)
 
 
-def _tolerance(product: Product, growth: float) -> float:
+def _tolerance(product: Gemm, growth: float) -> float:
     """One rounding errs by half an eps. Sums in f32 err most when all terms have one sign."""
     eps = torch.finfo(product.out.dtype).eps
-    if isinstance(product, WeightProduct):
+    if isinstance(product, WeightGradient):
         terms, factor = max(counts_of(product)), 1
     else:
         terms, factor = product.x.shape[1], 1 if product.activation is None else 3
@@ -61,10 +61,10 @@ def _tolerance(product: Product, growth: float) -> float:
     return max(factor * (eps + 2**-24 * min(math.sqrt(terms) * growth, terms)), _LEAST_TOLERANCE)
 
 
-def _comparisons(product: Product) -> Iterator[tuple[Tensor, Tensor, float]]:
+def _comparisons(product: Gemm) -> Iterator[tuple[Tensor, Tensor, float]]:
     """Each expert's results, what they should be, and the size of a sum with random signs."""
     for expert, rows in spans(counts_of(product)):
-        if isinstance(product, WeightProduct):
+        if isinstance(product, WeightGradient):
             yield product.out[expert], *_multiply(product.grad[rows].T, product.x[rows])
         elif rows.stop > rows.start:
             sums, typical = _multiply(product.x[rows], _wide(product.weights[expert]).T)
@@ -90,9 +90,9 @@ def _wide(operand: Weights | Fp8Rows) -> Tensor:
     return (operand if isinstance(operand, Tensor) else operand.dequantize(torch.float32)).double()
 
 
-def _results(product: Product) -> list[Tensor]:
-    kept = product.preactivation if isinstance(product, RowProduct) else None
-    is_written = isinstance(product, RowProduct) and not product.backward
+def _results(product: Gemm) -> list[Tensor]:
+    kept = product.preactivation if isinstance(product, GroupedGemm) else None
+    is_written = isinstance(product, GroupedGemm) and not product.backward
     return [product.out, kept] if kept is not None and is_written else [product.out]
 
 

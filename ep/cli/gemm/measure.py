@@ -12,11 +12,11 @@ from ep.cli.gemm.timing import Method, time_product
 from ep.gemm import plans
 from ep.gemm.code_object_engine import layout_of
 from ep.gemm.engine import Traits
-from ep.gemm.products import Product, RowProduct, WeightProduct, Weights
+from ep.gemm.problems import Gemm, GroupedGemm, WeightGradient, Weights
 from ep.gemm.quantized import Fp8Rows
 
 Row = dict[str, Any]
-_Binder = Callable[[Product], Callable[[], object]]
+_Binder = Callable[[Gemm], Callable[[], object]]
 
 
 class _Contender(NamedTuple):
@@ -36,7 +36,7 @@ class Contest:
     verify: bool
     method: Method
 
-    def run(self, product: Product, step: Callable[[str], None]) -> list[Row]:
+    def run(self, product: Gemm, step: Callable[[str], None]) -> list[Row]:
         """All engines are asked first, so that a refusal comes before any long work."""
         if self.sparse:
             sparse.require_supported(product, self.wishes)
@@ -58,7 +58,7 @@ class Contest:
             rows.append(self._row(library, product))
         return [facts | row for row in rows]
 
-    def _row(self, contender: _Contender, product: Product) -> Row:
+    def _row(self, contender: _Contender, product: Gemm) -> Row:
         verdict: Row = {"right": None, **dict.fromkeys(check.Verdict._fields)}
         if self.verify:
             check.poison(product)
@@ -82,13 +82,13 @@ def title(row: Row) -> str:
     return " + ".join([row["layout"], *row["epilogue"]])
 
 
-def _bind_plan(plan: plans.Plan, product: Product) -> Callable[[], None]:
+def _bind_plan(plan: plans.Plan, product: Gemm) -> Callable[[], None]:
     return functools.partial(plan.run, product)
 
 
-def _facts(product: Product) -> Row:
+def _facts(product: Gemm) -> Row:
     rows, epilogue = sum(check.counts_of(product)), []
-    if isinstance(product, WeightProduct):
+    if isinstance(product, WeightGradient):
         experts, n, k = product.out.shape
     else:
         experts, n, k = product.weights.shape
@@ -110,11 +110,11 @@ def _facts(product: Product) -> Row:
     }
 
 
-def _bytes_moved(product: Product, weights_kept: float) -> int:
+def _bytes_moved(product: Gemm, weights_kept: float) -> int:
     """Each operand once, without surplus rows or the weights of experts that have no rows."""
     counts = check.counts_of(product)
     real = slice(sum(counts))
-    if not isinstance(product, RowProduct):
+    if not isinstance(product, GroupedGemm):
         return _size(product.grad[real]) + _size(product.x[real]) + _size(product.out)
     by_row = (product.x, product.out, product.preactivation)
     by_expert = round(_size(product.weights[0]) * weights_kept)

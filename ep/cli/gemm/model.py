@@ -15,7 +15,7 @@ from ep.cli.models import MODELS, Model
 from ep.gemm import ffn, plans
 from ep.gemm.activations import Activation
 from ep.gemm.engine import Traits, Unsupported, row_bucket
-from ep.gemm.products import Product
+from ep.gemm.problems import Gemm
 
 # With real routing, a rank's rows lie between about these multiples of the mean.
 _LOADS = (1, 0.65, 1.6)
@@ -98,7 +98,7 @@ class Layer:
         rows = largest.rows + largest.surplus
         require_room(device, rows, needed(largest), "give more --ranks or fewer --tokens")
 
-    def products(self, call: Call, device: torch.device) -> list[Product]:
+    def products(self, call: Call, device: torch.device) -> list[Gemm]:
         """None has run yet, and each may read the results of those before it."""
         model, maker, experts = self.model, Maker(device, self.types), call.experts
         hidden, wide = model.hidden, 2 * model.intermediate
@@ -133,20 +133,20 @@ class _Recorder:
     name = "recorder"
 
     def __init__(self) -> None:
-        self._products: list[Product] = []
+        self._products: list[Gemm] = []
         self._finished = False
 
-    def plan(self, product: Product, wishes: Traits) -> Traits:
+    def plan(self, product: Gemm, wishes: Traits) -> Traits:
         if self._finished:
             raise Unsupported(self.name, "computing anything")
         return Traits()
 
-    def candidates(self, product: Product) -> list[Traits]:
+    def candidates(self, product: Gemm) -> list[Traits]:
         return []
 
-    def run(self, product: Product, traits: Traits) -> None:
+    def run(self, product: Gemm, traits: Traits) -> None:
         self._products.append(product)
 
-    def finish(self) -> list[Product]:
+    def finish(self) -> list[Gemm]:
         products, self._products, self._finished = self._products, [], True
         return products

@@ -12,7 +12,7 @@ from torch import Tensor
 from ep._base.errors import InputError
 from ep.cli.machine import own_free_bytes
 from ep.exchange.fp8 import weights_dtype
-from ep.gemm.products import Groups, Weights
+from ep.gemm.problems import Groups, Weights
 from ep.gemm.quantized import Fp8Rows, Fp8Weights, Int4Weights
 
 INITS = ("uniform", "monotonic", "constant", "zero")

@@ -11,7 +11,7 @@ from ep.cli.gemm.arguments import SIZE
 from ep.cli.gemm.operands import Maker, Types, ragged_counts, require_room
 from ep.cli.gemm.sparse import prune
 from ep.gemm.activations import KINDS, Activation
-from ep.gemm.products import Product, RowProduct, WeightProduct
+from ep.gemm.problems import Gemm, GroupedGemm, WeightGradient
 
 _MAX_EXPERTS = 1 << 20
 
@@ -60,7 +60,7 @@ class Single:
             "sparse": self.sparse,
         }
 
-    def make(self, device: torch.device) -> Product:
+    def make(self, device: torch.device) -> Gemm:
         experts, rows, n, k = len(self.counts), sum(self.counts), self.n, self.k
         self._require_room(device)
         maker, (lda, ldb, ldc) = Maker(device, self.types, self.init), self.strides
@@ -68,7 +68,7 @@ class Single:
         if self.layout == "weight-gradient":
             grad = maker.matrix(rows, n, ldb, terms=max(self.counts))
             out = maker.empty(experts, n, k, stride=ldc)
-            return WeightProduct(grad, maker.matrix(rows, k, lda), groups, out)
+            return WeightGradient(grad, maker.matrix(rows, k, lda), groups, out)
         weights = maker.weights(experts, n, k, ldb, self.layout == "input-gradient")
         if self.sparse:
             assert isinstance(weights, torch.Tensor)
@@ -80,7 +80,7 @@ class Single:
             kept = maker.empty(rows, n)
         bias = maker.matrix(experts, n) if "bias" in self.epilogue else None
         x, out = maker.rows(rows, k, lda), maker.empty(rows, width, stride=ldc)
-        return RowProduct(x, weights, groups, out, bias, self.activation, kept, backward)
+        return GroupedGemm(x, weights, groups, out, bias, self.activation, kept, backward)
 
     def _widths(self) -> tuple[int, int, int]:
         """The rows' lengths in the three matrices that have a leading stride."""

@@ -9,7 +9,7 @@ from torch import Tensor
 from ep._base.errors import Error
 from ep.gemm.cpu import spans
 from ep.gemm.engine import Traits, Unsupported
-from ep.gemm.products import Product, RowProduct
+from ep.gemm.problems import Gemm, GroupedGemm
 
 LIBRARY = "hipSPARSELt" if torch.version.hip else "cuSPARSELt"
 KEPT_BYTES = 9 / 16  # half of the 16-bit values, and two bits for the place of each
@@ -32,8 +32,8 @@ def require_library(device: torch.device) -> None:
         raise Error(f"--sparse needs {LIBRARY}, which torch {torch.__version__} was built without")
 
 
-def require_supported(product: Product, wishes: Traits) -> None:
-    assert isinstance(product, RowProduct)
+def require_supported(product: Gemm, wishes: Traits) -> None:
+    assert isinstance(product, GroupedGemm)
     assert isinstance(product.x, Tensor) and isinstance(product.weights, Tensor)
     wishes.require_only(LIBRARY)
     (_, n, k), counts = product.weights.shape, product.groups.host_counts
@@ -54,9 +54,9 @@ def require_supported(product: Product, wishes: Traits) -> None:
         raise Unsupported(LIBRARY, what)
 
 
-def bind(product: Product, *, store: bool = False) -> Callable[[], None]:
+def bind(product: Gemm, *, store: bool = False) -> Callable[[], None]:
     """Compresses the weights. torch allocates each result, transposed; `store` copies it out."""
-    assert isinstance(product, RowProduct)
+    assert isinstance(product, GroupedGemm)
     x, weights, bias = product.x, product.weights, product.bias
     assert isinstance(x, Tensor) and isinstance(weights, Tensor)
     used = [(e, rows) for e, rows in spans(product.groups.host_counts) if rows.stop > rows.start]

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ep._base.errors import Error
 from ep.cli import machine
-from ep.gemm.products import Product
+from ep.gemm.problems import Gemm
 
 _SAMPLE_SECONDS = 0.1
 _LEAD_IN = 8  # reads that keep the GPU busy while the host starts the graph
@@ -25,7 +25,7 @@ class Method(NamedTuple):
 
 
 def time_product(
-    bind: Callable[[Product], Callable[[], object]], product: Product, moved: int, method: Method
+    bind: Callable[[Gemm], Callable[[], object]], product: Gemm, moved: int, method: Method
 ) -> tuple[float, int]:
     """The median seconds of a call that moves `moved` bytes, and the calls in a sample.
 

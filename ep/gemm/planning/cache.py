@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ep.gemm.engine import Engine, Traits
 from ep.gemm.planning import degenerate
 from ep.gemm.planning.keys import Key, key_of
-from ep.gemm.products import Product
+from ep.gemm.problems import Gemm
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,10 +16,10 @@ class Plan:
     traits: Traits
     tuned: bool = False
 
-    def run(self, product: Product) -> None:
-        """For the product that it was chosen for, or one that differs in its rows alone."""
-        is_degenerate = key_of(product, None, None) is None
-        (degenerate.ENGINE if is_degenerate else self.engine).run(product, self.traits)
+    def run(self, problem: Gemm) -> None:
+        """For the GEMM that it was chosen for, or one that differs in its rows alone."""
+        is_degenerate = key_of(problem, None, None) is None
+        (degenerate.ENGINE if is_degenerate else self.engine).run(problem, self.traits)
 
 
 @dataclass(slots=True)
@@ -60,7 +60,7 @@ class PlanCache:
                 del self._entries[min(self._entries.items(), key=lambda item: item[1].used)[0]]
 
     def latest_static_plan(self, key: Key) -> Plan | None:
-        """What the last warm-up found, for a product that is being captured.
+        """What the last warm-up found, for a GEMM that is being captured.
 
         A layer is static only under capture unless told otherwise. Its warm-up then has the real
         rows and counts on the host, and so another key than the capture, which has a capacity.

@@ -1,4 +1,4 @@
-"""What decides a product's plan: a quick key for the cache, and a readable one for files."""
+"""What decides a GEMM's plan: a quick key for the cache, and a readable one for files."""
 
 from collections.abc import Hashable
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ep.gemm.engine import Traits, row_bucket, typical_rows
-from ep.gemm.products import Product, WeightProduct
+from ep.gemm.problems import Gemm, WeightGradient
 from ep.gemm.quantized import Fp8Rows, Fp8Weights, Int4Weights
 
 # The bucket of rows, whether the counts are on the host, and all the rest.
@@ -15,29 +15,29 @@ Key = tuple[int, bool, Hashable]
 _ALIGNMENT = 16  # bytes; no engine asks for more
 
 
-def key_of(product: Product, engine: str | None, wishes: Traits | None) -> Key | None:
-    """None for a product without experts, rows, inputs or outputs. Every call comes through here.
+def key_of(problem: Gemm, engine: str | None, requested: Traits | None) -> Key | None:
+    """None for a GEMM without experts, rows, inputs or outputs. Every call comes through here.
 
     It has each operand's own strides and alignment, since an engine may refuse any of them.
     """
-    out, counts = product.out, product.groups.host_counts
-    rows = product.x.shape[0] if counts is None else sum(counts)
+    out, counts = problem.out, problem.groups.host_counts
+    rows = problem.x.shape[0] if counts is None else sum(counts)
     operands: Hashable
-    if isinstance(product, WeightProduct):
+    if isinstance(problem, WeightGradient):
         shape = out.shape
-        operands = _layout(product.grad)
+        operands = _layout(problem.grad)
     else:
-        shape, bias, kept = product.weights.shape, product.bias, product.preactivation
+        shape, bias, kept = problem.weights.shape, problem.bias, problem.preactivation
         operands = (
-            _layout(product.weights),
+            _layout(problem.weights),
             None if bias is None else bias.data_ptr() % _ALIGNMENT,
             None if kept is None else _layout(kept),
-            product.activation,
-            product.backward,
+            problem.activation,
+            problem.backward,
         )
     if not rows or 0 in shape:
         return None
-    rest = (out.device, shape, _layout(product.x), _layout(out), operands, engine, wishes)
+    rest = (out.device, shape, _layout(problem.x), _layout(out), operands, engine, requested)
     return row_bucket(rows, shape[0]), counts is not None, rest
 
 
@@ -50,45 +50,45 @@ def _layout(operand: Tensor | Fp8Rows | Fp8Weights | Int4Weights) -> Hashable:
     return _layout(operand.values), scales.shape[-1], by_row, scales.data_ptr() % _ALIGNMENT
 
 
-def describe(product: Product, engine: str | None, wishes: Traits) -> dict[str, object]:
+def describe(problem: Gemm, engine: str | None, requested: Traits) -> dict[str, object]:
     """Part of the plan file's format. Strides count only by their alignment here."""
-    out = product.out
+    out = problem.out
     found: dict[str, object]
-    if isinstance(product, WeightProduct):
-        shape, operands = out.shape, [product.grad, product.x, out]
+    if isinstance(problem, WeightGradient):
+        shape, operands = out.shape, [problem.grad, problem.x, out]
         found = {"kind": "weight_gradient"}
     else:
-        x, weights = product.x, product.weights
+        x, weights = problem.x, problem.weights
         shape = weights.shape
         values = [part if isinstance(part, Tensor) else part.values for part in (x, weights)]
         operands = [
             *values,
             out,
-            *(t for t in (product.bias, product.preactivation) if t is not None),
+            *(t for t in (problem.bias, problem.preactivation) if t is not None),
         ]
-        found = {"kind": "transposed" if product.transposed else "forward"}
+        found = {"kind": "transposed" if problem.transposed else "forward"}
         if isinstance(x, Fp8Rows):
             found["x"] = "fp8"
         if not isinstance(weights, Tensor):
             found["weights"] = "fp8" if isinstance(weights, Fp8Weights) else f"int4/{weights.group}"
-        if product.bias is not None:
+        if problem.bias is not None:
             found["bias"] = True
-        if (activation := product.activation) is not None:
+        if (activation := problem.activation) is not None:
             found["activation"] = activation.kind + "/interleaved" * activation.interleaved
-        if product.preactivation is not None:
-            found["preactivation"] = "read" if product.backward else "written"
+        if problem.preactivation is not None:
+            found["preactivation"] = "read" if problem.backward else "written"
     found |= {
         "dtype": dtype_name(out.dtype),
         "experts": shape[0],
         "outputs": shape[1],
         "inputs": shape[2],
         "alignment": min(map(_alignment, operands)),
-        "counts": "device" if product.groups.host_counts is None else "host",
-        "rows": typical_rows(product),
+        "counts": "device" if problem.groups.host_counts is None else "host",
+        "rows": typical_rows(problem),
     }
     if engine is not None:
         found["forced"] = engine
-    if given := wishes.given():
+    if given := requested.given():
         found["wishes"] = given
     return found
 

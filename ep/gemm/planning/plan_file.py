@@ -27,7 +27,7 @@ Record = dict[str, Any]
 
 @dataclass
 class Section:
-    """One machine's entries, by their table and `canonical` product."""
+    """One machine's entries, by their table and `canonical` GEMM."""
 
     machine: Record
     entries: dict[tuple[str, str], Record] = field(default_factory=dict)

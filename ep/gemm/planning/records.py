@@ -37,7 +37,7 @@ _TRAITS: dict[str, Check] = {
     "cluster": _is_count,
     "batched": _is_flag,
 }
-# What every plan's product has.
+# What every plan's GEMM has.
 _PLAN_KEY: dict[str, Check] = {
     "kind": lambda value: value in _KINDS,
     "dtype": lambda value: isinstance(value, str),
@@ -65,8 +65,8 @@ _LT_KEY: dict[str, Check] = {
 }
 
 
-def plan_record(product: Record, entry: Entry) -> Record:
-    record = {"product": product, **_choice_record(entry.plan)}
+def plan_record(problem: Record, entry: Entry) -> Record:
+    record = {"product": problem, **_choice_record(entry.plan)}
     if entry.static_plan is not None:
         record["static"] = _choice_record(entry.static_plan)
     return record
@@ -97,14 +97,14 @@ def algorithm_record(algorithm: _core.TunedAlgorithm) -> Record:
         "dtype": key.dtype.name.lower(),
         "split_k": key.split_k or None,
     }
-    product = {name: named[name] if name in named else getattr(key, name) for name in _LT_KEY}
-    return {"product": product, "algorithm": bytes(algorithm.bytes).hex()}
+    problem = {name: named[name] if name in named else getattr(key, name) for name in _LT_KEY}
+    return {"product": problem, "algorithm": bytes(algorithm.bytes).hex()}
 
 
 def read_algorithm(record: Record, device: int = 0) -> _core.TunedAlgorithm:
-    product = dict(record["product"])
-    _require_fields(product, _LT_KEY)
-    if missing := [name for name in _LT_KEY if name not in product]:
+    problem = dict(record["product"])
+    _require_fields(problem, _LT_KEY)
+    if missing := [name for name in _LT_KEY if name not in problem]:
         raise ValueError(f"it lacks {', '.join(missing)}")
     algorithm = _core.TunedAlgorithm()
     try:
@@ -112,10 +112,10 @@ def read_algorithm(record: Record, device: int = 0) -> _core.TunedAlgorithm:
     except (KeyError, TypeError, ValueError):
         raise ValueError("its algorithm is not in hexadecimal digits") from None
     key = algorithm.key
-    key.device, key.split_k = device, product.pop("split_k") or 0
-    key.product = _core.Product[product.pop("kind").upper()]
-    key.dtype = _core.DType[product.pop("dtype").upper()]
-    for name, value in product.items():
+    key.device, key.split_k = device, problem.pop("split_k") or 0
+    key.product = _core.Product[problem.pop("kind").upper()]
+    key.dtype = _core.DType[problem.pop("dtype").upper()]
+    for name, value in problem.items():
         setattr(key, name, value)
     return algorithm
 

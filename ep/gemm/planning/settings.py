@@ -13,7 +13,7 @@ _SWITCH = {"": False, "0": False, "false": False, "off": False, "1": True, "true
 
 
 class Settings:
-    """Plain attributes, since every product reads them."""
+    """Plain attributes, since every GEMM reads them."""
 
     def __init__(self) -> None:
         self.is_read = False

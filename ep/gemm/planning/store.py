@@ -15,7 +15,7 @@ from ep.gemm.planning.cache import Entry, Plan
 from ep.gemm.planning.keys import describe
 from ep.gemm.planning.plan_file import Record, Section, canonical
 from ep.gemm.planning.settings import settings
-from ep.gemm.products import Product
+from ep.gemm.problems import Gemm
 
 
 class Store:
@@ -35,22 +35,22 @@ class Store:
     def loaded(self) -> int:
         return sum(len(section.entries) for section in list(self._loaded.values()))
 
-    def recall(self, product: Product, forced: str | None, wishes: Traits) -> Entry | None:
-        """The plan for this kind of product, if its engine accepts it for this one."""
+    def recall(self, problem: Gemm, forced: str | None, requested: Traits) -> Entry | None:
+        """The plan for this kind of GEMM, if its engine accepts it for this one."""
         if not self._tuned and not self._loaded:
             return None
-        key = ("plans", canonical(describe(product, forced, wishes)))
-        if (record := self._entries(product.out.device).get(key)) is None:
+        key = ("plans", canonical(describe(problem, forced, requested)))
+        if (record := self._entries(problem.out.device).get(key)) is None:
             return None
-        if (plan := _restore(record, product, forced)) is None:
+        if (plan := _restore(record, problem, forced)) is None:
             return None
         return Entry(
-            plan, _restore(record["static"], product, forced) if "static" in record else None
+            plan, _restore(record["static"], problem, forced) if "static" in record else None
         )
 
-    def remember(self, product: Product, forced: str | None, wishes: Traits, entry: Entry) -> None:
-        record = records.plan_record(describe(product, forced, wishes), entry)
-        self.add(product.out.device, "plans", [record])
+    def remember(self, problem: Gemm, forced: str | None, requested: Traits, entry: Entry) -> None:
+        record = records.plan_record(describe(problem, forced, requested), entry)
+        self.add(problem.out.device, "plans", [record])
 
     def algorithms(self, device: torch.device) -> list[Record]:
         if not self._tuned and not self._loaded:
@@ -126,12 +126,12 @@ class Store:
 store = Store()
 
 
-def _restore(record: Record, product: Product, forced: str | None) -> Plan | None:
+def _restore(record: Record, problem: Gemm, forced: str | None) -> Plan | None:
     name, traits = records.read_choice(record)
-    allowed = list(rule.preferred_names(product, forced))
+    allowed = list(rule.preferred_names(problem, forced))
     if forced is None:
         allowed += registry.registered_names()
-    offer = rule.offer_of(name, product, traits) if name in allowed else None
+    offer = rule.offer_of(name, problem, traits) if name in allowed else None
     if isinstance(offer, Plan):
         return dataclasses.replace(offer, tuned=True)
     cause = offer or f"its engine, {name!r}, is not one of {', '.join(map(repr, allowed))}"

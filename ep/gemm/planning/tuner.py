@@ -1,4 +1,4 @@
-"""Times every candidate on a product's own operands."""
+"""Times every candidate on a GEMM's own operands."""
 
 import dataclasses
 import statistics
@@ -10,7 +10,7 @@ import torch
 from ep.gemm.engine import Traits, Unsupported
 from ep.gemm.planning import machine, registry, rule
 from ep.gemm.planning.cache import Entry, Plan
-from ep.gemm.products import Product
+from ep.gemm.problems import Gemm
 
 _FIRST_ROUNDS = 2
 _FINAL_ROUNDS = 7
@@ -18,24 +18,24 @@ _FINALISTS = 1.3  # the slowest that goes on to the final rounds, as a multiple 
 _NOISE = 0.98  # what a candidate must reach of the fixed rule's time to take its place
 
 
-def has_rows(product: Product) -> bool:
+def has_rows(problem: Gemm) -> bool:
     """A static call may have a capacity and nothing in it, and then times say nothing."""
-    return product.groups.host_counts is not None or bool(product.groups.offsets[-1])
+    return problem.groups.host_counts is not None or bool(problem.groups.offsets[-1])
 
 
-def tune(product: Product, fixed: Plan, forced: str | None, wishes: Traits) -> tuple[Entry, int]:
+def tune(problem: Gemm, fixed: Plan, forced: str | None, requested: Traits) -> tuple[Entry, int]:
     """The fastest plans, and how many were timed."""
-    offered = {(p.name, p.traits): p for p in (fixed, *_candidates(product, forced, wishes))}
+    offered = {(p.name, p.traits): p for p in (fixed, *_candidates(problem, forced, requested))}
     first, *others = (dataclasses.replace(plan, tuned=True) for plan in offered.values())
-    first.engine.run(product, first.traits)
-    plans = [first, *(plan for plan in others if _warm_up(plan, product))]
+    first.engine.run(problem, first.traits)
+    plans = [first, *(plan for plan in others if _warm_up(plan, problem))]
     if len(plans) == 1:
-        return Entry(first, first if _is_static(first, product) else None), 0
+        return Entry(first, first if _is_static(first, problem) else None), 0
 
-    static = [index for index, plan in enumerate(plans) if _is_static(plan, product)]
-    times = [min(each) for each in measure(plans, product, _FIRST_ROUNDS)]
+    static = [index for index, plan in enumerate(plans) if _is_static(plan, problem)]
+    times = [min(each) for each in measure(plans, problem, _FIRST_ROUNDS)]
     finalists = sorted({*_near_best(times, list(range(len(plans)))), *_near_best(times, static)})
-    finals = measure([plans[index] for index in finalists], product, _FINAL_ROUNDS)
+    finals = measure([plans[index] for index in finalists], problem, _FINAL_ROUNDS)
     scores = {
         index: statistics.median(each) * (_NOISE if index == 0 else 1)
         for index, each in zip(finalists, finals, strict=True)
@@ -45,34 +45,34 @@ def tune(product: Product, fixed: Plan, forced: str | None, wishes: Traits) -> t
     return Entry(plans[ranking[0]], best_static), len(plans)
 
 
-def _candidates(product: Product, forced: str | None, wishes: Traits) -> Iterator[Plan]:
-    names = list(rule.preferred_names(product, forced))
+def _candidates(problem: Gemm, forced: str | None, requested: Traits) -> Iterator[Plan]:
+    names = list(rule.preferred_names(problem, forced))
     if forced is None:
         names += registry.registered_names()
-    kept = {name: getattr(wishes, name) for name in wishes.given()}
+    kept = {name: getattr(requested, name) for name in requested.given()}
     for name in names:
-        if isinstance(default := rule.offer_of(name, product, wishes), Plan):
+        if isinstance(default := rule.offer_of(name, problem, requested), Plan):
             yield default
-            for traits in default.engine.candidates(product):
-                offer = rule.offer_of(name, product, dataclasses.replace(traits, **kept))
+            for traits in default.engine.candidates(problem):
+                offer = rule.offer_of(name, problem, dataclasses.replace(traits, **kept))
                 if isinstance(offer, Plan):
                     yield offer
 
 
-def _warm_up(plan: Plan, product: Product) -> bool:
+def _warm_up(plan: Plan, problem: Gemm) -> bool:
     """The first run compiles kernels, or times Lt's algorithms, and so is not measured."""
     try:
-        plan.engine.run(product, plan.traits)
+        plan.engine.run(problem, plan.traits)
     except Unsupported:
         return False
     return True
 
 
-def _is_static(plan: Plan, product: Product) -> bool:
+def _is_static(plan: Plan, problem: Gemm) -> bool:
     """Whether a plan for counts on the host could do without them."""
-    if product.groups.host_counts is None:
+    if problem.groups.host_counts is None:
         return False
-    static = dataclasses.replace(product, groups=product.groups._replace(host_counts=None))
+    static = dataclasses.replace(problem, groups=problem.groups._replace(host_counts=None))
     return rule.accepts(plan.name, static, plan.traits)
 
 
@@ -81,19 +81,19 @@ def _near_best(times: list[float], among: list[int]) -> list[int]:
     return [index for index in among if times[index] <= _FINALISTS * best]
 
 
-def measure(plans: list[Plan], product: Product, rounds: int) -> list[list[float]]:
+def measure(plans: list[Plan], problem: Gemm, rounds: int) -> list[list[float]]:
     """Each plan's seconds in each round. They take turns, so that a drifting clock favours none."""
-    device = product.out.device
+    device = problem.out.device
     if device.type == "cuda":
         with torch.cuda.device(device):
-            times = _measure_on_gpu(plans * rounds, product)
+            times = _measure_on_gpu(plans * rounds, problem)
     else:
-        times = [_measure_on_host(plan, product) for plan in plans * rounds]
+        times = [_measure_on_host(plan, problem) for plan in plans * rounds]
     return [times[index :: len(plans)] for index in range(len(plans))]
 
 
-def _measure_on_gpu(plans: list[Plan], product: Product) -> list[float]:
-    flush = machine.flush_buffer(product.out.device)
+def _measure_on_gpu(plans: list[Plan], problem: Gemm) -> list[float]:
+    flush = machine.flush_buffer(problem.out.device)
     times = []
     for plan in plans:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
@@ -101,14 +101,14 @@ def _measure_on_gpu(plans: list[Plan], product: Product) -> list[float]:
         # since the wait below leaves no queue of earlier work to hide behind.
         flush.zero_()
         start.record()
-        plan.engine.run(product, plan.traits)
+        plan.engine.run(problem, plan.traits)
         end.record()
         end.synchronize()
         times.append(start.elapsed_time(end) / 1e3)
     return times
 
 
-def _measure_on_host(plan: Plan, product: Product) -> float:
+def _measure_on_host(plan: Plan, problem: Gemm) -> float:
     start = time.perf_counter()
-    plan.engine.run(product, plan.traits)
+    plan.engine.run(problem, plan.traits)
     return time.perf_counter() - start

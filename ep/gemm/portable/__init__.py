@@ -7,7 +7,7 @@ import functools
 import importlib
 
 from ep._base.errors import Error
-from ep.gemm.products import Groups
+from ep.gemm.problems import Groups
 
 
 @functools.cache

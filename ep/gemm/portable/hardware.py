@@ -10,7 +10,7 @@ from ep.gemm.portable import require_triton
 
 class Hardware(NamedTuple):
     nvidia: bool
-    multiprocessors: int
+    sms: int
     shared_bytes: int  # that one program may use
     fp8: tuple[torch.dtype, ...]  # the formats that Triton reads there
 

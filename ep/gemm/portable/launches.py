@@ -1,4 +1,4 @@
-"""From a product and its traits to the kernels' arguments, which depend on shapes alone."""
+"""From a GEMM and its traits to the kernels' arguments, which depend on shapes alone."""
 
 import functools
 
@@ -8,24 +8,24 @@ from triton import OutOfResources
 
 from ep.gemm.engine import Traits, Unsupported
 from ep.gemm.portable import passes
+from ep.gemm.portable.grouped_gemm import grouped_gemm
 from ep.gemm.portable.hardware import Hardware
-from ep.gemm.portable.outer import sum_outer_products
 from ep.gemm.portable.resources import Form, Tile, is_swapped, register_limit, residents, threads_of
-from ep.gemm.portable.rows import multiply_rows
 from ep.gemm.portable.traits import NAME
-from ep.gemm.products import Product, RowProduct, WeightProduct, Weights
+from ep.gemm.portable.weight_gradient import weight_gradient
+from ep.gemm.problems import Gemm, GroupedGemm, WeightGradient, Weights
 from ep.gemm.quantized import Fp8Rows, Int4Weights
 
 _FEWEST_EXPERT_SLOTS = 128  # so that most models share one compiled kernel
 
 
-def run(product: Product, traits: Traits, hardware: Hardware) -> None:
+def run(problem: Gemm, traits: Traits, hardware: Hardware) -> None:
     try:
-        with torch.cuda.device_of(product.out):
-            if isinstance(product, WeightProduct):
-                _run_weights(product, Form.of(product), traits, hardware)
+        with torch.cuda.device_of(problem.out):
+            if isinstance(problem, WeightGradient):
+                _run_weights(problem, Form.of(problem), traits, hardware)
             else:
-                _run_rows(product, Form.of(product), traits, hardware)
+                _run_rows(problem, Form.of(problem), traits, hardware)
     except OutOfResources as error:  # a plan can only estimate what the compiler will take
         raise Unsupported(
             NAME,
@@ -34,31 +34,31 @@ def run(product: Product, traits: Traits, hardware: Hardware) -> None:
         ) from error
 
 
-def _run_rows(product: RowProduct, form: Form, traits: Traits, hardware: Hardware) -> None:
+def _run_rows(problem: GroupedGemm, form: Form, traits: Traits, hardware: Hardware) -> None:
     parts = traits.split_k or 1
     if parts == 1:
-        _multiply_rows(product, form, traits, hardware)
+        _launch_grouped_gemm(problem, form, traits, hardware)
         return
-    shape = (product.out.shape[0], parts * product.weights.shape[1])
-    sums = product.out.new_empty(shape, dtype=torch.float32)
-    plain = RowProduct(product.x, product.weights, product.groups, sums, product.bias)
-    _multiply_rows(plain, form, traits, hardware)
-    passes.finish_rows(sums, parts, product)
+    shape = (problem.out.shape[0], parts * problem.weights.shape[1])
+    sums = problem.out.new_empty(shape, dtype=torch.float32)
+    plain = GroupedGemm(problem.x, problem.weights, problem.groups, sums, problem.bias)
+    _launch_grouped_gemm(plain, form, traits, hardware)
+    passes.finish_rows(sums, parts, problem)
 
 
-def _run_weights(product: WeightProduct, form: Form, traits: Traits, hardware: Hardware) -> None:
-    grad, x, out = product.grad, product.x, product.out
+def _run_weights(problem: WeightGradient, form: Form, traits: Traits, hardware: Hardware) -> None:
+    grad, x, out = problem.grad, problem.x, problem.out
     tile, parts = Tile.of(traits), traits.split_k or 1
     experts, height, width = out.shape
     sums = out
     if parts > 1:
         sums = out.new_empty((experts * parts, height, width), dtype=torch.float32)
     jobs = experts * parts * -(-height // tile.height) * -(-width // tile.width)
-    sum_outer_products[_grid(jobs, tile, form, traits, hardware)](
+    weight_gradient[_grid(jobs, tile, form, traits, hardware)](
         grad,
         x,
         sums,
-        product.groups.offsets,
+        problem.groups.offsets,
         experts,
         height,
         width,
@@ -74,28 +74,30 @@ def _run_weights(product: WeightProduct, form: Form, traits: Traits, hardware: H
         out.copy_(functools.reduce(Tensor.add_, sums.unflatten(0, (experts, parts)).unbind(1)))
 
 
-def _multiply_rows(product: RowProduct, form: Form, traits: Traits, hardware: Hardware) -> None:
-    x, weights, out, kept = product.x, product.weights, product.out, product.preactivation
+def _launch_grouped_gemm(
+    problem: GroupedGemm, form: Form, traits: Traits, hardware: Hardware
+) -> None:
+    x, weights, out, kept = problem.x, problem.weights, problem.out, problem.preactivation
     tile, parts = Tile.of(traits), traits.split_k or 1
     experts, outputs, inputs = weights.shape
-    transposed, scales, x_scales, x_scale_strides = product.transposed, None, None, (0, 0)
+    transposed, scales, x_scales, x_scale_strides = problem.transposed, None, None, (0, 0)
     int4 = _int4_options(weights, tile, hardware)
     if not isinstance(weights, Tensor):
         scales, weights = weights.scales, weights.values
     if isinstance(x, Fp8Rows):
         x_scales, x = x.scales, x.values
         x_scale_strides = x_scales.stride(0), x_scales.stride(1)
-    epilogue = passes.epilogue_of(product)
+    epilogue = passes.epilogue_of(problem)
     most_jobs = (out.shape[0] // tile.height + experts) * -(-outputs // tile.width) * parts
-    multiply_rows[_grid(most_jobs, tile, form, traits, hardware)](
+    grouped_gemm[_grid(most_jobs, tile, form, traits, hardware)](
         x,
         x_scales,
         weights,
         scales,
-        product.bias,
+        problem.bias,
         out,
         kept,
-        product.groups.offsets,
+        problem.groups.offsets,
         experts,
         outputs // 2 if epilogue.halves else outputs,
         inputs,
@@ -133,7 +135,7 @@ def _int4_options(weights: Weights, tile: Tile, hardware: Hardware) -> tuple[int
 
 def _grid(jobs: int, tile: Tile, form: Form, traits: Traits, hardware: Hardware) -> tuple[int]:
     if traits.scheduler == "persistent":
-        return (min(jobs, hardware.multiprocessors * residents(tile, form, hardware)),)
+        return (min(jobs, hardware.sms * residents(tile, form, hardware)),)
     return (jobs,)
 
 

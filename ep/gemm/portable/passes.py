@@ -10,11 +10,11 @@ from torch import Tensor
 from ep.gemm.portable.epilogue import finish
 from ep.gemm.portable.hardware import hardware_of
 from ep.gemm.portable.tiling import outputs_of, span
-from ep.gemm.products import RowProduct
+from ep.gemm.problems import GroupedGemm
 
 _SUM_TILE = 64
 _HEIGHT, _WIDTH = 8, 256
-_PROGRAMS_EACH = 16  # for a multiprocessor
+_PROGRAMS_EACH = 16  # for an SM
 
 
 class Epilogue(NamedTuple):
@@ -28,8 +28,8 @@ class Epilogue(NamedTuple):
     halves: bool = False  # see `outputs_of`
 
 
-def epilogue_of(product: RowProduct) -> Epilogue:
-    activation, backward = product.activation, product.backward
+def epilogue_of(problem: GroupedGemm) -> Epilogue:
+    activation, backward = problem.activation, problem.backward
     if activation is None:
         return Epilogue()
     interleaved = activation.interleaved
@@ -38,15 +38,15 @@ def epilogue_of(product: RowProduct) -> Epilogue:
     return Epilogue(alpha, limit, activation.kind, interleaved, backward, halves)
 
 
-def finish_rows(sums: Tensor, parts: int, product: RowProduct) -> None:
-    """Adds up `sums` [rows, parts * outputs], and makes the product's results from that."""
-    kept = None if sums is product.preactivation else product.preactivation
-    out, offsets, epilogue = product.out, product.groups.offsets, epilogue_of(product)
+def finish_rows(sums: Tensor, parts: int, problem: GroupedGemm) -> None:
+    """Adds up `sums` [rows, parts * outputs], and makes the GEMM's results from that."""
+    kept = None if sums is problem.preactivation else problem.preactivation
+    out, offsets, epilogue = problem.out, problem.groups.offsets, epilogue_of(problem)
     outputs, hardware = sums.shape[1] // parts, hardware_of(out.device)
     assert hardware is not None
     most_tiles = -(-out.shape[0] // _HEIGHT) * -(-outputs // _WIDTH)
     with torch.cuda.device_of(out):
-        _finish_rows[(min(most_tiles, hardware.multiprocessors * _PROGRAMS_EACH),)](
+        _finish_rows[(min(most_tiles, hardware.sms * _PROGRAMS_EACH),)](
             sums,
             out,
             kept,

@@ -1,4 +1,4 @@
-"""What a tile takes of a multiprocessor, and so how many programs share one."""
+"""What a tile takes of an SM, and so how many programs share one."""
 
 import functools
 from typing import NamedTuple, Self
@@ -7,10 +7,10 @@ from torch import Tensor
 
 from ep.gemm.engine import Traits
 from ep.gemm.portable.hardware import Hardware
-from ep.gemm.products import Product, WeightProduct
+from ep.gemm.problems import Gemm, WeightGradient
 from ep.gemm.quantized import INT4_GROUPS, Fp8Rows, Fp8Weights
 
-_REGISTERS = 2048  # of a multiprocessor, for each lane of a warp; the same for both vendors
+_REGISTERS = 2048  # of an SM, for each lane of a warp; the same for both vendors
 _RESERVED_BYTES = 1024  # of NVIDIA's shared memory, for each program
 
 
@@ -30,7 +30,7 @@ class Tile(NamedTuple):
 
 
 class Form(NamedTuple):
-    """What matters of a product here."""
+    """What matters of a GEMM here."""
 
     row_bits: int
     weight_bits: int
@@ -38,25 +38,25 @@ class Form(NamedTuple):
     backward: bool = False
 
     @classmethod
-    def of(cls, product: Product) -> Self:
-        bits = 8 * product.out.element_size()
-        if isinstance(product, WeightProduct):
-            _, outputs, inputs = product.out.shape
-            sizes = outputs | inputs | product.grad.stride(0) | product.x.stride(0)
+    def of(cls, problem: Gemm) -> Self:
+        bits = 8 * problem.out.element_size()
+        if isinstance(problem, WeightGradient):
+            _, outputs, inputs = problem.out.shape
+            sizes = outputs | inputs | problem.grad.stride(0) | problem.x.stride(0)
             return cls(bits, bits, sizes % 16 == 0)
-        x, weights, row_bits = product.x, product.weights, bits
+        x, weights, row_bits = problem.x, problem.weights, bits
         if isinstance(x, Fp8Rows):
             x, row_bits = x.values, 8
         _, outputs, inputs = weights.shape
         sizes = outputs | inputs | x.stride(0)
         if isinstance(weights, Tensor):
-            sizes |= weights.stride(2 if product.transposed else 1)
+            sizes |= weights.stride(2 if problem.transposed else 1)
         else:
             bits = 8 if isinstance(weights, Fp8Weights) else 4
-        return cls(row_bits, bits, sizes % 16 == 0, product.backward)
+        return cls(row_bits, bits, sizes % 16 == 0, problem.backward)
 
     @property
-    def widens(self) -> bool:
+    def dequantizes(self) -> bool:
         return self.weight_bits < self.row_bits
 
     @property
@@ -71,7 +71,7 @@ def threads_of(tile: Tile, hardware: Hardware) -> int:
 
 def is_swapped(tile: Tile, form: Form, hardware: Hardware) -> bool:
     """wgmma's left operand has 64 rows or more, and only that one may come from registers."""
-    return hardware.nvidia and form.row_bits < 32 and (form.widens or tile.height < 64)
+    return hardware.nvidia and form.row_bits < 32 and (form.dequantizes or tile.height < 64)
 
 
 def shared_bytes(tile: Tile, form: Form, hardware: Hardware) -> int:
@@ -81,14 +81,14 @@ def shared_bytes(tile: Tile, form: Form, hardware: Hardware) -> int:
     elif form.weight_bits == 4:
         stage += 4 * tile.width * tile.depth // min(INT4_GROUPS)
     total = stage * (tile.stages if hardware.nvidia else max(tile.stages - 1, 1))
-    if form.widens and not is_swapped(tile, form, hardware):
+    if form.dequantizes and not is_swapped(tile, form, hardware):
         total += tile.width * tile.depth * form.row_bits // 8
     return total
 
 
 @functools.cache
 def residents(tile: Tile, form: Form, hardware: Hardware) -> int:
-    """The programs that a multiprocessor runs at once."""
+    """The programs that an SM runs at once."""
     reserved = _RESERVED_BYTES if hardware.nvidia else 0
     fitting = (hardware.shared_bytes + reserved) // (shared_bytes(tile, form, hardware) + reserved)
     registers = 128 if _is_light(tile, form, hardware) else 256
@@ -104,7 +104,7 @@ def register_limit(tile: Tile, form: Form, hardware: Hardware) -> int | None:
 def _is_light(tile: Tile, form: Form, hardware: Hardware) -> bool:
     """Whether a thread gets by with 128 registers. With fewer warps, it holds more addresses."""
     sums = tile.height * tile.width * (2 if form.weight_bits == 8 else 1)
-    widened = tile.width * tile.depth // 2 if form.widens else 0
-    held = (sums + widened) // threads_of(tile, hardware)
+    dequantized = tile.width * tile.depth // 2 if form.dequantizes else 0
+    held = (sums + dequantized) // threads_of(tile, hardware)
     is_plain = hardware.nvidia and not form.is_short_of_registers and not form.backward
     return is_plain and held <= 12 * tile.warps

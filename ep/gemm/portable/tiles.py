@@ -1,9 +1,9 @@
-"""Good tiles for a product, from shapes alone, with the likeliest first."""
+"""Good tiles for a GEMM, from shapes alone, with the likeliest first."""
 
 from ep.gemm.engine import typical_rows
 from ep.gemm.portable.hardware import Hardware
 from ep.gemm.portable.resources import Form, Tile
-from ep.gemm.products import Product, WeightProduct
+from ep.gemm.problems import Gemm, WeightGradient
 
 _MANY_ROWS = 256  # from here on, arithmetic takes longer than reading the weights
 
@@ -11,12 +11,12 @@ _LARGE = [Tile(128, 256, 64, 8, 4), Tile(128, 256, 64, 8, 3)]
 _SQUARE = [Tile(128, 128, 64, 8, 3), Tile(128, 128, 64, 4, 3), Tile(64, 128, 64, 4, 4)]
 
 
-def good_tiles(product: Product, form: Form, hardware: Hardware) -> list[Tile]:
+def good_tiles(problem: Gemm, form: Form, hardware: Hardware) -> list[Tile]:
     """Some may be too large for this GPU's shared memory."""
-    rows = typical_rows(product)
-    if product.groups.host_counts is None and rows > 64:
-        rows = max(rows // 4, 64)  # most of a static call's room stays empty
-    if isinstance(product, WeightProduct):
+    rows = typical_rows(problem)
+    if problem.groups.host_counts is None and rows > 64:
+        rows = max(rows // 4, 64)  # most of a static call's capacity stays empty
+    if isinstance(problem, WeightGradient):
         tiles = _for_weights(rows, form)
     elif form.is_short_of_registers:
         tiles = _small(rows, form)
@@ -28,8 +28,8 @@ def good_tiles(product: Product, form: Form, hardware: Hardware) -> list[Tile]:
     elif form.weight_bits == 8:
         tiles = _for_fp8(rows, form)
     else:
-        experts, outputs, _ = product.weights.shape
-        tiles = _for_int4(rows, experts * outputs >= 2 * 256 * hardware.multiprocessors)
+        experts, outputs, _ = problem.weights.shape
+        tiles = _for_int4(rows, experts * outputs >= 2 * 256 * hardware.sms)
     if hardware.nvidia:
         return tiles
     # AMD's pipeline passes through registers. More stages gain nothing, and 8 warps leave a thread
@@ -74,7 +74,7 @@ def _for_16_bits(rows: int, form: Form) -> list[Tile]:
 def _for_fp8(rows: int, form: Form) -> list[Tile]:
     height = min(_height(rows), 64)
     narrow = Tile(height, 64, 128, 4, 4)
-    if not form.widens:
+    if not form.dequantizes:
         return [Tile(height, 128, 128, 4, 4), Tile(height, 128, 128, 4, 3), narrow]
     wide = Tile(height, 128, 128, 8, 3 if height == 64 else 4)
     tiles = [wide, Tile(height, 128, 64, 8, 6), Tile(height, 128, 128, 4, 3)]

@@ -23,7 +23,7 @@ def span(tile: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
 def outputs_of(
     tile: tl.tensor, width: tl.tensor, WIDTH: tl.constexpr, HALVES: tl.constexpr
 ) -> tl.tensor:
-    """A tile's columns of the product, and which exist. `width` counts those of one half.
+    """A tile's columns of the GEMM, and which exist. `width` counts those of one half.
 
     With `HALVES`, it takes some columns of the first half and their partners in the second.
     """

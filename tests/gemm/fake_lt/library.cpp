@@ -158,7 +158,9 @@ FakeStatus LT(MatmulPreferenceCreate)(Preference** preference) {
 
 FakeStatus LT(MatmulDescDestroy)(Operation* operation) { return destroy(operation), FakeStatus{}; }
 FakeStatus LT(MatrixLayoutDestroy)(Layout* layout) { return destroy(layout), FakeStatus{}; }
-FakeStatus LT(MatmulPreferenceDestroy)(Preference* wish) { return destroy(wish), FakeStatus{}; }
+FakeStatus LT(MatmulPreferenceDestroy)(Preference* preference) {
+  return destroy(preference), FakeStatus{};
+}
 
 FakeStatus LT(MatmulDescSetAttribute)(Operation* operation, FakeOperationAttribute attribute,
                                       const void* value, size_t bytes) {
@@ -192,25 +194,28 @@ FakeStatus LT(MatrixLayoutSetAttribute)(Layout* layout, FakeLayoutAttribute attr
   }
 }
 
-FakeStatus LT(MatmulPreferenceSetAttribute)(Preference* wish, FakePreferenceAttribute attribute,
-                                            const void* value, size_t bytes) {
+FakeStatus LT(MatmulPreferenceSetAttribute)(Preference* preference,
+                                            FakePreferenceAttribute attribute, const void* value,
+                                            size_t bytes) {
   ENTER("MatmulPreferenceSetAttribute", FakeStatus);
   if (attribute == LT_CONSTANT(MATMUL_PREF_MAX_WORKSPACE_BYTES)) {
-    return assign(wish->workspace, value, bytes);
+    return assign(preference->workspace, value, bytes);
   }
   if (!kCuda) return unknown_attribute();
-  return assign(attribute < 4 ? wish->alignments[attribute] : wish->reductions, value, bytes);
+  return assign(attribute < 4 ? preference->alignments[attribute] : preference->reductions, value,
+                bytes);
 }
 
 FakeStatus LT(MatmulAlgoGetHeuristic)(Library*, Operation* operation, Layout* a, Layout* b,
-                                      Layout* c, Layout* d, Preference* wish, int wanted,
+                                      Layout* c, Layout* d, Preference* preference, int wanted,
                                       FakeOffer* offers, int* found) {
   ENTER("MatmulAlgoGetHeuristic", FakeStatus);
   require(!controls.capturing, "no query during a capture");
-  require(!kCuda || wish->reductions == CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE, "sums stay f32");
-  require(wish->workspace >= kWorkspace, "a workspace is offered");
+  require(!kCuda || preference->reductions == CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE,
+          "sums stay f32");
+  require(preference->workspace >= kWorkspace, "a workspace is offered");
   const Problem problem{*operation, *a, *b, *c, *d};
-  const int32_t alignment = kCuda ? std::ranges::max(wish->alignments) : 1;
+  const int32_t alignment = kCuda ? std::ranges::max(preference->alignments) : 1;
   const int known = d->batch == 1 || controls.batches ? controls.offers : 0;
   *found = 0;
   for (int32_t number = 0; number < known && *found < wanted; ++number) {

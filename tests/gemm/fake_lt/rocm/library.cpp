@@ -9,12 +9,12 @@ namespace {
 using Handle = hipblasLtHandle_t;
 using Desc = hipblasLtMatmulDesc_t;
 using Matrix = hipblasLtMatrixLayout_t;
-using Wish = hipblasLtMatmulPreference_t;
+using HipPreference = hipblasLtMatmulPreference_t;
 
 Library* own(Handle library) { return static_cast<Library*>(library); }
 Operation* own(Desc operation) { return reinterpret_cast<Operation*>(operation); }
 Layout* own(Matrix layout) { return reinterpret_cast<Layout*>(layout); }
-Preference* own(Wish wish) { return reinterpret_cast<Preference*>(wish); }
+Preference* own(HipPreference preference) { return reinterpret_cast<Preference*>(preference); }
 
 template <class Opaque>
 auto place(Opaque* handle) {
@@ -61,26 +61,27 @@ FakeStatus hipblasLtMatrixLayoutSetAttribute(Matrix layout, FakeLayoutAttribute 
   return hipblasLtMatrixLayoutSetAttribute(own(layout), attribute, value, bytes);
 }
 
-FakeStatus hipblasLtMatmulPreferenceCreate(Wish* wish) {
-  return hipblasLtMatmulPreferenceCreate(place(wish));
+FakeStatus hipblasLtMatmulPreferenceCreate(HipPreference* preference) {
+  return hipblasLtMatmulPreferenceCreate(place(preference));
 }
 
-FakeStatus hipblasLtMatmulPreferenceDestroy(Wish wish) {
-  return hipblasLtMatmulPreferenceDestroy(own(wish));
+FakeStatus hipblasLtMatmulPreferenceDestroy(HipPreference preference) {
+  return hipblasLtMatmulPreferenceDestroy(own(preference));
 }
 
-FakeStatus hipblasLtMatmulPreferenceSetAttribute(Wish wish, FakePreferenceAttribute attribute,
+FakeStatus hipblasLtMatmulPreferenceSetAttribute(HipPreference preference,
+                                                 FakePreferenceAttribute attribute,
                                                  const void* value, size_t bytes) {
-  return hipblasLtMatmulPreferenceSetAttribute(own(wish), attribute, value, bytes);
+  return hipblasLtMatmulPreferenceSetAttribute(own(preference), attribute, value, bytes);
 }
 
 FakeStatus hipblasLtMatmulAlgoGetHeuristic(Handle library, Desc desc, Matrix a, Matrix b, Matrix c,
-                                           Matrix d, Wish wish, int wanted,
+                                           Matrix d, HipPreference preference, int wanted,
                                            hipblasLtMatmulHeuristicResult_t* results, int* found) {
   std::vector<FakeOffer> offers(wanted);
   const FakeStatus status =
       hipblasLtMatmulAlgoGetHeuristic(own(library), own(desc), own(a), own(b), own(c), own(d),
-                                      own(wish), wanted, offers.data(), found);
+                                      own(preference), wanted, offers.data(), found);
   for (int i = 0; status == HIPBLAS_STATUS_SUCCESS && i < *found; ++i) {
     results[i] = {};
     std::memcpy(static_cast<void*>(&results[i].algo), &offers[i].algo, sizeof(Algorithm));

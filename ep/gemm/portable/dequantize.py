@@ -5,7 +5,7 @@ import triton.language as tl
 
 
 @triton.jit
-def widen_fp8(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+def dequantize_fp8(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     halves = values.to(tl.float16)
     if dtype == tl.bfloat16:
         # Exact, and unlike a conversion from f16 it runs at the full rate.
@@ -17,7 +17,7 @@ def widen_fp8(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def widen_int4(words: tl.tensor, scales: tl.tensor, PAIRED: tl.constexpr) -> tl.tensor:
+def dequantize_int4(words: tl.tensor, scales: tl.tensor, PAIRED: tl.constexpr) -> tl.tensor:
     """From int32 [WIDTH, DEPTH / 8] and a scale for each of their groups to [WIDTH, DEPTH]."""
     WIDTH: tl.constexpr = words.shape[0]
     DEPTH: tl.constexpr = 8 * words.shape[1]

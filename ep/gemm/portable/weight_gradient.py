@@ -1,4 +1,4 @@
-"""The kernel for weight products. Like that for rows, it is deterministic and masks other rows."""
+"""The kernel for weight gradients. Like that for rows, it is deterministic and masks other rows."""
 
 import triton
 import triton.language as tl
@@ -7,7 +7,7 @@ from ep.gemm.portable.tiling import place, share, span
 
 
 @triton.jit(do_not_specialize=["offsets", "experts"])
-def sum_outer_products(
+def weight_gradient(
     grad: tl.tensor,  # [rows, height]
     x: tl.tensor,  # [rows, width]
     out: tl.tensor,  # [experts * PARTS, height, width]

@@ -1,4 +1,4 @@
-"""The kernel for row products.
+"""The kernel for grouped GEMMs.
 
 One program makes each sum, or each part of one, in a fixed order, so results are deterministic.
 Every load is masked to the expert's own rows, so NaN in other rows cannot spread.
@@ -7,13 +7,13 @@ Every load is masked to the expert's own rows, so NaN in other rows cannot sprea
 import triton
 import triton.language as tl
 
+from ep.gemm.portable.dequantize import dequantize_fp8, dequantize_int4
 from ep.gemm.portable.epilogue import finish
 from ep.gemm.portable.tiling import outputs_of, place, share
-from ep.gemm.portable.widening import widen_fp8, widen_int4
 
 
 @triton.jit(do_not_specialize=["offsets", "experts", "x_scale_stride", "x_scale_step"])
-def multiply_rows(
+def grouped_gemm(
     x: tl.tensor,
     x_scales: tl.tensor,  # or None, as are scales, bias and kept
     weights: tl.tensor,
@@ -115,14 +115,14 @@ def multiply_rows(
                     group_scales = bits.to(tl.int16).to(a.dtype, bitcast=True)
                 else:
                     group_scales = _load(own_scales + group, real_groups, PADDED)
-                b = widen_int4(b, group_scales, NVIDIA and a.dtype != tl.float32)
+                b = dequantize_int4(b, group_scales, NVIDIA and a.dtype != tl.float32)
                 total = _dot(a, b, total, SWAPPED)
             elif scales is None:
                 total = _dot(a, b, total, SWAPPED)
             else:
                 block = step * DEPTH // 128
                 if x_scales is None:
-                    partial = _dot(a, widen_fp8(b, a.dtype), None, SWAPPED)
+                    partial = _dot(a, dequantize_fp8(b, a.dtype), None, SWAPPED)
                 else:
                     places = rows * x_scale_stride + tl.cast(block, tl.int64) * x_scale_step
                     row_scales = tl.load(x_scales + places, mask=real_rows, other=0.0)

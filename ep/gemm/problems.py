@@ -1,4 +1,4 @@
-"""What an engine is asked to compute: one matrix product for each of L experts.
+"""What an engine is asked to compute: one GEMM for each of L experts.
 
 Rows are grouped by expert. Those from `offsets[L]` on are surplus: they may hold anything, never
 reach a result, and are not written. Sums are in f32, without TF32, and deterministic. A matrix has
@@ -28,14 +28,14 @@ class Groups(NamedTuple):
 
 
 @dataclass(slots=True)
-class RowProduct:
+class GroupedGemm:
     """`p = x[rows of e] @ weights[e].T + bias[e]`, and then one of
 
     - `out = p`, without an activation;
     - `out = activation(p)`, and `preactivation = p` if that is given;
     - `out = activation.gradient(preactivation, p)`, if `backward`.
 
-    An input's gradient is the same product on `weights.mT`.
+    An input's gradient is the same GEMM on `weights.mT`.
     """
 
     x: Tensor | Fp8Rows  # [rows, inputs]; FP8 only with FP8 weights
@@ -54,7 +54,7 @@ class RowProduct:
 
 
 @dataclass(slots=True)
-class WeightProduct:
+class WeightGradient:
     """`out[e] = grad[rows of e].T @ x[rows of e]`, which is zero for an empty expert."""
 
     grad: Tensor  # [rows, outputs]
@@ -63,4 +63,4 @@ class WeightProduct:
     out: Tensor  # [L, outputs, inputs]
 
 
-Product = RowProduct | WeightProduct
+Gemm = GroupedGemm | WeightGradient

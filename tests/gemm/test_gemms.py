@@ -1,15 +1,15 @@
-"""The experts' products and gradients through the plan cache, on each engine."""
+"""The experts' GEMMs and gradients through the plan cache, on each engine."""
 
 import pytest
 import torch
 from cases import Case, check, groups_of
-from products import ALIGNED, FORMS, ODD, ROUTINGS, Layer, check_products, each_engine
+from exact_gemms import ALIGNED, FORMS, ODD, ROUTINGS, Layer, check_gemms, each_engine
 from support.environment import ON_GPU, gpu_only
 from support.pool import on_ranks
 from support.trips import DTYPES, assert_same
 
 from ep.gemm import Activation, plans
-from ep.gemm.products import RowProduct, WeightProduct
+from ep.gemm.problems import GroupedGemm, WeightGradient
 from ep.gemm.sums import sum_rows
 
 WITH_COUNTS, WITHOUT_COUNTS = FORMS
@@ -20,7 +20,7 @@ WITH_COUNTS, WITHOUT_COUNTS = FORMS
 @on_ranks(1)
 def test_counts_on_the_host(group, dtype, sizes):
     for bias in (False, True):
-        check_products(ROUTINGS, sizes, dtype, group.device, *WITH_COUNTS, bias=bias)
+        check_gemms(ROUTINGS, sizes, dtype, group.device, *WITH_COUNTS, bias=bias)
 
 
 # On a GPU each case may compile kernels, so there are few, and the later tests reuse them.
@@ -38,14 +38,14 @@ def test_counts_on_the_host(group, dtype, sizes):
 @on_ranks(1)
 def test_counts_on_the_device(group, dtype, sizes):
     routings = ROUTINGS[:1] if ON_GPU and sizes != ALIGNED else ROUTINGS
-    check_products(routings, sizes, dtype, group.device, *WITHOUT_COUNTS)
+    check_gemms(routings, sizes, dtype, group.device, *WITHOUT_COUNTS)
 
 
 @each_engine
 @on_ranks(1)
 def test_no_experts_or_no_rows(group, engine, on_host):
     routings = [([], 0), ([], 5), ([0, 0, 0], 0)]
-    check_products(routings, ALIGNED, torch.bfloat16, group.device, engine, on_host)
+    check_gemms(routings, ALIGNED, torch.bfloat16, group.device, engine, on_host)
 
 
 @pytest.mark.parametrize("options", [{}, {"keep": True}, {"backward": True}], ids=str)
@@ -63,9 +63,9 @@ def test_f32_keeps_its_precision(group, engine, on_host):
     x = torch.full((67, 67), 1 + 2**-20, device=group.device)
     one = torch.eye(67, device=group.device)
     outs = torch.zeros(3, 67, 67, device=group.device)
-    plans.run(RowProduct(x, one[None], groups, outs[0]), engine)
-    plans.run(RowProduct(x, one[None].mT, groups, outs[1]), engine)
-    plans.run(WeightProduct(x, one, groups, outs[2:]), engine)
+    plans.run(GroupedGemm(x, one[None], groups, outs[0]), engine)
+    plans.run(GroupedGemm(x, one[None].mT, groups, outs[1]), engine)
+    plans.run(WeightGradient(x, one, groups, outs[2:]), engine)
     assert_same(outs, x.expand_as(outs))
 
 
@@ -114,11 +114,11 @@ def test_rows_beyond_32_bits(group, engine, on_host):
     bias = torch.zeros(len(counts), 256, **options)
     last, weight = x[-40:].random_(-1, 2).double(), weights[-1].random_(-1, 2).double()
 
-    plans.run(RowProduct(x, weights, groups, out, bias), engine)
+    plans.run(GroupedGemm(x, weights, groups, out, bias), engine)
     assert torch.equal(out[-40:].double(), last @ weight.T)
-    plans.run(RowProduct(x, weights.mT, groups, out), engine)
+    plans.run(GroupedGemm(x, weights.mT, groups, out), engine)
     assert torch.equal(out[-40:].double(), last @ weight)
-    plans.run(WeightProduct(x, x, groups, weights), engine)
+    plans.run(WeightGradient(x, x, groups, weights), engine)
     assert torch.equal(weights[-1].double(), last.T @ last)
     sum_rows(x, groups, bias)
     assert torch.equal(bias[-1].double(), last.sum(0))

@@ -1,4 +1,4 @@
-"""Operands for the four products, and their check against f64."""
+"""Operands for the four GEMMs, and their check against f64."""
 
 import itertools
 
@@ -10,7 +10,7 @@ from support.environment import ON_GPU
 from support.trips import assert_same
 
 from ep.gemm import plans
-from ep.gemm.products import RowProduct, WeightProduct
+from ep.gemm.problems import GroupedGemm, WeightGradient
 from ep.gemm.sums import sum_rows
 
 # Engines, and whether they get the counts on the host.
@@ -29,7 +29,7 @@ ROUTINGS = [
 
 
 def small_integers(*shape, dtype, device):
-    """Their sums of products are exact in f32, so any algorithm must give the same bits."""
+    """Their sums of GEMMs are exact in f32, so any algorithm must give the same bits."""
     return torch.randint(-2, 3, shape).to(device, dtype)
 
 
@@ -67,9 +67,9 @@ class Layer:
 
     def run(self, groups, engine):
         y, x, weights, bias = (tensor[1:-1] for tensor in self._guarded.values())
-        plans.run(RowProduct(self.x, self.weights, groups, y, self.bias), engine)
-        plans.run(RowProduct(self.grad, self.weights.mT, groups, x), engine)
-        plans.run(WeightProduct(self.grad, self.x, groups, weights), engine)
+        plans.run(GroupedGemm(self.x, self.weights, groups, y, self.bias), engine)
+        plans.run(GroupedGemm(self.grad, self.weights.mT, groups, x), engine)
+        plans.run(WeightGradient(self.grad, self.x, groups, weights), engine)
         sum_rows(self.grad, groups, bias)
 
     def check(self, counts):
@@ -90,7 +90,7 @@ class Layer:
             assert_equal(found, expected[name].to(found.dtype), f"the result shaped like {name}")
 
 
-def check_products(routings, sizes, dtype, device, engine, on_host, bias=True):
+def check_gemms(routings, sizes, dtype, device, engine, on_host, bias=True):
     torch.manual_seed(0)
     for counts, rows in routings:
         with job.noting(f"counts={counts}, rows={rows}, sizes={sizes}, bias={bias}"):
