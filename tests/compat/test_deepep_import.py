@@ -61,6 +61,6 @@ def test_bench_times_the_drop_in(tmp_path):
     python("-m", "ep", "bench", *flags.split(), "--json", tmp_path / "out", path=[str(FOLDER)])
     report = json.loads((tmp_path / "out").read_text())
     calls = [(row["library"], row["call"]) for row in report["measurements"]]
-    names = ("dispatch", "combine", "combine from dispatch's result")
+    names = ("dispatch", "combine", "round trip", "combine from dispatch's result")
     assert calls == [("drop-in", name) for name in names]
     assert report["right"] and "DeepEP" in report["skipped"] and "drop_in" not in report

@@ -27,7 +27,7 @@ _PARTS: dict[str, Callable[..., None]] = {
     "exact": functools.partial(ours.measure_exchange, layout="expert"),
     "fp8": ours.measure_fp8,
     "backward": measure_backward,
-    "host": host.measure_host_time,
+    "host": lambda bench: None,
     "overlap": measure_overlap,
     "ffn": ffn.measure_ffn,
     "layer": layer.measure_layer,
@@ -35,11 +35,12 @@ _PARTS: dict[str, Callable[..., None]] = {
     "deepep": measure_deepep,
     "torch": measure_all_to_all,
 }
-_SLOW_ON_CPU = ("ffn", "training")
+_SLOW_ON_CPU = ("host", "ffn", "training")
 _SPEEDS = {
     "speed_over_torch": "ep is {:.2f} times as fast as torch._grouped_mm",
     "speed_over_all_to_all": "ep is {:.2f} times as fast as torch's all-to-all",
     "speed_over_deepep": "the drop-in is {:.2f} times as fast as DeepEP",
+    "round_trip_speed_over_deepep": "{:.2f} times in a round trip",
     "speed_with_fp8": "FP8 weights make it {:.2f} times as fast",
     "speed_with_int4": "int4 weights make it {:.2f} times as fast",
 }
@@ -58,7 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         choices=_PARTS,
         metavar="PART",
-        help=f"{', '.join(_PARTS)} (default: all, but on the CPU not {' and '.join(_SLOW_ON_CPU)})",
+        help=f"{', '.join(_PARTS)} (default: all, but on the CPU not {', '.join(_SLOW_ON_CPU)})",
     )
     parser.add_argument(
         "--local-experts",
@@ -98,7 +99,7 @@ def _bench(
     measurements: list[dict[str, Any]] = []
     skipped = {part: f"on the CPU it is slow; ask for it with --only {part}" for part in left_out}
     arguments = {"ffn": (options.local_experts, options.rows, options.static)}
-    findings: dict[str, dict[str, float]] = {}
+    findings: dict[str, dict[str, Any]] = {}
     scratch_bytes = 0
     static = workload.tokens <= DECODE_TOKENS if options.static is None else options.static
     with output.progress(group) as step, torch.no_grad():
@@ -106,7 +107,7 @@ def _bench(
         copy_rate = ceilings.copy_rate(group)
         for part in (part for part in _PARTS if part in options.only):
             torch.cuda.empty_cache()  # with a new exchange, each part has the whole device
-            max_tokens = workload.tokens if static or part == "host" else None
+            max_tokens = workload.tokens if static else None
             with workload.exchange(
                 group, num_sms=options.sms, max_tokens=max_tokens, exact=part == "exact"
             ) as exchange:
@@ -117,6 +118,9 @@ def _bench(
             measurements += map(dataclasses.asdict, bench.measurements)
             skipped |= bench.skipped
             findings |= bench.findings
+        if "host" in options.only:
+            findings["host"] = host.measure_host(group, workload.dtype, options.sms, step)
+    checked = [*measurements, *([findings["host"]] if "host" in findings else [])]
     report = {
         "workload": workload.summary(),
         "machine": summary,
@@ -127,7 +131,7 @@ def _bench(
         **findings,
         **_round_trips(measurements),
         "skipped": skipped,
-        "right": all(row["error"] <= row["tolerance"] for row in measurements),
+        "right": all(row["error"] <= row["tolerance"] for row in checked),
     }
     if group.rank == 0:
         _show(report)
@@ -193,9 +197,12 @@ def _show(report: dict[str, Any]) -> None:
         console.print(f"{setting}{', from graphs' if alone['graphs'] else ''}: {_speeds(alone)}")
     if training := report.get("training"):
         console.print(f"Forward and backward, on the same exchange: {_speeds(training)}")
-    if times := report.get("host_microseconds"):
-        listed = ", ".join(f"{call} {time:.0f}" for call, time in times.items())
-        console.print(f"Host time of an eager static call, in µs: {listed}")
+    if eager := report.get("host"):
+        times, units = eager["microseconds"], eager["units"]
+        lines = [(name, f"{times[name]:,.1f}", f"{units[name]:.2f}") for name in times]
+        console.print(output.table(("eager call of 8 tokens", "µs", "units"), lines))
+        for batch, time in eager.get("router_microseconds", {}).items():
+            console.print(f"Router of qwen3-30b on the device, {batch}: {time:,.1f} µs")
     if overlap := report.get("overlap"):
         console.print(
             "Dispatch takes {dispatch:,.0f} µs and a GEMM {gemm:,.0f}; in turn {in_turn:,.0f}, and"

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ep.cli.bench.bench import Bench
+from ep.cli.bench.bench import Bench, Crossing
 from ep.compat.__main__ import FOLDER
 from ep.compat.deepep.buffer import Buffer, Config
 
@@ -70,13 +70,16 @@ def measure_deepep(bench: Bench) -> None:
     size = tried[0].get_nvl_buffer_size_hint(bench.workload.row_bytes, ranks)
     buffer = deep_ep.Buffer(dist.group.WORLD, size, explicitly_destroy=True)
     theirs = _measure(bench, "DeepEP", buffer, [None, *tried], in_place=False)
-    bench.findings["drop_in"] = {"speed_over_deepep": theirs / ours}
+    bench.findings["drop_in"] = {
+        "speed_over_deepep": theirs[0] / ours[0],
+        "round_trip_speed_over_deepep": theirs[1] / ours[1],
+    }
 
 
 def _measure(
     bench: Bench, library: str, buffer: Any, configs: Sequence[Any], *, in_place: bool
-) -> float:
-    """Gives the seconds of a dispatch plus those of a combine from an ordinary tensor.
+) -> tuple[float, float]:
+    """Gives the seconds of a dispatch plus a combine from an ordinary tensor: apart, and together.
 
     `in_place` also times a combine from the dispatch's own result.
     """
@@ -102,27 +105,41 @@ def _measure(
             return rows.copy_(y) if overwrite else y, handle
 
         outputs = bench.each_variant(run_experts)
-        return lambda v, config=configs[0]: buffer.combine(*outputs[v], config=config)[0]
+
+        def combine(variant: int, config: Any = configs[0], handle: Any = None) -> Any:
+            y, own = outputs[variant]
+            return buffer.combine(y, own if handle is None else handle, config=config)[0]
+
+        return combine
+
+    best: dict[str, Any] = {}
+
+    def round_trip(variant: int, _: Any = None) -> Any:
+        return combine(variant, best["combine"], dispatch(variant, best["dispatch"])[4])
 
     def record(name: str, call: Callable[..., Any], proof: Callable[..., Any]) -> float:
         def with_config(config: Any) -> float:
             return bench.time(lambda variant: call(variant, config))
 
         bench.step(f"{library}: {name}")
-        seconds = min(map(with_config, configs))
+        ways = 2 if call is round_trip else 1
+        times = [with_config(config) for config in (configs if ways == 1 else [None])]
+        seconds = min(times)
+        best[name] = configs[times.index(seconds)]
         bench.record(
             (library, "rank", name),
             seconds=seconds,
-            floor=bench.floor("rank"),
+            floor=ways * bench.floor("rank"),
             error=bench.error(proof),
-            crossing_rows=bench.direct_rows("rank"),
+            crossing_rows=Crossing(*(ways * rows for rows in bench.direct_rows("rank"))),
         )
         return seconds
 
     combine = new_combine(overwrite=False)
     total = record("dispatch", dispatch, combine) + record("combine", combine, combine)
+    together = record("round trip", round_trip, round_trip)
     if in_place:
         combine = new_combine(overwrite=True)
         record("combine from dispatch's result", combine, combine)
     buffer.destroy()
-    return total
+    return total, together
