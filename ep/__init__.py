@@ -1,6 +1,7 @@
 """An expert-parallel Mixture-of-Experts runtime for PyTorch."""
 
-from ep import _locate, gemm  # noqa: F401
+import ep._base.locate as _locate  # noqa: F401
+from ep import compat, gemm  # noqa: F401  (compat registers its plug-ins)
 from ep._base.errors import Error, InputError, PeerError
 from ep._core import VERSION as _VERSION
 from ep.comm.group import Group, init

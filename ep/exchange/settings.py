@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import math
 import os
 import warnings
 from collections.abc import Sequence
@@ -125,12 +124,6 @@ def require_agreement(terms_by_rank: Sequence[dict[str, Any]]) -> None:
 def default_placement(experts: int, ranks: int) -> tuple[int, ...]:
     each, extra = divmod(experts, ranks)
     return tuple(rank for rank in range(ranks) for _ in range(each + (rank < extra)))
-
-
-def chunk_placement(experts: int, ranks: int) -> tuple[int, ...]:
-    """As `torch.chunk` cuts, and so as a DTensor is sharded."""
-    each = math.ceil(experts / ranks)
-    return tuple(expert // each for expert in range(experts))
 
 
 def _checked_placement(placement: Placement | None, experts: int, ranks: int) -> tuple[int, ...]:

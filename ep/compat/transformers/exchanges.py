@@ -10,15 +10,11 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from ep._base.errors import require_int, require_timeout
+from ep.balance.placement import chunk_placement
 from ep.comm.group import Group
 from ep.comm.launchers import Bootstrap
 from ep.exchange.exchange import Exchange
-from ep.exchange.settings import (
-    MAX_ROWS,
-    SCRATCH_ALLOWANCE,
-    checked_allowance,
-    chunk_placement,
-)
+from ep.exchange.settings import MAX_ROWS, SCRATCH_ALLOWANCE, checked_allowance
 
 
 @dataclass

@@ -11,11 +11,11 @@ from torch.distributed.device_mesh import DeviceMesh
 from transformers import PreTrainedModel
 
 from ep._base.errors import InputError
+from ep.balance.placement import chunk_placement
 from ep.comm.group import Group
 from ep.compat import dtensors
 from ep.compat.transformers import reach
 from ep.compat.transformers.transport import Transport, own_experts
-from ep.exchange.settings import chunk_placement
 from ep.nn import adapters
 from ep.nn.arguments import is_plain
 from ep.nn.data_parallel import is_dtensor

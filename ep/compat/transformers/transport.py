@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from ep._base.errors import InputError
+from ep.balance.placement import chunk_placement
 from ep.comm.group import Group
 from ep.compat.transformers import experts as local
 from ep.compat.transformers.exchanges import Exchanges
 from ep.compat.transformers.shares import Shares
 from ep.exchange.batch import Batch
-from ep.exchange.settings import chunk_placement
 from ep.nn.adapters import mark_spread
 
 

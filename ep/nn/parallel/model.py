@@ -15,14 +15,14 @@ from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor
 
 from ep._base.errors import InputError, name_ranks
+from ep.balance.placement import chunk_placement
 from ep.comm import votes
 from ep.comm.group import init
 from ep.exchange.exchange import Exchange
-from ep.exchange.settings import chunk_placement
 from ep.nn import auxiliary
 from ep.nn.experts import Experts
 from ep.nn.loading import shard_whole_tensors
-from ep.nn.parallel import experts, guards
+from ep.nn.parallel import experts, guards, plugins
 from ep.nn.parallel.grad_scaler import share_overflows
 from ep.nn.parallel.meshes import Meshes
 from ep.nn.parallel.placement import move_to_chunks
@@ -47,7 +47,7 @@ def parallelize(
     meshes = Meshes(mesh, _join(model, mesh, exchanges))
     rows = experts.exchange_ranks(exchanges)
     with votes.all_or_none(meshes.gather, _PHASE):
-        foreign = _transformers_experts(model)
+        foreign = [found for find in plugins.finders if (found := find(model))]
         _require_plain(model, modules)
         experts.refuse_own_experts(model)
         layers = experts.find_layers(model)
@@ -55,14 +55,14 @@ def parallelize(
             raise InputError(f"the model's exchanges have the ranks {rows}; all must have the same")
     _require_same_model(model, layers, meshes)
     meshes.arrange(rows[0] if rows else _last_dimension(mesh, meshes))
-    counts = {layer.num_experts for layer in layers} | {_count(module) for module in foreign}
-    _require_experts_everywhere(counts, meshes)
+    counts = {module: module.num_experts for found in foreign for module in found.modules}
+    _require_experts_everywhere({*counts.values(), *(each.num_experts for each in layers)}, meshes)
 
     before = dict(model.named_parameters())
     move_to_chunks(model, meshes.experts.get_group())
     _match_precision(model)
-    if foreign:
-        layers += _keep_own_experts(model, foreign, meshes)
+    for found in foreign:
+        layers += (Layer(m, names, counts[m]) for m, names in found.spread(meshes.experts).items())
     for layer in layers:
         if isinstance(layer.module, Experts):
             layer.module.is_parallel = True
@@ -145,27 +145,6 @@ def _last_dimension(mesh: DeviceMesh | None, meshes: Meshes) -> list[int]:
     if mesh is None:
         return meshes.ranks
     return dist.get_process_group_ranks(mesh.get_group(mesh.ndim - 1))
-
-
-def _transformers_experts(model: nn.Module) -> list[nn.Module]:
-    library = sys.modules.get("transformers.modeling_utils")
-    if not library or not any(isinstance(m, library.PreTrainedModel) for m in model.modules()):
-        return []
-    from ep.compat.transformers.parallel import find_experts
-
-    return find_experts(model)
-
-
-def _count(module: Any) -> int:
-    return int(module.num_experts)
-
-
-def _keep_own_experts(model: nn.Module, found: list[nn.Module], meshes: Meshes) -> list[Layer]:
-    from ep.compat.transformers.parallel import keep_own_experts
-
-    counts = {module: _count(module) for module in found}
-    names = keep_own_experts(model, found, meshes.experts)
-    return [Layer(module, names[module], counts[module]) for module in found]
 
 
 def _match_precision(model: nn.Module) -> None:

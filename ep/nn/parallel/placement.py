@@ -7,8 +7,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ep._base.errors import InputError
+from ep.balance.placement import chunk_placement
 from ep.exchange.exchange import Exchange
-from ep.exchange.settings import chunk_placement, default_placement
+from ep.exchange.settings import default_placement
 from ep.nn.data_parallel import expert_tensors
 from ep.nn.experts import Experts
 from ep.nn.moe import MoE

@@ -1,11 +1,11 @@
 """Finds the compiled part of ep where a clone's source folder hides the installed package."""
 
 import pkgutil
+import sys
 from importlib.util import find_spec
 
-import ep
-
 if find_spec("ep._core") is None:
+    ep = sys.modules["ep"]
     ep.__path__ = pkgutil.extend_path(ep.__path__, "ep")
     if find_spec("ep._core") is None:
         raise ImportError(
