@@ -1,81 +1,113 @@
-#include "bindings/common.h"
-#include "gemm/engine.h"
+#include "bindings/gemm.h"
+
+#include <bit>
+#include <numeric>
 
 namespace ep::bindings {
 namespace {
 
-void bind_arguments(nb::module_& module) {
-  nb::enum_<Product>(module, "Product")
-      .value("FORWARD", Product::kForward)
-      .value("TRANSPOSED", Product::kTransposed)
-      .value("WEIGHT_GRADIENT", Product::kWeightGradient);
-  nb::class_<PlanKey>(module, "PlanKey")
-      .def(nb::init<>())
-      .def_rw("device", &PlanKey::device)
-      .def_rw("product", &PlanKey::product)
-      .def_rw("dtype", &PlanKey::dtype)
-      .def_rw("bias", &PlanKey::bias)
-      .def_rw("alignment", &PlanKey::alignment)
-      .def_rw("inputs", &PlanKey::inputs)
-      .def_rw("outputs", &PlanKey::outputs)
-      .def_rw("x_stride", &PlanKey::x_stride)
-      .def_rw("weights_stride", &PlanKey::weights_stride)
-      .def_rw("y_stride", &PlanKey::y_stride)
-      .def_rw("expert_stride", &PlanKey::expert_stride)
-      .def_rw("batch", &PlanKey::batch)
-      .def_rw("split_k", &PlanKey::split_k)
-      .def_rw("rows", &PlanKey::rows);
-  nb::class_<ExpertGemm> gemm(module, "ExpertGemm");
-  gemm.def(nb::init<>())
-      .def_rw("shape", &ExpertGemm::shape)
-      .def_rw("counts", &ExpertGemm::counts)
-      .def_rw("batched", &ExpertGemm::batched)
-      .def_rw("launch", &ExpertGemm::launch)
-      .def_rw("tune", &ExpertGemm::tune)
-      .def_rw("flush_bytes", &ExpertGemm::flush_bytes);
-  def_pointer(gemm, "x", &ExpertGemm::x);
-  def_pointer(gemm, "weights", &ExpertGemm::weights);
-  def_pointer(gemm, "y", &ExpertGemm::y);
-  def_pointer(gemm, "bias", &ExpertGemm::bias);
-  def_pointer(gemm, "workspace", &ExpertGemm::workspace);
-  def_pointer(gemm, "flush", &ExpertGemm::flush);
-  module.attr("GEMM_WORKSPACE_BYTES") = kGemmWorkspaceBytes;
+nb::object intern(const char* name) { return nb::steal(PyUnicode_InternFromString(name)); }
+
+// Looked up once, since making an attribute's name takes longer than reading a tensor.
+struct Names {
+  nb::object tensor = nb::module_::import_("torch").attr("Tensor");
+  nb::object weight_gradient = nb::module_::import_("ep.gemm.problems").attr("WeightGradient");
+  nb::object kinds = nb::module_::import_("ep.gemm.activations").attr("KINDS");
+  nb::object grad = intern("grad"), x = intern("x"), weights = intern("weights"),
+             groups = intern("groups"), out = intern("out"), bias = intern("bias"),
+             activation = intern("activation"), preactivation = intern("preactivation"),
+             backward = intern("backward"), values = intern("values"), scales = intern("scales"),
+             kind = intern("kind"), interleaved = intern("interleaved"), alpha = intern("alpha"),
+             limit = intern("limit");
+};
+
+// Never destroyed, since Python may have ended by then. A static's guard could deadlock on the GIL.
+const Names& names() {
+  static const Names* instance = nullptr;
+  if (instance == nullptr) instance = new Names;
+  return *instance;
 }
 
-void bind_results(nb::module_& module) {
-  nb::class_<TunedAlgorithm>(module, "TunedAlgorithm")
-      .def(nb::init<>())
-      .def_rw("key", &TunedAlgorithm::key)
-      .def_rw("bytes", &TunedAlgorithm::bytes);
-  nb::class_<GemmOutcome>(module, "GemmOutcome")
-      .def_ro("unserved", &GemmOutcome::unserved)
-      .def_ro("tuned", &GemmOutcome::tuned)
-      .def_ro("rejected", &GemmOutcome::rejected);
-  nb::class_<GemmStatistics>(module, "GemmStatistics")
-      .def_ro("plans", &GemmStatistics::plans)
-      .def_ro("hits", &GemmStatistics::hits)
-      .def_ro("queries", &GemmStatistics::queries)
-      .def_ro("misses", &GemmStatistics::misses)
-      .def_ro("timings", &GemmStatistics::timings);
+// The values and the scales of an operand that may be quantised.
+std::pair<Tensor, Tensor> read_operand(const nb::object& operand) {
+  if (PyObject_TypeCheck(operand.ptr(), reinterpret_cast<PyTypeObject*>(names().tensor.ptr()))) {
+    return {Tensor(operand), Tensor()};
+  }
+  return {Tensor(operand.attr(names().values)), Tensor(operand.attr(names().scales))};
+}
+
+// What decides a GEMM's plan: the bucket of rows, whether the counts are on the host, and the rest.
+// That has each operand's own strides and alignment, since an engine may refuse any of them.
+nb::object key_of(nb::handle problem) {
+  constexpr uintptr_t kAlignment = 16;  // bytes; no built-in engine asks for more
+  const Gemm gemm(problem);
+  const auto counts = gemm.host_counts();
+  const int64_t rows = counts ? std::reduce(counts->begin(), counts->end()) : gemm.x.size(0);
+  if (rows == 0 || gemm.experts == 0 || gemm.outputs == 0 || gemm.inputs == 0) return nb::none();
+
+  std::vector<int64_t> rest;
+  rest.reserve(48);
+  rest = {gemm.out.device().gpu, gemm.experts,     gemm.outputs, gemm.inputs,
+          gemm.activation,       gemm.interleaved, gemm.backward};
+  const auto add = [&](const Tensor& tensor) {
+    const auto address = reinterpret_cast<uintptr_t>(tensor.data());
+    rest.push_back(tensor ? int(tensor.dtype()) * kAlignment + address % kAlignment : -1);
+    return bool(tensor);
+  };
+  for (const Tensor* matrix :
+       {&gemm.grad, &gemm.x, &gemm.weights, &gemm.out, &gemm.bias, &gemm.preactivation}) {
+    if (!add(*matrix)) continue;
+    for (int dim = 0; dim < matrix->dim(); ++dim) rest.push_back(matrix->stride(dim));
+  }
+  // The strides of rows' scales may follow the row count, so they stay out.
+  for (const Tensor* scales : {&gemm.x_scales, &gemm.weight_scales}) {
+    const int last = scales->dim() - 1;
+    if (add(*scales)) rest.insert(rest.end(), {scales->size(last), scales->stride(last) == 1});
+  }
+  // As `row_bucket` of ep/gemm/engine.py.
+  const int64_t bucket = int64_t{1} << std::bit_width(uint64_t(2 * rows / (3 * gemm.experts)));
+  return nb::make_tuple(bucket, bool(counts), nb::bytes(rest.data(), rest.size() * sizeof(rows)));
 }
 
 }  // namespace
 
+Gemm::Gemm(nb::handle problem) : groups(nb::borrow<nb::tuple>(problem.attr(names().groups))) {
+  const Names& name = names();
+  std::tie(x, x_scales) = read_operand(problem.attr(name.x));
+  out = Tensor(problem.attr(name.out));
+  if (problem.type().is(name.weight_gradient)) {
+    grad = Tensor(problem.attr(name.grad));
+  } else {
+    std::tie(weights, weight_scales) = read_operand(problem.attr(name.weights));
+    bias = Tensor(problem.attr(name.bias));
+    preactivation = Tensor(problem.attr(name.preactivation));
+    if (const nb::object own = problem.attr(name.activation); !own.is_none()) {
+      activation = int(PySequence_Index(name.kinds.ptr(), own.attr(name.kind).ptr()));
+      interleaved = nb::cast<bool>(own.attr(name.interleaved));
+      backward = nb::cast<bool>(problem.attr(name.backward));
+      alpha = nb::cast<float>(own.attr(name.alpha));
+      limit = nb::cast<float>(own.attr(name.limit));
+    }
+  }
+  const Tensor& stack = grad ? out : weights;
+  experts = stack.size(0), outputs = stack.size(1), inputs = x.size(1);
+}
+
+std::optional<std::vector<int64_t>> Gemm::host_counts() const {
+  return nb::cast<std::optional<std::vector<int64_t>>>(groups[1]);
+}
+
 void bind_gemm(nb::module_& module) {
-  bind_arguments(module);
-  bind_results(module);
-  nb::class_<GemmEngine>(module, "GemmEngine")
-      .def("run", &GemmEngine::run, WithoutGil())
-      .def("adopt", &GemmEngine::adopt)
-      .def("clear", &GemmEngine::clear)
-      .def("statistics", &GemmEngine::statistics)
-      .def("version", &GemmEngine::version)
-      .def_prop_ro("splits_sums", &GemmEngine::splits_sums)
-      .def_prop_ro("batches_biases", &GemmEngine::batches_biases);
-  module.def("create_gemm_engine", [](const std::string& path) {
-    using Create = decltype(ep_create_gemm_engine);
-    return std::unique_ptr<GemmEngine>(load_function<Create>(path, "ep_create_gemm_engine")());
-  });
+  module.def("gemm_key", &key_of,
+             nb::sig("def gemm_key(problem: object, /) -> tuple[int, bool, bytes] | None"),
+             "The plan cache's key. None for a GEMM without experts, rows, inputs or outputs.");
+  module.def(
+      "empty_rows",
+      [](const Tensor& like, int64_t columns) {
+        return Tensor::empty({like.size(0), columns}, like.dtype(), like.device());
+      },
+      "As many rows as `like` has, in half the time of `new_empty`.");
+  bind_lt(module);
 }
 
 }  // namespace ep::bindings

@@ -1,60 +1,80 @@
-#include "bindings/common.h"
+#include <nanobind/stl/tuple.h>
+
+#include "bindings/gemm.h"
 #include "gemm/wgmma/product.h"
 
 namespace ep::bindings {
+namespace {
+
+using wgmma::Form;
+
+Form form_of(const Gemm& gemm) {
+  if (gemm.is_weight_gradient()) return Form::kWeightGradient;
+  if (!gemm.weight_scales) return gemm.is_transposed() ? Form::kTransposed : Form::kPlain;
+  if (gemm.weights.dtype() == Scalar::kUInt8) return Form::kInt4Weights;
+  return gemm.x_scales ? Form::kFp8 : Form::kFp8Weights;
+}
+
+// Its rows run along the dimension `rows`, which in a stack comes after the experts'.
+wgmma::Operand operand_of(const Tensor& tensor, int rows) {
+  if (!tensor) return {};
+  return {tensor.data(), tensor.stride_bytes(rows), rows > 0 ? tensor.stride_bytes(0) : 0};
+}
+
+wgmma::Product problem_of(const Gemm& gemm) {
+  wgmma::Product problem{.form = form_of(gemm),
+                         .dtype = DType(gemm.out.dtype()),
+                         .experts = int32_t(gemm.experts),
+                         .rows = int32_t(gemm.grad ? gemm.x.size(0) : gemm.out.size(0)),
+                         .inputs = int32_t(gemm.inputs),
+                         .outputs = int32_t(gemm.outputs),
+                         .offsets = gemm.offsets().data<const int32_t>(),
+                         .x = operand_of(gemm.x, 0),
+                         .weights = operand_of(gemm.weights, gemm.is_transposed() ? 2 : 1),
+                         .out = operand_of(gemm.out, gemm.out.dim() - 2),
+                         .bias = operand_of(gemm.bias, 0),
+                         .preactivation = operand_of(gemm.preactivation, 0),
+                         .x_scales = operand_of(gemm.x_scales, 0),
+                         .weight_scales = operand_of(gemm.weight_scales, 1)};
+  if (gemm.is_weight_gradient()) {
+    problem.weights = std::exchange(problem.x, operand_of(gemm.grad, 0));
+    std::swap(problem.inputs, problem.outputs);
+  }
+  if (gemm.x_scales) problem.x_scales.other_stride = gemm.x_scales.stride_bytes(1);
+  if (problem.form == Form::kInt4Weights) problem.group = gemm.inputs / gemm.weight_scales.size(2);
+  if (gemm.activation >= 0) {
+    problem.activation = {wgmma::ActivationKind(gemm.activation), gemm.interleaved, gemm.backward,
+                          gemm.alpha, gemm.limit};
+  }
+  return problem;
+}
+
+void run(wgmma::Engine& engine, nb::handle object, int tile_rows, int stages, int cluster) {
+  const Gemm gemm(object);
+  const wgmma::Product problem = problem_of(gemm);
+  const Device device = gemm.out.device();
+  const Stream stream = device.current_stream();
+  const nb::gil_scoped_release no_gil;
+  engine.run(problem, {tile_rows, stages, cluster}, device.gpu, stream);
+}
+
+auto tiles_of(nb::handle problem) {
+  const Form form = form_of(Gemm(problem));
+  const int unit = form == Form::kWeightGradient ? 64 : 16;
+  std::vector<std::tuple<std::tuple<int, int, int>, int>> tiles;
+  for (int rows = wgmma::most_tile_rows(form); rows > 0; rows -= unit) {
+    tiles.push_back(
+        {{rows, wgmma::kTileColumns, wgmma::step_terms(form)}, wgmma::Room(form, rows).stages});
+  }
+  return tiles;
+}
+
+}  // namespace
 
 void bind_wgmma(nb::module_& module) {
-  using wgmma::ActivationKind, wgmma::Form, wgmma::Operand;
-  nb::enum_<Form>(module, "WgmmaForm")
-      .value("PLAIN", Form::kPlain)
-      .value("TRANSPOSED", Form::kTransposed)
-      .value("WEIGHT_GRADIENT", Form::kWeightGradient)
-      .value("FP8_WEIGHTS", Form::kFp8Weights)
-      .value("FP8", Form::kFp8)
-      .value("INT4_WEIGHTS", Form::kInt4Weights);
-  module.def("wgmma_most_tile_rows", [](Form form) { return wgmma::most_tile_rows(form); });
-  module.def("wgmma_step_terms", [](Form form) { return wgmma::step_terms(form); });
-  module.def("wgmma_stages", [](Form form, int rows) { return wgmma::Room(form, rows).stages; });
-  module.attr("WGMMA_TILE_COLUMNS") = wgmma::kTileColumns;
+  module.def("wgmma_tiles", &tiles_of, "A GEMM's tiles, highest first, and the stages that fit.");
   module.attr("WGMMA_MOST_STAGES") = wgmma::kMostStages;
-
-  nb::class_<wgmma::Product> product(module, "WgmmaProduct");
-  product.def(
-      "__init__",
-      [](wgmma::Product* self, Form form, DType dtype, int experts, int rows, int inputs,
-         int outputs, uintptr_t offsets) {
-        *new (self) wgmma::Product = {.form = form,
-                                      .dtype = dtype,
-                                      .experts = experts,
-                                      .rows = rows,
-                                      .inputs = inputs,
-                                      .outputs = outputs,
-                                      .offsets = reinterpret_cast<const int32_t*>(offsets)};
-      },
-      nb::arg("form"), nb::arg("dtype"), nb::arg("experts"), nb::arg("rows"), nb::arg("inputs"),
-      nb::arg("outputs"), nb::arg("offsets"));
-  // Each takes an address and two strides.
-  const auto def_operand = [&](const char* name, Operand wgmma::Product::* operand) {
-    product.def(name, [operand](wgmma::Product& self, uintptr_t data, int64_t row, int64_t other) {
-      self.*operand = {reinterpret_cast<char*>(data), row, other};
-    });
-  };
-  def_operand("set_x", &wgmma::Product::x);
-  def_operand("set_weights", &wgmma::Product::weights);
-  def_operand("set_out", &wgmma::Product::out);
-  def_operand("set_bias", &wgmma::Product::bias);
-  def_operand("set_preactivation", &wgmma::Product::preactivation);
-  def_operand("set_x_scales", &wgmma::Product::x_scales);
-  def_operand("set_weight_scales", &wgmma::Product::weight_scales);
-  product.def_rw("group", &wgmma::Product::group)
-      .def("set_activation", [](wgmma::Product& self, int kind, bool interleaved, bool backward,
-                                float alpha, float limit) {
-        self.activation = {ActivationKind(kind), interleaved, backward, alpha, limit};
-      });
-
-  nb::class_<wgmma::Traits>(module, "WgmmaTraits")
-      .def(nb::init<int, int, int>(), nb::arg("tile_rows"), nb::arg("stages"), nb::arg("cluster"));
-  nb::class_<wgmma::Engine>(module, "WgmmaEngine").def("run", &wgmma::Engine::run, WithoutGil());
+  nb::class_<wgmma::Engine>(module, "WgmmaEngine").def("run", &run);
   module.def("create_wgmma_engine", [](const std::string& path) {
     using Create = decltype(ep_create_wgmma_engine);
     return std::unique_ptr<wgmma::Engine>(load_function<Create>(path, "ep_create_wgmma_engine")());

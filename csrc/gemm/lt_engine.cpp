@@ -10,10 +10,11 @@ namespace {
 uint32_t common_alignment(const ExpertGemm& gemm) {
   constexpr uintptr_t kEnough = 16;
   const PlanKey& shape = gemm.shape;
+  const auto [x, weights, y, bias] = gemm.operands;
   const int64_t strides = shape.x_stride | shape.weights_stride | shape.y_stride |
-                          shape.expert_stride | (gemm.bias != nullptr ? shape.outputs : 0);
+                          shape.expert_stride | (bias != nullptr ? shape.outputs : 0);
   uintptr_t bits = kEnough | uintptr_t(strides * element_bytes(shape.dtype));
-  for (const char* pointer : {gemm.x, gemm.weights, gemm.y, gemm.bias}) {
+  for (const char* pointer : std::array<const char*, 4>{x, weights, y, bias}) {
     bits |= reinterpret_cast<uintptr_t>(pointer);
   }
   return uint32_t{1} << std::countr_zero(bits);
@@ -22,7 +23,7 @@ uint32_t common_alignment(const ExpertGemm& gemm) {
 // How many experts from `first` on share a call. Powers of two keep the keys few.
 int32_t batch_from(const ExpertGemm& gemm, int64_t first) {
   constexpr int64_t kLargest = 1024;
-  if (!gemm.batched || (gemm.bias != nullptr && !kBatchesBiases)) return 1;
+  if (!gemm.batched || (gemm.operands.bias != nullptr && !kBatchesBiases)) return 1;
   const int64_t most = std::min<int64_t>(kLargest, std::ssize(gemm.counts) - first);
   int64_t equal = 1;
   while (equal < most && gemm.counts[first + equal] == gemm.counts[first]) ++equal;
@@ -31,11 +32,11 @@ int32_t batch_from(const ExpertGemm& gemm, int64_t first) {
 
 class Engine final : public GemmEngine {
  public:
-  GemmOutcome run(const ExpertGemm& gemm, Stream raw_stream) override {
+  GemmOutcome run(const ExpertGemm& gemm) override {
     const platform::DeviceGuard guard(gemm.shape.device);
-    const auto stream = reinterpret_cast<EP_GPU(Stream_t)>(raw_stream);
+    const Operands& all = gemm.operands;
     PlanKey shape = gemm.shape;
-    shape.bias = gemm.bias != nullptr;
+    shape.bias = all.bias != nullptr;
     shape.alignment = common_alignment(gemm);
     const int64_t size = element_bytes(shape.dtype);
     GemmOutcome outcome;
@@ -45,14 +46,12 @@ class Engine final : public GemmEngine {
     const auto multiply = [&](int64_t expert, int32_t batch) {
       shape.batch = batch;
       shape.expert_stride = batch > 1 ? gemm.shape.expert_stride : 0;
-      if (library == nullptr) library = library_for(shape, stream);
-      const Operands operands{gemm.x + first_row * shape.x_stride * size,
-                              gemm.weights + expert * gemm.shape.expert_stride * size,
-                              gemm.y + first_row * shape.y_stride * size,
-                              shape.bias ? gemm.bias + expert * shape.outputs * size : nullptr,
-                              gemm.workspace,
-                              stream};
-      return planner_.run({gemm, library, shape, operands, outcome});
+      if (library == nullptr) library = library_for(shape, stream_of(gemm));
+      const Operands own{all.x + first_row * shape.x_stride * size,
+                         all.weights + expert * gemm.shape.expert_stride * size,
+                         all.y + first_row * shape.y_stride * size,
+                         shape.bias ? all.bias + expert * shape.outputs * size : nullptr};
+      return planner_.run(Problem(library, shape, own, gemm), outcome);
     };
 
     for (int64_t expert = 0; expert < std::ssize(gemm.counts);) {
@@ -68,7 +67,7 @@ class Engine final : public GemmEngine {
     return outcome;
   }
 
-  void adopt(const TunedAlgorithm& algorithm) override { planner_.adopt(algorithm); }
+  void adopt(const PlanKey& key, std::string_view bytes) override { planner_.adopt(key, bytes); }
   // The handles stay, since other threads and captured graphs may be using them.
   void clear() override { planner_.clear(); }
   GemmStatistics statistics() const override { return planner_.statistics(); }
@@ -96,7 +95,7 @@ class Engine final : public GemmEngine {
       return own->second.get();
     }
     // Creating one allocates, which a capture forbids.
-    if (is_capturing(stream, shape)) refuse_capture(shape);
+    refuse_capture(stream, shape);
     // First, so that a missing device is an error: hipblasLtCreate would end the process.
     check_runtime(EP_GPU(SetDevice)(shape.device), "selecting the device", shape);
     Handle raw = nullptr;

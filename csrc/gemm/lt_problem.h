@@ -8,13 +8,14 @@
 //   weight gradient  W = X * Y^T    k, the dimension that is summed over
 #pragma once
 
+#include <memory>
 #include <stdexcept>
 #include <string>
 #include <type_traits>
 #include <utility>
 #include <vector>
 
-#include "gemm/engine.h"
+#include "gemm/lt_engine.h"
 #include "gemm/lt_names.h"
 #include "platform/gpu/vendor.h"
 
@@ -34,9 +35,9 @@ template <class Raw, auto kDestroy>
 using Owned = std::unique_ptr<std::remove_pointer_t<Raw>, Destroy<kDestroy>>;
 
 inline std::string describe(const PlanKey& key) {
-  constexpr const char* kProducts[] = {"forward product", "transposed product", "weight gradient"};
+  constexpr const char* kKinds[] = {"forward GEMM", "transposed GEMM", "weight gradient"};
   constexpr const char* kDTypes[] = {"bfloat16", "float32", "float16"};
-  return std::string("a ") + kDTypes[int(key.dtype)] + " " + kProducts[int(key.product)] + " of " +
+  return std::string("a ") + kDTypes[int(key.dtype)] + " " + kKinds[int(key.kind)] + " of " +
          (key.batch > 1 ? std::to_string(key.batch) + " times " : "") + std::to_string(key.rows) +
          " rows, " + std::to_string(key.inputs) + " inputs and " + std::to_string(key.outputs) +
          " outputs";
@@ -50,22 +51,25 @@ inline void check(Status status, const char* call, const PlanKey& key) {
 
 #define EP_LT_CALL(key, name, ...) check(EP_LT(name)(__VA_ARGS__), EP_LT_LIBRARY #name, key)
 
-// Of the first expert in a batch.
-struct Operands {
-  char* x;
-  char* weights;
-  char* y;
-  const char* bias;
-  void* workspace;
-  EP_GPU(Stream_t) stream;
-};
+inline void check_runtime(EP_GPU(Error_t) error, const char* doing, const PlanKey& key) {
+  if (error == EP_GPU(Success)) return;
+  platform::check(error, (std::string(doing) + " for " + describe(key)).c_str());
+}
+
+inline EP_GPU(Stream_t) stream_of(const ExpertGemm& gemm) {
+  return reinterpret_cast<EP_GPU(Stream_t)>(gemm.stream);
+}
 
 class Problem {
  public:
-  // `shape.rows` is exact here.
-  Problem(Handle library, const PlanKey& shape, const Operands& operands)
-      : library_(library), shape_(shape), operands_(operands), operation_(make_operation()) {
-    const bool transposed = shape.product == Product::kTransposed;
+  // `shape.rows` is exact here. The operands are those of the first expert in the batch.
+  Problem(Handle library, const PlanKey& shape, const Operands& operands, const ExpertGemm& gemm)
+      : library_(library),
+        shape_(shape),
+        operands_(operands),
+        gemm_(gemm),
+        operation_(make_operation()) {
+    const bool transposed = shape.kind == GemmKind::kTransposed;
     a_ =
         matrix(transposed ? shape.outputs : shape.inputs, transposed ? shape.inputs : shape.outputs,
                shape.weights_stride, shape.expert_stride);
@@ -75,7 +79,19 @@ class Problem {
   }
 
   const PlanKey& shape() const { return shape_; }
-  EP_GPU(Stream_t) stream() const { return operands_.stream; }
+  const ExpertGemm& gemm() const { return gemm_; }
+
+  // The problem that stands for a whole key. It is never launched.
+  Problem typical(const PlanKey& key) const {
+    Operands operands = operands_;
+    if (operands.bias != nullptr) {
+      // The heuristic may look at this pointer, so it gets the worst that the key allows.
+      constexpr uintptr_t kBlock = 256;
+      const uintptr_t block = reinterpret_cast<uintptr_t>(operands.bias) / kBlock * kBlock;
+      operands.bias = reinterpret_cast<const char*>(block + key.alignment);
+    }
+    return Problem(library_, key, operands, gemm_);
+  }
 
   // The heuristic's offers, best first. It may succeed and have none.
   std::vector<Algorithm> query() const {
@@ -119,7 +135,7 @@ class Problem {
     assign_roles(a, b, d);
     const Status status = EP_LT(Matmul)(library_, operation_.get(), &kOne, a, a_.get(), b, b_.get(),
                                         &kZero, d, d_.get(), d, d_.get(), &algorithm,
-                                        operands_.workspace, kGemmWorkspaceBytes, operands_.stream);
+                                        gemm_.workspace, kGemmWorkspaceBytes, stream_of(gemm_));
     if (is_refusal(status)) return false;
     check(status, EP_LT_LIBRARY "Matmul", shape_);
     return true;
@@ -138,7 +154,7 @@ class Problem {
   // From (W, X, Y) to (A, B, D).
   template <class T>
   void assign_roles(T& a, T& b, T& d) const {
-    if (shape_.product != Product::kWeightGradient) return;
+    if (shape_.kind != GemmKind::kWeightGradient) return;
     std::swap(a, b);
     std::swap(b, d);
   }
@@ -172,11 +188,11 @@ class Problem {
     const auto set = [&](auto attribute, auto value) {
       EP_LT_CALL(shape_, MatmulDescSetAttribute, raw, attribute, &value, sizeof(value));
     };
-    const auto transposed_in = [&](Product which) -> int32_t {
-      return shape_.product == which ? EP_BLAS_CONSTANT(OP_T) : EP_BLAS_CONSTANT(OP_N);
+    const auto transposed_in = [&](GemmKind which) -> int32_t {
+      return shape_.kind == which ? EP_BLAS_CONSTANT(OP_T) : EP_BLAS_CONSTANT(OP_N);
     };
-    set(EP_LT_CONSTANT(MATMUL_DESC_TRANSA), transposed_in(Product::kForward));
-    set(EP_LT_CONSTANT(MATMUL_DESC_TRANSB), transposed_in(Product::kWeightGradient));
+    set(EP_LT_CONSTANT(MATMUL_DESC_TRANSA), transposed_in(GemmKind::kForward));
+    set(EP_LT_CONSTANT(MATMUL_DESC_TRANSB), transposed_in(GemmKind::kWeightGradient));
     if (shape_.bias) {
       set(EP_LT_CONSTANT(MATMUL_DESC_EPILOGUE), uint32_t{EP_LT_CONSTANT(EPILOGUE_BIAS)});
       set(EP_LT_CONSTANT(MATMUL_DESC_BIAS_POINTER), operands_.bias);
@@ -188,6 +204,7 @@ class Problem {
   Handle library_;
   PlanKey shape_;
   Operands operands_;
+  const ExpertGemm& gemm_;
   Operation operation_;
   Matrix a_, b_, d_;
 };

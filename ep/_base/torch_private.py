@@ -1,9 +1,17 @@
 """The private names of torch that ep needs. tests/test_torch_private.py fails if one moves."""
 
+import functools
+import inspect
+import weakref
 from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils import _pytree
 
+_Function = TypeVar("_Function")
 _Shape = tuple[int, ...]
 _Allocator = Callable[[_Shape, _Shape, torch.dtype], torch.Tensor]
 
@@ -13,3 +21,140 @@ empty_on_cpu: _Allocator = torch._C._dynamo.guards._empty_strided_cpu  # type: i
 empty_on_gpu: _Allocator = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 # A build of torch without GPUs lacks it.
 current_gpu: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
+
+pytree = _pytree
+# What torch.compile and activation checkpointing put into the names of a module's tensors.
+COMPILED, CHECKPOINTED = "_orig_mod", "_checkpoint_wrapped_module"
+# The attribute that `fully_shard` sets on a module once it has sharded all its parameters.
+FSDP_MARK = "_is_fsdp_managed_module"
+
+
+def extension_file() -> str:
+    """The file that has loaded all of torch's libraries."""
+    return torch._C.__file__
+
+
+def raw_stream(index: int) -> int:
+    """A GPU's current stream. Triton's launcher uses it too: the public call costs 10 µs more."""
+    return torch._C._cuda_getCurrentRawStream(index)
+
+
+@functools.cache
+def has_cpu_kernels(dtype: torch.dtype) -> bool:
+    """Without them, torch's 16-bit GEMMs are several times slower than f32."""
+    if dtype is torch.float32:
+        return True
+    query = "_is_mkldnn_bf16_supported" if dtype is torch.bfloat16 else "_is_mkldnn_fp16_supported"
+    return torch.backends.mkldnn.is_available() and bool(getattr(torch.ops.mkldnn, query)())
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def is_in_function() -> bool:
+    """Within an autograd function's forward pass, as under reentrant checkpointing.
+
+    Unlike `no_grad`, that also turns forward-mode gradients off.
+    """
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def wanted_now(ctx: Any, is_tensor: list[bool]) -> list[bool]:
+    """Which inputs this backward pass is for. `needs_input_grad` is the same for every pass."""
+    edges = iter(ctx.next_functions)  # only tensors have one
+    return [_will_run(next(edges)[0]) if has_edge else False for has_edge in is_tensor]
+
+
+def _will_run(node: Any) -> bool:
+    try:
+        return node is not None and torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # its answer for a leaf that `torch.autograd.grad` was asked for
+        return True
+
+
+def assume_constant_result(function: _Function) -> _Function:
+    """As that of `torch.compiler`, without its seconds of importing."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    """The tensor that this one is a view of."""
+    return tensor._base
+
+
+def parameter_table(module: nn.Module) -> dict[str, Any]:
+    """The module's own. Unlike `setattr`, it takes any tensor, and no hook sees that."""
+    return module._parameters
+
+
+def tensor_table(module: nn.Module, name: str) -> dict[str, Any]:
+    """The table that holds this parameter or buffer of the module's own."""
+    return module._parameters if name in module._parameters else module._buffers
+
+
+def is_persistent(module: nn.Module, name: str) -> bool:
+    return name not in module._non_persistent_buffers_set
+
+
+def running_ddp() -> DistributedDataParallel | None:
+    """The one whose forward pass is under way."""
+    return DistributedDataParallel._active_ddp_module
+
+
+def averaged_parameters(ddp: DistributedDataParallel) -> set[Tensor]:
+    return set(ddp._module_parameters)
+
+
+def is_in_flat_parameter(tensor: Tensor) -> bool:
+    """Whether `FullyShardedDataParallel` has made this view."""
+    return hasattr(tensor._base, "_is_flat_param")
+
+
+def shard_offsets(dtensor: Any) -> tuple[int, ...]:
+    """Where this rank's shard starts."""
+    (chunk,) = dtensor.__create_chunk_list__()
+    return tuple(chunk.offsets)
+
+
+def hold_groups_weakly(mesh: Any) -> None:
+    mesh._pg_registry = weakref.WeakValueDictionary(mesh._pg_registry)
+
+
+def wrap_dtensor_unscale(wrapper: Callable[..., None]) -> None:
+    """A `GradScaler` then unscales DTensors by `wrapper(torchs_handler, op, args, kwargs)`."""
+    from torch.distributed.tensor import DTensor
+
+    op = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
+    handlers: Any = DTensor._op_dispatcher._custom_op_handlers
+    own = handlers[op]
+    handlers[op] = lambda *arguments: wrapper(own, *arguments)
+
+
+def callers_arguments(module: str, *functions: str) -> dict[str, Any]:
+    """The arguments of the call on this stack that is of one of those functions, if there is one.
+
+    Savers and loaders give a module no sign of what they are about to do with its state.
+    """
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name in functions and frame.f_globals.get("__name__") == module:
+            return dict(frame.f_locals)
+        frame = frame.f_back
+    return {}
+
+
+def file_of_torch_save() -> Any:
+    return callers_arguments("torch.serialization", "save").get("f")
+
+
+def is_gathering_state_dict() -> bool:
+    """Whether torch is asking for a state dict with `full_state_dict=True`."""
+    module = "torch.distributed.checkpoint.state_dict"
+    options = callers_arguments(module, "get_model_state_dict", "get_state_dict").get("options")
+    return options is not None and bool(options.full_state_dict)

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from ep._base.errors import InputError, require_bool, require_int
+from ep.gemm import unfused
 from ep.gemm.code_object import Extent, Kernel
-from ep.gemm.engine import Traits, Unsupported
-from ep.gemm.problems import Gemm, GroupedGemm, WeightGradient
-from ep.gemm.unfused import run_unfused
+from ep.gemm.engine import Engine, Traits, Unsupported
+from ep.gemm.problems import Gemm, GroupedGemm, WeightGradient, are_aligned, dtype_name
 
 _VERSION = 1
 _DTYPES = (torch.bfloat16, torch.float32, torch.float16)  # the kernel knows them by their place
@@ -42,7 +42,7 @@ class GemmArguments(ctypes.Structure):
     )
 
 
-class CodeObjectEngine:
+class CodeObjectEngine(Engine):
     """Runs each GEMM as one launch of `kernel`, whose parameter is an EpGemmArguments.
 
     Args:
@@ -84,14 +84,8 @@ class CodeObjectEngine:
         self._require_supported(problem)
         return Traits()
 
-    def candidates(self, problem: Gemm) -> list[Traits]:
-        return [Traits()]
-
     def run(self, problem: Gemm, traits: Traits) -> None:
-        if isinstance(problem, GroupedGemm):
-            run_unfused(problem, self._launch)
-        else:
-            self._launch(problem)
+        unfused.run(problem, self._launch)
 
     def _launch(self, problem: Gemm) -> None:
         self._require_supported(problem)  # a plan may come from operands that lay elsewhere
@@ -104,23 +98,19 @@ class CodeObjectEngine:
         if out.device != self._kernel.device:
             raise Unsupported(self.name, f"tensors on {out.device}, being on {self._kernel.device}")
         if out.dtype not in self._dtypes:
-            raise Unsupported(self.name, str(out.dtype).removeprefix("torch."))
+            raise Unsupported(self.name, dtype_name(out.dtype))
+        matrices = problem.matrices
         if isinstance(problem, GroupedGemm):
             if not isinstance(problem.weights, Tensor):
                 raise Unsupported(self.name, "quantised weights")
-            if problem.bias is not None and not self._bias:
-                raise Unsupported(self.name, "a bias")
+            if problem.bias is not None:
+                if not self._bias:
+                    raise Unsupported(self.name, "a bias")
+                matrices.append(problem.bias)
         if (layout := layout_of(problem)) not in self._layouts:
             raise Unsupported(self.name, f"the {layout} layout")
-        if self._alignment > out.itemsize and not all(map(self._aligned, _matrices(problem))):
+        if self._alignment > out.itemsize and not are_aligned(matrices, self._alignment):
             raise Unsupported(self.name, f"rows that are not aligned to {self._alignment} bytes")
-
-    def _aligned(self, matrix: Tensor | None) -> bool:
-        if matrix is None:
-            return True
-        leading = sorted(matrix.stride())[1:]
-        places = (matrix.data_ptr(), *(stride * matrix.itemsize for stride in leading))
-        return all(place % self._alignment == 0 for place in places)
 
 
 def layout_of(problem: Gemm) -> str:
@@ -129,7 +119,11 @@ def layout_of(problem: Gemm) -> str:
 
 def gemm_arguments(problem: Gemm) -> GemmArguments:
     """Of a GEMM without an activation or quantised operands."""
-    x, weights, y, bias = _matrices(problem)
+    if isinstance(problem, WeightGradient):
+        x, weights, y, bias = problem.x, problem.out, problem.grad, None
+    else:
+        assert isinstance(problem.x, Tensor) and isinstance(problem.weights, Tensor)
+        x, weights, y, bias = problem.x, problem.weights, problem.out, problem.bias
     experts, outputs, inputs = weights.shape
     expert_stride, output_stride, input_stride = weights.stride()
     return GemmArguments(
@@ -151,14 +145,6 @@ def gemm_arguments(problem: Gemm) -> GemmArguments:
         output_stride=output_stride,
         input_stride=input_stride,
     )
-
-
-def _matrices(problem: Gemm) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-    """What the kernel calls x, weights, y and bias."""
-    if isinstance(problem, WeightGradient):
-        return problem.x, problem.out, problem.grad, None
-    assert isinstance(problem.x, Tensor) and isinstance(problem.weights, Tensor)
-    return problem.x, problem.weights, problem.out, problem.bias
 
 
 def _some_of(name: str, chosen: object, choices: tuple[object, ...]) -> tuple[object, ...]:

@@ -1,8 +1,7 @@
 """What every engine offers to the plan cache."""
 
-import dataclasses
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from ep._base.errors import InputError
 from ep.gemm.problems import Gemm
@@ -34,8 +33,8 @@ class Traits:
     cluster: int | None = None  # blocks that share their loads of rows
     batched: bool | None = None  # one library call for experts with equal row counts
 
-    def given(self) -> dict[str, object]:
-        return {k: v for k, v in dataclasses.asdict(self).items() if v is not None}
+    def given(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value is not None}
 
     def require_only(self, engine: str, *names: str) -> None:
         for name, value in self.given().items():
@@ -49,10 +48,8 @@ def typical_rows(problem: Gemm) -> int:
     Batch sizes are often powers of two, so a bucket's edge there would split like batches. Where
     the counts are on the device, all that the host knows is the capacity.
     """
-    offsets, counts = problem.groups
-    if counts is None:
-        return row_bucket(problem.x.shape[0], offsets.shape[0] - 1)
-    return row_bucket(sum(counts), len(counts))
+    counts = problem.groups.host_counts
+    return row_bucket(problem.x.shape[0] if counts is None else sum(counts), problem.shape[0])
 
 
 def row_bucket(rows: int, experts: int) -> int:
@@ -60,7 +57,10 @@ def row_bucket(rows: int, experts: int) -> int:
 
 
 class Engine(Protocol):
-    """Engines see no GEMM without experts, rows, inputs or outputs."""
+    """Engines see no GEMM without experts, rows, inputs or outputs.
+
+    The methods that have a body here suit an engine without traits to choose among.
+    """
 
     name: str
 
@@ -72,9 +72,12 @@ class Engine(Protocol):
         Raises:
             Unsupported: if it cannot run this GEMM, or not in that way.
         """
+        requested.require_only(self.name)
+        return Traits()
 
     def candidates(self, problem: Gemm) -> list[Traits]:
         """Complete traits that are worth timing, for a GEMM that it supports."""
+        return []
 
     def run(self, problem: Gemm, traits: Traits) -> None:
         """On the current stream. The traits may come from a GEMM with other row counts."""

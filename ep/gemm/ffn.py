@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from ep._core import empty_rows
 from ep.gemm import plans
 from ep.gemm.activations import Activation
 from ep.gemm.problems import GroupedGemm, Groups, WeightGradient, Weights
 from ep.gemm.quantized import Fp8Rows
-from ep.gemm.sums import sum_rows
+from ep.gemm.unfused import sum_rows
 
 
 class Network(NamedTuple):
@@ -44,9 +45,8 @@ def feed_forward(
 ) -> tuple[Tensor | None, Tensor]:
     """Fills `out`. Gives the preactivation, if it is kept, and the activation's result."""
     up, down, activation, up_bias, down_bias = network
-    rows = out.shape[0]
-    inner = out.new_empty((rows, down.shape[2]))
-    kept = out.new_empty((rows, up.shape[1])) if keep_preactivation else None
+    inner = empty_rows(out, down.shape[2])
+    kept = empty_rows(out, up.shape[1]) if keep_preactivation else None
     plans.run(GroupedGemm(x, usable(up), groups, inner, up_bias, activation, kept), engine)
     plans.run(GroupedGemm(inner, usable(down), groups, out, down_bias), engine)
     return kept, inner
@@ -79,7 +79,7 @@ def feed_forward_gradients(
         for_down_bias = bias_gradient(grad, groups)
     if for_x is not None or wanted.up or wanted.up_bias:
         assert preactivation is not None
-        before = grad.new_empty(preactivation.shape)
+        before = empty_rows(preactivation, preactivation.shape[1])
         weights = usable(down.mT)
         plans.run(
             GroupedGemm(grad, weights, groups, before, None, activation, preactivation, True),

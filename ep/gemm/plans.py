@@ -1,118 +1,118 @@
 """Chooses an engine for a GEMM, remembers the choice, and runs it."""
 
-import contextlib
+import collections
 import os
-import threading
-from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ep._base.errors import require_bool
+from ep._core import gemm_key
 from ep.gemm import lt
 from ep.gemm.engine import Engine, Traits
-from ep.gemm.planning import degenerate, machine, notes, registry, rule, tuner
-from ep.gemm.planning.cache import Entry, Plan, PlanCache
-from ep.gemm.planning.keys import Key, key_of
-from ep.gemm.planning.plan_file import require_path
-from ep.gemm.planning.registry import engine_names, require_engine_name
-from ep.gemm.planning.settings import settings
-from ep.gemm.planning.store import store
+from ep.gemm.planning import machine, plan_file, registry, settings, store, tuner
+from ep.gemm.planning.registry import Plan as Plan
+from ep.gemm.planning.registry import engine_names as engine_names
+from ep.gemm.planning.registry import require_engine_name as require_engine_name
+from ep.gemm.planning.settings import tuning as tuning
 from ep.gemm.problems import Gemm
 
-__all__ = [
-    "Plan",
-    "Statistics",
-    "choose",
-    "clear",
-    "engine_names",
-    "load_plans",
-    "register_engine",
-    "require_engine_name",
-    "run",
-    "save_plans",
-    "statistics",
-    "tuning",
-]
-
-_ANY_TRAITS = Traits()
-_cache = PlanCache(capacity=1024)
-# Held while plans are made or dropped, so that a key is tuned once. Hits never wait for it.
-_planning = threading.RLock()
+_CAPACITY = 1024
+# The bucket of rows, whether the counts are on the host, and all the rest. Hashing it runs no
+# Python, so each operation on the cache is atomic.
+_Key = tuple[int, bool, bytes, str | None, tuple[object, ...]]
+_cache: collections.OrderedDict[_Key, Plan] = collections.OrderedDict()  # the last used last
+_counts = dict.fromkeys(("hits", "misses", "timings"), 0)
 
 
 def run(problem: Gemm, engine: str | None = None) -> None:
     """On the current stream."""
-    plan = _find(problem, engine, None)
+    plan = choose(problem, engine)
     plan.engine.run(problem, plan.traits)
 
 
-def choose(problem: Gemm, engine: str | None = None, requested: Traits = _ANY_TRAITS) -> Plan:
+def choose(problem: Gemm, engine: str | None = None, requested: Traits | None = None) -> Plan:
     """The plan that `run` would follow. Tuning overwrites the GEMM's results.
 
     Raises:
         Unsupported: if no engine, or not the forced one, can run the GEMM in that way.
     """
-    return _find(problem, engine, None if requested == _ANY_TRAITS else requested)
-
-
-def _find(problem: Gemm, engine: str | None, requested: Traits | None) -> Plan:
-    if not settings.is_read:
-        _start()
-    if engine is None:
-        engine = settings.engine
-    key = key_of(problem, engine, requested)
-    if key is None:
-        if engine is not None:
-            require_engine_name(engine)
-        return Plan(degenerate.ENGINE.name, degenerate.ENGINE, _ANY_TRAITS)
-    if (plan := _cache.get(key, settings.tuning)) is not None:
+    if (own := gemm_key(problem)) is None:
+        _forced(engine)
+        return registry.DEGENERATE
+    key = (*own, engine, () if requested is None else tuple(requested.given().items()))
+    if (plan := _cached(key)) is not None:
         return plan
-    with _planning:
-        return _cache.get(key, settings.tuning) or _make(problem, key, engine, requested)
+    with settings.lock:
+        return _cached(key) or _make(problem, key, _forced(engine), requested or Traits())
 
 
-def _make(problem: Gemm, key: Key, engine: str | None, requested: Traits | None) -> Plan:
-    _cache.misses += 1
-    requested = requested or _ANY_TRAITS
-    entry = store.recall(problem, engine, requested)
-    if entry is None and machine.is_capturing(problem.out.device):
+def _cached(key: _Key) -> Plan | None:
+    try:
+        plan = _cache[key]
+        _cache.move_to_end(key)
+    except KeyError:
+        return None
+    if settings.is_tuning() and not plan.tuned:
+        return None
+    _counts["hits"] += 1
+    return plan
+
+
+def _make(problem: Gemm, key: _Key, forced: str | None, requested: Traits) -> Plan:
+    _counts["misses"] += 1
+    plan = store.recall(problem, forced, requested)
+    if plan is None and machine.is_capturing(problem.out.device):
         # Not remembered: outside a capture the key may get Lt, or be tuned.
-        warmed_up = _cache.latest_static_plan(key)
-        if warmed_up is not None and rule.accepts(warmed_up.name, problem, warmed_up.traits):
+        warmed_up = _latest_static_plan(key)
+        if warmed_up is not None and registry.accepts(warmed_up, problem):
             return warmed_up
-        return rule.fixed_plan(problem, engine, requested, capturing=True)
-    if entry is None:
-        entry = Entry(rule.fixed_plan(problem, engine, requested))
-        if settings.tuning and tuner.has_rows(problem):
-            entry, timings = tuner.tune(problem, entry.plan, engine, requested)
-            _cache.timings += timings
-            store.remember(problem, engine, requested, entry)
-    _cache.put(key, entry)
-    return entry.plan
+        return registry.fixed_plan(problem, forced, requested, capturing=True)
+    if plan is None:
+        plan = registry.fixed_plan(problem, forced, requested, capturing=False)
+        if settings.is_tuning() and tuner.has_rows(problem):
+            plan, timings = tuner.tune(problem, plan, forced, requested)
+            _counts["timings"] += timings
+            store.remember(problem, forced, requested, plan)
+    _cache[key] = plan
+    _cache.move_to_end(key)
+    if len(_cache) > _CAPACITY:
+        _cache.popitem(last=False)
+    return plan
 
 
-def _start() -> None:
-    with _planning:
+def _latest_static_plan(key: _Key) -> Plan | None:
+    """What the last warm-up found, for a GEMM that is being captured.
+
+    A layer is static only under capture unless told otherwise. Its warm-up then has the real rows
+    and counts on the host, and so another key than the capture, which has a capacity.
+    """
+    capacity, _, *rest = key
+    for (rows, on_host, *other), plan in reversed(list(_cache.items())):
+        if on_host and rows <= capacity and other == rest:
+            return plan.static
+    return None
+
+
+def _forced(engine: str | None) -> str | None:
+    _read_environment()
+    return settings.engine if engine is None else require_engine_name(engine)
+
+
+def _read_environment() -> None:
+    if settings.is_read:
+        return
+    with settings.lock:
         if not settings.is_read:
             settings.read()
+            if settings.engine is not None:
+                require_engine_name(settings.engine, "EP_GEMM_ENGINE")
             store.load_named_file()
             settings.is_read = True
 
 
-@contextlib.contextmanager
-def tuning(on: bool = True) -> Iterator[None]:
-    """Within it, each new kind of GEMM is timed on all engines, and the fastest is kept.
-
-    It holds for every thread, since autograd runs backward passes on threads of its own.
-    """
-    with settings.override(require_bool("on", on)):
-        yield
-
-
 def register_engine(name: str, engine: Engine) -> None:
     """Lets the engine be forced by name, and take part in tuning. It replaces a namesake."""
-    with _planning:
+    with settings.lock:
         registry.register(name, engine)
-        _cache.drop_plans()
+        _cache.clear()
 
 
 def save_plans(path: str | os.PathLike[str]) -> int:
@@ -121,8 +121,8 @@ def save_plans(path: str | os.PathLike[str]) -> int:
     Raises:
         InputError: if the file cannot be written, or holds something that would be lost.
     """
-    _start()
-    return store.save(require_path(path))
+    _read_environment()
+    return store.save(plan_file.require_path(path))
 
 
 def load_plans(path: str | os.PathLike[str]) -> int:
@@ -131,10 +131,10 @@ def load_plans(path: str | os.PathLike[str]) -> int:
     Raises:
         InputError: if the file cannot be read at all.
     """
-    with _planning:
-        _start()
-        taken = store.load(require_path(path))
-        _cache.drop_plans()
+    with settings.lock:
+        _read_environment()
+        taken = store.load(plan_file.require_path(path))
+        _cache.clear()
         return taken
 
 
@@ -145,9 +145,9 @@ class Statistics:
     plans: int  # in the cache now
     hits: int
     misses: int
+    timings: int  # candidates timed
     tuned: int  # plans and Lt algorithms that this process chose by timing
     loaded: int  # those that it took from files
-    timings: int  # candidates timed
     lt_plans: int
     lt_hits: int
     lt_queries: int  # of the library's heuristic
@@ -156,7 +156,7 @@ class Statistics:
 
 
 def statistics() -> Statistics:
-    own = (len(_cache), _cache.hits, _cache.misses, store.tuned, store.loaded, _cache.timings)
+    own = len(_cache), *_counts.values(), len(store.tuned), len(store.loaded)
     return Statistics(*own, *lt.statistics())
 
 
@@ -165,9 +165,9 @@ def clear() -> None:
 
     Captured graphs and running GEMMs are not affected, and neither are files.
     """
-    with _planning:
-        settings.is_read = False
+    with settings.lock:
         _cache.clear()
+        _counts.update(dict.fromkeys(_counts, 0))
+        settings.clear()
         store.clear()
         lt.clear()
-        notes.clear()

@@ -6,10 +6,11 @@ a last stride of 1 and any leading stride, unless its comment says otherwise. Al
 operands that are not quantised have `out`'s dtype.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from ep.gemm.activations import Activation
@@ -25,6 +26,10 @@ class Groups(NamedTuple):
     offsets: Tensor
     # The same as counts, or None when the host must not wait (static calls, graph capture).
     host_counts: Sequence[int] | None
+
+    def counts(self) -> Sequence[int]:
+        """Waits for the device, unless the host has them."""
+        return self.offsets.diff().tolist() if self.host_counts is None else self.host_counts
 
 
 @dataclass(slots=True)
@@ -52,6 +57,22 @@ class GroupedGemm:
         """Whether the weights lie as [L, inputs, outputs]."""
         return isinstance(self.weights, Tensor) and self.weights.stride(2) != 1
 
+    @property
+    def kind(self) -> str:
+        return "transposed" if self.transposed else "forward"
+
+    @property
+    def shape(self) -> torch.Size:
+        """Experts, outputs and inputs."""
+        return self.weights.shape
+
+    @property
+    def matrices(self) -> list[Tensor]:
+        """All operands but the scales and the bias, each with a last stride of 1."""
+        x, weights = (t if isinstance(t, Tensor) else t.values for t in (self.x, self.weights))
+        kept = [] if self.preactivation is None else [self.preactivation]
+        return [x, weights.mT if self.transposed else weights, self.out, *kept]
+
 
 @dataclass(slots=True)
 class WeightGradient:
@@ -62,5 +83,29 @@ class WeightGradient:
     groups: Groups
     out: Tensor  # [L, outputs, inputs]
 
+    kind = "weight_gradient"
 
+    @property
+    def shape(self) -> torch.Size:
+        return self.out.shape
+
+    @property
+    def matrices(self) -> list[Tensor]:
+        return [self.grad, self.x, self.out]
+
+
+# csrc/bindings/gemm.cpp reads their fields by name.
 Gemm = GroupedGemm | WeightGradient
+
+
+def are_aligned(matrices: Iterable[Tensor], size: int) -> bool:
+    """Whether all their rows start at multiples of so many bytes."""
+    return not any(
+        place % size
+        for each in matrices
+        for place in (each.data_ptr(), *(stride * each.itemsize for stride in each.stride()[:-1]))
+    )
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

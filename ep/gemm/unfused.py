@@ -1,32 +1,51 @@
-"""An activation as a pass of its own, for the engines that cannot fuse one."""
+"""Passes over the rows beside a GEMM: an activation that an engine cannot fuse, and bias sums."""
 
 from collections.abc import Callable
 
+import torch
+from torch import Tensor
+
 from ep.gemm.portable import takes_triton
-from ep.gemm.problems import GroupedGemm
+from ep.gemm.problems import Gemm, GroupedGemm, Groups, WeightGradient
 
 
-def run_unfused(problem: GroupedGemm, multiply: Callable[[GroupedGemm], None]) -> None:
+def without_activation(problem: Gemm) -> Gemm:
+    """The GEMM whose result is the activation's input."""
+    if isinstance(problem, WeightGradient) or problem.activation is None:
+        return problem
+    sums = problem.preactivation
+    if sums is None or problem.backward:
+        sums = problem.out.new_empty((len(problem.out), problem.shape[1]))
+    return GroupedGemm(problem.x, problem.weights, problem.groups, sums, problem.bias)
+
+
+def run(problem: Gemm, multiply: Callable[[Gemm], None]) -> None:
     """`multiply` gets the GEMM without its activation."""
-    activation, out, kept = problem.activation, problem.out, problem.preactivation
-    if activation is None:
-        multiply(problem)
+    multiply(plain := without_activation(problem))
+    if isinstance(problem, WeightGradient) or (activation := problem.activation) is None:
         return
-    in_triton = takes_triton(problem.groups)
-    if kept is None or problem.backward:
-        sums = out.new_empty((out.shape[0], problem.weights.shape[1]))
-    else:
-        sums = kept
-    multiply(GroupedGemm(problem.x, problem.weights, problem.groups, sums, problem.bias))
-    if in_triton:
+    if takes_triton(problem.groups):
         from ep.gemm.portable import passes
 
-        passes.finish_rows(sums, 1, problem)
+        passes.finish_rows(plain.out, 1, problem)
         return
-    offsets, counts = problem.groups
-    real = slice(int(offsets[-1]) if counts is None else sum(counts))
+    real = slice(sum(problem.groups.counts()))
     if problem.backward:
-        assert kept is not None
-        out[real] = activation.gradient(kept[real], sums[real])
+        assert problem.preactivation is not None
+        problem.out[real] = activation.gradient(problem.preactivation[real], plain.out[real])
     else:
-        out[real] = activation(sums[real])
+        problem.out[real] = activation(plain.out[real])
+
+
+def sum_rows(grad: Tensor, groups: Groups, out: Tensor) -> None:
+    """`out[e] = grad[rows of e].sum(0)`, summed in f32, which is zero for an empty expert."""
+    if not out.numel():
+        return
+    if takes_triton(groups):
+        from ep.gemm.portable import passes
+
+        passes.sum_rows(grad, groups.offsets, out)
+        return
+    counts = list(groups.counts())
+    for expert, rows in enumerate(grad[: sum(counts)].split(counts)):
+        out[expert] = rows.sum(0, dtype=torch.float32)

@@ -11,7 +11,7 @@ from support.trips import assert_same
 
 from ep.gemm import plans
 from ep.gemm.problems import GroupedGemm, WeightGradient
-from ep.gemm.sums import sum_rows
+from ep.gemm.unfused import sum_rows
 
 # Engines, and whether they get the counts on the host.
 FORMS = [("lt", True), ("grouped", False)] if ON_GPU else [("cpu", True), ("cpu", False)]

@@ -31,8 +31,7 @@ def _patch(target, value):
 def _pretend(hardware):
     for module in ("engine", "passes"):
         _patch(f"ep.gemm.portable.{module}.hardware_of", lambda device: hardware)
-    for module in ("sums", "unfused"):
-        _patch(f"ep.gemm.{module}.takes_triton", lambda groups: True)
+    _patch("ep.gemm.unfused.takes_triton", lambda groups: True)
 
 
 def only_compile(gpu):

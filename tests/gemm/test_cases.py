@@ -7,7 +7,7 @@ from cases import Case, Operands, check, groups_of
 from ep.gemm.activations import KINDS, Activation
 from ep.gemm.cpu import CpuEngine
 from ep.gemm.engine import Traits
-from ep.gemm.sums import sum_rows
+from ep.gemm.unfused import sum_rows
 
 SWIGLU = Activation("swiglu")
 CASES = [

@@ -11,9 +11,10 @@ from cases import Case, Operands
 from toy_engines import Toy, capturing, install, isolated, simple_gemm
 
 import ep
+from ep import _core
 from ep.gemm import Activation, plans, statistics, tuning
 from ep.gemm.engine import Traits, Unsupported, typical_rows
-from ep.gemm.planning import keys
+from ep.gemm.planning import records
 
 
 @pytest.fixture(autouse=True)
@@ -31,7 +32,7 @@ def gpu_engines(wgmma=None, lt=None, triton=None):
 
 
 def choice(engine=None, counts=(4, 4), requested=None, **options):
-    plan = plans.choose(simple_gemm(counts, "meta", **options), engine, requested or Traits())
+    plan = plans.choose(simple_gemm(counts, on_gpu=True, **options), engine, requested or Traits())
     return plan.name, plan.traits.stages
 
 
@@ -122,6 +123,7 @@ def test_a_wrong_variable(monkeypatch, name):
 def test_buckets(counts, rows):
     assert typical_rows(simple_gemm(counts, capacity=9999)) == rows
     assert typical_rows(simple_gemm(counts, capacity=64 * len(counts), on_host=False)) == 64
+    assert _core.gemm_key(simple_gemm(counts, capacity=9999))[0] == rows
 
 
 def test_gemms_that_engines_could_tell_apart_have_their_own_keys():
@@ -140,8 +142,10 @@ def test_gemms_that_engines_could_tell_apart_have_their_own_keys():
     shifted = torch.empty(problems[0].x.numel() + 1, dtype=torch.bfloat16)[1:]
     problems.append(dataclasses.replace(problems[0], x=shifted.view_as(problems[0].x)))
     problems.append(dataclasses.replace(problems[0], x=problems[0].x.repeat(1, 3)[:, 1:257]))
-    assert len({keys.key_of(problem, None, None) for problem in problems}) == len(problems)
-    assert len({str(keys.describe(each, None, Traits())) for each in problems}) == len(problems) - 1
+    assert len({_core.gemm_key(problem) for problem in problems}) == len(problems)
+    assert (
+        len({str(records.describe(each, None, Traits())) for each in problems}) == len(problems) - 1
+    )
 
 
 def test_the_cache_is_bounded_and_keeps_what_is_in_use():

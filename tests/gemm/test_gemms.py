@@ -10,7 +10,7 @@ from support.trips import DTYPES, assert_same
 
 from ep.gemm import Activation, plans
 from ep.gemm.problems import GroupedGemm, WeightGradient
-from ep.gemm.sums import sum_rows
+from ep.gemm.unfused import sum_rows
 
 WITH_COUNTS, WITHOUT_COUNTS = FORMS
 

@@ -2,7 +2,6 @@
 
 import itertools
 import random
-import types
 
 import pytest
 import torch
@@ -82,7 +81,7 @@ def test_lt_splits_sums(group):
 def test_the_fallback_is_exact_whatever_torch_allows(group):
     """No real shape is known to lack an algorithm, so the library's answer is made up."""
     start_afresh()
-    nothing = types.SimpleNamespace(unserved=[0], tuned=[], rejected=0)
+    nothing = [0], [], 0  # the first expert is unserved, and none is tuned or rejected
     patch = job.cleanup.enter_context(pytest.MonkeyPatch.context())
     patch.setattr(_core.GemmEngine, "run", lambda *arguments: nothing)
     job.cleanup.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())

@@ -8,14 +8,12 @@ from pathlib import Path
 
 import filelock
 import pytest
-import torch
 from toy_engines import Toy, install, isolated, simple_gemm
 
 import ep
 from ep.gemm import load_plans, plans, save_plans, statistics, tuning
 from ep.gemm.engine import Traits
-from ep.gemm.planning import machine, plan_file, records
-from ep.gemm.planning.store import store
+from ep.gemm.planning import machine, plan_file, records, store
 
 # Written in format version 1. Never change it: every release must go on opening it.
 VERSION_1 = Path(__file__).with_name("plans_version_1.json")
@@ -75,10 +73,12 @@ def test_version_1_still_opens(monkeypatch, tmp_path):
 
     triton = install(Toy("triton"))
     triton.plan = lambda problem, requested: requested
-    problem = simple_gemm([30, 34], "meta", on_host=False)
+    problem = simple_gemm([30, 34], on_gpu=True, on_host=False)
     assert plans.choose(problem).traits == Traits((32, 128, 64), 4, 3, "persistent", True, 1)
-    [algorithm] = map(records.read_algorithm, store.algorithms(torch.device("meta")))
-    assert (algorithm.key.rows, algorithm.key.inputs, len(algorithm.bytes)) == (1536, 2048, 64)
+    [record] = store.algorithms(problem.out.device)
+    fields, algorithm = records.read_algorithm(record)
+    assert (fields[-1], fields[4], len(algorithm)) == (1536, 2048, 64)  # rows, inputs and bytes
+    assert records.algorithm_record(fields, algorithm) == record
 
     copy = Path(shutil.copy(VERSION_1, tmp_path))
     tune(4)

@@ -10,11 +10,11 @@ from support import job
 from support.environment import cpu_only
 from support.pool import Pool
 
+from ep.gemm import unfused
 from ep.gemm.activations import KINDS, Activation
 from ep.gemm.engine import Traits
 from ep.gemm.portable.engine import TritonEngine
-from ep.gemm.sums import sum_rows
-from ep.gemm.unfused import run_unfused
+from ep.gemm.unfused import sum_rows
 
 pytestmark = cpu_only
 
@@ -149,7 +149,7 @@ def check_unfused(group, case):
         assert plain.activation is None
         engine.run(plain, engine.plan(plain, Traits()))
 
-    check(lambda problem: run_unfused(problem, multiply), "cpu", case)
+    check(lambda problem: unfused.run(problem, multiply), "cpu", case)
 
 
 @pytest.mark.parametrize("options", [{}, {"keep": True}, {"backward": True}], ids=str)

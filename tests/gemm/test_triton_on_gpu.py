@@ -7,11 +7,11 @@ from support.environment import gpu_only
 from support.pool import on_ranks
 
 from ep.exchange.fp8 import native_dtype
+from ep.gemm import unfused
 from ep.gemm.activations import Activation
 from ep.gemm.engine import Traits
 from ep.gemm.portable.engine import TritonEngine
-from ep.gemm.sums import sum_rows
-from ep.gemm.unfused import run_unfused
+from ep.gemm.unfused import sum_rows
 
 pytestmark = gpu_only
 
@@ -50,7 +50,7 @@ def test_a_graph_with_an_activation_pass_serves_any_counts(group):
     operands = Operands(Case(surplus=82, activation=SWIGLU, keep=True), group.device)
 
     def run():
-        run_unfused(operands.problem, lambda plain: engine.run(plain, engine.plan(plain, Traits())))
+        unfused.run(operands.problem, lambda plain: engine.run(plain, engine.plan(plain, Traits())))
 
     run()
     graph = torch.cuda.CUDAGraph()

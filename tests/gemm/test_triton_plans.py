@@ -22,7 +22,7 @@ from ep.gemm.portable.engine import TritonEngine
 from ep.gemm.portable.hardware import hardware_of
 from ep.gemm.portable.resources import Form, Tile, shared_bytes
 from ep.gemm.problems import Groups
-from ep.gemm.sums import sum_rows
+from ep.gemm.unfused import sum_rows
 
 ENGINE = TritonEngine()
 SWIGLU = Activation("swiglu")

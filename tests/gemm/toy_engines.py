@@ -53,12 +53,18 @@ def install(*engines):
     return engines[0] if len(engines) == 1 else engines
 
 
-def simple_gemm(counts, device="cpu", on_host=True, capacity=None, inputs=8, outputs=4):
-    """On "meta" it stands for one on a GPU."""
+class OnGpu(torch.Tensor):
+    """Memory on the CPU, which the choice of engines takes for a GPU's."""
+
+    is_cpu, device = False, torch.device("meta")
+
+
+def simple_gemm(counts, on_gpu=False, on_host=True, capacity=None, inputs=8, outputs=4):
     rows = capacity or sum(counts)
     offsets = torch.tensor([0, *counts]).cumsum(0).int()
     shapes = (rows, inputs), (len(counts), outputs, inputs), (rows, outputs)
-    x, weights, out = (torch.ones(shape, device=device) for shape in shapes)
+    x, weights, out = (torch.ones(shape) for shape in shapes)
+    out = out.as_subclass(OnGpu) if on_gpu else out
     return GroupedGemm(x, weights, Groups(offsets, counts if on_host else None), out)
 
 

@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 
 import ep
+from ep._base.torch_private import has_cpu_kernels
 from ep.cli import machine
-from ep.gemm.cpu import has_cpu_kernels
 
 
 def _best_rate(group: ep.Group, amount: float, work: Callable[[], object]) -> float:

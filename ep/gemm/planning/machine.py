@@ -23,10 +23,14 @@ def is_capturing(device: torch.device) -> bool:
 
 def flush_buffer(device: torch.device) -> torch.Tensor:
     """Filling it empties the GPU's caches, as the other layers of a model would."""
-    size = 0
-    if device.type == "cuda":
-        size = max(_LEAST_FLUSH_BYTES, 2 * torch.cuda.get_device_properties(device).L2_cache_size)
+    size = max(_LEAST_FLUSH_BYTES, 2 * torch.cuda.get_device_properties(device).L2_cache_size)
     return torch.empty(size, dtype=torch.uint8, device=device)
+
+
+def architecture(device: torch.device) -> str:
+    """AMD's ends in its features, each after a colon."""
+    gpu = torch.cuda.get_device_properties(device)
+    return str(gpu.gcnArchName) if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"
 
 
 def local_identities(like: dict[str, object]) -> list[dict[str, object]]:
@@ -44,7 +48,7 @@ def identity(device: torch.device) -> dict[str, object]:
     gpu = torch.cuda.get_device_properties(device)
     return {
         "device": gpu.name,
-        "architecture": gpu.gcnArchName if torch.version.hip else f"sm_{gpu.major}{gpu.minor}",
+        "architecture": architecture(device),
         "multiprocessors": gpu.multi_processor_count,
         "torch": str(torch.__version__),
         "triton": _triton_version(),

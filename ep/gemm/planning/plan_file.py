@@ -5,32 +5,25 @@ import json
 import os
 import secrets
 import shutil
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import filelock
 
 from ep._base.errors import InputError
-from ep.gemm.planning import notes
+from ep.gemm.planning import settings
 
 FORMAT = "ep-gemm-plans"
 VERSION = 1
 TABLES = ("plans", "algorithms")
 
-_HEAD = f'{{\n  "format": "{FORMAT}",\n'
+_HEAD = f'{{"format":"{FORMAT}",'
 _LOCK_SECONDS = 60
 _MAX_BYTES = 256 << 20
 
 Record = dict[str, Any]
-
-
-@dataclass
-class Section:
-    """One machine's entries, by their table and `canonical` GEMM."""
-
-    machine: Record
-    entries: dict[tuple[str, str], Record] = field(default_factory=dict)
+# By their machine, their table and their key. The first and the last are in JSON.
+Entries = dict[tuple[str, str, str], Record]
 
 
 class Foreign(ValueError):
@@ -41,8 +34,8 @@ class Damaged(ValueError):
     """A plan file that cannot be understood."""
 
 
-def canonical(value: Record) -> str:
-    return json.dumps(value, sort_keys=True)
+def place_of(machine: Record, table: str, key: Record) -> tuple[str, str, str]:
+    return json.dumps(machine, sort_keys=True), table, json.dumps(key, sort_keys=True)
 
 
 def require_path(path: object) -> Path:
@@ -53,25 +46,20 @@ def require_path(path: object) -> Path:
     return Path(os.path.expanduser(text))
 
 
-def read(path: Path) -> dict[str, Section]:
-    """Sections by their `canonical` machine.
-
-    Raises:
-        OSError, Foreign, Damaged: with the cause.
-    """
+def read(path: Path) -> Entries:
+    """Raises an OSError, Foreign or Damaged, with the cause."""
     if path.exists() and not path.is_file():
         raise OSError("it is not a regular file")
     if (size := path.stat().st_size) > _MAX_BYTES:
         raise Foreign(f"it has {size:,} bytes, and a plan file has at most {_MAX_BYTES:,}")
     data = path.read_bytes()
-    text = data.decode(json.detect_encoding(data), errors="replace")
-    if not text.strip():
-        return {}
     try:
-        document = json.loads(text)
+        document = json.loads(data)
     except (ValueError, RecursionError) as error:
-        start, head = "".join(text[:1000].split()), "".join(_HEAD.split())
-        if f'"format":"{FORMAT}"' in start or head.startswith(start):
+        start = "".join(data.decode("utf-8-sig", "replace").lstrip()[:1000].split())
+        if not start:
+            return {}
+        if _HEAD[1:-1] in start or _HEAD.startswith(start):
             raise Damaged(f"it is cut short or is not valid JSON ({error})") from error
         raise Foreign("it is not a plan file") from error
     if not isinstance(document, dict) or document.get("format") != FORMAT:
@@ -81,13 +69,12 @@ def read(path: Path) -> dict[str, Section]:
         raise Damaged(f"its version is {version!r}")
     if version > VERSION:
         raise Foreign(f"it has format version {version}, and this release knows only {VERSION}")
-    sections: dict[str, Section] = {}
-    for part in _records(document.get("machines"), "machines", "machine"):
-        section = sections.setdefault(canonical(part["machine"]), Section(part["machine"]))
-        for table in TABLES:
-            for entry in _records(part.get(table, []), table, "product"):
-                section.entries[table, canonical(entry["product"])] = entry
-    return sections
+    return {
+        place_of(part["machine"], table, entry["product"]): entry
+        for part in _records(document.get("machines"), "machines", "machine")
+        for table in TABLES
+        for entry in _records(part.get(table, []), table, "product")
+    }
 
 
 def _records(value: object, name: str, key: str) -> list[Record]:
@@ -98,7 +85,7 @@ def _records(value: object, name: str, key: str) -> list[Record]:
     return value
 
 
-def merge(path: Path, newer: list[Section], older: list[Section]) -> None:
+def merge(path: Path, newer: Entries, older: Entries) -> None:
     """`newer` entries replace the file's, and `older` ones only fill its gaps.
 
     Raises:
@@ -114,39 +101,33 @@ def merge(path: Path, newer: list[Section], older: list[Section]) -> None:
         # The lock stays behind, and must not shut out the other users of a shared file.
         lock = target.with_name(f".{target.name}.lock")
         with filelock.FileLock(lock, timeout=_LOCK_SECONDS, mode=0o666):
-            merged: dict[str, Section] = {}
-            for section in (*older, *_read_to_replace(target), *newer):
-                into = merged.setdefault(canonical(section.machine), Section(section.machine))
-                into.entries.update(section.entries)
-            _replace(target, _text([merged[key] for key in sorted(merged)]))
+            _replace(target, _text(older | _read_to_replace(target) | newer))
     except (OSError, Foreign) as error:  # a lock's timeout is an OSError too
         raise InputError(f"cannot save plans to {path}: {error}. It was left as it is") from error
 
 
-def _read_to_replace(path: Path) -> list[Section]:
+def _read_to_replace(path: Path) -> Entries:
     try:
-        return list(read(path).values())
+        return read(path)
     except FileNotFoundError:
-        return []
+        return {}
     except Damaged as error:
         names = (path.with_name(f"{path.name}.damaged-{number}") for number in itertools.count(1))
         aside = next(name for name in names if not os.path.lexists(name))
         shutil.copy2(path, aside)
-        notes.note(f"{path} is started afresh, since {error}. Its text is kept in {aside}")
-        return []
+        settings.warn(f"{path} is started afresh, since {error}. Its text is kept in {aside}")
+        return {}
 
 
-def _text(sections: list[Section]) -> str:
-    """An entry a line and in a fixed order, for the sake of version control."""
-    parts = []
-    for section in sections:
-        members = [f'      "machine": {json.dumps(section.machine)}']
-        for table in TABLES:
-            keys = sorted(key for key in section.entries if key[0] == table)
-            lines = ",".join(f"\n        {json.dumps(section.entries[key])}" for key in keys)
-            members.append(f'      "{table}": [{lines}\n      ]')
-        parts.append("\n    {\n" + ",\n".join(members) + "\n    }")
-    return f'{_HEAD}  "version": {VERSION},\n  "machines": [{",".join(parts)}\n  ]\n}}\n'
+def _text(entries: Entries) -> str:
+    """In a fixed order, for the sake of version control."""
+    parts: dict[str, Record] = {}
+    for (machine, table, _), entry in sorted(entries.items()):
+        if machine not in parts:
+            parts[machine] = {"machine": json.loads(machine), **{name: [] for name in TABLES}}
+        parts[machine][table].append(entry)
+    document = {"format": FORMAT, "version": VERSION, "machines": list(parts.values())}
+    return json.dumps(document, indent=2) + "\n"
 
 
 def _replace(path: Path, text: str) -> None:

@@ -1,82 +1,94 @@
 """The entries of a plan file. Each reader raises a ValueError that says what is wrong."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container
+from typing import Any
+
+from torch import Tensor
 
 from ep import _core
-from ep.gemm.engine import Traits
-from ep.gemm.planning.cache import Entry, Plan
+from ep.gemm.engine import Traits, typical_rows
 from ep.gemm.planning.plan_file import Record
+from ep.gemm.planning.registry import Plan
+from ep.gemm.problems import Gemm, GroupedGemm, dtype_name
+from ep.gemm.quantized import Fp8Rows, Fp8Weights
 
-_KINDS = [kind.name.lower() for kind in _core.Product]
-_DTYPES = [dtype.name.lower() for dtype in _core.DType]
-
-Check = Callable[[object], bool]
-
-
-def _is_size(value: object) -> bool:
-    return type(value) is int and 0 <= value < 1 << 62
+_Check = Callable[[Any], bool]
 
 
-def _is_count(value: object) -> bool:
-    return type(value) is int and 0 < value < 1 << 31
+def _of_type(kind: type, choices: Container[Any] | None = None) -> _Check:
+    return lambda value: type(value) is kind and (choices is None or value in choices)
 
 
-def _is_flag(value: object) -> bool:
-    return isinstance(value, bool)
-
-
-_TRAITS: dict[str, Check] = {
-    "tile": lambda value: (
-        isinstance(value, list) and len(value) == 3 and all(map(_is_count, value))
-    ),
-    "warps": _is_count,
-    "stages": _is_count,
-    "scheduler": lambda value: isinstance(value, str),
-    "padding": _is_flag,
-    "split_k": _is_count,
-    "cluster": _is_count,
-    "batched": _is_flag,
+_is_size, _is_count = _of_type(int, range(1 << 62)), _of_type(int, range(1, 1 << 31))
+_is_kind = _of_type(str, [kind.name.lower() for kind in _core.GemmKind])
+_TRAITS: dict[str, _Check] = {
+    "tile": lambda value: type(value) is list and len(value) == 3 and all(map(_is_count, value)),
+    "scheduler": _of_type(str),
+    **dict.fromkeys(("warps", "stages", "split_k", "cluster"), _is_count),
+    **dict.fromkeys(("padding", "batched"), _of_type(bool)),
 }
-# What every plan's GEMM has.
-_PLAN_KEY: dict[str, Check] = {
-    "kind": lambda value: value in _KINDS,
-    "dtype": lambda value: isinstance(value, str),
-    "experts": _is_count,
-    "outputs": _is_size,
-    "inputs": _is_size,
-    "alignment": _is_count,
-    "counts": lambda value: value in ("host", "device"),
-    "rows": lambda value: type(value) is int and value > 0 and value.bit_count() == 1,
+# What every plan's key has.
+_PLAN_KEY: dict[str, _Check] = {
+    "kind": _is_kind,
+    "dtype": _of_type(str),
+    **dict.fromkeys(("experts", "alignment"), _is_count),
+    **dict.fromkeys(("outputs", "inputs"), _is_size),
+    "counts": _of_type(str, ("host", "device")),
+    "rows": _of_type(int, [1 << power for power in range(63)]),
 }
-_LT_KEY: dict[str, Check] = {
-    "kind": lambda value: value in _KINDS,
-    "dtype": lambda value: value in _DTYPES,
-    "bias": _is_flag,
+# In the order of `Fields` in csrc/bindings/lt.cpp.
+_ALGORITHM_KEY: dict[str, _Check] = {
+    "kind": _is_kind,
+    "dtype": _of_type(str, [dtype.name.lower() for dtype in _core.DType]),
+    "bias": _of_type(bool),
     "alignment": _is_count,
-    "inputs": _is_size,
-    "outputs": _is_size,
-    "x_stride": _is_size,
-    "weights_stride": _is_size,
-    "y_stride": _is_size,
-    "expert_stride": _is_size,
+    **dict.fromkeys(("inputs", "outputs"), _is_size),
+    **dict.fromkeys(("x_stride", "weights_stride", "y_stride", "expert_stride"), _is_size),
     "batch": _is_count,
     "split_k": lambda value: value is None or _is_count(value),
     "rows": _is_size,
 }
 
 
-def plan_record(problem: Record, entry: Entry) -> Record:
-    record = {"product": problem, **_choice_record(entry.plan)}
-    if entry.static_plan is not None:
-        record["static"] = _choice_record(entry.static_plan)
-    return record
+def describe(problem: Gemm, forced: str | None, requested: Traits) -> Record:
+    """A plan's key. Unlike in the cache's, strides count only by their alignment."""
+    key: Record = {"kind": problem.kind, "dtype": dtype_name(problem.out.dtype)}
+    key |= zip(("experts", "outputs", "inputs"), problem.shape, strict=True)
+    operands = problem.matrices
+    if isinstance(problem, GroupedGemm):
+        weights = problem.weights
+        if isinstance(problem.x, Fp8Rows):
+            key["x"] = "fp8"
+        if not isinstance(weights, Tensor):
+            key["weights"] = "fp8" if isinstance(weights, Fp8Weights) else f"int4/{weights.group}"
+        if problem.bias is not None:
+            key["bias"] = True
+            operands.append(problem.bias)
+        if (activation := problem.activation) is not None:
+            key["activation"] = activation.kind + "/interleaved" * activation.interleaved
+        if problem.preactivation is not None:
+            key["preactivation"] = "read" if problem.backward else "written"
+    key["alignment"] = min(map(_alignment, operands))
+    key["counts"] = "device" if problem.groups.host_counts is None else "host"
+    key["rows"] = typical_rows(problem)
+    if forced is not None:
+        key["forced"] = forced
+    if given := requested.given():
+        key["wishes"] = given
+    return key
 
 
-def _choice_record(plan: Plan) -> Record:
-    traits = plan.traits.given()
-    if plan.traits.tile is not None:
-        traits["tile"] = list(plan.traits.tile)
-    return {"engine": plan.name, "traits": traits}
+def _alignment(tensor: Tensor) -> int:
+    bits = 16 | tensor.data_ptr()
+    for stride in set(tensor.stride()) - {1}:
+        bits |= stride * tensor.itemsize
+    return bits & -bits
+
+
+def choice_record(plan: Plan) -> Record:
+    traits = {k: list(v) if isinstance(v, tuple) else v for k, v in plan.traits.given().items()}
+    static = {} if plan.static is None else {"static": choice_record(plan.static)}
+    return {"engine": plan.name, "traits": traits, **static}
 
 
 def read_choice(record: object) -> tuple[str, Traits]:
@@ -90,34 +102,26 @@ def read_choice(record: object) -> tuple[str, Traits]:
     return record["engine"], Traits(**traits)
 
 
-def algorithm_record(algorithm: _core.TunedAlgorithm) -> Record:
-    key = algorithm.key
-    named = {
-        "kind": key.product.name.lower(),
-        "dtype": key.dtype.name.lower(),
-        "split_k": key.split_k or None,
-    }
-    problem = {name: named[name] if name in named else getattr(key, name) for name in _LT_KEY}
-    return {"product": problem, "algorithm": bytes(algorithm.bytes).hex()}
+def algorithm_record(fields: tuple[Any, ...], algorithm: bytes) -> Record:
+    key = dict(zip(_ALGORITHM_KEY, fields, strict=True))
+    key |= {name: key[name].name.lower() for name in ("kind", "dtype")}
+    return {"product": key | {"split_k": key["split_k"] or None}, "algorithm": algorithm.hex()}
 
 
-def read_algorithm(record: Record, device: int = 0) -> _core.TunedAlgorithm:
-    problem = dict(record["product"])
-    _require_fields(problem, _LT_KEY)
-    if missing := [name for name in _LT_KEY if name not in problem]:
+def read_algorithm(record: Record) -> tuple[tuple[Any, ...], bytes]:
+    key = dict(record["product"])
+    _require_fields(key, _ALGORITHM_KEY)
+    if missing := [name for name in _ALGORITHM_KEY if name not in key]:
         raise ValueError(f"it lacks {', '.join(missing)}")
-    algorithm = _core.TunedAlgorithm()
+    key["kind"], key["dtype"] = (
+        _core.GemmKind[key["kind"].upper()],
+        _core.DType[key["dtype"].upper()],
+    )
+    key["split_k"] = key["split_k"] or 0
     try:
-        algorithm.bytes = list(bytes.fromhex(record["algorithm"]))
+        return tuple(key[name] for name in _ALGORITHM_KEY), bytes.fromhex(record["algorithm"])
     except (KeyError, TypeError, ValueError):
         raise ValueError("its algorithm is not in hexadecimal digits") from None
-    key = algorithm.key
-    key.device, key.split_k = device, problem.pop("split_k") or 0
-    key.product = _core.Product[problem.pop("kind").upper()]
-    key.dtype = _core.DType[problem.pop("dtype").upper()]
-    for name, value in problem.items():
-        setattr(key, name, value)
-    return algorithm
 
 
 def check(table: str, record: Record) -> None:
@@ -130,7 +134,7 @@ def check(table: str, record: Record) -> None:
         read_choice(record["static"])
 
 
-def _require_fields(values: Record, checks: Mapping[str, Check]) -> None:
+def _require_fields(values: Record, checks: dict[str, _Check]) -> None:
     for name, value in values.items():
         if name not in checks:
             raise ValueError(f"{name!r} is unknown to this release")

@@ -1,8 +1,8 @@
 """What tuning found, here or in the processes that wrote a plan file. It outlives the cache."""
 
 import dataclasses
+import json
 import os
-import threading
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -10,151 +10,126 @@ import torch
 
 from ep._base.errors import InputError
 from ep.gemm.engine import Traits
-from ep.gemm.planning import machine, notes, plan_file, records, registry, rule
-from ep.gemm.planning.cache import Entry, Plan
-from ep.gemm.planning.keys import describe
-from ep.gemm.planning.plan_file import Record, Section, canonical
-from ep.gemm.planning.settings import settings
+from ep.gemm.planning import machine, plan_file, records, registry, settings
+from ep.gemm.planning.plan_file import Entries, Record, place_of
+from ep.gemm.planning.registry import Plan
 from ep.gemm.problems import Gemm
 
+# An entry is in one of the two, whichever it came by last.
+tuned: Entries = {}
+loaded: Entries = {}
+generation = 0  # rises when entries come or go, other than by tuning
 
-class Store:
-    """Thread-safe. An entry is in `_tuned` or in `_loaded`, whichever it came by last."""
 
-    def __init__(self) -> None:
-        self._lock = threading.RLock()
-        self._tuned: dict[str, Section] = {}
-        self._loaded: dict[str, Section] = {}
-        self.generation = 0  # rises when entries come or go, other than by tuning
+def recall(problem: Gemm, forced: str | None, requested: Traits) -> Plan | None:
+    """The plan for this kind of GEMM, if its engine accepts it for this one."""
+    if not tuned and not loaded:
+        return None
+    key = records.describe(problem, forced, requested)
+    place = place_of(machine.identity(problem.out.device), "plans", key)
+    record = tuned.get(place) or loaded.get(place)
+    if record is None or (plan := _restore(record, problem, forced)) is None:
+        return None
+    static = _restore(record["static"], problem, forced) if "static" in record else None
+    return dataclasses.replace(plan, static=static)
 
-    @property
-    def tuned(self) -> int:
-        return sum(len(section.entries) for section in list(self._tuned.values()))
 
-    @property
-    def loaded(self) -> int:
-        return sum(len(section.entries) for section in list(self._loaded.values()))
+def remember(problem: Gemm, forced: str | None, requested: Traits, plan: Plan) -> None:
+    key = records.describe(problem, forced, requested)
+    add(problem.out.device, "plans", [{"product": key, **records.choice_record(plan)}])
 
-    def recall(self, problem: Gemm, forced: str | None, requested: Traits) -> Entry | None:
-        """The plan for this kind of GEMM, if its engine accepts it for this one."""
-        if not self._tuned and not self._loaded:
-            return None
-        key = ("plans", canonical(describe(problem, forced, requested)))
-        if (record := self._entries(problem.out.device).get(key)) is None:
-            return None
-        if (plan := _restore(record, problem, forced)) is None:
-            return None
-        return Entry(
-            plan, _restore(record["static"], problem, forced) if "static" in record else None
-        )
 
-    def remember(self, problem: Gemm, forced: str | None, requested: Traits, entry: Entry) -> None:
-        record = records.plan_record(describe(problem, forced, requested), entry)
-        self.add(problem.out.device, "plans", [record])
+def algorithms(device: torch.device) -> list[Record]:
+    return [
+        record
+        for (own, table, _), record in (loaded | tuned).items()
+        if table == "algorithms" and json.loads(own) == machine.identity(device)
+    ]
 
-    def algorithms(self, device: torch.device) -> list[Record]:
-        if not self._tuned and not self._loaded:
-            return []
-        return [entry for key, entry in self._entries(device).items() if key[0] == "algorithms"]
 
-    def add(self, device: torch.device, table: str, tuned: Iterable[Record]) -> None:
-        entries = {(table, canonical(record["product"])): record for record in tuned}
-        self._take(Section(machine.identity(device), entries), self._tuned, self._loaded)
+def add(device: torch.device, table: str, found: Iterable[Record]) -> None:
+    with settings.lock:
+        for record in found:
+            place = place_of(machine.identity(device), table, record["product"])
+            tuned[place] = record
+            loaded.pop(place, None)
         if settings.file is not None:
             try:
-                self.save(settings.file)
+                save(settings.file)
             except InputError as error:
-                notes.note_once(f"EP_GEMM_PLANS: {error}")
+                settings.warn_once(f"EP_GEMM_PLANS: {error}")
 
-    def save(self, path: Path) -> int:
-        with self._lock:
-            plan_file.merge(path, list(self._tuned.values()), list(self._loaded.values()))
-            return self.tuned + self.loaded
 
-    def load(self, path: Path) -> int:
+def save(path: Path) -> int:
+    with settings.lock:
+        plan_file.merge(path, newer=tuned, older=loaded)
+        return len(tuned) + len(loaded)
+
+
+def load(path: Path) -> int:
+    global generation
+    try:
+        entries = plan_file.read(path)
+    except OSError as error:
+        raise InputError(f"cannot read plans from {path}: {error.strerror or error}") from error
+    except (plan_file.Foreign, plan_file.Damaged) as error:
+        settings.warn(f"{path} is ignored, since {error}")
+        return 0
+    if not entries:
+        settings.warn(f"{path} holds no plans")
+    machines = {own for own, _, _ in entries}
+    local = {own for own in sorted(machines) if _is_local(json.loads(own), path)}
+    own_entries, causes = {place: e for place, e in entries.items() if place[0] in local}, []
+    for place, record in own_entries.items():
         try:
-            sections = plan_file.read(path)
-        except OSError as error:
-            raise InputError(f"cannot read plans from {path}: {error.strerror or error}") from error
-        except (plan_file.Foreign, plan_file.Damaged) as error:
-            notes.note(f"{path} is ignored, since {error}")
-            return 0
-        if not sections:
-            notes.note(f"{path} holds no plans")
-        taken = 0
-        for section in sections.values():
-            local = machine.local_identities(like=section.machine)
-            if canonical(section.machine) in map(canonical, local):
-                _drop_malformed(section, path)
-                self._take(section, self._loaded, self._tuned)
-                taken += len(section.entries)
-            else:
-                notes.note(f"{path}: ignoring the plans for {_contrast(section.machine, local)}")
-        self.generation += 1
-        return taken
+            records.check(place[1], record)
+        except ValueError as error:
+            causes.append(error)
+        else:
+            loaded[place] = record
+            tuned.pop(place, None)
+    generation += 1
+    if causes:
+        settings.warn(f"{path}: ignoring {len(causes)} of its entries, the first since {causes[0]}")
+    return len(own_entries) - len(causes)
 
-    def load_named_file(self) -> None:
-        """That of EP_GEMM_PLANS, which tuning will create if need be."""
-        if settings.file is None or (settings.tuning and not os.path.lexists(settings.file)):
-            return
+
+def load_named_file() -> None:
+    """That of EP_GEMM_PLANS, which tuning will create if need be."""
+    if settings.file is not None and (os.path.lexists(settings.file) or not settings.is_tuning()):
         try:
-            self.load(settings.file)
+            load(settings.file)
         except InputError as error:
-            notes.note(f"EP_GEMM_PLANS: {error}")
-
-    def clear(self) -> None:
-        with self._lock:
-            self._tuned.clear()
-            self._loaded.clear()
-            self.generation += 1
-
-    def _entries(self, device: torch.device) -> dict[tuple[str, str], Record]:
-        name = canonical(machine.identity(device))
-        with self._lock:
-            sections = [kept[name] for kept in (self._loaded, self._tuned) if name in kept]
-            return {key: entry for section in sections for key, entry in section.entries.items()}
-
-    def _take(self, section: Section, into: dict[str, Section], other: dict[str, Section]) -> None:
-        name = canonical(section.machine)
-        with self._lock:
-            into.setdefault(name, Section(section.machine)).entries.update(section.entries)
-            if name in other:
-                for key in section.entries:
-                    other[name].entries.pop(key, None)
+            settings.warn(f"EP_GEMM_PLANS: {error}")
 
 
-store = Store()
+def clear() -> None:
+    global generation
+    tuned.clear()
+    loaded.clear()
+    generation += 1
 
 
 def _restore(record: Record, problem: Gemm, forced: str | None) -> Plan | None:
     name, traits = records.read_choice(record)
-    allowed = list(rule.preferred_names(problem, forced))
-    if forced is None:
-        allowed += registry.registered_names()
-    offer = rule.offer_of(name, problem, traits) if name in allowed else None
+    allowed = registry.allowed_names(problem, forced)
+    offer = registry.offer_of(name, problem, traits) if name in allowed else None
     if isinstance(offer, Plan):
         return dataclasses.replace(offer, tuned=True)
     cause = offer or f"its engine, {name!r}, is not one of {', '.join(map(repr, allowed))}"
-    notes.note_once(f"a tuned plan is ignored, since {cause}")
+    settings.warn_once(f"a tuned plan is ignored, since {cause}")
     return None
 
 
-def _drop_malformed(section: Section, path: Path) -> None:
-    causes = []
-    for key, entry in list(section.entries.items()):
-        try:
-            records.check(key[0], entry)
-        except ValueError as error:
-            del section.entries[key]
-            causes.append(error)
-    if causes:
-        notes.note(f"{path}: ignoring {len(causes)} of its entries, the first since {causes[0]}")
-
-
-def _contrast(other: Record, local: list[Record]) -> str:
-    """Against the local device that is most like it."""
+def _is_local(other: Record, path: Path) -> bool:
+    """If not, a warning says how it differs from the local device that is most like it."""
+    local = machine.local_identities(like=other)
+    if other in local:
+        return True
     own = max(local, key=lambda own: sum(other.get(name) == own[name] for name in own))
-    if own["device"] != other.get("device"):
-        return f"another device, {other.get('device')}"
     names = [name for name in {**own, **other} if own.get(name) != other.get(name)]
-    return ", ".join(f"{name} {other.get(name)} (here {own.get(name)})" for name in names)
+    contrast = ", ".join(f"{name} {other.get(name)} (here {own.get(name)})" for name in names)
+    if "device" in names:
+        contrast = f"another device, {other.get('device')}"
+    settings.warn(f"{path}: ignoring the plans for {contrast}")
+    return False

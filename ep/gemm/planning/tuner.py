@@ -8,8 +8,8 @@ from collections.abc import Iterator
 import torch
 
 from ep.gemm.engine import Traits, Unsupported
-from ep.gemm.planning import machine, registry, rule
-from ep.gemm.planning.cache import Entry, Plan
+from ep.gemm.planning import machine, registry
+from ep.gemm.planning.registry import Plan
 from ep.gemm.problems import Gemm
 
 _FIRST_ROUNDS = 2
@@ -23,39 +23,26 @@ def has_rows(problem: Gemm) -> bool:
     return problem.groups.host_counts is not None or bool(problem.groups.offsets[-1])
 
 
-def tune(problem: Gemm, fixed: Plan, forced: str | None, requested: Traits) -> tuple[Entry, int]:
-    """The fastest plans, and how many were timed."""
+def tune(problem: Gemm, fixed: Plan, forced: str | None, requested: Traits) -> tuple[Plan, int]:
+    """The fastest plan, and how many were timed."""
     offered = {(p.name, p.traits): p for p in (fixed, *_candidates(problem, forced, requested))}
     first, *others = (dataclasses.replace(plan, tuned=True) for plan in offered.values())
     first.engine.run(problem, first.traits)
     plans = [first, *(plan for plan in others if _warm_up(plan, problem))]
-    if len(plans) == 1:
-        return Entry(first, first if _is_static(first, problem) else None), 0
-
     static = [index for index, plan in enumerate(plans) if _is_static(plan, problem)]
-    times = [min(each) for each in measure(plans, problem, _FIRST_ROUNDS)]
-    finalists = sorted({*_near_best(times, list(range(len(plans)))), *_near_best(times, static)})
-    finals = measure([plans[index] for index in finalists], problem, _FINAL_ROUNDS)
-    scores = {
-        index: statistics.median(each) * (_NOISE if index == 0 else 1)
-        for index, each in zip(finalists, finals, strict=True)
-    }
-    ranking = sorted(scores, key=scores.__getitem__)
+    ranking = _rank(plans, static, problem) if len(plans) > 1 else [0]
     best_static = next((plans[index] for index in ranking if index in static), None)
-    return Entry(plans[ranking[0]], best_static), len(plans)
+    timed = len(plans) if len(plans) > 1 else 0
+    return dataclasses.replace(plans[ranking[0]], static=best_static), timed
 
 
 def _candidates(problem: Gemm, forced: str | None, requested: Traits) -> Iterator[Plan]:
-    names = list(rule.preferred_names(problem, forced))
-    if forced is None:
-        names += registry.registered_names()
-    kept = {name: getattr(requested, name) for name in requested.given()}
-    for name in names:
-        if isinstance(default := rule.offer_of(name, problem, requested), Plan):
+    for name in registry.allowed_names(problem, forced):
+        if isinstance(default := registry.offer_of(name, problem, requested), Plan):
             yield default
             for traits in default.engine.candidates(problem):
-                offer = rule.offer_of(name, problem, dataclasses.replace(traits, **kept))
-                if isinstance(offer, Plan):
+                traits = dataclasses.replace(traits, **requested.given())
+                if isinstance(offer := registry.offer_of(name, problem, traits), Plan):
                     yield offer
 
 
@@ -70,42 +57,45 @@ def _warm_up(plan: Plan, problem: Gemm) -> bool:
 
 def _is_static(plan: Plan, problem: Gemm) -> bool:
     """Whether a plan for counts on the host could do without them."""
-    if problem.groups.host_counts is None:
-        return False
     static = dataclasses.replace(problem, groups=problem.groups._replace(host_counts=None))
-    return rule.accepts(plan.name, static, plan.traits)
+    return problem.groups.host_counts is not None and registry.accepts(plan, static)
 
 
-def _near_best(times: list[float], among: list[int]) -> list[int]:
-    best = min((times[index] for index in among), default=0.0)
-    return [index for index in among if times[index] <= _FINALISTS * best]
+def _rank(plans: list[Plan], static: list[int], problem: Gemm) -> list[int]:
+    """The places of the fastest plans, and of the fastest static ones, best first."""
+    times = [min(each) for each in _measure(plans, problem, _FIRST_ROUNDS)]
+    best_static = min((times[index] for index in static), default=0.0)
+    finalists = [
+        index
+        for index, own in enumerate(times)
+        if own <= _FINALISTS * (best_static if index in static else min(times))
+    ]
+    finals = _measure([plans[index] for index in finalists], problem, _FINAL_ROUNDS)
+    scores = {
+        index: statistics.median(each) * (_NOISE if index == 0 else 1)
+        for index, each in zip(finalists, finals, strict=True)
+    }
+    return sorted(scores, key=scores.__getitem__)
 
 
-def measure(plans: list[Plan], problem: Gemm, rounds: int) -> list[list[float]]:
+def _measure(plans: list[Plan], problem: Gemm, rounds: int) -> list[list[float]]:
     """Each plan's seconds in each round. They take turns, so that a drifting clock favours none."""
-    device = problem.out.device
-    if device.type == "cuda":
-        with torch.cuda.device(device):
-            times = _measure_on_gpu(plans * rounds, problem)
-    else:
-        times = [_measure_on_host(plan, problem) for plan in plans * rounds]
+    measure = _measure_on_gpu if problem.out.is_cuda else _measure_on_host
+    times = [measure(plan, problem) for plan in plans * rounds]
     return [times[index :: len(plans)] for index in range(len(plans))]
 
 
-def _measure_on_gpu(plans: list[Plan], problem: Gemm) -> list[float]:
-    flush = machine.flush_buffer(problem.out.device)
-    times = []
-    for plan in plans:
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        # The fill also hides one launch. A loop of launches that starves the GPU still shows,
-        # since the wait below leaves no queue of earlier work to hide behind.
-        flush.zero_()
-        start.record()
-        plan.engine.run(problem, plan.traits)
-        end.record()
-        end.synchronize()
-        times.append(start.elapsed_time(end) / 1e3)
-    return times
+def _measure_on_gpu(plan: Plan, problem: Gemm) -> float:
+    stream = torch.cuda.current_stream(problem.out.device)
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    # The fill also hides one launch. A loop of launches that starves the GPU still shows, since the
+    # wait below leaves no queue of earlier work to hide behind.
+    machine.flush_buffer(problem.out.device).zero_()
+    start.record(stream)
+    plan.engine.run(problem, plan.traits)
+    end.record(stream)
+    end.synchronize()
+    return float(start.elapsed_time(end)) / 1e3
 
 
 def _measure_on_host(plan: Plan, problem: Gemm) -> float:

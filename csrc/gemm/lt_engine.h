@@ -1,8 +1,10 @@
-// What a GEMM library offers. Like a back end, it is loaded on demand.
+// The engine over cuBLASLt or hipBLASLt. Like a back end, it is loaded on demand.
 #pragma once
 
 #include <compare>
-#include <memory>
+#include <string>
+#include <string_view>
+#include <tuple>
 #include <vector>
 
 #include "types.h"
@@ -10,7 +12,7 @@
 namespace ep {
 
 // All matrices are row-major: x is [rows, inputs] and y is [rows, outputs].
-enum class Product {
+enum class GemmKind {
   kForward,         // y = x * weights^T + bias, with weights [outputs, inputs]
   kTransposed,      // y = x * weights + bias, with weights [inputs, outputs]
   kWeightGradient,  // weights [outputs, inputs] = y^T * x
@@ -19,7 +21,7 @@ enum class Product {
 // What an algorithm is chosen for. Strides are in elements.
 struct PlanKey {
   int device = 0;
-  Product product = Product::kForward;
+  GemmKind kind = GemmKind::kForward;
   DType dtype = DType::kBFloat16;
   bool bias = false;
   uint32_t alignment = 0;  // bytes, common to all pointers and strides
@@ -36,44 +38,39 @@ struct PlanKey {
   auto operator<=>(const PlanKey&) const = default;
 };
 
-// One product for each expert that has rows; the others are left alone.
+struct Operands {
+  char* x;
+  char* weights;
+  char* y;
+  const char* bias;  // [experts, outputs], or null
+};
+
+// One GEMM for each expert that has rows; the others are left alone.
 struct ExpertGemm {
   PlanKey shape;  // the engine works out bias, alignment, batch and rows
-  char* x = nullptr;
-  char* weights = nullptr;
-  char* y = nullptr;
-  char* bias = nullptr;         // [experts, outputs], or null
+  Operands operands;
   std::vector<int64_t> counts;  // rows of each expert
-  bool batched = false;         // neighbours with equal counts share a call
-  bool launch = true;           // false only finds out whether there are algorithms
-  // For this call alone, and aligned to 256 bytes.
-  char* workspace = nullptr;
-  bool tune = false;
-  // Filled before each timed run, to empty the GPU's caches.
-  char* flush = nullptr;
-  int64_t flush_bytes = 0;
+  bool batched;                 // neighbours with equal counts share a call
+  bool launch;                  // false only finds out whether there are algorithms
+  char* workspace;              // for this call alone, and aligned to 256 bytes
+  // Null unless algorithms are to be timed. It is filled before each run, to empty the GPU's
+  // caches.
+  char* flush;
+  int64_t flush_bytes;
+  Stream stream;
 };
 
 inline constexpr uint64_t kGemmWorkspaceBytes = uint64_t{32} << 20;
 
-struct TunedAlgorithm {
-  PlanKey key;
-  std::vector<uint8_t> bytes;  // the library's own, valid for its version on one kind of GPU
-};
-
 struct GemmOutcome {
-  std::vector<int64_t> unserved;      // experts that the library has no algorithm for
-  std::vector<TunedAlgorithm> tuned;  // in this call
-  int rejected = 0;                   // adopted algorithms that the library did not accept
+  std::vector<int64_t> unserved;  // experts that the library has no algorithm for
+  // In this call. The bytes are the library's own, valid for its version on one kind of GPU.
+  std::vector<std::pair<PlanKey, std::string>> tuned;
+  int rejected = 0;  // adopted algorithms that the library did not accept
 };
 
-struct GemmStatistics {
-  uint64_t plans = 0;
-  uint64_t hits = 0;
-  uint64_t queries = 0;
-  uint64_t misses = 0;  // queries that found no algorithm
-  uint64_t timings = 0;
-};
+// Plans, hits, queries, queries that found no algorithm, and timings.
+using GemmStatistics = std::tuple<uint64_t, uint64_t, uint64_t, uint64_t, uint64_t>;
 
 // Thread-safe. A failure throws a std::runtime_error that names the call and the shape.
 class GemmEngine {
@@ -81,9 +78,9 @@ class GemmEngine {
   virtual ~GemmEngine() = default;
 
   // While the stream is being captured nothing is timed, and a need to query is an error.
-  virtual GemmOutcome run(const ExpertGemm&, Stream) = 0;
+  virtual GemmOutcome run(const ExpertGemm&) = 0;
   // Prefers an algorithm from now on, once the library has checked it.
-  virtual void adopt(const TunedAlgorithm&) = 0;
+  virtual void adopt(const PlanKey&, std::string_view algorithm) = 0;
   virtual void clear() = 0;
   virtual GemmStatistics statistics() const = 0;
   virtual int64_t version() = 0;
