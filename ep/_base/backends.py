@@ -8,6 +8,7 @@ import torch
 from ep import _core
 from ep._base import rocm
 from ep._base.errors import Error
+from ep._base.torch_private import raw_stream
 
 NATIVE_DTYPES = {
     torch.bfloat16: _core.DType.BFLOAT16,
@@ -110,5 +111,4 @@ def load_fabric() -> _core.Fabric:
 
 
 def current_stream(device: torch.device) -> int:
-    # What Triton's launcher uses too: the public call costs 10 µs more.
-    return 0 if device.type == "cpu" else torch._C._cuda_getCurrentRawStream(device.index)
+    return 0 if device.type == "cpu" else raw_stream(device.index)

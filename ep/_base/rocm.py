@@ -10,6 +10,8 @@ from pathlib import Path
 
 import torch
 
+from ep._base.torch_private import extension_file
+
 # A function of each ROCm library that one of ours needs.
 _NEEDS = {"hip": ["hipGetDevice"], "hip_lt": ["hipGetDevice", "hipblasLtCreate"]}
 
@@ -41,7 +43,7 @@ def prepare(name: str, library: Path) -> None:
 
 def library_of(function: str) -> str:
     """The file in which torch finds that function."""
-    found, symbol = getattr(ctypes.CDLL(torch._C.__file__), function, None), _Symbol()
+    found, symbol = getattr(ctypes.CDLL(extension_file()), function, None), _Symbol()
     if found is None or not ctypes.CDLL(None).dladdr(found, ctypes.byref(symbol)):
         raise RuntimeError(f"torch {torch.__version__} has loaded no library with {function}")
     return os.fsdecode(symbol.library)

@@ -14,10 +14,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from ep._base import torch_private
 from ep._base.errors import InputError
 from ep.exchange.exchange import Exchange
 from ep.exchange.op import is_recorded, refuse_transforms
-from ep.nn import autograd_state
 
 _UNUSED = (
     "a router has a balance_coefficient or z_loss_coefficient, but its loss has no part in this"
@@ -70,7 +70,7 @@ class AuxiliaryState:
     def attach(self, weights: Tensor, loss: Tensor) -> Tensor:
         """Gives the routing weights, whose backward pass sees to it that `loss` counts."""
         call = None
-        if not (torch.compiler.is_compiling() or autograd_state.is_in_backward() or self.has_scale):
+        if not (torch.compiler.is_compiling() or torch_private.is_in_backward() or self.has_scale):
             call = self._call
         loss = loss * self.scale.clone()
         if call is not None and loss.requires_grad:
@@ -173,7 +173,7 @@ class _Sum(torch.autograd.Function):
             if not all([state.end_backward() for state in states]):
                 raise InputError(_ALONE)
 
-        autograd_state.after_backward(finish)
+        torch_private.after_backward(finish)
         return None, None, *(grad if is_loss else None for is_loss in ctx.is_loss)
 
 
@@ -201,11 +201,11 @@ def _record(
     has_graph: bool,
     is_deferred: bool,
 ) -> None:
-    if autograd_state.is_in_backward():
+    if torch_private.is_in_backward():
         return
     if values is not None:
         kept[1:] = values[1:]
-    if not (has_graph or autograd_state.is_in_function()):
+    if not (has_graph or torch_private.is_in_function()):
         return
     load.add_(counts)
     if values is not None:

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ep._base import torch_private
 from ep._base.profiling import profiled
 from ep.gemm import ffn
 from ep.gemm.activations import Activation
-from ep.nn import autograd_state, operands
+from ep.nn import operands
 from ep.nn.operands import ROWS, SITE, Projection, Rows, Site, rows_operand, weights_operand
 
 _Results = tuple[Tensor | None, ...]
@@ -140,7 +141,7 @@ def _gradients(ctx: Any, grad: Tensor | None, *_: Any) -> _Results:
     if grad is None:
         return (None,) * len(ctx.needs_input_grad)
     # A zero-bubble schedule makes one pass for the rows, and later one for the weights.
-    now = autograd_state.wanted_now(ctx, ctx.is_tensor)
+    now = torch_private.wanted_now(ctx, ctx.is_tensor)
     wanted = [now[0] or now[2], *(now[place] for place in _PARAMETERS)]
     for_x, up, down, up_bias, down_bias = backward_op(
         grad, *saved[:5], wanted, *ctx.form, *saved[5:], *ctx.names

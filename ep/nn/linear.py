@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ep._base import torch_private
 from ep._base.profiling import profiled
 from ep.gemm import ffn, plans
 from ep.gemm.problems import GroupedGemm
-from ep.nn import autograd_state, operands
+from ep.nn import operands
 from ep.nn.operands import ROWS, SITE, Projection, Rows, Site, rows_operand, weights_operand
 
 _Results = tuple[Tensor | None, ...]
@@ -103,7 +104,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _gradients(ctx: Any, grad: Tensor) -> _Results:
-    (x, *saved), now = ctx.saved_tensors, autograd_state.wanted_now(ctx, ctx.is_tensor)
+    (x, *saved), now = ctx.saved_tensors, torch_private.wanted_now(ctx, ctx.is_tensor)
     options = now[0] or now[2], now[5], ctx.last
     for_x, weights, bias = backward_op(
         grad, x if now[3] else None, saved[0], *options, *saved[1:], *ctx.names

@@ -13,8 +13,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils import _pytree as pytree
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ep._base import torch_private
 from ep._base.errors import InputError
-from ep.nn import autograd_state
 from ep.nn.data_parallel import local_view
 from ep.nn.parallel.meshes import Meshes
 from ep.nn.parallel.sharding import Layer
@@ -104,7 +104,7 @@ class Guard:
     def _after_forward(self, model: nn.Module, inputs: object, output: object) -> None:
         if outputs := tensors_with_gradient(output):
             # Twice, so that it comes after FSDP's own callback.
-            later = autograd_state.after_backward
+            later = torch_private.after_backward
             torch.autograd.graph.register_multi_grad_hook(
                 outputs, lambda _: later(lambda: later(self._compare_gradients)), mode="any"
             )
