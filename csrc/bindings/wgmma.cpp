@@ -1,7 +1,7 @@
 #include <nanobind/stl/tuple.h>
 
 #include "bindings/gemm.h"
-#include "gemm/wgmma/product.h"
+#include "gemm/wgmma/problem.h"
 
 namespace ep::bindings {
 namespace {
@@ -21,8 +21,8 @@ wgmma::Operand operand_of(const Tensor& tensor, int rows) {
   return {tensor.data(), tensor.stride_bytes(rows), rows > 0 ? tensor.stride_bytes(0) : 0};
 }
 
-wgmma::Product problem_of(const Gemm& gemm) {
-  wgmma::Product problem{.form = form_of(gemm),
+wgmma::Problem problem_of(const Gemm& gemm) {
+  wgmma::Problem problem{.form = form_of(gemm),
                          .dtype = DType(gemm.out.dtype()),
                          .experts = int32_t(gemm.experts),
                          .rows = int32_t(gemm.grad ? gemm.x.size(0) : gemm.out.size(0)),
@@ -51,7 +51,7 @@ wgmma::Product problem_of(const Gemm& gemm) {
 
 void run(wgmma::Engine& engine, nb::handle object, int tile_rows, int stages, int cluster) {
   const Gemm gemm(object);
-  const wgmma::Product problem = problem_of(gemm);
+  const wgmma::Problem problem = problem_of(gemm);
   const Device device = gemm.out.device();
   const Stream stream = device.current_stream();
   const nb::gil_scoped_release no_gil;
@@ -60,11 +60,10 @@ void run(wgmma::Engine& engine, nb::handle object, int tile_rows, int stages, in
 
 auto tiles_of(nb::handle problem) {
   const Form form = form_of(Gemm(problem));
-  const int unit = form == Form::kWeightGradient ? 64 : 16;
   std::vector<std::tuple<std::tuple<int, int, int>, int>> tiles;
-  for (int rows = wgmma::most_tile_rows(form); rows > 0; rows -= unit) {
-    tiles.push_back(
-        {{rows, wgmma::kTileColumns, wgmma::step_terms(form)}, wgmma::Room(form, rows).stages});
+  for (int rows = wgmma::most_tile_rows(form); rows > 0; rows -= wgmma::row_unit(form)) {
+    tiles.push_back({{rows, wgmma::kTileColumns, wgmma::step_terms(form)},
+                     wgmma::SharedMemoryLayout(form, rows).stages});
   }
   return tiles;
 }

@@ -159,7 +159,7 @@ def test_a_whole_layer(kernel, monkeypatch, static):
     launches = []
 
     def grid(arguments):
-        launches.append(arguments.problem)
+        launches.append(arguments.product)
         return 8
 
     monkeypatch.setattr(registry, "_engines", dict(registry._engines))

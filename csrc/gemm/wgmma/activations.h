@@ -1,7 +1,7 @@
 // The activations of ep/gemm/activations.py. Comparisons are written so that NaN passes through.
 #pragma once
 
-#include "gemm/wgmma/product.h"
+#include "gemm/wgmma/problem.h"
 #include "platform/cuda/hopper.h"
 
 namespace ep::wgmma {

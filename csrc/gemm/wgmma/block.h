@@ -1,25 +1,25 @@
 // What the warps of a block share. Each has one of three jobs, and they overlap:
 //
-//   1 loader       draws tiles, and copies their operands into a ring of stages
-//   8 multipliers  sum a tile in registers, round it, and leave it in shared memory
-//   3 writers      apply the activation to that tile, and store it
+//   1 for the producer   draws tiles, and copies their operands into a ring of stages
+//   8 for the main loop  sum a tile in registers, round it, and leave it in shared memory
+//   3 for the epilogue   apply the activation to that tile, and store it
 //
 // A tile is 128 columns of the sums for some of an expert's rows. The weights are wgmma's A and the
 // rows its B, since B may have any height: an expert's rows are padded to 16, not to 128.
 #pragma once
 
-#include "gemm/wgmma/product.h"
+#include "gemm/wgmma/problem.h"
 #include "platform/cuda/wgmma.h"
 
 namespace ep::wgmma {
 
 using platform::kLineBytes;
 
-inline constexpr int kMultiplierWarps = 8;
-inline constexpr int kWriterWarps = 3;
-inline constexpr int kThreads = 32 * (kMultiplierWarps + 1 + kWriterWarps);
+inline constexpr int kMainLoopWarps = 8;
+inline constexpr int kEpilogueWarps = 3;
+inline constexpr int kThreads = 32 * (kMainLoopWarps + 1 + kEpilogueWarps);
 
-// Four multipliers take each half of a tile's columns.
+// Four warps of the main loop take each half of a tile's columns.
 inline constexpr int kHalfColumns = kTileColumns / 2;
 inline constexpr int kHalfBytes = kHalfColumns * kLineBytes;
 inline constexpr int kSumsRowBytes = 2 * kTileColumns;
@@ -39,7 +39,7 @@ struct Tile {
 struct Params {
   platform::TensorMap weights;
   platform::TensorMap x[16];  // a box's height is part of its map, so each tile height has one
-  Product product;
+  Problem problem;
   Traits traits;
   uint32_t* counter;     // of tiles drawn; zero between launches
   int32_t columns;       // that tiles must cover: the gate's alone, if halves are paired
@@ -55,21 +55,20 @@ struct Params {
 };
 
 // The start of a block's shared memory.
-struct alignas(kMailboxBytes) Mailboxes {
-  platform::Barrier loaded[kMostStages];
-  platform::Barrier consumed[kMostStages];  // by all blocks of the cluster
-  platform::Barrier summed;
-  platform::Barrier written;
+struct alignas(kSharedStorageBytes) SharedStorage {
+  platform::Barrier full[kMostStages];
+  platform::Barrier empty[kMostStages];  // by all blocks of the cluster
+  platform::Barrier epilogue_full;
+  platform::Barrier epilogue_empty;
   // From the cluster's first block. It is never more tiles ahead than there are stages.
   uint64_t drawn[kMostStages + 4];
   Tile starting[kMostStages];  // valid where a tile's first step lies
   Tile finished;
 };
-static_assert(sizeof(Mailboxes) == kMailboxBytes);
+static_assert(sizeof(SharedStorage) == kSharedStorageBytes);
 
-// Heights are multiples of this.
 template <Form kForm>
-inline constexpr int kRowUnit = kForm == Form::kWeightGradient ? 64 : 16;
+inline constexpr int kRowUnit = row_unit(kForm);
 
 template <Form kForm>
 inline constexpr int kRowLines = row_lines(kForm);
@@ -84,7 +83,7 @@ EP_ANYWHERE constexpr int box_rows(Form form, int height) {
 inline constexpr int kRowScalesAt = kTileColumns / 8 * 4;
 
 // int4 scales come in batches of so many words a column, which last for up to four steps. The
-// batches go through the stages' room for scales at their own pace.
+// batches go through the stages' buffers for scales at their own pace.
 inline constexpr int kScaleWords = 4;
 
 EP_DEVICE constexpr int scale_words_a_step(int group) {
@@ -94,31 +93,31 @@ EP_DEVICE constexpr int scale_words_a_step(int group) {
 // The rest of the shared memory: a tile of sums, then the stages. The host does not know the row
 // counts, so the kernel sizes these itself, and few rows leave room for a deep pipeline.
 template <Form kForm>
-struct Layout {
+struct Buffers {
   uint32_t sums;
   uint32_t first_stage;
   uint32_t plane_bytes;  // one line of every row
   uint32_t stage_bytes;
   int stages;
 
-  EP_DEVICE Layout(const Params& params, Mailboxes& mailboxes, int lane) {
-    const Product& product = params.product;
-    int most = product.inputs;
+  EP_DEVICE Buffers(const Params& params, SharedStorage& shared, int lane) {
+    const Problem& problem = params.problem;
+    int most = problem.inputs;
     if constexpr (kForm != Form::kWeightGradient) {
       most = 0;
-      for (int first = 0; first < product.experts; first += 32) {
-        const int expert = smaller(first + lane, product.experts - 1);
-        most = larger(most, product.offsets[expert + 1] - product.offsets[expert]);
+      for (int first = 0; first < problem.experts; first += 32) {
+        const int expert = smaller(first + lane, problem.experts - 1);
+        most = larger(most, problem.offsets[expert + 1] - problem.offsets[expert]);
       }
       most = platform::warp_max(most);
     }
     const int height = round_up(smaller(most, params.traits.tile_rows), kRowUnit<kForm>);
-    const Room room(kForm, height);
-    sums = platform::shared_address(&mailboxes + 1);
-    first_stage = sums + room.sums_bytes;
+    const SharedMemoryLayout layout(kForm, height);
+    sums = platform::shared_address(&shared + 1);
+    first_stage = sums + layout.sums_bytes;
     plane_bytes = height * kLineBytes;
-    stage_bytes = room.stage_bytes;
-    stages = smaller(room.stages, params.traits.stages);
+    stage_bytes = layout.stage_bytes;
+    stages = smaller(layout.stages, params.traits.stages);
   }
 
   EP_DEVICE uint32_t weights(int stage, int half) const {
@@ -131,7 +130,7 @@ struct Layout {
 };
 
 // A place in the ring of stages.
-struct Cursor {
+struct PipelineState {
   int stage = 0;
   uint32_t parity = 0;
 

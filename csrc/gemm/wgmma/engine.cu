@@ -1,6 +1,8 @@
-// Turns a product into a launch.
+// Turns a GEMM into a launch.
 #include <mutex>
 #include <set>
+#include <tuple>
+#include <vector>
 
 #include "gemm/wgmma/counters.h"
 #include "gemm/wgmma/kernel.h"
@@ -14,7 +16,7 @@ const void* entry_of(Form form) {
   if constexpr (kForm != Form::kInt4Weights) {
     if (form != kForm) return entry_of<T, Form(int(kForm) + 1)>(form);
   }
-  return reinterpret_cast<const void*>(&multiply_groups<int(kForm), T>);
+  return reinterpret_cast<const void*>(&grouped_gemm<int(kForm), T>);
 }
 
 // A matrix for each row at which an expert may start.
@@ -23,43 +25,68 @@ platform::MatrixStack from_any_row(const Operand& operand, uint64_t columns, uin
   return {operand.data, 2, columns, rows, rows, stride, stride};
 }
 
-platform::MatrixStack weights_of(const Product& product) {
-  const Operand& weights = product.weights;
-  if (product.form == Form::kWeightGradient) {
-    return from_any_row(weights, product.outputs, product.rows);
+platform::MatrixStack weights_of(const Problem& problem) {
+  const Operand& weights = problem.weights;
+  if (problem.form == Form::kWeightGradient) {
+    return from_any_row(weights, problem.outputs, problem.rows);
   }
-  uint64_t columns = product.form == Form::kInt4Weights ? product.inputs / 2 : product.inputs;
-  uint64_t rows = product.outputs;
-  if (product.form == Form::kTransposed) std::swap(columns, rows);
+  uint64_t columns = problem.form == Form::kInt4Weights ? problem.inputs / 2 : problem.inputs;
+  uint64_t rows = problem.outputs;
+  if (problem.form == Form::kTransposed) std::swap(columns, rows);
   return {weights.data,
-          is_quantized(product.form) ? 1 : 2,
+          is_quantized(problem.form) ? 1 : 2,
           columns,
           rows,
-          uint64_t(product.experts),
+          uint64_t(problem.experts),
           uint64_t(weights.row_stride),
           uint64_t(weights.other_stride)};
 }
 
-platform::MatrixStack rows_of(const Product& product) {
-  platform::MatrixStack rows = from_any_row(product.x, product.inputs, product.rows);
-  if (product.form != Form::kWeightGradient) rows.matrices = 1;
-  if (product.form == Form::kFp8) rows.element_bytes = 1;
+platform::MatrixStack rows_of(const Problem& problem) {
+  platform::MatrixStack rows = from_any_row(problem.x, problem.inputs, problem.rows);
+  if (problem.form != Form::kWeightGradient) rows.matrices = 1;
+  if (problem.form == Form::kFp8) rows.element_bytes = 1;
   return rows;
 }
 
-Params params_of(const Product& product, Traits traits) {
-  Params params{.weights = platform::map_tensor(weights_of(product), kHalfColumns),
-                .product = product,
-                .traits = traits};
-  const int highest =
-      product.form == Form::kWeightGradient ? 1 : smaller(product.rows, traits.tile_rows);
-  for (int map = 0; 16 * map < highest; ++map) {
-    params.x[map] = platform::map_tensor(rows_of(product), box_rows(product.form, 16 * (map + 1)));
+// A static call needs a map of its rows for every height of tile, and torch's allocator gives it
+// the same addresses each time. A map holds nothing but what it was made from, so none goes stale.
+class RowMaps {
+ public:
+  void fill(Params& params) {
+    const Problem& problem = params.problem;
+    const int highest =
+        problem.form == Form::kWeightGradient ? 1 : smaller(problem.rows, params.traits.tile_rows);
+    const Key key{problem.x.data, problem.x.row_stride, problem.inputs,
+                  problem.rows,   problem.form,         highest};
+    auto known = maps_.find(key);
+    if (known == maps_.end()) {
+      std::vector<platform::TensorMap> maps;
+      for (int height = 16; height - 16 < highest; height += 16) {
+        maps.push_back(platform::map_tensor(rows_of(problem), box_rows(problem.form, height)));
+      }
+      if (maps_.size() == kCapacity) maps_.clear();
+      known = maps_.emplace(key, std::move(maps)).first;
+    }
+    std::copy(known->second.begin(), known->second.end(), params.x);
   }
+
+ private:
+  using Key = std::tuple<char*, int64_t, int, int, Form, int>;
+  static constexpr size_t kCapacity = 1024;
+
+  std::map<Key, std::vector<platform::TensorMap>> maps_;
+};
+
+// All but the rows' maps and the counter.
+Params params_of(const Problem& problem, Traits traits) {
+  Params params{.weights = platform::map_tensor(weights_of(problem), kHalfColumns),
+                .problem = problem,
+                .traits = traits};
   // A gate and its partner must meet in one tile.
-  const Activation& activation = product.activation;
+  const Activation& activation = problem.activation;
   const bool paired = activation.gated() && !activation.interleaved && !activation.backward;
-  params.columns = paired ? product.outputs / 2 : product.outputs;
+  params.columns = paired ? problem.outputs / 2 : problem.outputs;
   params.tile_step = paired ? kHalfColumns : kTileColumns;
   params.half_step = paired ? params.columns : kHalfColumns;
   params.column_tiles = ceil_div(params.columns, params.tile_step * traits.cluster);
@@ -70,48 +97,50 @@ Params params_of(const Product& product, Traits traits) {
 
 // Whatever the counts are.
 int64_t most_tiles(const Params& params) {
-  const Product& product = params.product;
+  const Problem& problem = params.problem;
   const int64_t height = params.traits.tile_rows;
-  const int64_t row_tiles = product.form == Form::kWeightGradient
-                                ? product.experts * ceil_div<int64_t>(product.inputs, height)
-                                : product.rows / height + smaller(product.experts, product.rows);
+  const int64_t row_tiles = problem.form == Form::kWeightGradient
+                                ? problem.experts * ceil_div<int64_t>(problem.inputs, height)
+                                : problem.rows / height + smaller(problem.experts, problem.rows);
   return row_tiles * params.column_tiles;
 }
 
 class HopperEngine final : public Engine {
  public:
-  void run(const Product& product, const Traits& traits, int device, Stream stream) override {
+  void run(const Problem& problem, const Traits& traits, int device, Stream stream) override {
     const platform::DeviceGuard guard(device);
-    const void* const entry = product.dtype == DType::kBFloat16 ? entry_of<BFloat16>(product.form)
-                                                                : entry_of<Float16>(product.form);
-    Params params = params_of(product, traits);
-    const int multiprocessors = prepare(device, entry, stream, params.counter);
-    const int64_t clusters = smaller<int64_t>(most_tiles(params), multiprocessors / traits.cluster);
+    const void* const entry = problem.dtype == DType::kBFloat16 ? entry_of<BFloat16>(problem.form)
+                                                                : entry_of<Float16>(problem.form);
+    Params params = params_of(problem, traits);
+    const int sms = prepare(device, entry, stream, params);
+    const int64_t clusters = smaller<int64_t>(most_tiles(params), sms / traits.cluster);
     platform::launch_clusters({entry, int(clusters), traits.cluster, kThreads, kSharedBytes},
                               &params, stream);
   }
 
  private:
   struct Device {
-    int multiprocessors = 0;
+    int sms = 0;
     std::set<const void*> loaded;
     Counters counters;
+    RowMaps row_maps;
   };
 
-  int prepare(int number, const void* entry, Stream stream, uint32_t*& counter) {
+  int prepare(int number, const void* entry, Stream stream, Params& params) {
     const std::lock_guard lock(mutex_);
     Device& device = devices_[number];
     if (!device.loaded.contains(entry)) {
-      platform::check(EP_GPU(DeviceGetAttribute)(&device.multiprocessors,
-                                                 platform::kMultiprocessorCount, number),
-                      "counting multiprocessors");
+      platform::check(
+          EP_GPU(DeviceGetAttribute)(&device.sms, platform::kMultiprocessorCount, number),
+          "counting SMs");
       platform::check(EP_GPU(FuncSetAttribute)(
                           entry, EP_GPU(FuncAttributeMaxDynamicSharedMemorySize), kSharedBytes),
                       "loading the wgmma engine's kernels");
       device.loaded.insert(entry);
     }
-    counter = device.counters.of(stream);
-    return device.multiprocessors;
+    params.counter = device.counters.of(stream);
+    device.row_maps.fill(params);
+    return device.sms;
   }
 
   std::mutex mutex_;

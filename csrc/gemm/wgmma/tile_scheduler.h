@@ -1,5 +1,5 @@
 // Numbers the tiles, and hands them to clusters as these become free. With fixed shares, a block
-// that starts late because another kernel holds its multiprocessor would double the time.
+// that starts late because another kernel holds its SM would double the time.
 // Which block makes a tile does not affect its bits.
 #pragma once
 
@@ -7,7 +7,7 @@
 
 namespace ep::wgmma {
 
-struct Assignment {
+struct WorkTile {
   Tile tile;
   int32_t start;  // the expert's first row
   int32_t count;
@@ -15,10 +15,10 @@ struct Assignment {
 
 // One warp, in which each lane looks at an expert.
 template <Form kForm>
-class Schedule {
+class TileScheduler {
  public:
-  EP_DEVICE Schedule(const Params& params, Mailboxes& mailboxes, int lane)
-      : params_(params), mailboxes_(mailboxes), lane_(lane), place_(platform::place_in_cluster()) {
+  EP_DEVICE TileScheduler(const Params& params, SharedStorage& shared, int lane)
+      : params_(params), shared_(shared), lane_(lane), place_(platform::place_in_cluster()) {
     draw();
     look_at(0, 0);
     post();
@@ -26,7 +26,7 @@ class Schedule {
     find_tile();
   }
 
-  EP_DEVICE Assignment next() const { return next_; }
+  EP_DEVICE WorkTile next() const { return next_; }
 
   // Finding the next tile at one go would drain the pipeline, so it is spread over the last steps
   // of this one. Drawn sooner, a tile could wait here while other blocks are idle.
@@ -49,27 +49,25 @@ class Schedule {
   EP_DEVICE void post() {
     ++turn_;
     if (lane_ == 0 && place_ == 0 && params_.traits.cluster > 1) {
-      platform::post_to_block(mailbox(), 1, uint64_t{turn_} << 32 | drawn_);
+      platform::post_to_block(slot(), 1, uint64_t{turn_} << 32 | drawn_);
     }
   }
 
   EP_DEVICE int receive() const {
     if (place_ == 0) return platform::warp_shuffle(drawn_, 0);
     for (;;) {
-      const uint64_t posted = platform::read_posted(mailbox());
+      const uint64_t posted = platform::read_posted(slot());
       if (posted >> 32 == turn_) return int(posted);
     }
   }
 
-  EP_DEVICE uint64_t& mailbox() const {
-    return mailboxes_.drawn[turn_ % (sizeof(mailboxes_.drawn) / 8)];
-  }
+  EP_DEVICE uint64_t& slot() const { return shared_.drawn[turn_ % (sizeof(shared_.drawn) / 8)]; }
 
   // Numbers only rise, so the search goes on where the last one ended.
   EP_DEVICE void find_expert() {
     const int number = receive();
     for (int end; number >= (end = platform::warp_shuffle(end_, 31));) {
-      if (first_expert_ + 32 >= params_.product.experts) {
+      if (first_expert_ + 32 >= params_.problem.experts) {
         // Each cluster draws one number too many, so this is the launch's last use of the counter.
         if (number == end + int(gridDim.x) / params_.traits.cluster - 1 && place_ == 0) {
           *params_.counter = 0;
@@ -107,38 +105,38 @@ class Schedule {
     tile.first_row = kSumsOverRows ? first : next_.start + first;
     tile.rows = smaller((each + (row_tile < taller)) * kUnit, height - first);
     // An empty expert's gradient is one step over zeros.
-    const int terms = kSumsOverRows ? larger(next_.count, 1) : params_.product.inputs;
+    const int terms = kSumsOverRows ? larger(next_.count, 1) : params_.problem.inputs;
     tile.steps = ceil_div<uint32_t>(terms, step_terms(kForm));
   }
 
   EP_DEVICE void look_at(int first_expert, int tiles_before) {
-    const Product& product = params_.product;
+    const Problem& problem = params_.problem;
     const int expert = first_expert + lane_;
     first_expert_ = first_expert;
     start_ = count_ = tiles_ = 0;
-    if (expert < product.experts) {
-      start_ = product.offsets[expert];
-      count_ = product.offsets[expert + 1] - start_;
+    if (expert < problem.experts) {
+      start_ = problem.offsets[expert];
+      count_ = problem.offsets[expert + 1] - start_;
       tiles_ = row_tiles_of(count_) * params_.column_tiles;
     }
     end_ = tiles_before + platform::warp_running_sum(tiles_, lane_);
   }
 
   EP_DEVICE int height_of(int count) const {
-    return kSumsOverRows ? params_.product.inputs : count;
+    return kSumsOverRows ? params_.problem.inputs : count;
   }
   EP_DEVICE int row_tiles_of(int count) const {
     return params_.tile_rows.divide(height_of(count) + params_.tile_rows.value - 1);
   }
 
   const Params& params_;
-  Mailboxes& mailboxes_;
+  SharedStorage& shared_;
   const int lane_;
   const int place_;
   uint32_t drawn_ = 0;
   uint32_t turn_ = 0;
   int within_expert_ = kNoTile;
-  Assignment next_{};
+  WorkTile next_{};
   int first_expert_;
   // Of the lane's expert.
   int start_;

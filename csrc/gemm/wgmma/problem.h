@@ -1,4 +1,4 @@
-// What the wgmma engine is asked to compute. ep/gemm/products.py gives the meaning.
+// What the wgmma engine is asked to compute. ep/gemm/problems.py gives the meaning.
 #pragma once
 
 #include "types.h"
@@ -34,7 +34,7 @@ struct Operand {
   int64_t other_stride = 0;  // between experts; for the rows' scales, between columns
 };
 
-struct Product {
+struct Problem {
   Form form = Form::kPlain;
   DType dtype = DType::kBFloat16;
   int32_t experts = 0;
@@ -48,7 +48,7 @@ struct Product {
 };
 
 struct Traits {
-  int32_t tile_rows = 0;  // at most; a multiple of 16, or of 64 in a weight gradient
+  int32_t tile_rows = 0;  // at most; a multiple of `row_unit`
   int32_t stages = 0;     // at most
   int32_t cluster = 0;    // 1 or 2
 };
@@ -56,15 +56,18 @@ struct Traits {
 inline constexpr int kTileColumns = 128;
 inline constexpr int kMostStages = 12;
 inline constexpr int kSharedBytes = 227 << 10;
-inline constexpr int kMailboxBytes = 1 << 10;
+inline constexpr int kSharedStorageBytes = 1 << 10;
 inline constexpr int kScaleBytes = 2 << 10;  // of a stage
 
 EP_ANYWHERE constexpr bool is_quantized(Form form) { return form >= Form::kFp8Weights; }
 
-// Registers set the limit. FP8 needs a second set of sums, and widened weights need room too.
+// Registers set the limit. FP8 needs a second set of sums, and dequantised weights need some too.
 EP_ANYWHERE constexpr int most_tile_rows(Form form) {
   return !is_quantized(form) ? 256 : form == Form::kFp8 ? 128 : 96;
 }
+
+// Tiles' heights are multiples of this.
+EP_ANYWHERE constexpr int row_unit(Form form) { return form == Form::kWeightGradient ? 64 : 16; }
 
 // A step takes 128 bytes of each line of the weights.
 EP_ANYWHERE constexpr int step_terms(Form form) {
@@ -76,23 +79,25 @@ EP_ANYWHERE constexpr int row_lines(Form form) {
   return form == Form::kFp8 ? 1 : step_terms(form) / 64;
 }
 
-// What follows the mailboxes in shared memory, for tiles of a height: their sums, then the stages.
-struct Room {
+// What follows the SharedStorage in shared memory, for tiles of a height: their sums, then the
+// stages.
+struct SharedMemoryLayout {
   int sums_bytes;
   int stage_bytes;
   int stages;
 
-  EP_ANYWHERE constexpr Room(Form form, int height)
+  EP_ANYWHERE constexpr SharedMemoryLayout(Form form, int height)
       : sums_bytes(2 * kTileColumns * height),
         stage_bytes(128 * (kTileColumns + row_lines(form) * height) +
                     (is_quantized(form) ? kScaleBytes : 0)),
-        stages(smaller((kSharedBytes - kMailboxBytes - sums_bytes) / stage_bytes, kMostStages)) {}
+        stages(smaller((kSharedBytes - kSharedStorageBytes - sums_bytes) / stage_bytes,
+                       kMostStages)) {}
 };
 
 class Engine {
  public:
   virtual ~Engine() = default;
-  virtual void run(const Product&, const Traits&, int device, Stream) = 0;
+  virtual void run(const Problem&, const Traits&, int device, Stream) = 0;
 };
 
 }  // namespace ep::wgmma

@@ -8,33 +8,33 @@
 namespace ep::wgmma {
 
 template <Form kForm, class T>
-class Writer {
+class Epilogue {
  public:
-  EP_DEVICE Writer(const Params& params, Mailboxes& mailboxes, int thread)
+  EP_DEVICE Epilogue(const Params& params, SharedStorage& shared, int thread)
       : params_(params),
-        product_(params.product),
-        mailboxes_(mailboxes),
-        sums_(platform::shared_address(&mailboxes + 1)),
+        problem_(params.problem),
+        shared_(shared),
+        sums_(platform::shared_address(&shared + 1)),
         thread_(thread) {}
 
   EP_DEVICE void run() {
     for (uint32_t parity = 0;; parity ^= 1) {
-      mailboxes_.summed.await(parity);
-      tile_ = mailboxes_.finished;
+      shared_.epilogue_full.await(parity);
+      tile_ = shared_.finished;
       if (tile_.rows == 0) return;
       finish<kForm == Form::kWeightGradient ? ActivationKind::kNone : ActivationKind{}>();
       platform::warp_barrier();
-      if (thread_ % 32 == 0) mailboxes_.written.arrive();
+      if (thread_ % 32 == 0) shared_.epilogue_empty.arrive();
     }
   }
 
  private:
   using Vector = platform::Vector;
-  static constexpr int kWriters = 32 * kWriterWarps;
+  static constexpr int kEpilogueThreads = 32 * kEpilogueWarps;
   static constexpr int kPieces = kTileColumns / 8;
 
   // Eight gates and their partners; or, in memory, the two pieces that hold them.
-  struct Both {
+  struct VectorPair {
     Vector first;
     Vector second;
   };
@@ -43,9 +43,9 @@ class Writer {
   EP_DEVICE void finish() const {
     if constexpr (kKind == ActivationKind::kNone) {
       copy();
-    } else if (product_.activation.kind != kKind) {
+    } else if (problem_.activation.kind != kKind) {
       finish<ActivationKind(int(kKind) + 1)>();
-    } else if (is_quantized(kForm) || !product_.activation.backward) {
+    } else if (is_quantized(kForm) || !problem_.activation.backward) {
       activate<kKind>();
     } else if constexpr (!is_quantized(kForm)) {
       differentiate<kKind>();
@@ -56,10 +56,10 @@ class Writer {
     const int piece = thread_ % kPieces;
     const int column = tile_.first_column + 8 * piece;
     if (column >= params_.columns) return;
-    char* const out = at(product_.out, column) + tile_.expert * product_.out.other_stride;
+    char* const out = at(problem_.out, column) + tile_.expert * problem_.out.other_stride;
 #pragma unroll 4
-    for (int row = thread_ / kPieces; row < tile_.rows; row += kWriters / kPieces) {
-      platform::store_vector(out + row * product_.out.row_stride, sums(row, piece));
+    for (int row = thread_ / kPieces; row < tile_.rows; row += kEpilogueThreads / kPieces) {
+      platform::store_vector(out + row * problem_.out.row_stride, sums(row, piece));
     }
   }
 
@@ -67,21 +67,21 @@ class Writer {
   EP_DEVICE void activate() const {
     constexpr bool kGated = kKind != ActivationKind::kRelu2;
     constexpr int kOwners = kGated ? kPieces / 2 : kPieces;
-    const Activation& activation = product_.activation;
+    const Activation& activation = problem_.activation;
     const int own = thread_ % kOwners;
     const int piece = activation.interleaved ? 2 * own : own;
     const int partner = piece + (activation.interleaved ? 1 : kPieces / 2);
     const int column = tile_.first_column + 8 * piece;
     if (column >= params_.columns) return;
-    char* const out = at(product_.out, activation.interleaved ? column / 2 : column);
-    const Operand& kept = product_.preactivation;
+    char* const out = at(problem_.out, activation.interleaved ? column / 2 : column);
+    const Operand& kept = problem_.preactivation;
     char* const kept_at = at(kept, column);
-    const int apart = bytes_apart(product_.outputs / 2);
+    const int apart = bytes_apart(problem_.outputs / 2);
 #pragma unroll 2
-    for (int row = thread_ / kOwners; row < tile_.rows; row += kWriters / kOwners) {
-      const Both pieces{sums(row, piece), kGated ? sums(row, partner) : Vector{}};
+    for (int row = thread_ / kOwners; row < tile_.rows; row += kEpilogueThreads / kOwners) {
+      const VectorPair pieces{sums(row, piece), kGated ? sums(row, partner) : Vector{}};
       if (kept.data != nullptr) store<kGated>(kept_at + row * kept.row_stride, apart, pieces);
-      const auto [gates, ups] = separated(pieces);
+      const auto [gates, ups] = deinterleaved(pieces);
       Vector result;
       EP_UNROLL
       for (int word = 0; word < 4; ++word) {
@@ -95,7 +95,7 @@ class Writer {
         }
         result.words[word] = platform::pack(T{}, gate);
       }
-      platform::store_vector(out + row * product_.out.row_stride, result);
+      platform::store_vector(out + row * problem_.out.row_stride, result);
     }
   }
 
@@ -104,20 +104,20 @@ class Writer {
   EP_DEVICE void differentiate() const {
     constexpr bool kGated = kKind != ActivationKind::kRelu2;
     constexpr int kAhead = 4;
-    constexpr int kRowStep = kWriters / kPieces;
+    constexpr int kRowStep = kEpilogueThreads / kPieces;
     const int piece = thread_ % kPieces;
     const int column = tile_.first_column + 8 * piece;
     if (column >= params_.columns) return;
-    const int wide_column = product_.activation.interleaved ? 2 * column : column;
-    const char* const kept = at(product_.preactivation, wide_column);
-    char* const out = at(product_.out, wide_column);
-    const int apart = bytes_apart(product_.outputs);
-    Both coming[kAhead];
+    const int wide_column = problem_.activation.interleaved ? 2 * column : column;
+    const char* const kept = at(problem_.preactivation, wide_column);
+    char* const out = at(problem_.out, wide_column);
+    const int apart = bytes_apart(problem_.outputs);
+    VectorPair coming[kAhead];
     const auto fetch = [&](int first) {
       EP_UNROLL
       for (int i = 0; i < kAhead; ++i) {
         const int row = smaller(first + i * kRowStep, tile_.rows - 1);
-        const char* const from = kept + row * product_.preactivation.row_stride;
+        const char* const from = kept + row * problem_.preactivation.row_stride;
         coming[i] = {platform::load_vector(from),
                      kGated ? platform::load_vector(from + apart) : Vector{}};
       }
@@ -125,23 +125,23 @@ class Writer {
     fetch(thread_ / kPieces);
     EP_NO_UNROLL
     for (int first = thread_ / kPieces; first < tile_.rows; first += kAhead * kRowStep) {
-      Both inputs[kAhead];
+      VectorPair inputs[kAhead];
       EP_UNROLL
-      for (int i = 0; i < kAhead; ++i) inputs[i] = separated(coming[i]);
+      for (int i = 0; i < kAhead; ++i) inputs[i] = deinterleaved(coming[i]);
       fetch(first + kAhead * kRowStep);
       EP_UNROLL
       for (int i = 0; i < kAhead; ++i) {
         const int row = smaller(first + i * kRowStep, tile_.rows - 1);
-        const Both result = woven(gradients<kKind>(inputs[i], sums(row, piece)));
+        const VectorPair result = interleaved(gradients<kKind>(inputs[i], sums(row, piece)));
         if (row == first + i * kRowStep)
-          store<kGated>(out + row * product_.out.row_stride, apart, result);
+          store<kGated>(out + row * problem_.out.row_stride, apart, result);
       }
     }
   }
 
   template <ActivationKind kKind>
-  EP_DEVICE Both gradients(const Both& inputs, const Vector& of_result) const {
-    Both result;
+  EP_DEVICE VectorPair gradients(const VectorPair& inputs, const Vector& of_result) const {
+    VectorPair result;
     EP_UNROLL
     for (int word = 0; word < 4; ++word) {
       float gate[2], up[2], grad[2];
@@ -150,10 +150,10 @@ class Writer {
       platform::unpack(T{}, of_result.words[word], grad);
       EP_UNROLL
       for (int i = 0; i < 2; ++i) {
-        const Point opened = of_gate<kKind>(product_.activation, gate[i]);
-        const Point passed = of_up<kKind>(product_.activation, up[i]);
-        gate[i] = grad[i] * passed.value * opened.slope;
-        up[i] = grad[i] * opened.value * passed.slope;
+        const Point from_gate = of_gate<kKind>(problem_.activation, gate[i]);
+        const Point from_up = of_up<kKind>(problem_.activation, up[i]);
+        gate[i] = grad[i] * from_up.value * from_gate.slope;
+        up[i] = grad[i] * from_gate.value * from_up.slope;
       }
       result.first.words[word] = platform::pack(T{}, gate);
       result.second.words[word] = platform::pack(T{}, up);
@@ -161,9 +161,9 @@ class Writer {
     return result;
   }
 
-  EP_DEVICE Both separated(const Both& pieces) const {
-    if (!product_.activation.interleaved) return pieces;
-    Both result;
+  EP_DEVICE VectorPair deinterleaved(const VectorPair& pieces) const {
+    if (!problem_.activation.interleaved) return pieces;
+    VectorPair result;
     EP_UNROLL
     for (int word = 0; word < 4; ++word) {
       const uint32_t* const pairs = (word < 2 ? pieces.first : pieces.second).words + word % 2 * 2;
@@ -173,9 +173,9 @@ class Writer {
     return result;
   }
 
-  EP_DEVICE Both woven(const Both& halves) const {
-    if (!product_.activation.interleaved) return halves;
-    Both result;
+  EP_DEVICE VectorPair interleaved(const VectorPair& halves) const {
+    if (!problem_.activation.interleaved) return halves;
+    VectorPair result;
     EP_UNROLL
     for (int word = 0; word < 4; ++word) {
       uint32_t* const pairs = (word < 2 ? result.first : result.second).words + word % 2 * 2;
@@ -186,14 +186,14 @@ class Writer {
   }
 
   template <bool kGated>
-  EP_DEVICE static void store(char* to, int apart, const Both& pieces) {
+  EP_DEVICE static void store(char* to, int apart, const VectorPair& pieces) {
     platform::store_vector(to, pieces.first);
     if (kGated) platform::store_vector(to + apart, pieces.second);
   }
 
   // The two pieces of a preactivation.
   EP_DEVICE int bytes_apart(int gates) const {
-    return product_.activation.interleaved ? sizeof(Vector) : gates * sizeof(T);
+    return problem_.activation.interleaved ? sizeof(Vector) : gates * sizeof(T);
   }
 
   EP_DEVICE char* at(const Operand& operand, int column) const {
@@ -206,8 +206,8 @@ class Writer {
   }
 
   const Params& params_;
-  const Product& product_;
-  Mailboxes& mailboxes_;
+  const Problem& problem_;
+  SharedStorage& shared_;
   const uint32_t sums_;
   const int thread_;
   Tile tile_;

@@ -6,10 +6,12 @@
 
 namespace ep::wgmma {
 
-EP_DEVICE uint32_t widen_fp8(Float16, uint16_t pair) { return platform::fp8_pair_to_f16(pair); }
+EP_DEVICE uint32_t dequantize_fp8(Float16, uint16_t pair) {
+  return platform::fp8_pair_to_f16(pair);
+}
 
 // No instruction does this. With its bits moved into place a value is 2^120 too small.
-EP_DEVICE uint32_t widen_fp8(BFloat16, uint16_t pair) {
+EP_DEVICE uint32_t dequantize_fp8(BFloat16, uint16_t pair) {
   constexpr uint32_t kTwoTo120 = 0x7b807b80;
   const uint32_t moved = platform::pick_bytes(pair, 0, 0x9180) << 4 & 0x87f087f0;
   return platform::multiply_pairs(BFloat16{}, moved, kTwoTo120);
@@ -32,7 +34,7 @@ class Int4Scale<BFloat16> {
       : step_(platform::multiply_pairs(BFloat16{}, scale_twice, kTwoTo101AndTo97)),
         lowest_(platform::multiply_pairs(BFloat16{}, scale_twice, kMinusTwoToMinus29)) {}
 
-  EP_DEVICE uint32_t widen(uint32_t byte_twice) const {
+  EP_DEVICE uint32_t dequantize(uint32_t byte_twice) const {
     return platform::multiply_add_pairs(BFloat16{}, byte_twice & 0x00f0000f, step_, lowest_);
   }
 
@@ -53,7 +55,7 @@ class Int4Scale<Float16> {
 
   EP_DEVICE explicit Int4Scale(uint32_t scale_twice) : scale_(scale_twice) {}
 
-  EP_DEVICE uint32_t widen(uint32_t byte_twice) const {
+  EP_DEVICE uint32_t dequantize(uint32_t byte_twice) const {
     constexpr uint32_t k1024 = 0x64006400;
     constexpr uint32_t kOneAndASixteenth = 0x2c003c00;
     constexpr uint32_t kMinus1032AndMinus72 = 0xd480e408;

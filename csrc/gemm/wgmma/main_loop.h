@@ -2,29 +2,29 @@
 #pragma once
 
 #include "gemm/wgmma/block.h"
-#include "gemm/wgmma/widening.h"
+#include "gemm/wgmma/dequantize.h"
 
 namespace ep::wgmma {
 
 template <Form kForm, class T>
-class Multiplier {
+class MainLoop {
  public:
-  EP_DEVICE Multiplier(const Params& params, Mailboxes& mailboxes, int warp, int lane)
+  EP_DEVICE MainLoop(const Params& params, SharedStorage& shared, int warp, int lane)
       : params_(params),
-        mailboxes_(mailboxes),
-        layout_(params, mailboxes, lane),
+        shared_(shared),
+        buffers_(params, shared, lane),
         warp_(warp),
         lane_(lane) {}
 
   EP_DEVICE void run() {
     for (;;) {
       await_stage();
-      Tile tile = mailboxes_.starting[at_.stage];
+      Tile tile = shared_.starting[state_.stage];
       // Shows the compiler that the lanes branch alike, so that it makes descriptors once a warp.
       tile.rows = platform::warp_max(tile.rows);
       tile.steps = platform::warp_max(tile.steps);
       if (tile.rows == 0) {
-        await_writers();
+        await_epilogue();
         hand_over(tile);
         return;
       }
@@ -65,22 +65,22 @@ class Multiplier {
       sum_in_place(sums, tile.steps);
     } else if constexpr (kForm != Form::kInt4Weights) {
       sum_by_step(sums, tile.steps, [&](int) { add_fp8_step(sums); });
-    } else if (params_.product.group == 32) {
+    } else if (params_.problem.group == 32) {
       sum_int4<32>(sums, tile.steps);
-    } else if (params_.product.group == 64) {
+    } else if (params_.problem.group == 64) {
       sum_int4<64>(sums, tile.steps);
     } else {
       sum_int4<128>(sums, tile.steps);
     }
-    if (params_.product.bias.data != nullptr) {
+    if (params_.problem.bias.data != nullptr) {
       float bias[2];
       platform::unpack(T{}, biases, bias);
       EP_UNROLL
       for (int i = 0; i < kSums; ++i) sums[i] += bias[i / 2 % 2];
       platform::pin(sums);
     }
-    await_writers();
-    leave(sums);
+    await_epilogue();
+    store_sums(sums);
     hand_over(tile);
   }
 
@@ -90,8 +90,8 @@ class Multiplier {
     multiply_line<T>(sums, false);
     EP_NO_UNROLL
     for (int step = 1; step < steps; ++step) {
-      const int running = at_.stage;
-      at_.advance(layout_.stages);
+      const int running = state_.stage;
+      state_.advance(buffers_.stages);
       await_stage();
       multiply_line<T>(sums, true);
       platform::await_products<1>();
@@ -99,8 +99,8 @@ class Multiplier {
     }
     platform::await_products<0>();
     platform::pin(sums);
-    release(at_.stage);
-    at_.advance(layout_.stages);
+    release(state_.stage);
+    state_.advance(buffers_.stages);
   }
 
   template <int kSums, class Add>
@@ -111,15 +111,15 @@ class Multiplier {
     for (int step = 0; step < steps; ++step) {
       if (step > 0) await_stage();
       add(step);
-      release(at_.stage);
-      at_.advance(layout_.stages);
+      release(state_.stage);
+      state_.advance(buffers_.stages);
     }
   }
 
   template <class Element, int kSums>
   EP_DEVICE void multiply_line(float (&sums)[kSums], bool adds) const {
-    const uint32_t weights = layout_.weights(at_.stage, half());
-    const uint32_t rows = layout_.rows(at_.stage, 0);
+    const uint32_t weights = buffers_.weights(state_.stage, half());
+    const uint32_t rows = buffers_.rows(state_.stage, 0);
     platform::begin_products();
     EP_UNROLL
     for (int slice = 0; slice < kSlices; ++slice) {
@@ -149,16 +149,17 @@ class Multiplier {
     if constexpr (kForm == Form::kFp8) {
       multiply_line<platform::Fp8>(parts, false);
     } else {
-      const uint32_t rows = layout_.rows(at_.stage, 0);
+      const uint32_t rows = buffers_.rows(state_.stage, 0);
       Fragments weights[2];
       EP_UNROLL
       for (int plane = 0; plane < 2; ++plane) {
-        widen_fp8_plane(weights[plane], plane);
-        multiply_plane(parts, weights[plane], rows + plane * layout_.plane_bytes, plane > 0);
+        dequantize_fp8_plane(weights[plane], plane);
+        multiply_plane(parts, weights[plane], rows + plane * buffers_.plane_bytes, plane > 0);
       }
     }
-    const float2 of_columns = platform::shared_at<float2>(layout_.scales(at_.stage) + 8 * warp_);
-    const uint32_t of_rows = layout_.scales(at_.stage) + kRowScalesAt + 8 * (lane_ % 4);
+    const float2 of_columns =
+        platform::shared_at<float2>(buffers_.scales(state_.stage) + 8 * warp_);
+    const uint32_t of_rows = buffers_.scales(state_.stage) + kRowScalesAt + 8 * (lane_ % 4);
     platform::await_products<0>();
     platform::pin(parts);
     EP_UNROLL
@@ -179,8 +180,8 @@ class Multiplier {
     sum_by_step(sums, steps, [&](int step) {
       scales += 4 * kWords;
       if (step * kWords % kScaleWords == 0) {
-        scales = layout_.scales(scales_at_.stage) + own_column() * 4 * kScaleWords;
-        scales_at_.advance(layout_.stages);
+        scales = buffers_.scales(scales_state_.stage) + own_column() * 4 * kScaleWords;
+        scales_state_.advance(buffers_.stages);
       }
       add_int4_step<kGroup>(sums, scales);
     });
@@ -198,7 +199,7 @@ class Multiplier {
     const Words words[] = {platform::shared_at<Words>(scales),
                            platform::shared_at<Words>(scales + 8 * 4 * kScaleWords)};
     const uint32_t own_byte_twice = lane_ % 4 * 0x1111;
-    const uint32_t rows = layout_.rows(at_.stage, 0);
+    const uint32_t rows = buffers_.rows(state_.stage, 0);
     Fragments weights[2];
     EP_UNROLL
     for (int plane = 0; plane < kRowLines<kForm>; ++plane) {
@@ -216,46 +217,46 @@ class Multiplier {
         EP_UNROLL
         for (int word = 0; word < 4; ++word) {
           weights[plane % 2][i / 2 * 2 + word / 2].pairs[word % 2 * 2 + column] =
-              scale.widen(platform::pick_bytes(pieces[i].words[word], 0, own_byte_twice));
+              scale.dequantize(platform::pick_bytes(pieces[i].words[word], 0, own_byte_twice));
         }
       }
-      multiply_plane(sums, weights[plane % 2], rows + plane * layout_.plane_bytes, true);
+      multiply_plane(sums, weights[plane % 2], rows + plane * buffers_.plane_bytes, true);
     }
     platform::await_products<0>();
     platform::pin(sums);
   }
 
-  EP_DEVICE void widen_fp8_plane(Fragments& weights, int plane) const {
+  EP_DEVICE void dequantize_fp8_plane(Fragments& weights, int plane) const {
     EP_UNROLL
     for (int i = 0; i < 4 * kSlices; ++i) {
       const uint32_t pair =
           weights_piece(i % 2, kSlices * plane + i / 4) + lane_ % 4 * 2 + i / 2 % 2 * 8;
-      weights[i / 4].pairs[i % 4] = widen_fp8(T{}, platform::shared_at<uint16_t>(pair));
+      weights[i / 4].pairs[i % 4] = dequantize_fp8(T{}, platform::shared_at<uint16_t>(pair));
     }
   }
 
   // Of the lane's first or second column.
   EP_DEVICE uint32_t weights_piece(int column, int piece) const {
-    return layout_.weights(at_.stage, 0) + (own_column() + 8 * column) * kLineBytes +
+    return buffers_.weights(state_.stage, 0) + (own_column() + 8 * column) * kLineBytes +
            platform::swizzled(lane_ / 4, piece);
   }
 
   EP_DEVICE uint32_t load_biases(const Tile& tile) const {
-    const Product& product = params_.product;
-    if (product.bias.data == nullptr) return 0;
+    const Problem& problem = params_.problem;
+    if (problem.bias.data == nullptr) return 0;
     const auto* const biases = reinterpret_cast<const uint16_t*>(
-        product.bias.data + tile.expert * product.bias.row_stride);
+        problem.bias.data + tile.expert * problem.bias.row_stride);
     const int column = params_.column_of(tile, own_column());
-    const int last = product.outputs - 1;
+    const int last = problem.outputs - 1;
     return biases[smaller(column, last)] | uint32_t{biases[smaller(column + 8, last)]} << 16;
   }
 
-  // Row by row, as the writers need it.
+  // Row by row, as the epilogue needs it.
   template <int kSums>
-  EP_DEVICE void leave(const float (&sums)[kSums]) const {
+  EP_DEVICE void store_sums(const float (&sums)[kSums]) const {
     const int row = lane_ / 16 * 8 + lane_ % 8;
     const uint32_t to =
-        layout_.sums + row * kSumsRowBytes + platform::swizzled(row, 2 * warp_ + lane_ / 8 % 2);
+        buffers_.sums + row * kSumsRowBytes + platform::swizzled(row, 2 * warp_ + lane_ / 8 % 2);
     EP_UNROLL
     for (int first = 0; first < kSums; first += 8) {
       platform::Vector matrices;
@@ -271,29 +272,29 @@ class Multiplier {
   EP_DEVICE int half() const { return warp_ / 4; }
   EP_DEVICE int own_column() const { return 16 * warp_ + lane_ / 4; }  // the other is 8 further
 
-  EP_DEVICE void await_stage() const { mailboxes_.loaded[at_.stage].await(at_.parity); }
+  EP_DEVICE void await_stage() const { shared_.full[state_.stage].await(state_.parity); }
   EP_DEVICE void release(int stage) const {
     platform::warp_barrier();
-    mailboxes_.consumed[stage].arrive_in_block(lane_, lane_ < params_.traits.cluster);
+    shared_.empty[stage].arrive_in_block(lane_, lane_ < params_.traits.cluster);
   }
 
-  EP_DEVICE void await_writers() { mailboxes_.written.await(tiles_parity_ ^= 1); }
+  EP_DEVICE void await_epilogue() { shared_.epilogue_empty.await(tiles_parity_ ^= 1); }
   EP_DEVICE void hand_over(const Tile& tile) const {
     platform::warp_barrier();
     if (platform::is_elected()) {
-      if (warp_ == 0) mailboxes_.finished = tile;
-      mailboxes_.summed.arrive();
+      if (warp_ == 0) shared_.finished = tile;
+      shared_.epilogue_full.arrive();
     }
     platform::warp_barrier();
   }
 
   const Params& params_;
-  Mailboxes& mailboxes_;
-  const Layout<kForm> layout_;
+  SharedStorage& shared_;
+  const Buffers<kForm> buffers_;
   const int warp_;
   const int lane_;
-  Cursor at_;
-  Cursor scales_at_;
+  PipelineState state_;
+  PipelineState scales_state_;
   uint32_t tiles_parity_ = 0;
 };
 
