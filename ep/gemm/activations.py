@@ -52,25 +52,25 @@ class Activation:
         return self.kind != "relu2"
 
     def __call__(self, preactivation: Tensor) -> Tensor:
-        return self.in_own_dtype(_widened(preactivation)).to(preactivation.dtype)
+        return self.in_own_dtype(_upcast(preactivation)).to(preactivation.dtype)
 
     def in_own_dtype(self, preactivation: Tensor) -> Tensor:
         """Rounds at each step, as model code does, which spares eager torch the f32 copies."""
         if not self.gated:
             return preactivation.relu().square()
         gate, up = self.halves(preactivation)
-        return self._open(gate) * self._pass(up)
+        return self._of_gate(gate) * self._of_up(up)
 
     def gradient(self, preactivation: Tensor, grad: Tensor) -> Tensor:
         """That of the preactivation, from that of the result."""
-        wide, grad = _widened(preactivation), _widened(grad)
+        wide, grad = _upcast(preactivation), _upcast(grad)
         if not self.gated:
             return (2 * wide.relu() * grad).to(preactivation.dtype)
         result = torch.empty_like(preactivation)
         (gate, up), (for_gate, for_up) = self.halves(wide), self.halves(result)
         passes = up.abs() <= self.limit if self.kind == "clamped_glu" else 1
-        for_gate.copy_(self._gate_gradient(gate, grad * self._pass(up)))
-        for_up.copy_(grad * self._open(gate) * passes)
+        for_gate.copy_(self._gate_gradient(gate, grad * self._of_up(up)))
+        for_up.copy_(grad * self._of_gate(gate) * passes)
         return result
 
     def halves(self, values: Tensor) -> tuple[Tensor, Tensor]:
@@ -80,7 +80,7 @@ class Activation:
         gate, up = values.chunk(2, -1)  # whose gradient is one pass, unlike that of two slices
         return gate, up
 
-    def _open(self, gate: Tensor) -> Tensor:
+    def _of_gate(self, gate: Tensor) -> Tensor:
         if self.kind == "swiglu":
             return F.silu(gate)
         if self.kind == "clamped_glu":
@@ -88,7 +88,7 @@ class Activation:
             return gate * torch.sigmoid(self.alpha * gate)
         return F.gelu(gate, approximate=self._approximation)
 
-    def _pass(self, up: Tensor) -> Tensor:
+    def _of_up(self, up: Tensor) -> Tensor:
         return up.clamp(-self.limit, self.limit) + 1 if self.kind == "clamped_glu" else up
 
     def _gate_gradient(self, gate: Tensor, grad: Tensor) -> Tensor:
@@ -106,5 +106,5 @@ class Activation:
         return "tanh" if self.kind == "geglu_tanh" else "none"
 
 
-def _widened(values: Tensor) -> Tensor:
+def _upcast(values: Tensor) -> Tensor:
     return values.to(torch.promote_types(values.dtype, torch.float32))

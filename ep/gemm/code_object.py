@@ -14,6 +14,7 @@ from ep import _core
 from ep._base import backends, streams
 from ep._base.errors import Error, InputError, require_int
 from ep.gemm.code_object_image import Source, read_image
+from ep.gemm.planning import machine
 
 Extent = int | Sequence[int]
 _GRID_LIMITS = (2**31 - 1, 65535, 65535)
@@ -36,7 +37,7 @@ class CodeObject:
         platform = backends.platform_of(torch.device("cuda"))
         self._image = image = read_image(source, platform)
         self.device = _choose_gpu(device, image.label)
-        architecture = _architecture(self.device)
+        architecture = machine.architecture(self.device).partition(":")[0]
         image.require_runs_on(platform, architecture)
         with _as_ep_error(f"{image.label} does not load on this {architecture} GPU"):
             backend = backends.load_backend(platform)
@@ -123,7 +124,8 @@ class Kernel:
         return threads
 
     def _require_argument_bytes(self, size: int) -> None:
-        wanted = self._owner._image.argument_bytes.get(self.name, self._native.argument_bytes)
+        wanted = self._owner._image.kernels[self.name]
+        wanted = self._native.argument_bytes if wanted is None else wanted
         if wanted not in (None, size):
             raise InputError(
                 f"the arguments have {size} bytes, and the parameters of the kernel {self.name!r}"
@@ -183,13 +185,6 @@ def _choose_gpu(wanted: torch.device | str | int | None, label: str) -> torch.de
     if device is None or device.type != "cuda" or (device.index or 0) >= count:
         raise InputError(f"device is {wanted!r}; it must be a GPU, up to 'cuda:{count - 1}'")
     return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
-
-
-def _architecture(device: torch.device) -> str:
-    properties = torch.cuda.get_device_properties(device)
-    if torch.version.hip:
-        return str(properties.gcnArchName).partition(":")[0]
-    return f"sm_{properties.major}{properties.minor}"
 
 
 def _unload(native: _core.CodeObject) -> None:

@@ -1,7 +1,7 @@
 """Finds a cubin or hsaco, and checks it: a driver takes no length and trusts what it is given."""
 
+import io
 import os
-import re
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ep._base.errors import InputError
-from ep.gemm.hsaco_metadata import parameter_bytes
 
 Source = str | os.PathLike[str] | bytes | bytearray | memoryview
 
@@ -28,8 +27,9 @@ _OTHER_FORMATS = {
 }
 _PLATFORM_OF_MACHINE = {190: "cuda", 224: "hip"}
 _LAST_OLD_CUDA_ABI = 7
-_SYMBOL_TABLES = (2, 11)
+_SYMBOL_TABLE = 2
 _NOTES = 7
+_AMD_METADATA = (b"AMDGPU\0", 32)  # the note's owner and type
 _NO_BITS = 8
 _FIRST_VENDOR_TYPE = 0x70000000
 _WRITABLE = 1
@@ -41,9 +41,8 @@ class Image:
     label: str  # what messages call it
     data: bytes
     platform: str
-    architectures: frozenset[str]  # empty if it does not say
-    kernels: frozenset[str]
-    argument_bytes: dict[str, int]  # by kernel; for a cubin, the driver tells
+    architectures: set[str]  # empty if it does not say
+    kernels: dict[str, int | None]  # the bytes of their parameters; for a cubin, the driver tells
 
     def require_runs_on(self, platform: str, architecture: str) -> None:
         remedy = f"compile it with {_COMPILE[platform].format(architecture)}"
@@ -83,15 +82,14 @@ def read_image(source: Source, platform: str) -> Image:
     else:
         raise InputError(f"source is {source!r}; it must be a path, a name or bytes")
     try:
-        parts = [_examine(part) for part in _unbundle(data)]
+        parts = [_examine(label, part) for part in _unbundle(data)]
         if not parts:
             raise ValueError("it is a bundle without code for a GPU")
     except ValueError as error:
         raise InputError(f"{label} cannot be used: {error}") from None
-    architectures = frozenset(part.architecture for part in parts if part.architecture)
-    kernels = frozenset(name for part in parts for name in part.kernels)
-    sizes = {name: size for part in parts for name, size in part.argument_bytes.items()}
-    return Image(label, data, parts[0].platform, architectures, kernels, sizes)
+    architectures = {name for part in parts for name in part.architectures}
+    kernels = {name: size for part in parts for name, size in part.kernels.items()}
+    return Image(label, data, parts[0].platform, architectures, kernels)
 
 
 def _locate(name: str, suffix: str) -> str:
@@ -117,13 +115,6 @@ def _runs(built_for: str, architecture: str) -> bool:
     if built_for.startswith("sm_"):
         return built_for[:-1] == architecture[:-1] and built_for <= architecture
     return built_for == architecture or built_for.endswith("-generic")
-
-
-class _Part(NamedTuple):
-    platform: str
-    architecture: str | None
-    kernels: list[str]
-    argument_bytes: dict[str, int]
 
 
 class _Section(NamedTuple):
@@ -160,7 +151,7 @@ def _unbundle(data: bytes) -> Iterator[bytes]:
         place += 24 + name_size
 
 
-def _examine(data: bytes) -> _Part:
+def _examine(label: str, data: bytes) -> Image:
     if not data.startswith(_ELF_MAGIC):
         known = (what for magic, what in _OTHER_FORMATS.items() if data.startswith(magic))
         other = "no cubin or hsaco; make one with nvcc -cubin or hipcc --genco"
@@ -181,26 +172,48 @@ def _examine(data: bytes) -> _Part:
         if section.kind != _NO_BITS and not is_vendors_memory:
             _cut(data, section.start, section.size)
 
-    symbols = list(_symbols(data, sections))
-    if _PLATFORM_OF_MACHINE[machine] == "cuda":
-        number = (flags if abi <= _LAST_OLD_CUDA_ABI else flags >> 8) & 0xFF
-        entries = [name for name, use in symbols if use & _CUDA_ENTRY]
-        return _Part("cuda", f"sm_{number}", entries, {})
-    target = re.search(rb"amdgcn-amd-amdhsa--(gfx[-0-9a-z]+)", data)
-    kernels = [name.removesuffix(".kd") for name, _ in symbols if name.endswith(".kd")]
-    notes = b"".join(_cut(data, each.start, each.size) for each in sections if each.kind == _NOTES)
-    return _Part("hip", target[1].decode() if target else None, kernels, parameter_bytes(notes))
+    if _PLATFORM_OF_MACHINE[machine] == "hip":
+        return _examine_hsaco(label, data, sections)
+    number = (flags if abi <= _LAST_OLD_CUDA_ABI else flags >> 8) & 0xFF
+    return Image(label, data, "cuda", {f"sm_{number}"}, dict.fromkeys(_entries(data, sections)))
 
 
-def _symbols(data: bytes, sections: list[_Section]) -> Iterator[tuple[str, int]]:
-    """The name and `st_other` of each function or descriptor."""
-    for section in (section for section in sections if section.kind in _SYMBOL_TABLES):
+def _entries(data: bytes, sections: list[_Section]) -> Iterator[str]:
+    """A cubin's kernels."""
+    for section in (section for section in sections if section.kind == _SYMBOL_TABLE):
         if section.link >= len(sections):
             raise ValueError("its symbol table is damaged")
         names = _cut(data, sections[section.link].start, sections[section.link].size)
         for start, use in _table(data, "<IxB18x", section.start, section.size // 24):
             if (end := names.find(b"\0", start)) < 0:
                 raise ValueError("its symbol table is damaged")
-            name = names[start:end].decode(errors="replace")
-            if not name.startswith("."):
-                yield name, use
+            if use & _CUDA_ENTRY and not names.startswith(b".", start):
+                yield names[start:end].decode(errors="replace")
+
+
+def _examine_hsaco(label: str, data: bytes, sections: list[_Section]) -> Image:
+    """HIP does not tell the size of a kernel's parameters, but the metadata does."""
+    import msgpack  # only AMD's code needs it
+
+    image = Image(label, data, "hip", set(), {})
+    notes = b"".join(_cut(data, each.start, each.size) for each in sections if each.kind == _NOTES)
+    stream = io.BytesIO(notes)
+    try:
+        while head := stream.read(12):
+            *sizes, kind = struct.unpack("<3I", head)
+            owner, body = (stream.read(size + -size % 4)[:size] for size in sizes)
+            if (owner, kind) != _AMD_METADATA:
+                continue
+            metadata = msgpack.unpackb(body)
+            if target := metadata.get("amdhsa.target"):  # as amdgcn-amd-amdhsa--gfx942:xnack-
+                image.architectures.add(target.partition("--")[2].partition(":")[0])
+            for kernel in metadata["amdhsa.kernels"]:
+                # The runtime adds the hidden ones.
+                own = (
+                    a for a in kernel.get(".args", ()) if not a[".value_kind"].startswith("hidden_")
+                )
+                end = max((each[".offset"] + each[".size"] for each in own), default=0)
+                image.kernels[kernel[".symbol"].removesuffix(".kd")] = end
+    except (struct.error, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise ValueError("its metadata is damaged") from error
+    return image

@@ -76,8 +76,26 @@ def interpret(hardware):
     _patch("ep.gemm.portable.dequantize.spread_byte", _spread_byte)
     _patch("triton.runtime.interpreter._patch_lang_core", with_fnuz)
     _teach_bf16(interpreter)
+    _patch_once_a_launch(interpreter)
     _pretend(hardware)
     job.cleanup.enter_context(warnings.catch_warnings(action="ignore", category=RuntimeWarning))
+
+
+def _patch_once_a_launch(interpreter):
+    """The interpreter spends a third of its time patching the language for device functions."""
+    patch_lang, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def patch_if_new(function):
+        is_new = function.__module__ not in patched
+        patched.add(function.__module__)
+        return patch_lang(function) if is_new else None
+
+    def launch_afresh(*arguments, **options):
+        patched.clear()
+        return launch(*arguments, **options)
+
+    _patch("triton.runtime.interpreter._patch_lang", patch_if_new)
+    _patch("triton.runtime.interpreter.GridExecutor.__call__", launch_afresh)
 
 
 def _spread_byte(words, place, bits):
@@ -92,7 +110,7 @@ def _teach_bf16(interpreter):
     builder, handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
     cast, binary, dot = builder.cast_impl, builder.binary_op, builder.create_dot
 
-    def widened(value):
+    def as_f32(value):
         if value.dtype != tl.bfloat16:
             return value
         return handle((value.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
@@ -102,17 +120,17 @@ def _teach_bf16(interpreter):
         return handle(bits.numpy(), tl.bfloat16)
 
     def cast_impl(self, value, to):
-        value = widened(value)
+        value = as_f32(value)
         return rounded(value.data) if to.scalar == tl.bfloat16 else cast(self, value, to)
 
     def binary_op(self, a, b, op):
-        result = binary(self, widened(a), widened(b), op)
+        result = binary(self, as_f32(a), as_f32(b), op)
         return rounded(result.data) if a.dtype == tl.bfloat16 else result
 
     methods = {
         "cast_impl": cast_impl,
         "binary_op": binary_op,
-        "create_dot": lambda self, a, b, *rest: dot(self, widened(a), widened(b), *rest),
+        "create_dot": lambda self, a, b, *rest: dot(self, as_f32(a), as_f32(b), *rest),
         "get_bf16": lambda self, value: rounded([value]),
     }
     job.cleanup.enter_context(mock.patch.multiple(builder, create=True, **methods))

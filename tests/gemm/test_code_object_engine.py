@@ -67,7 +67,7 @@ def kernel(tmp_path_factory):
     owner = SimpleNamespace(
         device=torch.device("cpu"),
         _require_open=lambda: None,
-        _image=SimpleNamespace(argument_bytes={"simple_gemm": 120}),
+        _image=SimpleNamespace(kernels={"simple_gemm": 120}),
         _native=SimpleNamespace(launch=launch),
     )
     limits = SimpleNamespace(max_threads=1024, max_shared_bytes=0, argument_bytes=None)
@@ -90,7 +90,7 @@ def test_the_python_structure_is_the_headers():
 
 
 def test_the_example_compiles_to_a_cubin():
-    assert read_image(cubin(EXAMPLE, "sm_90"), "cuda").kernels == {"simple_gemm"}
+    assert read_image(cubin(EXAMPLE, "sm_90"), "cuda").kernels == {"simple_gemm": None}
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)

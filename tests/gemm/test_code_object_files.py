@@ -39,7 +39,7 @@ CPU = torch.device("cpu")
 def test_vendor_architecture_and_kernels_are_read(build, platform, architectures):
     image = read_image(BUILDS[build](), "cuda")
     assert (image.platform, image.architectures) == (platform, architectures)
-    assert image.kernels == {"plain", "_Z7mangledPi"}
+    assert set(image.kernels) == {"plain", "_Z7mangledPi"}
     image.require_kernel("plain")
     with pytest.raises(ep.InputError, match=r"no kernel 'mangled'; it has .*'plain'.*extern \"C\""):
         image.require_kernel("mangled")

@@ -276,10 +276,15 @@ def test_tuning_times_eight_algorithms_with_empty_caches(lt):
     assert lt.controls.last_number == 0
 
 
+def run_thin(rows):
+    """Tuning runs it some 70 times, on a stand-in that is slow."""
+    run(rows, inputs=2, outputs=2, bias=True)
+
+
 def tune_and_restart(lt, path):
     lt.controls.fastest = 5
     with tuning():
-        run(1034, bias=True)
+        run_thin(1034)
     assert ep.gemm.save_plans(path) == 2
     ep.gemm.clear()
     return install(fake_library.FakeLt(lt.path))
@@ -290,7 +295,7 @@ def test_saved_algorithms_serve_their_bucket(lt, tmp_path):
     assert ep.gemm.load_plans(tmp_path / "plans.json") == 2
     with tuning():
         for rows in (1034, 1419):
-            run(rows, bias=True)
+            run_thin(rows)
             assert lt.controls.last_number == 5
     found = statistics()
     assert (found.lt_queries, found.lt_timings, found.timings, found.tuned) == (0, 0, 0, 0)
@@ -301,7 +306,7 @@ def test_a_saved_algorithm_is_checked_for_each_row_count(lt, tmp_path):
     lt.controls.even_only = 1 << 5
     ep.gemm.load_plans(tmp_path / "plans.json")
     for rows, number in [(1034, 5), (1419, 0), (1420, 5)]:
-        run(rows, bias=True)
+        run_thin(rows)
         assert lt.controls.last_number == number
 
 
@@ -314,7 +319,7 @@ def test_a_saved_algorithm_that_the_library_rejects(lt, tmp_path, digits):
     path.write_text(json.dumps(document))
     ep.gemm.load_plans(path)
     with pytest.warns(RuntimeWarning, match="rejects a loaded algorithm"):
-        run(1034, bias=True)
+        run_thin(1034)
     assert lt.controls.last_number == 0
 
 
@@ -331,7 +336,7 @@ def test_a_new_bucket_of_a_tuned_plan_reaches_the_file(lt, tmp_path, monkeypatch
 def test_threads_run_while_another_clears(lt):
     def work(seed):
         for rows in random.Random(seed).choices(range(1, 50), k=10):
-            run(rows, rows, 3, bias=True)
+            run(rows, rows, 3, inputs=4, outputs=4, bias=True)
 
     with ThreadPoolExecutor(4) as pool, tuning():
         jobs = [pool.submit(work, seed) for seed in range(4)]

@@ -163,7 +163,7 @@ def test_kernels_compile_and_fit(group, form, gpu):
             assert "tf32" not in kernel.asm["ttir"]
             if hardware.nvidia:
                 planned = shared_bytes(Tile.of(traits), Form.of(problem), hardware)
-                # sm_100 adds barriers, and widens int4 weights into shared memory.
+                # sm_100 adds barriers, and dequantises int4 weights into shared memory.
                 assert kernel.metadata.shared <= planned or gpu == "sm_100"
                 assert re.search(r"cp\.async\.cg\.shared\.global.*, 0x10", code)
                 assert (MATRIX_INSTRUCTIONS[gpu] in code) == (problem.out.dtype != torch.float32)

@@ -96,7 +96,7 @@ def test_activations(group, activation):
 
 @hopper_only
 @on_ranks(1)
-def test_every_fp8_value_is_widened_exactly(group):
+def test_every_fp8_value_is_dequantized_exactly(group):
     for dtype in (torch.bfloat16, torch.float16):
         case = Case((128,), 0, inputs=128, outputs=8, dtype=dtype, weights="fp8")
         operands = Operands(case, group.device)

@@ -55,8 +55,8 @@ def finish(
             tl.store(out + columns, (positive * positive).to(dtype), real)
         else:
             gate, up = _pairs(sums, INTERLEAVED)
-            opened, _ = _open(gate.to(tl.float32), alpha, limit, KIND)
-            result = opened * _pass(up.to(tl.float32), limit, KIND)
+            from_gate, _ = _of_gate(gate.to(tl.float32), alpha, limit, KIND)
+            result = from_gate * _of_up(up.to(tl.float32), limit, KIND)
             own = span(tile, WIDTH // 2)[None, :]
             real_own = own < (width // 2 if INTERLEAVED else width)
             tl.store(out + own, result.to(dtype), real_rows & real_own)
@@ -79,7 +79,7 @@ def _relu(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _open(gate: tl.tensor, alpha: tl.tensor, limit: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+def _of_gate(gate: tl.tensor, alpha: tl.tensor, limit: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
     """The gate's factor, which is the gate times a share of it, and that factor's slope."""
     if KIND == "geglu":
         share = 0.5 + 0.5 * tl.erf(gate * 0.7071067811865476)
@@ -103,7 +103,7 @@ def _open(gate: tl.tensor, alpha: tl.tensor, limit: tl.tensor, KIND: tl.constexp
 
 
 @triton.jit
-def _pass(up: tl.tensor, limit: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+def _of_up(up: tl.tensor, limit: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
     if KIND == "clamped_glu":
         up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up)) + 1
     return up
@@ -118,9 +118,9 @@ def _gated_gradient(
     limit: tl.tensor,
     KIND: tl.constexpr,
 ) -> tl.tensor:
-    opened, slope = _open(gate.to(tl.float32), alpha, limit, KIND)
+    from_gate, slope = _of_gate(gate.to(tl.float32), alpha, limit, KIND)
     up = up.to(tl.float32)
-    for_up = grad * opened
+    for_up = grad * from_gate
     if KIND == "clamped_glu":
         for_up *= (tl.abs(up) <= limit).to(tl.float32)
-    return grad * _pass(up, limit, KIND) * slope, for_up
+    return grad * _of_up(up, limit, KIND) * slope, for_up

@@ -10,8 +10,7 @@ from ep.gemm.engine import Traits, Unsupported
 from ep.gemm.portable import passes
 from ep.gemm.portable.grouped_gemm import grouped_gemm
 from ep.gemm.portable.hardware import Hardware
-from ep.gemm.portable.resources import Form, Tile, is_swapped, register_limit, residents, threads_of
-from ep.gemm.portable.traits import NAME
+from ep.gemm.portable.resources import Form, Tile, is_swapped, occupancy, register_limit, threads_of
 from ep.gemm.portable.weight_gradient import weight_gradient
 from ep.gemm.problems import Gemm, GroupedGemm, WeightGradient, Weights
 from ep.gemm.quantized import Fp8Rows, Int4Weights
@@ -20,33 +19,30 @@ _FEWEST_EXPERT_SLOTS = 128  # so that most models share one compiled kernel
 
 
 def run(problem: Gemm, traits: Traits, hardware: Hardware) -> None:
+    form, parts = Form.of(problem), traits.split_k or 1
     try:
         with torch.cuda.device_of(problem.out):
             if isinstance(problem, WeightGradient):
-                _run_weights(problem, Form.of(problem), traits, hardware)
+                _run_weight_gradient(problem, form, traits, hardware)
+            elif parts == 1:
+                _run_grouped_gemm(problem, form, traits, hardware)
             else:
-                _run_rows(problem, Form.of(problem), traits, hardware)
+                shape = (problem.out.shape[0], parts * problem.shape[1])
+                sums = problem.out.new_empty(shape, dtype=torch.float32)
+                plain = GroupedGemm(problem.x, problem.weights, problem.groups, sums, problem.bias)
+                _run_grouped_gemm(plain, form, traits, hardware)
+                passes.finish_rows(sums, parts, problem)
     except OutOfResources as error:  # a plan can only estimate what the compiler will take
         raise Unsupported(
-            NAME,
+            "triton",
             f"tile={traits.tile} with warps={traits.warps} and stages={traits.stages}: that takes"
             f" {error.required:,} of {error.name}, and this GPU has {error.limit:,}",
         ) from error
 
 
-def _run_rows(problem: GroupedGemm, form: Form, traits: Traits, hardware: Hardware) -> None:
-    parts = traits.split_k or 1
-    if parts == 1:
-        _launch_grouped_gemm(problem, form, traits, hardware)
-        return
-    shape = (problem.out.shape[0], parts * problem.weights.shape[1])
-    sums = problem.out.new_empty(shape, dtype=torch.float32)
-    plain = GroupedGemm(problem.x, problem.weights, problem.groups, sums, problem.bias)
-    _launch_grouped_gemm(plain, form, traits, hardware)
-    passes.finish_rows(sums, parts, problem)
-
-
-def _run_weights(problem: WeightGradient, form: Form, traits: Traits, hardware: Hardware) -> None:
+def _run_weight_gradient(
+    problem: WeightGradient, form: Form, traits: Traits, hardware: Hardware
+) -> None:
     grad, x, out = problem.grad, problem.x, problem.out
     tile, parts = Tile.of(traits), traits.split_k or 1
     experts, height, width = out.shape
@@ -74,9 +70,7 @@ def _run_weights(problem: WeightGradient, form: Form, traits: Traits, hardware: 
         out.copy_(functools.reduce(Tensor.add_, sums.unflatten(0, (experts, parts)).unbind(1)))
 
 
-def _launch_grouped_gemm(
-    problem: GroupedGemm, form: Form, traits: Traits, hardware: Hardware
-) -> None:
+def _run_grouped_gemm(problem: GroupedGemm, form: Form, traits: Traits, hardware: Hardware) -> None:
     x, weights, out, kept = problem.x, problem.weights, problem.out, problem.preactivation
     tile, parts = Tile.of(traits), traits.split_k or 1
     experts, outputs, inputs = weights.shape
@@ -135,7 +129,7 @@ def _int4_options(weights: Weights, tile: Tile, hardware: Hardware) -> tuple[int
 
 def _grid(jobs: int, tile: Tile, form: Form, traits: Traits, hardware: Hardware) -> tuple[int]:
     if traits.scheduler == "persistent":
-        return (min(jobs, hardware.sms * residents(tile, form, hardware)),)
+        return (min(jobs, hardware.sms * occupancy(tile, form, hardware)),)
     return (jobs,)
 
 

@@ -3,12 +3,12 @@
 import functools
 from typing import NamedTuple, Self
 
-from torch import Tensor
+import torch
 
 from ep.gemm.engine import Traits
 from ep.gemm.portable.hardware import Hardware
-from ep.gemm.problems import Gemm, WeightGradient
-from ep.gemm.quantized import INT4_GROUPS, Fp8Rows, Fp8Weights
+from ep.gemm.problems import Gemm, GroupedGemm
+from ep.gemm.quantized import INT4_GROUPS
 
 _REGISTERS = 2048  # of an SM, for each lane of a warp; the same for both vendors
 _RESERVED_BYTES = 1024  # of NVIDIA's shared memory, for each program
@@ -39,21 +39,11 @@ class Form(NamedTuple):
 
     @classmethod
     def of(cls, problem: Gemm) -> Self:
-        bits = 8 * problem.out.element_size()
-        if isinstance(problem, WeightGradient):
-            _, outputs, inputs = problem.out.shape
-            sizes = outputs | inputs | problem.grad.stride(0) | problem.x.stride(0)
-            return cls(bits, bits, sizes % 16 == 0)
-        x, weights, row_bits = problem.x, problem.weights, bits
-        if isinstance(x, Fp8Rows):
-            x, row_bits = x.values, 8
-        _, outputs, inputs = weights.shape
-        sizes = outputs | inputs | x.stride(0)
-        if isinstance(weights, Tensor):
-            sizes |= weights.stride(2 if problem.transposed else 1)
-        else:
-            bits = 8 if isinstance(weights, Fp8Weights) else 4
-        return cls(row_bits, bits, sizes % 16 == 0, problem.backward)
+        (rows, weights, *_), (_, outputs, inputs) = problem.matrices, problem.shape
+        sizes = outputs | inputs | rows.stride(-2) | weights.stride(-2)
+        weight_bits = 4 if weights.dtype is torch.uint8 else 8 * weights.itemsize
+        backward = isinstance(problem, GroupedGemm) and problem.backward
+        return cls(8 * rows.itemsize, weight_bits, sizes % 16 == 0, backward)
 
     @property
     def dequantizes(self) -> bool:
@@ -87,7 +77,7 @@ def shared_bytes(tile: Tile, form: Form, hardware: Hardware) -> int:
 
 
 @functools.cache
-def residents(tile: Tile, form: Form, hardware: Hardware) -> int:
+def occupancy(tile: Tile, form: Form, hardware: Hardware) -> int:
     """The programs that an SM runs at once."""
     reserved = _RESERVED_BYTES if hardware.nvidia else 0
     fitting = (hardware.shared_bytes + reserved) // (shared_bytes(tile, form, hardware) + reserved)
@@ -97,7 +87,7 @@ def residents(tile: Tile, form: Form, hardware: Hardware) -> int:
 
 def register_limit(tile: Tile, form: Form, hardware: Hardware) -> int | None:
     """Unless it is told, ptxas takes so many that fewer programs fit."""
-    limit = _REGISTERS // (residents(tile, form, hardware) * tile.warps) // 8 * 8
+    limit = _REGISTERS // (occupancy(tile, form, hardware) * tile.warps) // 8 * 8
     return limit if hardware.nvidia and limit < 256 else None
 
 
