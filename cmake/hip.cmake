@@ -42,7 +42,7 @@ endif()
 list(TRANSFORM architectures PREPEND --offload-arch= OUTPUT_VARIABLE targets)
 list(JOIN architectures " " names)
 set(kernels "")
-foreach(part kernels network_kernels)
+foreach(part kernels network_kernels fused_kernels)
   set(object ${CMAKE_CURRENT_BINARY_DIR}/hip_${part}.o)
   add_custom_command(
     OUTPUT ${object}

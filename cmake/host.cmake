@@ -1,6 +1,6 @@
 # The CPU back end, with its row sums built once for each vector width.
 ep_add_library(ep_host HOST "" ${EP_BACKEND_SOURCES} csrc/platform/host/kernels.cpp
-               csrc/platform/host/network_kernels.cpp
+               csrc/platform/host/network_kernels.cpp csrc/platform/host/fused_kernels.cpp
                csrc/platform/host/queue.cpp csrc/platform/host/runtime.cpp
                csrc/platform/host/segment.cpp)
 

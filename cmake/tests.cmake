@@ -6,7 +6,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND EXISTS ${PROJECT_SOURCE_DIR
   add_library(emulated_hip OBJECT EXCLUDE_FROM_ALL ${EP_BACKEND_SOURCES}
               csrc/platform/gpu/queue.cpp csrc/platform/hip/runtime.cpp
               csrc/platform/hip/segment.cpp tests/wavefront/fiber.cpp tests/wavefront/grid.cpp
-              tests/wavefront/launches.cpp tests/wavefront/memory.cpp)
+              tests/wavefront/launches.cpp tests/wavefront/memory.cpp
+              tests/wavefront/fused_kernels.cpp)
   target_include_directories(emulated_hip PUBLIC csrc tests/wavefront)
   target_compile_definitions(emulated_hip PUBLIC EP_PLATFORM_HIP
                                           PRIVATE EP_ARCHITECTURES="the emulation")

@@ -24,6 +24,7 @@ void bind_backend(nb::module_&);
 void bind_code_object(nb::module_&);
 void bind_fabric(nb::module_&);
 void bind_gemm(nb::module_&);
+void bind_router(nb::module_&);
 void bind_wgmma(nb::module_&);
 
 inline std::string_view view_of(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }

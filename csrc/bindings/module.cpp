@@ -22,5 +22,6 @@ NB_MODULE(_core, module) {
   bindings::bind_backend(module);
   bindings::bind_fabric(module);
   bindings::bind_gemm(module);
+  bindings::bind_router(module);
   bindings::bind_wgmma(module);
 }

@@ -81,6 +81,11 @@ def load_backend(name: str) -> _core.Backend:
 
 
 @functools.cache
+def load_router(device: torch.device) -> _core.Router:
+    return _core.Router(_loadable_path(platform_of(device)))
+
+
+@functools.cache
 def load_gemm_engine(platform: str) -> _core.GemmEngine:
     name = f"{platform}_lt"
     try:

@@ -2,12 +2,10 @@
 
 An eager call's loss is a tensor with a graph, which is kept until `balance_loss` takes it. Compiled
 code cannot hand such a tensor out, and reentrant checkpointing has no graph until it recomputes.
-Their losses are deferred: they hang on the routing weights, and take the gradient that
-`balance_loss` has received. Autograd runs the latest node first, so that gradient is there in time.
+Their losses are deferred: the router's backward pass takes the gradient that `balance_loss` has
+received. Autograd runs the latest node first, so that gradient is there in time.
 """
 
-import weakref
-from dataclasses import dataclass
 from typing import Any, Self, cast
 
 import torch
@@ -17,7 +15,7 @@ from torch import Tensor, nn
 from ep._base import torch_private
 from ep._base.errors import InputError
 from ep.exchange.exchange import Exchange
-from ep.exchange.op import is_recorded, refuse_transforms
+from ep.moe.router import find_state, new_key
 
 _UNUSED = (
     "a router has a balance_coefficient or z_loss_coefficient, but its loss has no part in this"
@@ -28,11 +26,8 @@ _ALONE = (
     "ep.balance_loss of compiled or reentrantly checkpointed routers reaches them only together"
     " with the model's output. Add it to your loss, and make one backward pass of both"
 )
-
-
-@dataclass
-class _Call:
-    is_asked: bool = False
+_CAPTURED = "a CUDA graph can hold a router's sum over the ranks only after ep.parallelize"
+_DEFERRED = -1  # in place of an epoch
 
 
 class AuxiliaryState:
@@ -44,15 +39,13 @@ class AuxiliaryState:
         self.has_scale = False
         # In place and on the device, so that compiled code and captured graphs follow them.
         self.scale = torch.ones((), dtype=torch.float32, device=exchange.group.device)
-        self._gradient = torch.zeros_like(self.scale)
+        self._gradient, self._one = torch.zeros_like(self.scale), torch.ones_like(self.scale)
         # The sum for `balance_loss`, and then the last call's balancing loss and z-loss.
         self.values = self.scale.new_zeros(3)
-        # Ops find this object by a tensor, since any other argument compiles each layer anew.
-        self.key = self.scale.new_empty((), dtype=torch.int64)
-        _by_key[self.key.fill_(self.key.data_ptr()).data_ptr()] = self
+        self.key = new_key(self, self.scale.device)
 
         self.graphs: list[Tensor] = []
-        self._call = _Call()  # stands for all eager calls since the last `take`
+        self._epoch = 0  # how often `balance_loss` has asked
         self._deferred: set[bool] = set()  # for each kind of call, whether it is reentrant
         self._has_gradient = self._is_awaited = False
 
@@ -67,26 +60,37 @@ class AuxiliaryState:
         """Over the mesh of `ep.parallelize`, or else the exchange."""
         return cast(Tensor, _ranks_op(values, self.key))
 
-    def attach(self, weights: Tensor, loss: Tensor) -> Tensor:
-        """Gives the routing weights, whose backward pass sees to it that `loss` counts."""
-        call = None
-        if not (torch.compiler.is_compiling() or torch_private.is_in_backward() or self.has_scale):
-            call = self._call
-        loss = loss * self.scale.clone()
-        if call is not None and loss.requires_grad:
-            self.graphs.append(loss)
-        return cast(Tensor, _Attach.apply(weights, loss, self.key, call))
+    def add_over_ranks(self, values: Tensor) -> None:
+        """The same in place, where no compiler sees it."""
+        if self.process_group is not None:
+            dist.all_reduce(values, group=self.process_group)
+        elif self.exchange.group.size > 1:
+            with self.exchange._link as link:
+                if link.is_capturing():
+                    raise InputError(_CAPTURED)
+                parts = link._channel.all_gather(values.tolist(), "the router's sum over the ranks")
+            values.copy_(torch.tensor([each.value for each in parts], dtype=torch.float64).sum(0))
 
-    def record(
-        self, load: Tensor, counts: Tensor, values: Tensor | None = None, *, trains: bool = False
-    ) -> None:
-        """Counts a training call once, although activation checkpointing repeats it."""
-        refuse_transforms()
-        is_compiled, has_graph = torch.compiler.is_compiling(), torch.is_grad_enabled()
-        is_deferred = trains and (is_compiled or not has_graph)
-        # Through an op, compiled code decides when it runs, and checkpoint policies see one call.
-        record = _record_op if is_recorded() else _record
-        record(load, self.values, counts, values, self.key, has_graph, is_deferred)
+    def epoch(self) -> int:
+        """Of a call that is made now."""
+        if torch.compiler.is_compiling() or torch_private.is_in_backward() or self.has_scale:
+            return _DEFERRED
+        return self._epoch
+
+    def keep(self, loss: Tensor) -> None:
+        if self.epoch() != _DEFERRED and loss.requires_grad:
+            self.graphs.append(loss)
+
+    def counters(self, load: Tensor, trains: bool) -> tuple[Tensor | None, Tensor | None]:
+        """What an eager training call's kernels write to."""
+        has_graph = torch.is_grad_enabled()
+        return _counters(load, self.values, self.key, has_graph, trains and not has_graph)
+
+    def record(self, load: Tensor, counts: Tensor, losses: Tensor | None, trains: bool) -> None:
+        """Through an op, compiled code decides when it runs, and checkpoint policies see it."""
+        has_graph = torch.is_grad_enabled()
+        is_deferred = trains and (torch.compiler.is_compiling() or not has_graph)
+        _record_op(load, self.values, counts, losses, self.key, has_graph, is_deferred)
 
     def is_waiting(self) -> bool:
         """Whether a loss has yet to get its gradient through `balance_loss`."""
@@ -96,8 +100,7 @@ class AuxiliaryState:
         """The sum since the last time, what its gradient goes to, and whether any is deferred."""
         total, inputs, deferred = self.values[0].clone(), self.graphs, self._deferred
         self.values[0].zero_()
-        self._call.is_asked = True
-        self._call, self.graphs, self._deferred = _Call(), [], set()
+        self._epoch, self.graphs, self._deferred = self._epoch + 1, [], set()
         # `torch.autograd.grad` runs only the nodes that lead to its inputs. Beside a reentrant
         # call, DDP would take such an edge for a second gradient.
         return total, [*inputs, weight] if deferred == {False} else inputs, bool(deferred)
@@ -106,30 +109,24 @@ class AuxiliaryState:
         self._gradient.copy_(gradient)
         self._has_gradient, self._is_awaited = True, is_awaited
 
-    def deferred_gradient(self) -> Tensor:
-        if self.has_scale:
+    def loss_gradient(self, given: Tensor | None, epoch: int) -> Tensor | None:
+        """For a call of that epoch. None if its loss is part of another backward pass."""
+        if epoch == self._epoch:
+            raise InputError(_UNUSED)
+        if epoch != _DEFERRED:
+            return given
+        if self.has_scale or self._has_gradient:
             self._is_awaited = False
-            return torch.ones_like(self._gradient)
-        if self._has_gradient:
-            self._is_awaited = False
-            return self._gradient.clone()
+            return self._one if self.has_scale else self._gradient
         if self._deferred:
             raise InputError(_UNUSED)
-        return torch.zeros_like(self._gradient)  # it is part of another backward pass
+        return None
 
     def end_backward(self) -> bool:
         """Whether every deferred loss has had its gradient."""
         is_complete = not self._is_awaited
         self._has_gradient = self._is_awaited = False
         return is_complete
-
-
-_by_key: "weakref.WeakValueDictionary[int, AuxiliaryState]" = weakref.WeakValueDictionary()
-
-
-def _find(key: Tensor) -> AuxiliaryState:
-    """The key also holds its own address, since a saved-tensor hook may give back a copy."""
-    return _by_key.get(key.data_ptr()) or _by_key[int(key)]
 
 
 def states_of(model: nn.Module) -> list[tuple[Any, AuxiliaryState]]:
@@ -177,70 +174,45 @@ class _Sum(torch.autograd.Function):
         return None, None, *(grad if is_loss else None for is_loss in ctx.is_loss)
 
 
-class _Attach(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, weights: Tensor, loss: Tensor, key: Tensor, call: _Call | None) -> Tensor:
-        ctx.key, ctx.call = key, call
-        return weights.clone()
+def _counters(
+    load: Tensor, values: Tensor, key: Tensor, has_graph: bool, is_deferred: bool
+) -> tuple[Tensor | None, Tensor | None]:
+    """`load` if a training call counts, and `values` if it is logged. It counts once, although
+    activation checkpointing repeats it."""
+    if torch_private.is_in_backward():
+        return None, None
+    if not (has_graph or torch_private.is_in_function()):
+        return None, values
+    if is_deferred and not (state := find_state(key)).has_scale:
+        state._deferred.add(not has_graph)
+    return load, values
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        if ctx.call is None:
-            return grad, _gradient_op(grad, ctx.key), None, None
-        if not ctx.call.is_asked:
-            raise InputError(_UNUSED)
-        return grad, None, None, None
 
-
-def _record(
+@torch.library.custom_op("ep::record_routing", mutates_args=("load", "values"))
+def _record_op(
     load: Tensor,
-    kept: Tensor,
+    values: Tensor,
     counts: Tensor,
-    values: Tensor | None,
+    losses: Tensor | None,
     key: Tensor,
     has_graph: bool,
     is_deferred: bool,
 ) -> None:
-    if torch_private.is_in_backward():
-        return
-    if values is not None:
-        kept[1:] = values[1:]
-    if not (has_graph or torch_private.is_in_function()):
-        return
-    load.add_(counts)
-    if values is not None:
-        kept[0].add_(values[0])
-        if is_deferred and not (state := _find(key)).has_scale:
-            state._deferred.add(not has_graph)
-
-
-_record_op = torch.library.custom_op("ep::record_routing", _record, mutates_args=("load", "kept"))
-_record_op.register_fake(lambda *_: None)
-
-
-@torch.library.custom_op("ep::auxiliary_gradient", mutates_args=())
-def _gradient_op(grad: Tensor, key: Tensor) -> Tensor:
-    """`grad` only keeps a compiler from moving this into the forward pass."""
-    return _find(key).deferred_gradient()
-
-
-_gradient_op.register_fake(lambda grad, key: grad.new_empty((), dtype=torch.float32))
+    counted, logged = _counters(load, values, key, has_graph, is_deferred)
+    if counted is not None:
+        load.add_(counts)
+    if logged is not None and losses is not None:
+        values[1:] = losses[1:3]
+        if counted is not None:
+            values[0].add_(losses[0])
 
 
 @torch.library.custom_op("ep::sum_over_ranks", mutates_args=())
 def _ranks_op(values: Tensor, key: Tensor) -> Tensor:
-    state, result = _find(key), values.clone()
-    if state.process_group is not None:
-        dist.all_reduce(result, group=state.process_group)
-    elif state.exchange.group.size > 1:
-        with state.exchange._link as link:
-            if link.is_capturing():
-                raise InputError(
-                    "a CUDA graph can hold a router's sum over the ranks only after ep.parallelize"
-                )
-            messages = link._channel.all_gather(values.tolist(), "the router's sum over the ranks")
-        result.copy_(torch.tensor([each.value for each in messages], dtype=values.dtype).sum(0))
+    result = values.clone()
+    find_state(key).add_over_ranks(result)
     return result
 
 
+_record_op.register_fake(lambda *_: None)
 _ranks_op.register_fake(lambda values, key: torch.empty_like(values))

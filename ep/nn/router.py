@@ -5,17 +5,18 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ep._base.errors import InputError, require_bool, require_int
 from ep.exchange.exchange import Exchange
+from ep.exchange.op import is_watched
 from ep.exchange.tensors import require_tensor
-from ep.nn import arguments, balance, data_parallel
+from ep.moe.router import empty_rank_sums, route
+from ep.nn import arguments, data_parallel
 from ep.nn.auxiliary import AuxiliaryState
 from ep.nn.precision import DefaultDtype
 
-_TINY = 1e-20  # sigmoids can all underflow to zero
+_NO_LOSSES = (1, None, None, False, 0)
 _COUNT_TYPES = (torch.int64, torch.int32, torch.float32, torch.float64)
 
 
@@ -126,105 +127,56 @@ class Router(DefaultDtype):
 
         Where `mask` [...] is false, ids are -1 and weights 0, and the token is not counted.
         """
-        with torch.autocast(self.load.device.type, enabled=False):
-            try:
-                logits = self._logits(x, mask)
-            except InputError:
-                if self._has_losses() and self._sums_over_ranks():  # the peers wait for this rank
-                    balance.sum_nothing(self.load, self._auxiliary.sum_over_ranks)
-                raise
-            scores, ids, weights = self._route(logits, mask)
-            if self.training:
-                weights = self._balance(logits, scores, ids, weights, mask)
+        weight, bias, state = self.weight, self.selection_bias, self._auxiliary
+        has_losses = self.training and bool(self.balance_coefficient or self.z_loss_coefficient)
+        is_global = self.balance_over == "global" or state.process_group is not None
+        by_sequence = self.balance_over == "sequence"
+        try:
+            self._check(x, mask, weight, bias)
+        except InputError:
+            if has_losses and is_global:  # the peers wait for this rank
+                state.sum_over_ranks(empty_rank_sums(len(self.load), by_sequence, self.load.device))
+            raise
+
+        options = (
+            self.exchange.top_k,
+            self.score == "sigmoid",
+            self.normalize,
+            self.scale,
+            self.groups,
+            self.top_groups,
+            self.group_score == "top2",
+            by_sequence,
+            self.balance_coefficient,
+            self.z_loss_coefficient,
+        )
+        for_losses: tuple[Any, ...] = _NO_LOSSES
+        if has_losses:
+            sequences = math.prod(x.shape[:-2]) if by_sequence else 1
+            for_losses = sequences, state.scale, state.key, is_global, state.epoch()
+        trains = has_losses and weight.requires_grad
+        records_later = self.training and is_watched()
+        load = logged = None
+        if self.training and not records_later:
+            load, logged = state.counters(self.load, trains)
+
+        weights, ids, loss, losses, _, counts = route(
+            x, weight, bias, mask, options, *for_losses, load, logged, records_later
+        )
+        if records_later:
+            state.record(self.load, counts, losses, trains)
+        if has_losses:
+            state.keep(loss)
         self._require_master_weights(weights)
         return ids, weights
 
-    def _logits(self, x: Tensor, mask: Tensor | None) -> Tensor:
+    def _check(self, x: Tensor, mask: Tensor | None, weight: Tensor, bias: Tensor | None) -> None:
         exchange = self.exchange
         arguments.require_tokens(exchange, x, mask)
-        shape = (exchange.num_experts, exchange.hidden)
-        weight = require_tensor("the router's weight", self.weight, shape, None, x.device)
-        if mask is not None:
-            x = torch.where(mask[..., None], x, 0)  # padding may hold NaN
-        return F.linear(x.float(), weight.float())
-
-    def _route(self, logits: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        scores = logits.softmax(-1) if self.score == "softmax" else logits.sigmoid()
-        ids = self._choose(logits.detach(), scores.detach())
-        weights = scores.gather(-1, ids)
-        if self.normalize:
-            weights = _normalized(weights)
-        if self.scale != 1:
-            weights = weights * self.scale
-        if mask is not None:
-            ids = torch.where(mask[..., None], ids, -1)
-            weights = torch.where(mask[..., None], weights, 0)
-        return scores, ids, weights
-
-    def _choose(self, logits: Tensor, scores: Tensor) -> Tensor:
-        """Scores round to 0 and 1 long before their logits are equal, so logits break ties."""
-        biased = None if self.selection_bias is None else scores + self.selection_bias
-        if self.top_groups < self.groups:
-            barred = self._barred(logits, scores if biased is None else biased)
-            if biased is None:
-                logits = logits.masked_fill(barred, -math.inf)
-            else:
-                biased = biased.masked_fill(barred, -math.inf)
-        return _best(logits, biased, self.exchange.top_k)
-
-    def _barred(self, logits: Tensor, scores: Tensor) -> Tensor:
-        """Bool [..., E]: the experts outside each token's best groups."""
-        logits, scores = (each.unflatten(-1, (self.groups, -1)) for each in (logits, scores))
-        size = scores.shape[-1]
-        if self.group_score == "max" or size == 1:
-            ratings, odds = scores.amax(-1), logits.amax(-1)
-        else:
-            ratings, two = scores.topk(2).values.sum(-1), logits.topk(2).values
-            if self.score == "softmax":
-                odds = torch.logaddexp(*two.unbind(-1))
-            else:  # the logit of their mean score
-                logs = F.logsigmoid(torch.stack([two, -two]))
-                odds = torch.sub(*torch.logaddexp(*logs.unbind(-1)).unbind())
-        best = _best(odds, ratings, self.top_groups)
-        barred = torch.ones_like(ratings, dtype=torch.bool).scatter(-1, best, False)
-        return barred[..., None].expand(scores.shape).flatten(-2)
-
-    def _has_losses(self) -> bool:
-        return self.training and bool(self.balance_coefficient or self.z_loss_coefficient)
-
-    def _sums_over_ranks(self) -> bool:
-        return self.balance_over == "global" or self._auxiliary.process_group is not None
-
-    def _balance(
-        self, logits: Tensor, scores: Tensor, ids: Tensor, weights: Tensor, mask: Tensor | None
-    ) -> Tensor:
-        """Counts the load, and gives `weights` with the losses attached."""
-        experts, top_k, auxiliary = self.exchange.num_experts, self.exchange.top_k, self._auxiliary
-        by_sequence = self.balance_over == "sequence"
-        sets = (1, math.prod(ids.shape[:-1]))
-        if by_sequence and ids.dim() > 2:
-            sets = (math.prod(ids.shape[:-2]), ids.shape[-2])
-        counts = balance.count_slots(ids.reshape(*sets, top_k), experts)
-        if not self._has_losses():
-            auxiliary.record(self.load, counts.sum(0))
-            return weights
-
-        probabilities = scores if self.score == "softmax" else _normalized(scores)
-        z = logits.logsumexp(-1).square() if self.z_loss_coefficient else logits.new_zeros(())
-        if mask is not None:
-            probabilities, z = probabilities * mask[..., None], z * mask
-        losses = balance.losses(
-            probabilities.reshape(*sets, experts).sum(1),
-            counts,
-            z.sum(),
-            top_k,
-            by_sequence=by_sequence,
-            sum_over_ranks=auxiliary.sum_over_ranks if self._sums_over_ranks() else None,
-        )
-        loss = losses[0] * self.balance_coefficient + losses[1] * self.z_loss_coefficient
-        values = torch.stack([loss, losses[0] * bool(self.balance_coefficient), losses[1]]).detach()
-        auxiliary.record(self.load, counts.sum(0), values, trains=self.weight.requires_grad)
-        return auxiliary.attach(weights, loss)
+        experts, device = exchange.num_experts, exchange.group.device
+        require_tensor("the router's weight", weight, (experts, exchange.hidden), None, device)
+        if bias is not None:
+            require_tensor("selection_bias", bias, (experts,), None, device)
 
     @torch.no_grad()
     def update_selection_bias(self, load: Tensor, rate: float = 1e-3) -> None:
@@ -259,19 +211,6 @@ class Router(DefaultDtype):
         if self.top_groups < self.groups:
             text += f", {self.top_groups} of {self.groups} groups"
         return text
-
-
-def _best(logits: Tensor, scores: Tensor | None, count: int) -> Tensor:
-    """The best by score, then by logit, then by lower number. `topk` leaves ties to the device."""
-    order = logits.argsort(dim=-1, descending=True, stable=True)
-    if scores is None:
-        return order[..., :count].contiguous()
-    places = scores.gather(-1, order).argsort(dim=-1, descending=True, stable=True)
-    return order.gather(-1, places[..., :count])
-
-
-def _normalized(scores: Tensor) -> Tensor:
-    return scores / (scores.sum(-1, keepdim=True) + _TINY)
 
 
 def _checked_groups(exchange: Exchange, groups: object, top_groups: object) -> tuple[int, int]:

@@ -11,6 +11,7 @@ from support.pool import on_ranks
 from support.trips import assert_same, make_exchange
 
 import ep
+from ep.moe.router import route as route_op
 from ep.nn import auxiliary
 
 F32 = torch.float32
@@ -216,7 +217,12 @@ def test_the_ops_pass_opcheck(group):
     torch.library.opcheck(
         auxiliary._record_op, (load, values, load + 1, values + 1, key, True, False)
     )
-    torch.library.opcheck(auxiliary._gradient_op, (values, key))
+    x, weight = tokens(group, 2, 3).requires_grad_(), router.weight
+    router.loss_scale = 1
+    options = (4, True, True, 2.5, 4, 2, True, True, 0.5, 0.25)
+    for losses in ((1, None, None, False, 0), (2, router.loss_scale, key, True, -1)):
+        inputs = (x, weight, None, x[..., 0] > 0, options, *losses, None, None, True)
+        torch.library.opcheck(route_op.overload, inputs)
     torch.library.opcheck(auxiliary._ranks_op, (values.double(), key))
 
 

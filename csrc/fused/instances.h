@@ -1,0 +1,26 @@
+// The router's kernels for the platform that includes this.
+#include "fused/logit_gradients.h"
+#include "fused/losses.h"
+#include "fused/select_experts.h"
+#include "platform/launch.h"
+
+void ep_launch_router(ep::router::Kernel kernel, const ep::router::Args& args, int blocks,
+                      int device, ep::Stream stream) {
+  using namespace ep::router;
+  using ep::platform::launch;
+  ep::platform::LaunchConfig config{device, stream, blocks, kBlockWarps,
+                                    kBlockWarps * sizeof(float)};
+  switch (kernel) {
+    case Kernel::kSelectExperts:
+      if (args.scratch == nullptr) {
+        config.shared_bytes = kBlockWarps * args.scratch_words() * sizeof(uint64_t);
+      }
+      return launch<SelectExperts>(config, args);
+    case Kernel::kLosses:
+      return launch<Losses<false>>(config, args);
+    case Kernel::kLossesOfRanks:
+      return launch<Losses<true>>(config, args);
+    case Kernel::kLogitGradients:
+      return launch<LogitGradients>(config, args);
+  }
+}

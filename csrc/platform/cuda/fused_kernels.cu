@@ -1,0 +1,1 @@
+#include "fused/instances.h"
