@@ -7,6 +7,7 @@ transposed views. Surplus rows are as in `ep.gemm.problems`.
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from ep._core import empty_rows
@@ -102,14 +103,14 @@ def usable(weights: Weights) -> Weights:
     (_, outputs, inputs), (_, by_output, by_input) = weights.shape, weights.stride()
     if by_output >= inputs if by_input == 1 else by_output == 1 and by_input >= outputs:
         return weights
-    return weights.new_empty(weights.shape).copy_(weights)
+    return weights.clone(memory_format=torch.contiguous_format)
 
 
 def empty_weight_gradient(weights: Tensor) -> Tensor:
     """It lies as the weights do, so that autograd need not copy it."""
     if weights.stride(2) != 1 and weights.stride(1) == 1:
-        return weights.new_empty(weights.mT.shape).mT
-    return weights.new_empty(weights.shape)
+        return empty_weight_gradient(weights.mT).mT
+    return torch.empty_like(weights, memory_format=torch.contiguous_format)
 
 
 def weight_gradient(
