@@ -8,8 +8,7 @@ void ep_launch_router(ep::router::Kernel kernel, const ep::router::Args& args, i
                       int device, ep::Stream stream) {
   using namespace ep::router;
   using ep::platform::launch;
-  ep::platform::LaunchConfig config{device, stream, blocks, kBlockWarps,
-                                    kBlockWarps * sizeof(float)};
+  ep::platform::LaunchConfig config{device, stream, blocks, kBlockWarps * sizeof(float)};
   switch (kernel) {
     case Kernel::kSelectExperts:
       if (args.scratch == nullptr) {

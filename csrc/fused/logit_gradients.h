@@ -6,18 +6,14 @@
 
 namespace ep::router {
 
-struct LogitGradients {
-  using Params = Args;
-
+struct LogitGradients : Body<4> {
   EP_DEVICE static void run(const Team& team, const Args& args) {
     for (int64_t token = team.warp(); token < args.sets * args.set_tokens; token += team.warps()) {
       if (args.ids[token * args.top_k] >= 0) {
         differentiate(team, args, token);
         continue;
       }
-      for (int expert = team.lane(); expert < args.experts; expert += kLanes) {
-        store(args, token, expert, 0);
-      }
+      for_each(team, args.experts, [&](int expert) { store(args, token, expert, 0); });
     }
   }
 
@@ -57,11 +53,9 @@ struct LogitGradients {
       if (z != 0 && args.z_coefficient != 0) sum += z * scores.softmax(expert);
       store(args, token, expert, sum);
     };
-    for (int expert = team.lane(); expert < args.experts; expert += kLanes) finish(expert, 0);
+    for_each(team, args.experts, [&](int expert) { finish(expert, 0); });
     team.sync_warp();  // other lanes now write the chosen experts again
-    for (int slot = team.lane(); slot < args.top_k; slot += kLanes) {
-      finish(int(ids[slot]), of_slot(slot));
-    }
+    for_each(team, args.top_k, [&](int slot) { finish(int(ids[slot]), of_slot(slot)); });
   }
 
   EP_DEVICE static void store(const Args& args, int64_t token, int expert, float value) {

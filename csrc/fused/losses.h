@@ -8,8 +8,8 @@
 namespace ep::router {
 
 template <bool kOfRanks>
-struct Losses {
-  using Params = Args;
+struct Losses : Body<1> {
+  static constexpr int kRowsInFlight = 16;
 
   EP_DEVICE static void run(const Team& team, const Args& args) {
     float sums[kExpertSums] = {};
@@ -37,14 +37,23 @@ struct Losses {
                                  int64_t set_rows, float* sums) {
     for (int64_t at = team.thread(); at < args.sets * args.experts; at += team.threads()) {
       const int64_t expert = at % args.experts;
-      const float* row = rows + at / args.experts * set_rows * args.sums();
-      float tokens = 0, squares = 0, slots = 0, probability = 0;
-      for (int64_t index = 0; index < set_rows; ++index, row += args.sums()) {
-        tokens += row[kTokens];
-        squares += row[kSquaredLogSumExps];
-        slots += row[kExpertSums + expert];
-        probability += row[kExpertSums + args.experts + expert];
+      const float* const set = rows + at / args.experts * set_rows * args.sums();
+      const int64_t places[] = {kTokens, kSquaredLogSumExps, kExpertSums + expert,
+                                kExpertSums + args.experts + expert};
+      float totals[4] = {};
+      for (int64_t first = 0; first < set_rows; first += kRowsInFlight) {
+        EP_UNROLL
+        for (int step = 0; step < kRowsInFlight; ++step) {
+          // A branch around the loads would make each wait for the one before it.
+          const float* const row = set + smaller(first + step, set_rows - 1) * args.sums();
+          EP_UNROLL
+          for (int each = 0; each < 4; ++each) {
+            const float value = row[places[each]];
+            totals[each] += first + step < set_rows ? value : 0;
+          }
+        }
       }
+      const auto [tokens, squares, slots, probability] = totals;
       const float share = slots / larger(tokens * args.top_k, 1.0f);
       args.losses[kShares + at] = share;
       sums[kImbalance] += share * probability;

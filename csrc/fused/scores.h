@@ -12,6 +12,14 @@ using platform::kLanes, platform::Team, platform::warp_max, platform::warp_sum;
 
 inline constexpr float kTiny = 1e-20f;  // sigmoids can all underflow to zero
 
+// How many blocks should fit on an SM, which bounds a thread's registers.
+template <int kBlocks>
+struct Body {
+  using Params = Args;
+  static constexpr int kWarps = kBlockWarps;
+  static constexpr int kBlocksPerSm = kBlocks;
+};
+
 // A number above 0 that compares as torch sorts: both zeros are equal, and NaN is the largest.
 EP_DEVICE uint32_t key_of(float value) {
   const uint32_t bits = platform::bits_of(value + 0.0f);
@@ -22,11 +30,17 @@ EP_DEVICE float value_of(uint32_t key) {
   return platform::float_of(key >> 31 ? key ^ 1u << 31 : ~key);
 }
 
-// The warp's sum of `term(index)`. A lane always takes the same indices.
+// Shares the indices out, so that a lane always takes the same ones. Unrolling measures slower.
+template <class Step>
+EP_DEVICE void for_each(const Team& team, int count, Step step) {
+  EP_NO_UNROLL
+  for (int index = team.lane(); index < count; index += kLanes) step(index);
+}
+
 template <class Term>
 EP_DEVICE float sum_of(const Team& team, int count, Term term) {
   float sum = 0;
-  for (int index = team.lane(); index < count; index += kLanes) sum += term(index);
+  for_each(team, count, [&](int index) { sum += term(index); });
   return warp_sum(team, sum);
 }
 
@@ -37,9 +51,7 @@ class Scores {
     const bool has_losses = args.losses != nullptr;
     if (!is_sigmoid_ || (has_losses && args.z_coefficient != 0)) {
       uint32_t top = 0;
-      for (int expert = team.lane(); expert < args.experts; expert += kLanes) {
-        top = larger(top, key_of(logit(expert)));
-      }
+      for_each(team, args.experts, [&](int expert) { top = larger(top, key_of(logit(expert))); });
       top_ = value_of(warp_max(team, top));
       exp_sum_ = sum_of(team, args.experts, [&](int expert) { return expf(logit(expert) - top_); });
     }

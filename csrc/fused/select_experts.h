@@ -63,49 +63,54 @@ EP_DEVICE uint64_t rate_group(const Args& args, const uint64_t* keys) {
 EP_DEVICE void keep_best_groups(const Team& team, const Args& args, uint64_t* keys,
                                 uint64_t* group_keys) {
   team.sync_warp();
-  for (int group = team.lane(); group < args.groups; group += kLanes) {
+  for_each(team, args.groups, [&](int group) {
     group_keys[group] = rate_group(args, keys + group * args.group_size.value);
-  }
+  });
+  EP_NO_UNROLL
   for (int taken = 0; taken < args.top_groups; ++taken) take_best(team, group_keys, args.groups);
   team.sync_warp();
-  for (int expert = team.lane(); expert < args.experts; expert += kLanes) {
+  for_each(team, args.experts, [&](int expert) {
     // Without a bias the logits alone decide, since a rounded score may fall as its logit rises.
     const uint64_t key = args.bias != nullptr ? keys[expert] : uint32_t(keys[expert]);
     keys[expert] = group_keys[args.group_size.divide(expert)] == 0 ? key : 0;
-  }
+  });
 }
 
-struct SelectExperts {
-  using Params = Args;
-
+struct SelectExperts : Body<4> {
   struct Scratch {
     uint64_t* keys;
     uint64_t* group_keys;
     uint64_t* chosen;
     float* sums;
 
-    EP_DEVICE Scratch(const Team& team, const Args& args, int warp)
-        : keys(args.scratch != nullptr
-                   ? args.scratch + (team.block() * kBlockWarps + warp) * args.scratch_words()
-                   : reinterpret_cast<uint64_t*>(team.block_memory()) +
-                         warp * args.scratch_words()),
+    EP_DEVICE Scratch(const Args& args, uint64_t* of_block, int warp)
+        : keys(of_block + warp * args.scratch_words()),
           group_keys(keys + args.experts),
           chosen(group_keys + args.groups),
           sums(reinterpret_cast<float*>(chosen + args.top_k)) {}
   };
 
+  // Two calls, so that the compiler knows in which memory the scratch lies.
   EP_DEVICE static void run(const Team& team, const Args& args) {
-    const Scratch own(team, args, team.warp_in_block());
+    if (args.scratch == nullptr) {
+      route_tiles(team, args, reinterpret_cast<uint64_t*>(team.block_memory()));
+    } else {
+      route_tiles(team, args, args.scratch + team.block() * kBlockWarps * args.scratch_words());
+    }
+  }
+
+  EP_DEVICE static void route_tiles(const Team& team, const Args& args, uint64_t* scratch) {
+    const Scratch own(args, scratch, team.warp_in_block());
     for (int64_t tile = team.block(); tile < args.tiles(); tile += team.blocks()) {
       if (args.tile_sums != nullptr) {
-        for (int sum = team.lane(); sum < args.sums(); sum += kLanes) own.sums[sum] = 0;
+        for_each(team, args.sums(), [&](int sum) { own.sums[sum] = 0; });
       }
       const int64_t first = tile % args.set_tiles * args.tile_tokens;
       const int64_t end = smaller(first + args.tile_tokens, args.set_tokens);
       for (int64_t at = first + team.warp_in_block(); at < end; at += team.block_warps()) {
         route(team, args, own, tile / args.set_tiles * args.set_tokens + at);
       }
-      if (args.tile_sums != nullptr) add_up_warps(team, args, args.tile_sums + tile * args.sums());
+      if (args.tile_sums != nullptr) add_up_warps(team, args, scratch, tile);
     }
   }
 
@@ -114,10 +119,10 @@ struct SelectExperts {
     int64_t* const ids = args.ids + token * args.top_k;
     float* const weights = args.weights + token * args.top_k;
     if (args.mask != nullptr && !args.mask[token]) {
-      for (int slot = team.lane(); slot < args.top_k; slot += kLanes) {
+      for_each(team, args.top_k, [&](int slot) {
         ids[slot] = -1;
         weights[slot] = 0;
-      }
+      });
       return;
     }
     const Scores scores(team, args, token);
@@ -125,23 +130,24 @@ struct SelectExperts {
 
     const auto score_in = [&](int slot) { return scores.score(int(own.chosen[slot])); };
     const float divisor = args.normalizes ? sum_of(team, args.top_k, score_in) + kTiny : 1;
-    for (int slot = team.lane(); slot < args.top_k; slot += kLanes) {
+    for_each(team, args.top_k, [&](int slot) {
       ids[slot] = int64_t(own.chosen[slot]);
       weights[slot] = score_in(slot) / divisor * args.scale;
       if (args.load != nullptr) platform::atomic_count(args.load[own.chosen[slot]], 1);
-    }
+    });
     if (args.tile_sums != nullptr) add_token(team, args, own, scores);
   }
 
   EP_DEVICE static void choose(const Team& team, const Args& args, const Scratch& own,
                                const Scores& scores) {
     const bool has_groups = args.top_groups < args.groups;
-    for (int expert = team.lane(); expert < args.experts; expert += kLanes) {
+    for_each(team, args.experts, [&](int expert) {
       float score = has_groups || args.bias != nullptr ? scores.score(expert) : 0;
       if (args.bias != nullptr) score += args.bias[expert];
       own.keys[expert] = key_of(score, scores.logit(expert));
-    }
+    });
     if (has_groups) keep_best_groups(team, args, own.keys, own.group_keys);
+    EP_NO_UNROLL
     for (int slot = 0; slot < args.top_k; ++slot) {
       const int expert = take_best(team, own.keys, args.experts);
       if (slot % kLanes == team.lane()) own.chosen[slot] = expert;
@@ -152,24 +158,26 @@ struct SelectExperts {
                                   const Scores& scores) {
     float* const slots = own.sums + kExpertSums;
     team.sync_warp();
-    for (int slot = team.lane(); slot < args.top_k; slot += kLanes) slots[own.chosen[slot]] += 1;
-    for (int expert = team.lane(); expert < args.experts; expert += kLanes) {
-      slots[args.experts + expert] += scores.probability(expert);
-    }
+    for_each(team, args.top_k, [&](int slot) { slots[own.chosen[slot]] += 1; });
+    for_each(team, args.experts,
+             [&](int expert) { slots[args.experts + expert] += scores.probability(expert); });
     if (team.lane() == 0) {
       own.sums[kTokens] += 1;
       own.sums[kSquaredLogSumExps] += scores.log_sum_exp() * scores.log_sum_exp();
     }
   }
 
-  EP_DEVICE static void add_up_warps(const Team& team, const Args& args, float* tile_sums) {
+  EP_DEVICE static void add_up_warps(const Team& team, const Args& args, uint64_t* scratch,
+                                     int64_t tile) {
     team.sync_block();
+    EP_NO_UNROLL
     for (int sum = team.thread_in_block(); sum < args.sums(); sum += team.block_threads()) {
       float total = 0;
+      EP_NO_UNROLL
       for (int warp = 0; warp < team.block_warps(); ++warp) {
-        total += Scratch(team, args, warp).sums[sum];
+        total += Scratch(args, scratch, warp).sums[sum];
       }
-      tile_sums[sum] = total;
+      args.tile_sums[tile * args.sums() + sum] = total;
     }
     team.sync_block();
   }

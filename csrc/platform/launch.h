@@ -13,7 +13,6 @@ struct LaunchConfig {
   int device;
   Stream stream;
   int blocks;
-  int block_warps;
   size_t shared_bytes;
 };
 
@@ -36,7 +35,9 @@ inline constexpr bool kStartsEarly = false;
 #endif
 
 template <class Body>
-__global__ void local_kernel(EP_PARAMETERS typename Body::Params params) {
+__global__ __launch_bounds__(Body::kWarps* kLanes,
+                             Body::kBlocksPerSm) void local_kernel(EP_PARAMETERS
+                                                                   typename Body::Params params) {
   if constexpr (kStartsEarly) await_previous_kernel();
   Body::run(Team{threadIdx.x, blockDim.x}, params);
 }
@@ -46,7 +47,7 @@ void launch(const LaunchConfig& config, typename Body::Params params) {
   const DeviceGuard guard(config.device);
   void* arguments = &params;
   check(launch_kernel(reinterpret_cast<const void*>(&local_kernel<Body>), config.blocks,
-                      config.block_warps * kLanes, &arguments, config.shared_bytes,
+                      Body::kWarps * kLanes, &arguments, config.shared_bytes,
                       reinterpret_cast<EP_GPU(Stream_t)>(config.stream), kStartsEarly),
         "launching a kernel");
 }

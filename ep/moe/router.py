@@ -60,7 +60,20 @@ def empty_rank_sums(experts: int, by_sequence: bool, device: torch.device) -> Te
 
 def _multiply(a: Tensor, b: Tensor) -> Tensor:
     """In the type of `a`. Autocast leaves calls with `out` alone."""
-    return torch.mm(a, b.to(a.dtype), out=a.new_empty(a.shape[0], b.shape[1]))
+    if b.dtype is not a.dtype:
+        b = b.to(a.dtype)
+    if torch.is_autocast_enabled("cuda" if a.is_cuda else "cpu"):
+        return torch.mm(a, b, out=a.new_empty(a.shape[0], b.shape[1]))
+    return torch.mm(a, b)
+
+
+def _rows(x: Tensor) -> Tensor:
+    return x if x.dim() == 2 else x.reshape(-1, x.shape[-1])
+
+
+def _per_token(rows: Tensor, like: Tensor) -> Tensor:
+    """In place, since autograd would forbid writing to a view."""
+    return rows if like.dim() == 2 else rows.resize_(*like.shape[:-1], rows.shape[1])
 
 
 def _logits(rows: Tensor, weight: Tensor) -> Tensor:
@@ -90,8 +103,7 @@ def _route(
     logged: Tensor | None,
     gives_counts: bool,
 ) -> _Results:
-    is_flat, counts = x.dim() == 2, None
-    logits = _logits(x if is_flat else x.reshape(-1, x.shape[-1]), weight)
+    logits, counts = _logits(_rows(x), weight), None
     if gives_counts:
         load = counts = logits.new_zeros(len(weight), dtype=torch.int64)
     if bias is not None:
@@ -102,10 +114,7 @@ def _route(
     ids, weights, loss, losses = load_router(logits.device).forward(
         logits, options, sequences, bias, mask, load, logged, loss_scale, add_over_ranks
     )
-    if not is_flat:  # autograd would forbid writing to views
-        shape = (*x.shape[:-1], options[0])
-        ids, weights = ids.resize_(shape), weights.resize_(shape)
-    return weights, ids, loss, losses, logits, counts
+    return _per_token(weights, x), _per_token(ids, x), loss, losses, logits, counts
 
 
 def _fake_route(x: Tensor, weight: Tensor, *rest: Any) -> _Results:
@@ -154,8 +163,8 @@ def _route_backward(
     if x is not None and mask is not None:
         x = torch.where(mask[..., None], x, 0)  # padding may hold NaN
     return (
-        None if weight is None else _multiply(grad, weight).view(*ids.shape[:-1], weight.shape[1]),
-        None if x is None else _multiply(grad.T, x.reshape(-1, x.shape[-1])),
+        None if weight is None else _per_token(_multiply(grad, weight), ids),
+        None if x is None else _multiply(grad.T, _rows(x)),
     )
 
 
@@ -192,7 +201,7 @@ def _save(ctx: Any, inputs: Sequence[Any], output: _Results) -> None:
     # The logits' gradient stays in f32 for f16, in which that of the losses would underflow.
     ctx.rest = options, sequences, epoch, x.dtype is weight.dtype is torch.bfloat16
     ctx.key = key
-    ctx.mark_non_differentiable(*(each for each in (losses, logits) if each is not None))
+    ctx.mark_non_differentiable(*((logits,) if losses is None else (logits, losses)))
     ctx.set_materialize_grads(False)
     factors = x if weight.requires_grad else None, weight if x.requires_grad else None
     ctx.save_for_backward(*factors, logits, ids, losses, mask)

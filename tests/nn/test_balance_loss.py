@@ -12,7 +12,7 @@ from support.layers import assert_near_overall, balance_loss, leaf, route
 from support.pool import on_ranks
 from support.trips import make_exchange
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import ep
 
@@ -149,6 +149,51 @@ def test_the_global_loss_is_that_of_one_process(group, way):
     assert_near_overall(BALANCE * router.balance_loss + Z * router.z_loss, expected.detach(), F32)
     mean = sum(job.gather(router.weight.grad.cpu())) / group.size
     assert_near_overall(mean, weight.grad, F32)
+
+
+@on_ranks(2)
+def test_sequences_are_balanced_alone_and_weighed_over_all_ranks(group):
+    model, xs = (
+        Routed(group, balance_over="sequence"),
+        [normal((2, 7, 64), 0), normal((3, 2, 64), 1)],
+    )
+    weight = leaf(model.router.weight)
+    expected = sum(len(each) * reference(weight, each)[1] for x in xs for each in x) / 20
+    expected.backward()
+
+    model.router._auxiliary.process_group = job.subgroups[2]  # as `ep.parallelize` does
+    model(xs[group.rank].to(group.device))
+    loss = ep.balance_loss(model)
+    loss.backward()
+    assert_near_overall(loss, expected.detach(), F32)
+    assert_near_overall(sum(job.gather(model.router.weight.grad.cpu())) / 2, weight.grad, F32)
+
+
+@pytest.mark.parametrize("is_saved", [False, True])
+@on_ranks(1)
+def test_under_a_selective_checkpoint(group, is_saved):
+    model, _, weight, batches, xs = prepare(group, "eager")
+    sum(reference(weight, batches[0])).backward()
+    saved = [torch.ops.ep.route.default] if is_saved else []
+    contexts = functools.partial(create_selective_checkpoint_contexts, saved)
+    out = checkpoint(model, xs[0], use_reentrant=False, context_fn=contexts)
+    (out.square().sum() + ep.balance_loss(model)).backward()
+    assert_near_overall(model.router.weight.grad, weight.grad, F32)
+    assert ep.balance_loss(model) == 0 and model.router.load.sum() == 9 * 4
+
+
+@on_ranks(1)
+def test_compiled_code_follows_the_shapes_and_the_coefficient(group):
+    job.cleanup.callback(torch.compiler.reset)
+    model = Routed(group, balance_over="sequence")
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager", dynamic=True)
+    for shape, coefficient in (((2, 7, 64), 0.5), ((5, 3, 64), 0.5), ((3, 9, 64), 0.125)):
+        model.router.balance_coefficient = coefficient
+        x, results = normal(shape, 0).to(group.device), []
+        for call in (model, compiled):
+            loss = call(x).square().sum() + ep.balance_loss(model)
+            results.append((loss.detach(), *torch.autograd.grad(loss, model.router.weight)))
+        assert all(map(torch.equal, *results))
 
 
 @on_ranks(2)
