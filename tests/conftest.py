@@ -2,8 +2,10 @@ import contextlib
 
 import pytest
 from support import emulation, topology
-from support.environment import EMULATED, MAX_RANKS, NODES, ON_GPU, SHUTTLES, WRAPPER
+from support.environment import EMULATED, MAX_RANKS, NODES, ON_GPU, SHUTTLES
 from support.pool import Pool
+
+from ep.testing.mps import private_mps
 
 
 def pytest_configure(config):
@@ -33,18 +35,13 @@ def pytest_report_header():
 
 @pytest.fixture(scope="session", autouse=True)
 def shared_gpu():
-    if not ON_GPU:
-        yield
-        return
-    from ep.cli.mps import private_mps
-
-    with private_mps(ranks=MAX_RANKS):
+    with private_mps(ranks=MAX_RANKS if ON_GPU else 0):
         yield
 
 
 @pytest.fixture(scope="session")
 def pool(shared_gpu):
-    pool = Pool(forked=not (ON_GPU or WRAPPER or EMULATED))
+    pool = Pool()
     yield pool
     pool.close()
 
@@ -53,5 +50,5 @@ def pool(shared_gpu):
 def mesh_pool(shared_gpu):
     """Four ranks, so that a 2 x 2 mesh is the whole job. Over gloo, a GPU's DTensors can crash."""
     environment = {"EP_TEST_BACKEND": "cpu:gloo,cuda:nccl"} if ON_GPU else {}
-    with contextlib.closing(Pool(4, environment=environment, forked=not ON_GPU)) as pool:
+    with contextlib.closing(Pool(4, environment=environment)) as pool:
         yield pool

@@ -1,1 +1,1 @@
-"""The `ep` command."""
+"""The `ep` command: flags in, and tables out."""

@@ -5,12 +5,8 @@ import sys
 from collections.abc import Sequence
 
 import ep
-from ep.cli import run
-from ep.cli.bench import command as bench
-from ep.cli.doctor import command as doctor
-from ep.cli.gemm import command as gemm
-from ep.cli.ranks import EXIT_ERROR, EXIT_INTERRUPTED, print_error
-from ep.cli.scale import command as scale
+from ep.cli.commands import bench, doctor, gemm, run, scale
+from ep.testing.launch import EXIT_ERROR, EXIT_INTERRUPTED, print_error
 
 _COMMANDS = {"run": run, "bench": bench, "scale": scale, "gemm": gemm, "doctor": doctor}
 

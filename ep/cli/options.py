@@ -1,10 +1,21 @@
-"""The flags that several commands have."""
+"""The flags that several commands have, and what follows from them."""
 
 import argparse
+import functools
 import os
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
-from ep.cli.models import MODELS
+import torch
+
+import ep
+from ep.bench.bench import Report, Step
+from ep.cli import output
+from ep.testing.launch import EXIT_WRONG
+from ep.testing.models import MODELS
+from ep.testing.routing import GRANITE_PROSE, read_routing
+from ep.testing.workload import Workload
 
 
 def whole_number(text: str, low: int = 1) -> int:
@@ -23,34 +34,77 @@ def output_file(text: str) -> Path:
     return path
 
 
-def add_rank_arguments(parser: argparse.ArgumentParser, ranks_default: str) -> None:
-    parser.add_argument(
-        "--ranks",
-        type=whole_number,
-        help=f"ranks to start, unless under a launcher (default: {ranks_default})",
-    )
-    add_device_arguments(parser)
+def add_common(parser: argparse.ArgumentParser, ranks_default: str | None) -> None:
+    add = parser.add_argument
+    if ranks_default:
+        text = f"ranks to start, unless under a launcher (default: {ranks_default})"
+        add("--ranks", type=whole_number, help=text)
+    add("--device", choices=("cpu", "cuda"), help="default: cuda (also for AMD) if there is a GPU")
+    add("--json", type=output_file, metavar="FILE", help="also write the results")
 
 
-def add_device_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--device", choices=("cpu", "cuda"), help="default: cuda (also for AMD) if there is a GPU"
-    )
-    parser.add_argument("--json", type=output_file, metavar="FILE", help="also write the results")
+def add_workload(parser: argparse.ArgumentParser, model: str, tokens: str) -> None:
+    add, shapes = parser.add_argument, f"the layer's shape: {', '.join(MODELS)}"
+    add("--model", choices=MODELS, metavar="NAME", help=f"{shapes} (default: {model})")
+    add("--tokens", type=whole_number, help=f"per rank (default: {tokens})")
+    add("--dtype", choices=("bfloat16", "float16", "float32"), default="bfloat16")
+    text = "an .npz file with topk_idx and topk_weights, or 'uniform'"
+    add("--routing", metavar="FILE", help=f"{text} (default: for granite-1b, a recording)")
 
 
-def add_workload_arguments(parser: argparse.ArgumentParser, model: str, tokens: str) -> None:
-    parser.add_argument(
-        "--model",
-        choices=MODELS,
-        metavar="NAME",
-        help=f"the layer's shape: {', '.join(MODELS)} (default: {model})",
-    )
-    parser.add_argument("--tokens", type=whole_number, help=f"per rank (default: {tokens})")
-    parser.add_argument("--dtype", choices=("bfloat16", "float16", "float32"), default="bfloat16")
-    parser.add_argument(
-        "--routing",
-        metavar="FILE",
-        help="an .npz file with topk_idx and topk_weights, or 'uniform' (default: the recorded"
-        " routing for granite-1b, else uniform)",
-    )
+def add_benchmark(parser: argparse.ArgumentParser, tokens: str) -> None:
+    add_workload(parser, "deepseek-v3 on a GPU, else qwen3-30b", tokens)
+    for size in ("--hidden", "--experts"):
+        parser.add_argument(size, type=whole_number, help="in place of the model's")
+    parser.add_argument("--sms", type=whole_number, help="SMs (on the CPU, threads) a rank")
+    parser.add_argument("--plot", type=output_file, metavar="FILE", help="also draw a chart")
+
+
+def device_of(options: argparse.Namespace) -> str:
+    # Counting, unlike is_available(), leaves the driver alone until MPS has been started.
+    return str(options.device or ("cuda" if torch.cuda.device_count() else "cpu"))
+
+
+def default_ranks(device: str, on_one_device: int) -> int:
+    gpus = torch.cuda.device_count() if device == "cuda" else 0
+    return gpus if gpus > 1 else on_one_device
+
+
+def workload_of(options: argparse.Namespace, name: str, tokens: int) -> Workload:
+    name, max_nodes = options.model or name, getattr(options, "max_nodes", None)
+    sizes = {size: getattr(options, size, None) for size in ("hidden", "experts")}
+    model = MODELS[name]._replace(**{size: value for size, value in sizes.items() if value})
+    if model.experts < model.top_k:
+        raise ep.InputError(f"--experts is {model.experts}; {name} needs {model.top_k} or more")
+    source = options.routing or (GRANITE_PROSE if name == "granite-1b" and not max_nodes else None)
+    recording = None
+    if source and source != "uniform":
+        if max_nodes:
+            raise ep.InputError(
+                f"--routing is {source!r}, a recording that --max-nodes cannot change; leave one"
+                " of them out"
+            )
+        recording = (path := Path(os.path.expanduser(source))), read_routing(path, model)
+    dtype = getattr(torch, options.dtype)
+    return Workload(model, options.tokens or tokens, dtype, name, recording, max_nodes)
+
+
+def job(
+    options: argparse.Namespace,
+    measure: Callable[[ep.Group, Step], Report],
+    show: Callable[[Report], None],
+    plot: Callable[[Report, Path], None] | None = None,
+) -> Callable[[ep.Group], int]:
+    """What each rank does. Rank 0 shows the report, and writes the files."""
+    return functools.partial(_job, options, measure, show, plot)
+
+
+def _job(options: argparse.Namespace, measure: Any, show: Any, plot: Any, group: ep.Group) -> int:
+    with output.progress(group) as step:
+        report = measure(group, step)
+    if group.rank == 0:
+        show(report)
+        output.write_json(options.json, report)
+        if plot and options.plot:
+            plot(report, options.plot)
+    return EXIT_WRONG if report["right"] is False else 0

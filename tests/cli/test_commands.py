@@ -1,63 +1,102 @@
-"""The `ep` command, run as a user runs it."""
+"""`ep run`, `ep bench` and `ep doctor`."""
 
 import os
+import signal
+from unittest import mock
 
 import numpy as np
 import pytest
-import torch
-from invoking import ROOT, ep_command, report_of
-from support.environment import DEVICE, ON_GPU
+from in_ranks import TORCHRUN
+from support.environment import ON_GPU, cpu_only
 
+import ep
+from ep._base import backends
+from ep.bench import ffn, host
 from ep.cli.main import main
+from ep.compat.__main__ import FOLDER
+from ep.gemm.quantized import Int4Weights
+from ep.nn import activations
+from ep.testing import facts
+from ep.testing.models import MODELS
+from ep.testing.routing import GRANITE_PROSE
+
+FAST_TYPE = "bfloat16" if ON_GPU else "float32"  # for torch's grouped_mm
+without_a_gpu = pytest.mark.skipif(bool(facts.vendors()), reason="needs a machine with no GPU")
 
 
-def test_run_on_the_recorded_routing(tmp_path):
-    report, shown = report_of(tmp_path, "run", "--ranks", 3, "--tokens", 16)
+@pytest.fixture(autouse=True)
+def narrow_experts(monkeypatch):
+    for name in ("granite-1b", "gpt-oss-120b"):
+        monkeypatch.setitem(MODELS, name, MODELS[name]._replace(intermediate=64))
+
+
+def test_run_on_the_recorded_routing(command):
+    report, shown, _ = command("run", "--ranks", 3, "--tokens", 16)
     assert report["right"]
     assert 0 < report["error"] < 1e-2
     assert list(report["microseconds"]) == ["dispatch", "experts", "combine", "whole layer"]
-    ids = np.load(ROOT / "ep/cli/data/granite_prose.npz")["topk_idx"][0, 0, :48]
+    ids = np.load(GRANITE_PROSE)["topk_idx"][0, 0, :48]
     expected = np.histogram(ids, bins=[0, 11, 22, 32])[0].tolist()
     assert [load["rows"] for load in report["load"]] == expected
     assert "OK" in shown
 
 
-def test_run_joins_torchrun_and_reads_a_routing_file(tmp_path):
+def test_run_joins_torchrun_and_reads_a_routing_file(command, tmp_path):
     routing = tmp_path / "[bold]my routing.npz"
     np.savez(routing, topk_idx=np.array([[0, 1, 2, 3, 4, 5, 31, -1]], dtype=np.int16))
-    torchrun = "torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
-    report, shown = report_of(
-        tmp_path, "run", "--tokens", 2, "--routing", routing, start=f"-m {torchrun} -m ep".split()
+    report, shown, _ = command(
+        "run", "--tokens", 2, "--routing", routing, start=[*TORCHRUN, "-m", "ep"]
     )
     assert [load["rows"] for load in report["load"]] == [24, 4]
     assert [load["bytes_sent"] for load in report["load"]] == [2 * 2048] * 2
     assert shown.count(routing.name) == 1
 
 
-def test_a_wrong_result_fails_the_run(tmp_path):
-    """One rank under a launcher runs in the process that it was started in."""
-    script = tmp_path / "broken.py"
-    script.write_text(
-        "import os, sys\n"
-        "import ep.cli.main, ep.nn.activations as activations\n"
-        "os.environ.update(RANK='0', WORLD_SIZE='1')\n"
-        "activations._BY_NAME['swiglu'] = activations._BY_NAME['geglu']\n"
-        "sys.exit(ep.cli.main.main())\n"
+def another_activation():
+    activations._BY_NAME["swiglu"] = activations._BY_NAME["geglu"]
+
+
+def test_a_wrong_result_fails_the_run(command):
+    assert (
+        "WRONG"
+        in command("run", "--tokens", 1, "--ranks", 1, patch=another_activation, status=1).out
     )
-    result = ep_command("run", "--tokens", 1, "--device", DEVICE, start=[script])
-    assert result.returncode == 1, result.stderr
-    assert "WRONG" in result.stdout
 
 
-def test_bench(tmp_path):
+def fail_on_rank_1(fail):
+    def forward(self, *inputs):
+        return fail() if self.exchange.group.rank else self.exchange.dispatch(*inputs)
+
+    ep.Experts.forward = forward
+
+
+def a_bug_on_rank_1():
+    fail_on_rank_1(lambda: 1 / 0)
+
+
+def rank_1_is_killed():
+    fail_on_rank_1(lambda: signal.raise_signal(signal.SIGKILL))
+
+
+@cpu_only
+@pytest.mark.parametrize(
+    ("patch", "message"),
+    [(a_bug_on_rank_1, "ZeroDivisionError"), (rank_1_is_killed, "rank 1 was ended by SIGKILL")],
+)
+def test_a_rank_that_fails_is_an_error_and_no_wrong_result(command, patch, message):
+    assert message in command("run", "--tokens", 1, "--ranks", 2, patch=patch, status=2).err
+
+
+def test_bench(command, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(FOLDER)  # the drop-in must not pass for DeepEP
     chart = tmp_path / "chart.png"
     arguments = ("--model", "granite-1b", "--hidden", 72, "--tokens", 8, "--ranks", 2)
-    report, _ = report_of(tmp_path, "bench", *arguments, "--plot", chart)
+    report, shown, _ = command("bench", *arguments, "--plot", chart)
     rows = {(r["library"], r["layout"], r["call"]): r for r in report["measurements"]}
     assert report["right"]
     assert all(row["microseconds"] > 0 and row["floor_microseconds"] > 0 for row in rows.values())
     assert ("ep", "expert", "layer") in rows
-    assert "DeepEP" in report["skipped"]
+    assert "DeepEP" in report["skipped"] and "drop_in" not in report
     assert ("training" in report) == ON_GPU != ("training" in report["skipped"])
     crossing = {name: row["bytes_across_ranks"] for name, row in rows.items()}
     ours = crossing["ep", "expert", "dispatch"]
@@ -69,13 +108,31 @@ def test_bench(tmp_path):
     assert ours < next(size for name, size in crossing.items() if name[0].startswith("torch ("))
     assert not any(row["bytes_between_nodes"] for row in rows.values())
     assert chart.read_bytes().startswith(b"\x89PNG")
+    trip = rows["ep", "rank", "round trip"]["microseconds"]
+    assert shown.startswith(f"A round trip (dispatch and combine) in rank layout: {trip:,.0f} µs")
+    assert "A floor is" in shown and "A layout is" in shown
+    calls = ["dispatch", "combine", "round trip", "combine from dispatch's result"]
+    assert [call for library, _, call in rows if library == "drop-in"] == calls
 
 
-def test_bench_of_the_products(tmp_path):
+def test_the_hosts_time_is_that_of_a_tiny_layer_whatever_the_model(command):
+    report, shown, _ = command("bench", "--only", "host", "--model", "kimi-k2", "--ranks", 2)
+    sizes = ("tokens_per_rank", "hidden", "intermediate", "top_k", "experts")
+    assert [report["workload"][size] for size in sizes] == [8, 256, 128, 8, 64]
+    times, units = report["host"]["microseconds"], report["host"]["units"]
+    for call in ("dispatch and combine", "Router", "MoE", "MoE, static", "MoE with backward"):
+        unit = host.UNIT + " with backward" * ("backward" in call)
+        assert units[call] == pytest.approx(times[call] / times[unit]) and call in shown
+    assert report["right"] and 0 < report["host"]["error"] < 1e-2
+    assert len(report["host"]["router_microseconds"]) == (4 if ON_GPU else 0)
+    command("bench", "--only", "host", "--ranks", 1, patch=another_activation, status=1)
+
+
+def test_bench_of_the_gemms(command):
     arguments = ("--model", "gpt-oss-120b", "--hidden", 64, "--tokens", 16, "--ranks", 2)
-    arguments += ("--dtype", "bfloat16" if ON_GPU else "float32")  # torch's fast path on each
-    report, shown = report_of(
-        tmp_path, "bench", *arguments, "--only", "ffn", "layer", "training", "--local-experts", 3
+    arguments += ("--dtype", FAST_TYPE)
+    report, shown, _ = command(
+        "bench", *arguments, "--only", "ffn", "layer", "training", "--local-experts", 3
     )
     assert report["right"]
     assert (report["workload"]["activation"], report["workload"]["bias"]) == ("clamped_glu", True)
@@ -86,7 +143,7 @@ def test_bench_of_the_products(tmp_path):
     assert rows.keys() >= {
         *(("ep", f"FFN{kind}") for kind in kinds),
         *((library, "layer, forward and backward") for library in ("ep", "torch")),
-        ("torch", "FFN, _grouped_mm"),
+        ("torch", "FFN, grouped_mm"),
         ("ep", "layer"),
     }
     assert (("ep", "FFN, triton") in rows) == ON_GPU != ("need a GPU" in shown)
@@ -94,53 +151,70 @@ def test_bench_of_the_products(tmp_path):
     assert report["ffn"]["speed_over_torch"] == pytest.approx(theirs / ours)
 
 
-def test_training_is_not_called_static(tmp_path):
+def test_training_is_not_called_static(command):
     arguments = ("--model", "granite-1b", "--hidden", 64, "--tokens", 4, "--ranks", 1)
-    _, shown = report_of(tmp_path, "bench", *arguments, "--only", "training")
+    arguments += ("--dtype", FAST_TYPE)
+    _, shown, _ = command("bench", *arguments, "--only", "training")
     assert "layer, forward and backward" in shown
     assert "calls are static" not in shown
 
 
-def test_a_wrong_product_fails_the_bench(tmp_path):
-    script = tmp_path / "broken.py"
-    script.write_text(
-        "import os, sys\n"
-        "import ep.cli.main, ep.cli.bench.ffn as ffn\n"
-        "os.environ.update(RANK='0', WORLD_SIZE='1')\n"
-        "right = ffn.feed_forward\n"
-        "def idle_with_int4(x, network, *rest, **options):\n"
-        "    if not isinstance(network.up, ffn.Int4Weights):\n"
-        "        right(x, network, *rest, **options)\n"
-        "ffn.feed_forward = idle_with_int4\n"
-        "sys.exit(ep.cli.main.main())\n"
-    )
-    arguments = ("--model", "granite-1b", "--hidden", 64, "--rows", 2, "--no-static")
-    result = ep_command("bench", *arguments, "--only", "ffn", "--device", DEVICE, start=[script])
-    assert result.returncode == 1, result.stderr
-    wrong = [line for line in result.stdout.splitlines() if line.rstrip().endswith("inf")]
+def idle_with_int4():
+    right = ffn.feed_forward
+
+    def feed_forward(x, network, *rest, **options):
+        if not isinstance(network.up, Int4Weights):
+            right(x, network, *rest, **options)
+
+    ffn.feed_forward = feed_forward
+
+
+def test_a_wrong_gemm_fails_the_bench(command):
+    arguments = ("--model", "granite-1b", "--hidden", 64, "--rows", 2, "--no-static", "--ranks", 1)
+    shown = command("bench", *arguments, "--only", "ffn", patch=idle_with_int4, status=1).out
+    wrong = [line for line in shown.splitlines() if line.rstrip().endswith("inf")]
     assert len(wrong) == 1
     assert "int4" in wrong[0]
 
 
-def test_doctor(tmp_path):
-    report, _ = report_of(tmp_path, "doctor", "--ranks", 2)
+def test_doctor(command):
+    report, shown, _ = command("doctor", "--ranks", 2)
     assert report["libraries"]["host"].startswith("built")
     assert [rank["rank"] for rank in report["ranks"]] == ["0", "1"]
     assert [test["right"] for test in report["self_test"]] == [True] * 3
+    assert shown.splitlines()[-1].startswith("OK: ep works with 2 ranks")
+    shown = command("doctor", "--ranks", 1, patch=another_activation, status=1).out
+    assert shown.splitlines()[-1].startswith("FAILED")
 
 
-def test_a_layer_that_cannot_fit_is_refused():
-    result = ep_command("run", "--model", "kimi-k2", "--tokens", 10**7, "--ranks", 2)
-    assert result.returncode == 2
-    assert result.stderr.count("choose a smaller --model") == 1
-    assert "Traceback" not in result.stderr
+@pytest.mark.parametrize("vendors", [[], ["NVIDIA"], ["AMD"]])
+def test_doctor_advises_a_build_only_for_the_gpus_that_are_there(vendors):
+    def lack(name):
+        raise ep.Error(backends.LIBRARIES[name][1])
+
+    with (
+        mock.patch.object(facts, "vendors", return_value=vendors),
+        mock.patch.object(backends, "load_backend", lack),
+    ):
+        found = facts.libraries()
+    assert ("EP_CUDA" in found["cuda"]) == ("NVIDIA" in vendors)
+    assert ("EP_HIP" in found["hip"]) == ("AMD" in vendors)
+    assert vendors or not any(name in str(found) for name in ("EP_CUDA", "EP_HIP"))
 
 
-@pytest.mark.skipif(ON_GPU or torch.cuda.device_count() > 0, reason="needs a machine with no GPU")
-def test_asking_for_a_gpu_that_is_not_there():
-    result = ep_command("run", "--device", "cuda", "--ranks", 1)
-    assert result.returncode == 2
-    assert "sees 0 GPUs" in result.stderr or "lacks the CUDA back end" in result.stderr
+def test_a_layer_that_cannot_fit_is_refused(command):
+    errors = command("run", "--model", "kimi-k2", "--tokens", 10**7, "--ranks", 2, status=2).err
+    assert errors.count("choose a smaller --model") == 1
+    assert "Traceback" not in errors
+
+
+@without_a_gpu
+def test_asking_for_a_gpu_that_is_not_there(capfd):
+    assert main(["run", "--device", "cuda", "--ranks", "1"]) == 2
+    errors = capfd.readouterr().err
+    assert "sees 0 GPUs" in errors or "lacks the CUDA back end" in errors
+    assert main(["doctor", "--device", "cuda"]) == 2
+    assert capfd.readouterr().out.endswith("this machine has no GPU\n")
 
 
 @pytest.mark.parametrize(

@@ -4,13 +4,14 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
-from invoking import ROOT, report_of
 from support.environment import cpu_only
 from support.namespaces import two_hosts
 
+ROOT = Path(__file__).parents[2]
 ROW_BYTES = 2048
 
 
@@ -22,9 +23,9 @@ def routing(tmp_path):
     return path
 
 
-def test_run_counts_the_bytes_in_and_between_nodes(tmp_path, monkeypatch, routing):
+def test_run_counts_the_bytes_in_and_between_nodes(command, monkeypatch, routing):
     monkeypatch.setenv("EP_RANKS_PER_NODE", "2")
-    report, shown = report_of(tmp_path, "run", "--ranks", 3, "--tokens", 2, "--routing", routing)
+    report, shown, _ = command("run", "--ranks", 3, "--tokens", 2, "--routing", routing)
     assert report["right"]
     assert (report["machine"]["nodes"], report["machine"]["machines"]) == (2, 1)
     assert [load["node"] for load in report["load"]] == [0, 0, 1]
@@ -33,10 +34,10 @@ def test_run_counts_the_bytes_in_and_between_nodes(tmp_path, monkeypatch, routin
     assert "MB to other nodes" in shown
 
 
-def test_bench_between_nodes(tmp_path, monkeypatch, routing):
+def test_bench_between_nodes(command, monkeypatch, routing):
     monkeypatch.setenv("EP_RANKS_PER_NODE", "1")
     arguments = ("--model", "granite-1b", "--tokens", 4, "--ranks", 2, "--routing", routing)
-    report, shown = report_of(tmp_path, "bench", *arguments, "--only", "expert", "torch")
+    report, shown, _ = command("bench", *arguments, "--only", "expert", "torch")
     assert report["right"]
     assert not any(row["bytes_across_ranks"] for row in report["measurements"])
     ours, theirs = (row for row in report["measurements"] if row["call"] == "round trip")

@@ -1,22 +1,21 @@
 """`ep gemm`, in this process wherever it can be."""
 
 import json
-import subprocess
-import sys
 
 import pytest
 import torch
+from in_ranks import TORCHRUN
 from support.compilers import EXAMPLE, for_this_gpu
 from support.environment import DEVICE, ON_GPU, cpu_only, gpu_only
 
 import ep
-from ep.cli import machine
-from ep.cli.gemm import sparse
-from ep.cli.gemm.operands import Maker, Types
+from ep.bench.gemm import sparse
 from ep.cli.main import main
-from ep.cli.models import MODELS, Model
 from ep.gemm import plans
 from ep.gemm.planning import registry
+from ep.testing import machine
+from ep.testing.models import MODELS, Model
+from ep.testing.operands import Maker, Types
 
 SIZES = "--m 24 --n 64 --k 128 --experts 3"
 # Neither compiles anything, so they keep the tests quick.
@@ -55,15 +54,15 @@ class Watched:
     def __init__(self, after):
         self._inner, self._after = registry.engine_named(PLAIN_ENGINE), after
 
-    def plan(self, product, wishes):
-        return self._inner.plan(product, wishes)
+    def plan(self, problem, requested):
+        return self._inner.plan(problem, requested)
 
-    def candidates(self, product):
+    def candidates(self, problem):
         return []
 
-    def run(self, product, traits):
-        self._inner.run(product, traits)
-        self._after(product)
+    def run(self, problem, traits):
+        self._inner.run(problem, traits)
+        self._after(problem)
 
 
 def test_the_figures_follow_from_the_shape(gemm, capsys):
@@ -91,7 +90,7 @@ def test_the_figures_follow_from_the_shape(gemm, capsys):
         "--epilogue clamped_glu interleaved backward --layout input-gradient",
     ],
 )
-def test_products(gemm, flags):
+def test_gemms(gemm, flags):
     assert gemm(f"{SIZES} {flags} --engine {PLAIN_ENGINE}")["right"]
 
 
@@ -161,7 +160,7 @@ def test_a_wrong_engine_is_caught(gemm, capsys, flags, damage):
 
 def test_an_idle_engine_cannot_pass_on_the_result_before_it(gemm, capsys):
     idle = Watched(None)
-    idle.run = lambda product, traits: None
+    idle.run = lambda problem, traits: None
     plans.register_engine("idle", idle)
     report = gemm(f"{SIZES} --no-graph --engine {PLAIN_ENGINE} idle", status=1)
     assert [row["right"] for row in report["measurements"]] == [True, False]
@@ -177,7 +176,7 @@ def test_an_idle_engine_cannot_pass_on_the_result_before_it(gemm, capsys):
         ("--engine fast", "--engine is 'fast'; it must be one of"),
         ("--dtype int4 --layout input-gradient", "int4 weights in the input-gradient layout"),
         ("--dtype int4 --row-dtype fp8", "fp8 rows with int4 weights"),
-        ("--dtype int4 --k 96", "a multiple of --group-size, which is 128"),
+        ("--dtype int4 --k 96", "a multiple of the group size, which is 128"),
         ("--dtype fp8 --ldb 2048", "a leading stride (--ldb) of fp8 weights"),
         ("--layout weight-gradient --epilogue bias", "an epilogue in the weight-gradient layout"),
         ("--epilogue swiglu relu2", "it can have one activation"),
@@ -196,7 +195,7 @@ def test_an_idle_engine_cannot_pass_on_the_result_before_it(gemm, capsys):
         ("--tune --sparse", "--tune with --sparse needs --engine"),
         ("--epilogue swiglu preactivation backward", "it can have one of them"),
         ("--tokens 8", "--tokens needs --model"),
-        ("--model tiny --k 8", "--k is for one product"),
+        ("--model tiny --k 8", "--k is for one GEMM"),
         ("--model tiny --tune", "give --plans, or set EP_GEMM_PLANS"),
         ("--model tiny --dtype fp8 --only training", "training with fp8 weights"),
         ("--model kimi-k2 --tokens 100000000", "give more --ranks or fewer --tokens"),
@@ -236,7 +235,7 @@ def test_the_home_of_an_unknown_user(capsys):
 
 def test_a_terminals_progress_line_takes_no_markup(gemm, monkeypatch):
     monkeypatch.setenv("FORCE_COLOR", "1")
-    plans.register_engine("[/odd]", Watched(lambda product: None))
+    plans.register_engine("[/odd]", Watched(lambda problem: None))
     assert gemm(f"{SIZES} --engine [/odd]")["right"]
 
 
@@ -244,9 +243,9 @@ def followed_plans(monkeypatch, static, tokens=16, **options):
     """Those of one rank's layer in inference, and in training unless its weights are quantised."""
     followed = []
 
-    def run(product, engine=None):
-        followed.append(plans.choose(product, engine))
-        followed[-1].run(product)
+    def run(problem, engine=None):
+        followed.append(plans.choose(problem, engine))
+        followed[-1].run(problem)
 
     monkeypatch.setattr(plans, "run", run)
     shape = {"num_experts": TINY.experts, "hidden": TINY.hidden, "top_k": TINY.top_k}
@@ -303,19 +302,13 @@ def test_a_models_calls_cover_uneven_shares_and_loads(gemm):
 
 
 @cpu_only
-def test_ranks_of_a_launcher_and_its_own(tmp_path):
-    def report_of(start, flags):
-        path = tmp_path / "report.json"
-        words = [*start.split(), "gemm", *flags.split(), "--device", "cpu", "--json", path]
-        done = subprocess.run([sys.executable, *words], capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
-        assert done.stdout.count("OK") == 1
-        return json.loads(path.read_text())
-
-    assert report_of("-m ep", f"{SIZES} --ranks 2")["machine"]["ranks"] == 2
-    torchrun = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
-    flags = "--model granite-1b --tokens 1 --only inference --static --repeats 1"
-    rows = report_of(f"{torchrun} -m ep", flags)["measurements"]
+def test_ranks_of_a_launcher_and_its_own(command):
+    report, shown, _ = command("gemm", *SIZES.split(), "--ranks", 2)
+    assert report["machine"]["ranks"] == 2 and shown.count("OK") == 1
+    flags = "gemm --model granite-1b --tokens 1 --only inference --static --repeats 1"
+    report, shown, _ = command(*flags.split(), start=[*TORCHRUN, "-m", "ep"])
+    assert shown.count("OK") == 1
+    rows = report["measurements"]
     assert [(row["experts"], row["rows"]) for row in rows] == [(16, 8)] * 2
 
 
@@ -351,7 +344,7 @@ def test_a_code_object_as_the_engine(gemm, tmp_path):
 
 
 @gpu_only
-def test_tuning_one_product(gemm, tmp_path):
+def test_tuning_one_gemm(gemm, tmp_path):
     path = tmp_path / "plans.json"
     assert gemm(f"{SIZES} --engine lt --tune --plans", path)["newly_tuned"] > 0
     [row] = gemm(f"{SIZES} --engine lt --plans", path)["measurements"]

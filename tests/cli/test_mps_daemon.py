@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from ep.cli import mps
+from ep.testing import mps
 
 PIPES = "CUDA_MPS_PIPE_DIRECTORY"
 

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import ep
-from ep.cli.models import MODELS, Model
-from ep.cli.routing import GRANITE_PROSE, read_routing
+from ep.testing.models import MODELS, Model
+from ep.testing.routing import GRANITE_PROSE, read_routing
 
 MODEL = Model(hidden=8, intermediate=8, experts=4, top_k=2)
 IDS = np.array([[0, 3], [2, 1], [1, 0]])
@@ -101,6 +101,13 @@ def test_a_small_file_that_would_unpack_to_a_huge_one(tmp_path, start, method, m
         assert tracemalloc.get_traced_memory()[1] < 4 << 20
     finally:
         tracemalloc.stop()
+
+
+def test_a_lone_array_over_the_limit(tmp_path):
+    with (tmp_path / "huge.npy").open("wb") as file:
+        file.truncate(file.write(header((1 << 27, 2), "<i1")) + (1 << 28))
+    with pytest.raises(ep.InputError, match="the limit is 134,217,728 numbers"):
+        read_routing(tmp_path / "huge.npy", MODEL)
 
 
 @pytest.mark.filterwarnings("ignore")  # numpy's and Python's, about odd headers

@@ -4,13 +4,17 @@ import ctypes.util
 import importlib.util
 import shutil
 import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
-from invoking import ep_command, report_of
-from support.environment import DEVICE, ON_GPU
+from support.environment import ON_GPU
+
+import ep
 
 SMALL = ("scale", "--model", "granite-1b", "--hidden", 64, "--tokens", 8)
+ONE_NODE = ("--nodes", 1, "--only", "weak")
 ROW_BYTES = 128
 
 needs_mpi = pytest.mark.skipif(
@@ -26,21 +30,22 @@ def rows_of(by_link):
     return [size / ROW_BYTES for size in by_link.values()]
 
 
-def patch_the_ranks(tmp_path, monkeypatch, text):
-    """Python runs this file at the start of every process."""
-    (tmp_path / "sitecustomize.py").write_text(text)
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+def patch_the_ranks(tmp_path, monkeypatch, text=""):
+    """Those of mpirun: Python runs this file at the start of every process."""
+    (tmp_path / "sitecustomize.py").write_text(f"import in_ranks\nin_ranks.hasten()\n{text}")
+    monkeypatch.setenv("PYTHONPATH", f"{tmp_path}:{Path(__file__).parent}", prepend=":")
 
 
 @needs_mpi
-def test_scaling_over_ranks_and_nodes_beside_mpi(tmp_path):
+def test_scaling_over_ranks_and_nodes_beside_mpi(command, tmp_path, monkeypatch):
     """Every token names the first expert, and the last two: those of the first and last ranks."""
+    patch_the_ranks(tmp_path, monkeypatch)
     routing, chart = tmp_path / "[bold]$routing$.npz", tmp_path / "chart.svg"
     weights = np.full((1, 8), 0.3)  # so that the sums must round, and an error of 0 is suspect
     np.savez(routing, topk_idx=np.array([[0, 30, 31, *[-1] * 5]]), topk_weights=weights)
     speeds = ("--memory-speed", 1000, "--network-speed", "8Gb/s", "--node-size", 16)
-    report, shown = report_of(
-        tmp_path, *SMALL, "--ranks", 2, 4, "--routing", routing, "--plot", chart, *speeds
+    report, shown, _ = command(
+        *SMALL, "--ranks", 2, 4, "--routing", routing, "--plot", chart, *speeds
     )
     assert report["right"]
     assert report["all_to_all"]["name"] == "MPI_Alltoallv"
@@ -89,12 +94,12 @@ def system_open_mpi():
 
 
 @needs_mpi
-def test_static_calls_with_a_node_limit_under_open_mpi(tmp_path, monkeypatch):
+def test_static_calls_with_a_node_limit_under_open_mpi(command, monkeypatch):
     for name, value in system_open_mpi().items():
         monkeypatch.setenv(name, value)
     monkeypatch.setenv("EP_RANKS_PER_NODE", "1")
     arguments = ("--ranks", 3, "--only", "weak", "--static", "--max-nodes", 1)
-    report, shown = report_of(tmp_path, *SMALL, *arguments)
+    report, shown, _ = command(*SMALL, *arguments)
     assert report["right"]
     assert report["all_to_all"]["library"].startswith("Open MPI")
     assert list(by_place(report["measurements"])) == [("weak", n, n) for n in (1, 2, 3)]
@@ -103,60 +108,56 @@ def test_static_calls_with_a_node_limit_under_open_mpi(tmp_path, monkeypatch):
     assert "\x1b" not in shown
 
 
-def test_without_mpi4py_it_compares_with_torch_and_says_so(tmp_path, monkeypatch):
-    patch_the_ranks(tmp_path, monkeypatch, "import sys\nsys.modules['mpi4py'] = None\n")
-    report, shown = report_of(tmp_path, *SMALL, "--ranks", 2, "--nodes", 1, "--only", "strong")
+def test_without_mpi4py_it_compares_with_torch_and_says_so(command, monkeypatch):
+    monkeypatch.setitem(sys.modules, "mpi4py", None)
+    report, shown, _ = command(*SMALL, "--ranks", 2, "--nodes", 1, "--only", "strong")
     assert report["right"]
     assert report["all_to_all"]["name"].startswith("torch")
     assert "MPI_Alltoallv, because mpi4py is not installed (pip install" in shown
     assert [row["tokens_per_rank"] for row in report["measurements"]] == [8, 4]
 
 
-FAULTS = {
-    "a count": (
-        "import ep\n"
-        "right = ep.Exchange.traffic\n"
-        "ep.Exchange.traffic = lambda self, over: right(self, over)._replace(combined=0)\n"
-    ),
-    "ep's sum": (
-        "import ep\n"
-        "right = ep.Exchange.combine\n"
-        "ep.Exchange.combine = lambda *given, weights: right(*given, weights=None)\n"
-    ),
-    "MPI's rows": (
-        "from ep.cli.scale.baseline import _Alltoallv\n"
-        "right = _Alltoallv.__call__\n"
-        "_Alltoallv.__call__ = lambda self, x, *counts: right(self, x, *counts) * x.dim()\n"
-    ),
-}
+def a_wrong_count():
+    right = ep.Exchange.traffic
+    ep.Exchange.traffic = lambda self, over: right(self, over)._replace(combined=0)
+
+
+def a_wrong_sum():
+    right = ep.Exchange.combine
+    ep.Exchange.combine = lambda *given, weights: right(*given, weights=None)
+
+
+@pytest.mark.parametrize("fault", [a_wrong_count, a_wrong_sum])
+def test_a_wrong_result_fails_the_command(command, monkeypatch, fault):
+    monkeypatch.setitem(sys.modules, "mpi4py", None)
+    shown = command(*SMALL, "--ranks", 2, *ONE_NODE, patch=fault, status=1).out
+    assert "WRONG" in shown
+    assert ("but the routing implies" in shown) == (fault is a_wrong_count)
 
 
 @needs_mpi
-@pytest.mark.parametrize("fault", FAULTS)
-def test_a_wrong_result_fails_the_command(tmp_path, monkeypatch, fault):
-    patch_the_ranks(tmp_path, monkeypatch, FAULTS[fault])
-    ranks = 2 if fault == "a count" else 1
-    result = ep_command(
-        *SMALL, "--ranks", ranks, "--nodes", 1, "--only", "weak", "--device", DEVICE
+def test_so_do_wrong_rows_from_mpi(command, tmp_path, monkeypatch):
+    text = (
+        "import ep.bench.all_to_all as theirs\n"
+        "right = theirs.through_mpi\n"
+        "theirs.through_mpi = lambda *given: right(*given) * given[2].dim()\n"
     )
-    assert result.returncode == 1, result.stdout + result.stderr
-    assert "WRONG" in result.stdout
-    assert ("but the routing implies" in result.stdout) == (fault == "a count")
+    patch_the_ranks(tmp_path, monkeypatch, text)
+    assert "WRONG" in command(*SMALL, "--ranks", 1, *ONE_NODE, status=1).out
 
 
 @needs_mpi
 @pytest.mark.skipif(ON_GPU, reason="ends ranks whose kernels may be running")
-def test_an_error_on_one_rank_ends_them_all(tmp_path, monkeypatch):
+def test_an_error_on_one_rank_ends_them_all(command, tmp_path, monkeypatch):
     text = (
-        "import ep, ep.cli.bench.all_to_all as theirs\n"
+        "import ep, ep.bench.all_to_all as theirs\n"
         "right = theirs.HandWritten.combine\n"
         "def combine(self, variant):\n"
         "    if self._bench.group.rank == 1:\n"
-        "        raise ep.Error('no room on this rank')\n"
+        "        raise ep.Error('no memory on this rank')\n"
         "    return right(self, variant)\n"
         "theirs.HandWritten.combine = combine\n"
     )
     patch_the_ranks(tmp_path, monkeypatch, text)
-    result = ep_command(*SMALL, "--ranks", 2, "--nodes", 1, "--only", "weak", "--device", DEVICE)
-    assert result.returncode == 2
-    assert "ep: error: no room on this rank" in result.stderr
+    errors = command(*SMALL, "--ranks", 2, *ONE_NODE, status=2).err
+    assert "ep: error: no memory on this rank" in errors

@@ -1,30 +1,21 @@
 """The parts of `ep scale` that need no ranks: shapes, the routing's rows, and speeds."""
 
-import argparse
 from collections import Counter
 
 import pytest
 import torch
 
 import ep
+from ep.bench.scale.shapes import choose_shapes, cut_into_nodes
+from ep.bench.traffic import Cluster
+from ep.cli.commands.scale import speed
 from ep.cli.main import main
-from ep.cli.models import MODELS
-from ep.cli.scale import projection
-from ep.cli.scale.links import Cluster
-from ep.cli.scale.shapes import cut_into_nodes
-from ep.cli.scale.sweep import choose_shapes
-from ep.cli.scale.workload import ClusterWorkload
-
-CPU = torch.device("cpu")
-
-
-def workload(tokens, max_nodes=None, model="deepseek-v3"):
-    return ClusterWorkload(model, MODELS[model], tokens, torch.bfloat16, "uniform", None, max_nodes)
+from ep.testing.models import MODELS
+from ep.testing.workload import Workload
 
 
 def shapes_of(job, ranks=None, nodes=None, one_machine=False):
-    options = argparse.Namespace(ranks=ranks, nodes=nodes)
-    return choose_shapes(options, job, one_machine=one_machine)
+    return choose_shapes(job, ranks, nodes, one_machine)
 
 
 def test_one_machine_is_measured_whole_and_cut_in_two():
@@ -92,8 +83,8 @@ def test_a_token_goes_to_no_more_nodes_than_the_limit(ranks):
     nodes = cut_into_nodes(ranks, 8)
 
     def reached(limit):
-        limited = workload(500, limit)
-        ids, weights = limited.routes(3, nodes, 0, CPU)
+        limited = Workload(MODELS["deepseek-v3"], 500, max_nodes=limit)
+        ids, weights = limited.routing(3, nodes, torch.Generator().manual_seed(0))
         assert all(len(set(token)) == 8 for token in ids.tolist())
         torch.testing.assert_close(weights.sum(1), torch.ones(500))
         homes = torch.tensor(limited.placement(ranks))[ids] // 8
@@ -105,7 +96,7 @@ def test_a_token_goes_to_no_more_nodes_than_the_limit(ranks):
 
 @pytest.mark.parametrize("text", ["50", " 50.0 ", "50GB/s", "50 GB/s", "400Gb/s", "0.05TB/s"])
 def test_a_speed_may_have_a_unit(text):
-    assert projection.speed(text) == pytest.approx(50e9)
+    assert speed(text) == pytest.approx(50e9)
 
 
 @pytest.mark.parametrize("text", ["", "0", "-5", "nan", "inf", "fast", "50G", "400gb/s", "1,5"])

@@ -47,7 +47,7 @@ def check_cases(group, cases, requested=None, hardware=HOPPER):
 @pytest.fixture(scope="module")
 def interpreter():
     """Triton reads the setting when it is imported."""
-    pool = Pool(1, environment={"TRITON_INTERPRET": "1"})
+    pool = Pool(1, environment={"TRITON_INTERPRET": "1"}, forked=False)
     yield lambda function, *args, **options: pool.run(1, function, *args, **options)
     pool.close()
 

@@ -1,1 +1,5 @@
-"""What the tests share: rank processes, inputs and references."""
+"""What the tests share, beyond `ep.testing`."""
+
+from ep.testing import ranks
+
+ranks.PRELOADED += ["torch._dynamo", "ep.cli.main", "pytest", "hypothesis"]

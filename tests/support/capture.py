@@ -3,7 +3,11 @@
 import torch
 from torch.utils import _pytree as pytree
 
-from support.environment import ON_GPU
+from ep.testing import timing
+from ep.testing.trips import Trip
+from support.environment import DEVICE, ON_GPU
+
+load = Trip.load
 
 
 def copied(results):
@@ -17,25 +21,5 @@ def capture(step):
     """
     if not ON_GPU:
         step()
-        return lambda: copied(step())
-
-    side = torch.cuda.Stream()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        step()
-    torch.cuda.synchronize()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=side):
-        results = step()
-
-    def replay():
-        graph.replay()
-        return copied(results)
-
-    return replay
-
-
-def load(held, trip):
-    """Puts a trip's inputs into the tensors of the trip that was captured."""
-    for name in ("x", "ids", "weights", "bias", "y", "y_weights"):
-        getattr(held, name).copy_(getattr(trip, name))
+    replay = timing.capture(torch.device(DEVICE), step)
+    return lambda: copied(replay())

@@ -3,7 +3,6 @@
 import atexit
 import ctypes
 import faulthandler
-import importlib
 import os
 import signal
 import socket
@@ -11,66 +10,46 @@ import struct
 import sys
 import time
 import traceback
-from multiprocessing.connection import wait
 from pathlib import Path
 
 import pytest
 import torch
 
-from support import forks, job, topology
+from ep.testing.ranks import Exit, Ranks
+from support import job, topology
 from support.environment import ON_GPU, TIMEOUT
 
 LIMIT = 150.0  # for anything that a crowd is waited for
 kept = []  # what a rank holds until its process ends
-_connection = None
 
 
-class Crowd:
+class Crowd(Ranks):
     """Runs `function(rank, *args)` in each process. What they `note` collects in `notes`."""
 
     def __init__(self, size, function, *args, nodes="", environment=None):
         with socket.create_server(("127.0.0.1", 0)) as server:
-            self.port = server.getsockname()[1]
+            port = server.getsockname()[1]
         common = {
-            **os.environ,
             "WORLD_SIZE": str(size),
             "MASTER_ADDR": "127.0.0.1",
-            "MASTER_PORT": str(self.port),
+            "MASTER_PORT": str(port),
             "GLOO_SOCKET_IFNAME": "lo",
             "EP_RANKS_PER_NODE": "",
             **(environment or {}),
         }
-        self.notes = [[] for _ in range(size)]
-        self.processes, self._open = [], {}
-        for rank in range(size):
-            own, theirs = forks.pipe()
-            task = (nodes, function.__module__, function.__name__, args)
-            self.processes.append(forks.fork(_serve, theirs, common | {"RANK": str(rank)}, *task))
-            theirs.close()
-            self._open[own] = rank
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *exception):
-        for process in self.processes:
-            process.join(TIMEOUT if ON_GPU else 0)  # until its kernels have given up
-            process.kill()
-            process.join(LIMIT)
-        for connection in self._open:
-            connection.close()
+        self.notes, self._ended = [[] for _ in range(size)], set()
+        grace = TIMEOUT if ON_GPU else 0  # until its kernels have given up
+        super().__init__(size, _serve, nodes, function, args, environment=common, grace=grace)
 
     def values(self, rank, kind):
         return [value for each, value in self.notes[rank] if each == kind]
 
     def await_note(self, kind, ranks):
-        self._await(lambda: all(self.values(r, kind) or self._has_ended(r) for r in ranks))
+        self._await(lambda: all(self.values(r, kind) or r in self._ended for r in ranks))
         assert all(self.values(rank, kind) for rank in ranks), self.describe()
 
     def await_exit(self, ranks):
-        self._await(lambda: all(map(self._has_ended, ranks)))
-        for rank in ranks:
-            self.processes[rank].join(LIMIT)
+        self._await(lambda: self._ended.issuperset(ranks))
 
     def results(self, ranks):
         """Of ranks that must return, and exit with 0."""
@@ -95,24 +74,20 @@ class Crowd:
             for rank, process in enumerate(self.processes)
         )
 
-    def _has_ended(self, rank):
-        return rank not in self._open.values()
-
     def _await(self, is_over):
         deadline = time.monotonic() + LIMIT
         while not is_over():
-            if not (ready := wait(self._open, max(deadline - time.monotonic(), 0))):
+            if (received := self.receive(deadline)) is None:
                 pytest.fail(f"a rank hangs\n{self.describe()}", pytrace=False)
-            for connection in ready:
-                try:
-                    self.notes[self._open[connection]].append(connection.recv())
-                except (EOFError, ConnectionError):
-                    del self._open[connection]
-                    connection.close()
+            rank, message = received
+            if isinstance(message, Exit):
+                self._ended.add(rank)
+            else:
+                self.notes[rank].append(message)
 
 
 def note(kind, value=None):
-    _connection.send((kind, value))
+    job.rank.send((kind, value))
 
 
 def suffer(number, seconds=0.0):
@@ -140,18 +115,15 @@ def stop():
     suffer(signal.SIGSTOP)
 
 
-def _serve(connection, environment, nodes, module, name, args):
-    global _connection
-    _connection = connection
-    os.environ.clear()
-    os.environ.update(environment)
+def _serve(rank, nodes, function, args):
+    job.rank, os.environ["RANK"] = rank, str(rank.number)
     faulthandler.dump_traceback_later(LIMIT - 5, file=sys.__stderr__)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     torch.set_num_threads(1)
     topology.impose(nodes)
     try:
         with job.cleanup:
-            result = getattr(importlib.import_module(module), name)(int(os.environ["RANK"]), *args)
+            result = function(rank.number, *args)
         note("done", result)
     except BaseException:
         note("failed", traceback.format_exc())

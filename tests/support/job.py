@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import pickle
 import signal
 
 import torch
@@ -10,20 +9,16 @@ import torch
 from support.environment import ON_GPU
 
 # The worker fills these in.
-connection = None
+rank = None  # an ep.testing.ranks.Rank
 subgroups = {}  # by size: the gloo group of the first ranks
 
 cleanup = contextlib.ExitStack()  # unwound after each job
 
 
-def send(kind, value):
-    connection.send_bytes(pickle.dumps((kind, value)))
-
-
 def gather(value):
     """Every rank's value. It goes through pytest, so it works when the exchange does not."""
-    send("gather", value)
-    values = pickle.loads(connection.recv_bytes())
+    rank.send(("gather", value))
+    values = next(rank.messages(), None)
     if values is None:
         raise RuntimeError("another rank has already ended this test")
     return values
@@ -37,7 +32,7 @@ def die():
     """Ends this rank with no clean-up. The test must be marked `ends_a_rank`."""
     if ON_GPU:
         torch.cuda.synchronize()  # dying with kernels in flight can fault all who share the GPU
-    send("left", None)
+    rank.send(("leaving", None))
     if ON_GPU:
         os._exit(0)
     os.kill(os.getpid(), signal.SIGKILL)

@@ -1,21 +1,10 @@
-"""Expert layers and routers in f64, in one process. It uses nothing from ep."""
+"""Expert layers and routers in f64, in one process."""
 
 import torch
-import torch.nn.functional as F
 
+from ep.testing.layers import ACTIVATIONS, layer
+from ep.testing.layers import clamped_glu as clamped_glu
 
-def clamped_glu(gate, up, alpha=1.702, limit=7.0):
-    gate = gate.clamp(max=limit)
-    return gate * (alpha * gate).sigmoid() * (up.clamp(-limit, limit) + 1)
-
-
-ACTIVATIONS = {
-    "swiglu": lambda gate, up: F.silu(gate) * up,
-    "geglu": lambda gate, up: F.gelu(gate) * up,
-    "geglu_tanh": lambda gate, up: F.gelu(gate, approximate="tanh") * up,
-    "clamped_glu": clamped_glu,
-    "relu2": lambda up: up.relu() ** 2,
-}
 # Relative to a row's largest value: a few roundings in a row, and for f32 the order of sums.
 TOLERANCES = {torch.bfloat16: 3e-2, torch.float16: 4e-3, torch.float32: 2e-5}
 
@@ -39,17 +28,10 @@ def make_weights(experts, hidden, intermediate, dtype, *, bias=False, gated=True
 
 
 def feed_forward(weights, x, ids, topk_weights, activation=ACTIVATIONS["swiglu"]):
-    out = torch.zeros(x.shape, dtype=torch.float64)
-    for expert in range(len(weights["down_proj"])):
-        own = {name: value[expert].double() for name, value in weights.items()}
-        up, parts = ("up_proj", 1) if "up_proj" in own else ("gate_up_proj", 2)
-        first = F.linear(x.double(), own[up], own.get(f"{up}_bias"))
-        y = F.linear(
-            activation(*first.chunk(parts, 1)), own["down_proj"], own.get("down_proj_bias")
-        )
-        share = (ids == expert).double() * (1 if topk_weights is None else topk_weights.double())
-        out += share.sum(1, keepdim=True) * y
-    return out
+    count = len(weights["down_proj"])
+    experts = ({name: value[e] for name, value in weights.items()} for e in range(count))
+    shares = torch.ones(ids.shape) if topk_weights is None else topk_weights
+    return layer(enumerate(experts), x.double(), ids, shares, activation)
 
 
 def route(

@@ -4,51 +4,59 @@ import contextlib
 import functools
 import inspect
 import os
-import pickle
-import socket
-import subprocess
 import sys
-import tempfile
 import time
-from multiprocessing.connection import Connection, wait
 
 import pytest
 
+from ep.testing.ranks import Exit, Ranks
 from support import topology
 from support.environment import DEVICE, JOB_TIMEOUT, MAX_RANKS, TIMEOUT, WRAPPER
-from support.forks import ForkedRank
 
 _GRACE = TIMEOUT + 10  # by then every kernel has given up waiting
 _MOST_RESTARTS = 4  # more would spend minutes on what is likely one fault
 
 
 class Pool:
-    """A job on R ranks takes the first R processes. If one of those is gone, all start afresh."""
+    """A job on R ranks takes the first R processes. If one of those is gone, all start afresh.
+
+    Ranks on the CPU are forked, unless `forked` is false or they have `wrappers`: the commands
+    to put before each one's. Other ranks are new interpreters.
+    """
 
     def __init__(
-        self, size=MAX_RANKS, device=DEVICE, environment=None, *, forked=False, wrappers=None
+        self, size=MAX_RANKS, device=DEVICE, environment=None, *, forked=True, wrappers=None
     ):
         self.size = size
         self._restarts = 0
-        self._forked = forked
         # A GPU's checker rejects CPU ranks.
         self._wrappers = wrappers or [WRAPPER if device == DEVICE else []] * size
-        self._environment = {"EP_TEST_DEVICE": device, **(environment or {})}
+        if forked and device == "cpu" and not any(self._wrappers):
+            self._wrappers = None
+        self._environment = {
+            "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),  # the same ep and tests
+            "GLOO_SOCKET_IFNAME": "lo",
+            "OMP_NUM_THREADS": "1",
+            "EP_TEST_DEVICE": device,
+            **(environment or {}),
+        }
         self._start()
 
     def run(self, ranks, function, *args, **kwargs):
         """Each rank's `function(group, *args, **kwargs)`; the function must be module-level."""
         __tracebackhide__ = True
-        if any(process.poll() is not None for process in self._processes[:ranks]):
+        if not all(process.is_alive() for process in self._ranks.processes[:ranks]):
             if self._restarts == _MOST_RESTARTS:
                 pytest.fail("the ranks keep dying; see the earlier failures", pytrace=False)
             self._restarts += 1
             self._stop()
             self._start()
-        job = (ranks, function.__module__, function.__name__, args, kwargs)
+        self._in_use.update(range(ranks))
         try:
             for rank in range(ranks):
-                self._connection(rank).send_bytes(pickle.dumps(job))
+                self._ranks.send(
+                    rank, (ranks, function.__module__, function.__name__, args, kwargs)
+                )
             results, failures = self._collect(ranks)
         except BaseException:
             self._stop()
@@ -62,106 +70,66 @@ class Pool:
         assert not any(codes.values()), f"exit codes by rank: {codes}"
 
     def _start(self):
-        self._folder = tempfile.TemporaryDirectory(prefix="ep-tests-")
-        self._listeners, self._processes, self._connections = [], [], {}
-        environment = {
-            **os.environ,
-            "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),  # the same ep and tests
-            "GLOO_SOCKET_IFNAME": "lo",
-            "OMP_NUM_THREADS": "1",
-            **self._environment,
-        }
-        for rank in range(self.size):
-            listener = socket.socket(socket.AF_UNIX)
-            listener.bind(f"{self._folder.name}/{rank}")
-            listener.listen()
-            self._listeners.append(listener)
-            self._processes.append(self._start_rank(rank, environment))
-
-    def _start_rank(self, rank, environment):
-        arguments = (self._folder.name, rank, self.size)
-        if self._forked:
-            return ForkedRank(arguments, environment)
-        worker = [sys.executable, "-P", "-m", "support.worker", *map(str, arguments)]
-        return subprocess.Popen(
-            [*self._wrappers[rank], *worker],
-            env=environment,
-            stdin=subprocess.DEVNULL,
-            process_group=0,  # a Ctrl-C must not end a rank whose kernels run
+        self._in_use = set()
+        self._ranks = Ranks(
+            self.size, _become_worker, self._wrappers, environment=self._environment, grace=_GRACE
         )
 
-    def _connection(self, rank):
-        deadline = time.monotonic() + JOB_TIMEOUT
-        while rank not in self._connections:
-            if wait([self._listeners[rank]], 0.1):
-                self._connections[rank] = Connection(self._listeners[rank].accept()[0].detach())
-            elif self._processes[rank].poll() is not None or time.monotonic() > deadline:
-                pytest.fail(f"rank {rank} did not start; see its output", pytrace=False)
-        return self._connections[rank]
-
     def _collect(self, ranks):
-        running = {self._connections[rank]: rank for rank in range(ranks)}
-        results, failures, gathered = {}, {}, {}
+        running, results, failures, gathered = set(range(ranks)), {}, {}, {}
         deadline = time.monotonic() + JOB_TIMEOUT
         while running:
-            ready = wait(running, max(deadline - time.monotonic(), 0))
-            if not ready:
-                failures.update(dict.fromkeys(running.values(), "did not finish"))
+            if (received := self._ranks.receive(deadline)) is None:
+                failures.update(dict.fromkeys(running, "did not finish"))
                 pytest.fail(_report(failures), pytrace=False)
-            for connection in ready:
-                rank = running[connection]
-                kind, value = _receive(connection)
-                if kind == "gather":
-                    gathered[rank] = value
-                    continue
-                del running[connection]
-                if kind in ("left", "crashed"):
-                    code = self._processes[rank].wait(_GRACE)
-                    del self._connections[rank]
-                    connection.close()
-                if kind in ("done", "left"):
-                    results[rank] = value
-                else:
-                    failures[rank] = value or f"exited with code {code}"
-                    deadline = min(deadline, time.monotonic() + _GRACE)
-            if gathered and (len(gathered) == ranks or len(running) < ranks):
+            rank, message = received
+            if isinstance(message, Exit):
+                if rank not in running:
+                    continue  # a rank that is in use and exits badly fails `close`
+                self._in_use.discard(rank)
+                message = ("done", None) if rank in results else ("failed", str(message))
+            kind, value = message
+            if kind == "gather":
+                gathered[rank] = value
+            elif kind == "failed":
+                failures[rank] = value
+                deadline = min(deadline, time.monotonic() + _GRACE)
+            else:
+                results[rank] = value
+            if kind in ("done", "failed"):  # one that is "leaving" is done once it has exited
+                running.remove(rank)
+            if gathered and (len(gathered) == ranks or results or failures):
                 reply = [gathered[r] for r in range(ranks)] if len(gathered) == ranks else None
-                for rank in gathered:
-                    self._connections[rank].send_bytes(pickle.dumps(reply))
+                for waiting in gathered:
+                    self._ranks.send(waiting, reply)
                 gathered = {}
         return results, failures
 
     def _stop(self):
-        """Ranks exit once their connection closes. Gives the codes of those that were in use."""
-        in_use = list(self._connections)
-        for channel in (*self._connections.values(), *self._listeners):
-            channel.close()
-        self._connections = {}
-        deadline = time.monotonic() + _GRACE
-        for process in self._processes:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(max(deadline - time.monotonic(), 0))
-            process.kill()
-            process.wait(_GRACE)
-        self._folder.cleanup()
-        return {rank: self._processes[rank].returncode for rank in in_use}
+        """Gives the exit codes of the ranks that were in use."""
+        self._ranks.close()
+        in_use, self._in_use = self._in_use, set()
+        return {rank: self._ranks.processes[rank].exitcode for rank in in_use}
+
+
+def _become_worker(rank, wrappers):
+    if wrappers is None:
+        from support import worker
+
+        return worker.main(rank)
+    os.set_inheritable(rank.parent.fileno(), True)
+    os.setpgid(0, 0)  # a Ctrl-C must not end a rank whose kernels run
+    arguments = map(str, (*rank[:3], rank.parent.fileno()))
+    command = [*wrappers[rank.number], sys.executable, "-P", "-m", "support.worker", *arguments]
+    os.execvp(command[0], command)
 
 
 @contextlib.contextmanager
 def nodes_pool(nodes, shuttles="", **more_environment):
     """A pool on the CPU that is cut into those nodes, whatever the other tests run on."""
     environment = {"EP_TEST_NODES": nodes, "EP_TEST_SHUTTLES": shuttles, **more_environment}
-    with contextlib.closing(
-        Pool(topology.ranks_of(nodes), "cpu", environment, forked=True)
-    ) as pool:
+    with contextlib.closing(Pool(topology.ranks_of(nodes), "cpu", environment)) as pool:
         yield pool
-
-
-def _receive(connection):
-    try:
-        return pickle.loads(connection.recv_bytes())
-    except (EOFError, ConnectionError):
-        return "crashed", None
 
 
 def _report(failures):

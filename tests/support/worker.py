@@ -6,28 +6,28 @@ import faulthandler
 import gc
 import importlib
 import os
-import pickle
 import signal
 import sys
 import traceback
 import warnings
-from multiprocessing.connection import Client
+from multiprocessing.connection import Connection
 
 import torch
 import torch.distributed as dist
 
 import ep
+from ep.testing.ranks import Rank
 from support import emulation, job, topology
 from support.environment import EMULATED, JOB_TIMEOUT, MAX_RANKS, NODES, ON_GPU, SHUTTLES
 
 
-def main(folder, rank, size):
+def main(own):
+    rank, size, folder, _ = job.rank = own
     faulthandler.enable()
     signal.signal(signal.SIGINT, signal.default_int_handler)  # background shells ignore it
     torch.set_num_threads(1)
     topology.impose(NODES)
     emulation.impose(EMULATED)
-    job.connection = Client(f"{folder}/{rank}")
     device = torch.device("cpu")
     if ON_GPU:
         device = torch.device("cuda", rank % torch.cuda.device_count())
@@ -45,9 +45,8 @@ def main(folder, rank, size):
     job.subgroups[size] = dist.group.WORLD
     gc.freeze()  # makes the collection after each job cheap
 
-    with contextlib.suppress(EOFError, ConnectionError):
-        while True:
-            job.send(*serve(device, *pickle.loads(job.connection.recv_bytes())))
+    for message in own.messages():
+        own.send(serve(device, *message))
     job.subgroups.clear()
     dist.destroy_process_group()
 
@@ -83,4 +82,5 @@ def describe(error):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]))
+    number, size, folder, descriptor = sys.argv[1:]
+    main(Rank(int(number), int(size), folder, Connection(int(descriptor))))

@@ -1,0 +1,1 @@
+"""Verifies, times and tunes GEMMs."""

@@ -1,0 +1,1 @@
+"""Scaling over ranks and nodes: what is measured, and what is projected."""

@@ -1,0 +1,69 @@
+"""The parts of `ep bench`, one after another."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+
+import ep
+from ep.bench import exchange, ffn, host, layer
+from ep.bench.all_to_all import measure_all_to_all
+from ep.bench.bench import DECODE_TOKENS, Bench, Report, Step, copy_rate
+from ep.bench.deepep import measure_deepep
+from ep.testing import machine
+from ep.testing.workload import Workload
+
+PARTS: dict[str, Callable[..., None]] = {
+    "rank": partial(exchange.measure_calls, layout="rank"),
+    "expert": partial(exchange.measure_calls, layout="expert"),
+    "exact": partial(exchange.measure_calls, layout="expert"),
+    "fp8": exchange.measure_fp8,
+    "backward": exchange.measure_backward,
+    "host": host.measure_host,
+    "overlap": exchange.measure_overlap,
+    "ffn": ffn.measure_ffn,
+    "layer": layer.measure_layer,
+    "training": layer.measure_training,
+    "deepep": measure_deepep,
+    "torch": measure_all_to_all,
+}
+SLOW_ON_CPU = ("host", "ffn", "training")
+
+
+@dataclasses.dataclass(frozen=True)
+class Suite:
+    workload: Workload
+    only: Sequence[str] | None
+    sms: int | None
+    static: bool | None
+    local_experts: int | None  # for `ffn`, as is `rows`
+    rows: int | None
+
+    def run(self, group: ep.Group, step: Step) -> Report:
+        left_out = SLOW_ON_CPU if group.device.type == "cpu" and not self.only else ()
+        parts = [part for part in PARTS if part in (self.only or PARTS) and part not in left_out]
+        tiny = dataclasses.replace(host.WORKLOAD, dtype=self.workload.dtype)
+        main = tiny if parts == ["host"] else self.workload
+        static = main.tokens <= DECODE_TOKENS if self.static is None else self.static
+        report: Report = {"workload": main.summary(), "static": static, "measurements": []}
+        report["skipped"] = {
+            p: f"on the CPU it is slow; ask for it with --only {p}" for p in left_out
+        }
+        step("the copy rate")
+        report["copy_bytes_per_second"] = copy_rate(group)
+        for part in parts:
+            torch.cuda.empty_cache()  # with a new exchange, each part has the whole device
+            workload = tiny if part == "host" else main
+            most = workload.tokens if static or part == "host" else None
+            more = (self.local_experts, self.rows, self.static) if part == "ffn" else ()
+            with workload.exchange(
+                group, num_sms=self.sms, max_tokens=most, exact=part == "exact"
+            ) as own:
+                PARTS[part](Bench(workload, own, step, static, report), *more)
+                if workload is main:
+                    report["machine"] = machine.summary(group, own)
+                    scratch = machine.scratch_bytes(own)
+                    report["scratch_bytes"] = max(scratch, report.get("scratch_bytes", 0))
+        checked = report["measurements"] + ([report["host"]] if "host" in report else [])
+        return report | {"right": all(row["error"] <= row["tolerance"] for row in checked)}

@@ -1,0 +1,150 @@
+"""Time the exchange and the layer beside their floors and their peers."""
+
+import argparse
+from collections.abc import Iterator
+
+import ep
+from ep.bench import ffn, host
+from ep.bench.bench import DECODE_TOKENS, Report
+from ep.bench.layer import TRAINING
+from ep.bench.suite import PARTS, SLOW_ON_CPU, Suite
+from ep.cli import options as common
+from ep.cli import plots
+from ep.cli.options import whole_number
+from ep.cli.output import Columns, describe_run, megabytes, not_measured, say, table
+from ep.testing.launch import run_on_ranks
+
+_HEADLINES = {
+    "round trip": "A round trip (dispatch and combine) in {layout} layout",
+    "layer": "The layer's forward pass",
+    TRAINING: "The layer's forward and backward passes",
+    "FFN": "One rank's experts alone",
+}
+_FINDINGS = {
+    ("round_trip", "speed_over_all_to_all"): (
+        "A round trip in expert layout is {:.2f} times as fast as with torch's all-to-all."
+    ),
+    ("drop_in", "round_trip_speed_over_deepep"): (
+        "The drop-in's round trip is {:.2f} times as fast as DeepEP's."
+    ),
+    ("drop_in", "speed_over_deepep"): "With the two calls timed apart, it is {:.2f} times as fast.",
+    (
+        "ffn",
+        "speed_over_torch",
+    ): "The experts alone are {:.2f} times as fast as torch's grouped_mm.",
+    ("ffn", "speed_with_fp8"): "FP8 weights make them {:.2f} times as fast.",
+    ("ffn", "speed_with_int4"): "int4 weights make them {:.2f} times as fast.",
+    (
+        "training",
+        "speed_over_torch",
+    ): "Training is {:.2f} times as fast as with torch's grouped_mm.",
+    ("overlap", "hidden"): "With async_op, {:.0%} of a dispatch hides behind a GEMM.",
+}
+_LEGEND = """\
+A floor is the least time that this machine needs for the work: for a dispatch or a combine, to
+move its bytes at the copy rate, {:,.1f} GB/s read plus written; for experts, to multiply at the
+rate of one large GEMM or to read their weights. "x floor" is the time over the floor.
+A layout is the order of the rows that a rank receives. Rank layout has each token once, as DeepEP
+does. Expert layout has a row for each token and local expert, grouped by expert for the GEMMs.
+"From empty()" means that the experts wrote into exchange.empty(), which peers read in place.
+"MB" are those that leave their rank, and the error is the worst token's, relative to its norm."""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    common.add_benchmark(parser, tokens="4096 on a GPU, else 2048")
+    common.add_common(parser, "one for each of several GPUs, 8 on one GPU, 2 on the CPU")
+    add, share = parser.add_argument, f"(default: as on one of {ffn.RANKS} ranks)"
+    text = f"{', '.join(PARTS)} (default: all, but on the CPU not {', '.join(SLOW_ON_CPU)})"
+    add("--only", nargs="+", choices=PARTS, metavar="PART", help=text)
+    add("--local-experts", type=whole_number, help=f"for ffn {share}")
+    add("--rows", type=whole_number, help=f"for ffn, an expert's mean {share}")
+    text = f"calls without a host sync, in a graph on a GPU (default: up to {DECODE_TOKENS} tokens)"
+    add("--static", action=argparse.BooleanOptionalAction, help=text)
+
+
+def start(options: argparse.Namespace) -> int:
+    device, sizes = common.device_of(options), (options.local_experts, options.rows)
+    model, tokens, ranks = ("deepseek-v3", 4096, 8) if device == "cuda" else ("qwen3-30b", 2048, 2)
+    if any(sizes) and "ffn" not in (options.only or (PARTS if device == "cuda" else ())):
+        raise ep.InputError("--local-experts and --rows are for the part ffn; add --only ffn")
+    plots.require_format(options.plot)
+    workload = common.workload_of(options, model, tokens)
+    suite = Suite(workload, options.only, options.sms, options.static, *sizes)
+    job = common.job(options, suite.run, _show, plots.plot_bench)
+    return run_on_ranks(job, device, options.ranks, common.default_ranks(device, ranks))
+
+
+def _over_floor(row: Report) -> str:
+    return f"{row['microseconds'] / row['floor_microseconds']:.2f}"
+
+
+def _answers(report: Report) -> Iterator[str]:
+    ours = [row for row in report["measurements"] if row["library"] in ("ep", "drop-in")]
+    for row in [row for row in ours if row["call"] in _HEADLINES] or report["measurements"][:1]:
+        what = _HEADLINES.get(row["call"], "{call}, in {layout} layout").format_map(row)
+        what += f", with {row['library']}" * (row["library"] != "ep")
+        yield f"{what}: {row['microseconds']:,.0f} µs, {_over_floor(row)} times the floor."
+    for (part, key), text in _FINDINGS.items():
+        if key in report.get(part, ()):
+            yield text.format(report[part][key])
+    if eager := report.get("host"):
+        yield (
+            f"An eager MoE call with almost no work: {eager['microseconds']['MoE']:,.0f} µs,"
+            f" {eager['units']['MoE']:.1f} times as long as {host.UNIT}."
+        )
+    yield "OK: all results are right." if report["right"] else "WRONG: an error is over its limit."
+
+
+def _show(report: Report) -> None:
+    say(*_answers(report), "\n" + describe_run(report))
+    if report["measurements"]:
+        _show_measurements(report)
+    if eager := report.get("host"):
+        times, units, model = eager["microseconds"], eager["units"], host.WORKLOAD.model
+        columns: Columns = {
+            "eager call": str,
+            "µs": lambda name: f"{times[name]:,.1f}",
+            "units": lambda name: f"{units[name]:.2f}",
+        }
+        say(
+            table(times, columns),
+            f"That is wall time, {host.CALLS} calls back to back, with {host.WORKLOAD.tokens}"
+            f" tokens, hidden {model.hidden}, intermediate {model.intermediate} and"
+            f" top-{model.top_k} of {model.experts}.\nA unit is the time of {host.UNIT}, for the"
+            f" last row with its backward pass. The worst error is {eager['error']:.0e}.",
+        )
+        for batch, time in eager["router_microseconds"].items():
+            say(f"The router of {host.ROUTER_MODEL} on the device, {batch}: {time:,.1f} µs")
+    say(*not_measured(report))
+
+
+def _show_measurements(report: Report) -> None:
+    rows, machine = report["measurements"], report["machine"]
+    crossing = {"MB across": "bytes_across_ranks"}
+    if machine["nodes"] > 1:
+        crossing = {"MB in nodes": "bytes_across_ranks", "MB between": "bytes_between_nodes"}
+    columns: Columns = {
+        **{name: f"{{{name}}}" for name in ("library", "layout", "call")},
+        "µs": "{microseconds:,.1f}",
+        "floor": "{floor_microseconds:,.1f}",
+        "x floor": _over_floor,
+        **{header: megabytes(key) for header, key in crossing.items()},
+        "error": "{error:.0e}",
+    }
+    say(table(rows, columns, 3), _LEGEND.format(report["copy_bytes_per_second"] / 1e9))
+    calls = [row["call"] for row in rows if row["library"] == "ep"]
+    if report["static"] and any(not call.startswith(("FFN", TRAINING)) for call in calls):
+        say("ep's forward calls are static: they have no host sync, and a GPU replays a graph.")
+    if alone := report.get("ffn"):
+        text = "The FFN is one rank's alone: {local_experts} x {mean_rows:,} rows on average"
+        say(text.format_map(alone) + (", from graphs." if alone["graphs"] else "."))
+    if overlap := report.get("overlap"):
+        say(
+            "A dispatch takes {dispatch:,.0f} µs and the GEMM {gemm:,.0f}: {in_turn:,.0f} in turn,"
+            " and {together:,.0f} together.".format_map(overlap)
+        )
+    say(f"The most scratch memory on a rank is {report['scratch_bytes'] / 2**20:,.0f} MiB.")
+    if machine["device"] == "cuda" and machine["devices"] < machine["ranks"]:
+        say("Ranks share a GPU, with no link between them: this is no forecast for several.")
+    if machine["nodes"] > 1:
+        say("The floors are those of memory alone, and leave out the network.")

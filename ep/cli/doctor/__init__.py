@@ -1,1 +1,0 @@
-"""`ep doctor`: what is built and seen here, and whether it works."""

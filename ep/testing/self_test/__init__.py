@@ -1,0 +1,1 @@
+"""`ep doctor --self-test`: the cases, and the ranks that run them."""
