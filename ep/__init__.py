@@ -5,6 +5,7 @@ from ep import compat, gemm  # noqa: F401  (compat registers its plug-ins)
 from ep._base.errors import Error, InputError, PeerError
 from ep._core import VERSION as _VERSION
 from ep.comm.group import Group, init
+from ep.comm.process_group import init_process_group
 from ep.exchange.batch import Batch, Route
 from ep.exchange.exchange import Exchange
 from ep.exchange.fp8 import FP8
@@ -14,7 +15,6 @@ from ep.nn.auxiliary import balance_loss
 from ep.nn.experts import Experts, expert_parameters
 from ep.nn.moe import MoE
 from ep.nn.parallel import parallelize
-from ep.nn.parallel.process_group import init_process_group
 from ep.nn.router import Router
 
 __version__ = _VERSION

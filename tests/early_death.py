@@ -16,12 +16,13 @@ if rank == victim:
     sys.exit(0)  # at any other status, torchrun would end the job itself
 
 import ep  # noqa: E402
-from ep.comm import launchers  # noqa: E402
+from ep.comm import launchers, processes  # noqa: E402
 
 launchers.SET_UP_TIMEOUT = 60
+processes._START_SECONDS = 0.5  # the ranks have long been started, once torch is imported
 if files:
-    look = launchers.Siblings.exited
-    launchers.Siblings.exited = lambda self: (look(self), Path(files[0]).touch())[0]
+    look = launchers.LocalRanks.exited
+    launchers.LocalRanks.exited = lambda self: (look(self), Path(files[0]).touch())[0]
 try:
     ep.init("cpu")
 except ep.PeerError as error:

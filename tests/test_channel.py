@@ -12,7 +12,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import ep
-from ep.comm import channel, listener, wire
+from ep.comm import channel, connection, listener
+from ep.comm.collectives import HostCollectives
+from ep.comm.connection import Kind
 
 NODES = (0, 0, 1)
 HOST = "127.0.0.1"
@@ -29,8 +31,8 @@ def connect(stack, hosts=None, meddle=lambda addresses: None, nodes=NODES):
     values = [None] * len(nodes)
 
     def inspect():
-        if values[0] and len(values[0]) == len(listener.Address._fields):
-            meddle(values)
+        if all(shared for _, shared in values):
+            meddle([shared[0] for _, shared in values])
 
     filled, read = threading.Barrier(len(nodes), inspect), threading.Barrier(len(nodes))
 
@@ -42,12 +44,13 @@ def connect(stack, hosts=None, meddle=lambda addresses: None, nodes=NODES):
             read.wait(TIMEOUT)
             return result
 
-        own = channel.Channel(rank, nodes, hosts[rank] if hosts else HOST, TIMEOUT)
-        stack.callback(own.close)
+        comm, host = HostCollectives(rank, len(nodes), gather), hosts[rank] if hosts else HOST
         try:
-            own.connect(gather)
+            connections = listener.connect_all(comm, nodes, host, TIMEOUT)
         except ep.Error as error:
             return error
+        own = channel.Channel(rank, nodes, connections, TIMEOUT)
+        stack.callback(own.close)
         return own
 
     return on_all(join, len(nodes))
@@ -79,19 +82,21 @@ def test_descriptors_travel_only_within_a_node(stack):
 
 def test_messages_larger_than_the_sockets_buffers(stack):
     channels = connect(stack)
-    for each in (each for own in channels for each in own._mesh.peers.values()):
-        each.socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1)
-    texts = [str(rank) * (wire.MAX_MESSAGE_BYTES - 2) for rank in range(3)]
+    for each in (each for own in channels for each in own.peers.values()):
+        each.connection.socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1)
+    texts = [str(rank) * (connection.MAX_MESSAGE_BYTES - 2) for rank in range(3)]
     rounds = on_all(lambda rank: [channels[rank].all_gather(texts[rank], "a test") for _ in "abc"])
     assert [[m.value for m in messages] for own in rounds for messages in own] == [texts] * 9
     with pytest.raises(ep.Error, match="the limit is 65536"):
         channels[0].all_gather(texts[0] + "0", "a test")
 
 
-@pytest.mark.parametrize("data", [struct.pack("!I", 1 << 31), struct.pack("!I", 2) + b"{]"])
+@pytest.mark.parametrize(
+    "data", [struct.pack("!QBI", 0, 0, 1 << 31), struct.pack("!QBI", 0, 0, 2) + b"{]"]
+)
 def test_a_corrupt_message(stack, data):
     channels = connect(stack)
-    channels[2]._mesh.peers[0].socket.sendall(data)
+    channels[2].peers[0].connection.socket.sendall(data)
     with pytest.raises(ep.PeerError, match="rank 2: a message is corrupt") as caught:
         channels[0].all_gather(None, "a test")
     assert caught.value.ranks == (2,)
@@ -99,8 +104,8 @@ def test_a_corrupt_message(stack, data):
 
 def test_half_a_message_is_waited_for_no_longer_than_the_timeout(stack):
     channels = connect(stack)
-    channels[1]._mesh.peers[0].socket.sendall(wire.frame("whole"))
-    channels[2]._mesh.peers[0].socket.sendall(wire.frame("whole")[:-1])
+    channels[1].peers[0].connection.socket.sendall(connection.encode(0, Kind.DATA, "whole"))
+    channels[2].peers[0].connection.socket.sendall(connection.encode(0, Kind.DATA, "whole")[:-1])
     with pytest.raises(ep.PeerError, match=r"^rank 2 did not reach a test within 0\.2 s$"):
         channels[0].all_gather(None, "a test", timeout=0.2)
 
@@ -127,8 +132,8 @@ def test_strangers_are_dropped_and_hold_nobody_up(stack):
 
 def test_a_listener_takes_calls_only_at_its_host():
     with listener.Listener(HOST) as own, listener.Listener(None) as local:
-        assert [each.getsockname() for each in own._sockets[1:]] == [(HOST, own.address.port)]
-        assert [each.family for each in local._sockets] == [socket.AF_UNIX]
+        assert [each.getsockname() for each in own.sockets[1:]] == [(HOST, own.address.port)]
+        assert [each.family for each in local.sockets] == [socket.AF_UNIX]
 
 
 def test_a_rank_that_cannot_listen_is_named_by_all(stack):
@@ -141,13 +146,35 @@ def test_a_rank_that_cannot_be_reached_is_named_by_all(stack):
     deaf.bind((HOST, 0))
 
     def misdirect(addresses):
-        addresses[1] = list(listener.Address(*addresses[1])._replace(port=deaf.getsockname()[1]))
+        addresses[1][-1] = deaf.getsockname()[1]
 
     for error in connect(stack, meddle=misdirect):
         assert str(error).startswith(f"set-up failed on rank 2: cannot reach rank 1 at {HOST}")
 
 
-def test_a_remote_hang_up_counts_only_after_the_grace(stack):
+def test_channels_share_the_sockets_and_keep_their_messages_apart(stack):
+    channels = connect(stack)
+    before = len(os.listdir("/proc/self/fd"))
+    splits = on_all(lambda rank: channels[rank].split(TIMEOUT))
+    assert len(os.listdir("/proc/self/fd")) == before
+    for own in splits:
+        stack.callback(own.close)
+    channels[0].send([1, 2], Kind.DATA, "for the group")
+    assert_they_talk(splits)
+    on_all(lambda rank: channels[rank].close())  # as when a group is collected first
+    assert_they_talk(splits)
+    on_all(lambda rank: splits[rank].close())
+    assert len(os.listdir("/proc/self/fd")) < before
+
+
+def test_the_collectives_take_values_of_any_length(stack):
+    channels, texts = connect(stack), ["", '"' * 99_999, "é" * 20_000]
+    found = on_all(lambda rank: channels[rank].collectives("a test").gather(texts[rank]))
+    assert found == [texts] * 3
+
+
+def test_a_remote_hang_up_counts_only_after_the_grace(stack, monkeypatch):
+    monkeypatch.setattr(channel, "GRACE_SECONDS", 0.2)
     channels, events = connect(stack), queue.Queue()
     channels[0].watch(lambda r: events.put(("gone", r)), lambda r: events.put(("hung up", r)))
     start = time.monotonic()
@@ -157,4 +184,4 @@ def test_a_remote_hang_up_counts_only_after_the_grace(stack):
     assert time.monotonic() - start >= channel.GRACE_SECONDS
     channels[1].close()
     assert events.get(timeout=TIMEOUT) == ("gone", 1)
-    assert channels[0]._mesh.peers[2].problem is None
+    assert channels[0].peers[2].connection.problem is None

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from test_launchers import LAUNCH, free_port, no_outer_launcher, run  # noqa: F401
 
-from ep.comm import siblings
+from ep.comm import processes
 
 RANK = Path(__file__).with_name("early_death.py")
 # Slurm's daemon for a job step, with three of four tasks, each behind a wrapper.
@@ -50,10 +50,10 @@ def test_under_any_launcher_once_it_has_been_seen(tmp_path):
 # It needs no torch, so it loads the one file.
 LOOK = """if True:
     import runpy, sys
-    kind = runpy.run_path(sys.argv[1])["Siblings"]
+    kind = runpy.run_path(sys.argv[1])["LocalRanks"]
     kind.exited.__globals__.update(_SCAN_SECONDS=0, _START_SECONDS=0)
-    siblings = kind(0, 2)
-    print([siblings.exited() for _ in range(2)][-1])
+    ranks = kind(0, 2)
+    print([ranks.exited() for _ in range(2)][-1])
 """
 
 
@@ -70,5 +70,5 @@ LOOK = """if True:
 def test_a_rank_that_may_yet_come_is_awaited(launcher, exited):
     job = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "LOCAL_RANK": "0"}
     command = ["bash", "-c", f"{launcher}; true", "launcher", sys.executable, "-c", LOOK]
-    command.append(siblings.__file__)
+    command.append(processes.__file__)
     assert subprocess.check_output(command, env=os.environ | job, text=True) == f"{exited}\n"

@@ -15,7 +15,7 @@ from support.trips import check_both_layouts, make_case, make_exchange
 import ep
 from ep._base import backends
 from ep.comm import devices, fabric, nodes, peers
-from ep.comm.wire import Message
+from ep.comm.connection import Message
 
 
 @contextlib.contextmanager

@@ -52,7 +52,7 @@ def test_only_its_user_can_open_a_segment_through_proc(descriptor):
 def test_a_listener_drops_another_user_who_knows_the_secret():
     with listener.Listener(None) as own, contextlib.ExitStack() as stack:
         # The caller's own check would stop it first.
-        with as_stranger(), mock.patch.object(listener, "_is_own_user", return_value=True):
+        with as_stranger(), mock.patch.object(listener, "_prepare"):
             stranger = stack.enter_context(listener.call(own.address, 1, 20, remote=False))
         rank = stack.enter_context(listener.call(own.address, 1, 20, remote=False))
         rank.sendall(b"rank")

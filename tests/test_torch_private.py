@@ -25,10 +25,7 @@ NOT_YET_SCANNED = (
     "_base/streams.py",
     "_base/profiling.py",
     "exchange/",
-    "nn/",
-    "comm/",
-    "cli/",
-    "compat/",
+    "nn/failures.py",
 )
 
 
@@ -130,6 +127,14 @@ def test_has_cpu_kernels():
     assert torch_private.has_cpu_kernels(torch.float32)
     for dtype in (torch.bfloat16, torch.float16):
         assert torch_private.has_cpu_kernels(dtype) in (False, True)  # a moved name would raise
+
+
+def test_the_sparse_library():
+    for function in (torch_private.sparse_compress, torch_private.sparse_mm):
+        with pytest.raises(NotImplementedError, match="'CPU' backend"):  # the arguments fit
+            function(
+                *[torch.ones(16, 16)] * (1 if function is torch_private.sparse_compress else 3)
+            )
 
 
 def test_pytree():
@@ -254,7 +259,7 @@ def test_wrap_dtensor_unscale(group):
     assert seen[0][0] is weight.grad and weight.grad.to_local() == 1
 
 
-def test_what_torchs_savers_are_doing(tmp_path):
+def test_what_torch_is_saving(tmp_path):
     from torch.distributed.checkpoint import state_dict
 
     class Asking:

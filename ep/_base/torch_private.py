@@ -22,6 +22,9 @@ empty_on_gpu: _Allocator = torch._C._dynamo.guards._empty_strided_cuda  # type: 
 # A build of torch without GPUs lacks it.
 current_gpu: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
 
+# cuSPARSELt or hipSPARSELt. The public tensor subclass around them pads and copies in each call.
+sparse_compress, sparse_mm = torch._cslt_compress, torch._cslt_sparse_mm
+
 pytree = _pytree
 # What torch.compile and activation checkpointing put into the names of a module's tensors.
 COMPILED, CHECKPOINTED = "_orig_mod", "_checkpoint_wrapped_module"
@@ -139,7 +142,7 @@ def wrap_dtensor_unscale(wrapper: Callable[..., None]) -> None:
 def callers_arguments(module: str, *functions: str) -> dict[str, Any]:
     """The arguments of the call on this stack that is of one of those functions, if there is one.
 
-    Savers and loaders give a module no sign of what they are about to do with its state.
+    What saves or loads a module's state gives the module no other sign of that.
     """
     frame = inspect.currentframe()
     while frame is not None:

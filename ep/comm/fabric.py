@@ -60,7 +60,7 @@ def _interfaces_with_default_route() -> list[str]:
 
 
 class Proxy:
-    """The thread that carries an endpoint's shuttles. No Python runs in it."""
+    """The thread that carries an endpoint's staging buffers. No Python runs in it."""
 
     def __init__(self, network: Network, port: _core.Port) -> None:
         try:
@@ -72,7 +72,7 @@ class Proxy:
             ) from error
 
     def address(self) -> list[str]:
-        """Whoever knows it can write to this rank's shuttles."""
+        """Whoever knows it can write to this rank's staging buffers."""
         return self._native.address()
 
     def connect(self, addresses_by_rank: Sequence[Sequence[str]]) -> None:

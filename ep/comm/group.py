@@ -12,9 +12,12 @@ import torch.distributed as dist
 
 from ep import _core
 from ep._base.errors import Error, InputError, PeerError, name_ranks, require_timeout
-from ep.comm import fabric, launchers, nodes, peers, votes
+from ep.comm import fabric, launchers, listener, nodes, peers
 from ep.comm.channel import Channel
+from ep.comm.collectives import HostCollectives
 from ep.comm.devices import DeviceLike, choose_device, device_identity, device_kind
+
+_groups: "weakref.WeakKeyDictionary[Group, None]" = weakref.WeakKeyDictionary()  # the oldest first
 
 
 class Group:
@@ -25,7 +28,7 @@ class Group:
     """
 
     def __init__(self, comm: Any, device: DeviceLike = None) -> None:
-        is_ours = isinstance(comm, launchers.Bootstrap)
+        is_ours = isinstance(comm, HostCollectives)
         bootstrap = comm if is_ours else launchers.wrap_communicator(comm)
         self.rank: int = bootstrap.rank
         self.size: int = bootstrap.size
@@ -37,69 +40,73 @@ class Group:
         if device is None:  # torch binds a group to a GPU without making that the current one
             device = getattr(comm, "bound_device_id", None)
         try:
-            self._join(bootstrap.all_gather, device, keep_current=not is_ours)
+            self._join(bootstrap, device, keep_current=not is_ours)
         except Error as error:
             if not isinstance(error, PeerError):
                 # All ranks raise. Rank 0 may serve the others' store, so it must not leave first.
                 with contextlib.suppress(RuntimeError, PeerError):
-                    bootstrap.all_gather(None)
+                    bootstrap.gather(None)
             raise
-        weakref.finalize(self, self._channel.close)
+        self._register()
         if self._network is not None and self.rank == 0:
             _announce(self._network.description)
 
-    def _join(self, gather: votes.Gather, device: DeviceLike, *, keep_current: bool) -> None:
-        with votes.all_or_none(gather, "finding the nodes"):
-            place = nodes.own_place()
-        places = [nodes.Place(*each) for each in gather(list(place))]
-        self._nodes = nodes.number_nodes(places)
+    def _join(self, comm: HostCollectives, device: DeviceLike, *, keep_current: bool) -> None:
+        with comm.all_or_none("finding the nodes") as places:
+            places.append(list(place := nodes.own_place()))
+        self._places = [nodes.Place(*each) for each in places]
+        self._nodes = nodes.number_nodes(self._places)
 
-        with votes.all_or_none(gather, "choosing a device"):
-            position = sum(each.machine == place.machine for each in places[: self.rank])
+        with comm.all_or_none("choosing a device") as self._devices:
+            position = sum(each.machine == place.machine for each in self._places[: self.rank])
             self.device = choose_device(device, position, keep_current=keep_current)
-            own = [device_kind(self.device), device_identity(self.device)]
-        devices = gather(own)
-        kinds = [kind for kind, _ in devices]
-        if len(set(kinds)) > 1:
+            self._devices.append([device_kind(self.device), device_identity(self.device)])
+        if len(set(kinds := [kind for kind, _ in self._devices])) > 1:
             raise InputError(f"the ranks disagree on device: {kinds}; all must be of one type")
-        self._shares_device = [each == own for each in devices]
 
-        loopback = nodes.share_a_namespace(places)
-        self._connect(gather, loopback)
-        try:
+        with contextlib.ExitStack() as stack:
+            self._connect(comm)
+            stack.callback(self._channel.close)
             self._obstacles = peers.find_obstacles(self._channel, self.device)
-        except BaseException:
-            self._channel.close()
-            raise
+            if not self._obstacles:
+                stack.pop_all()
         if self._obstacles:
-            self._channel.close()
-            self._part_nodes(gather, loopback)
+            self._part_nodes(comm)
 
-    @property
-    def _ranks_on_device(self) -> int:
-        return sum(self._shares_device)
-
-    def _part_nodes(self, gather: votes.Gather, loopback: bool) -> None:
+    def _part_nodes(self, comm: HostCollectives) -> None:
         self._nodes = nodes.part_nodes(self._nodes, self._obstacles)
         cause = peers.describe(self._obstacles)
         try:
-            self._connect(gather, loopback)
+            self._connect(comm)
         except PeerError:
             raise
         except Error as error:
             raise type(error)(f"{cause}, so they need a network, but {error}") from error
+        self._channel.all_gather(None, "set-up")  # from here on, nobody needs rank 0's store
         if self.rank == 0:
             count = max(self._nodes) + 1
             _announce(f"{cause}, so the ranks form {count} nodes, joined by a slower network")
 
-    def _connect(self, gather: votes.Gather, loopback: bool) -> None:
+    def _connect(self, comm: HostCollectives) -> None:
         self._network = None
         if max(self._nodes) > 0:
-            self._network = _choose_network(gather, self.device, loopback)
-        host = None if self._network is None else self._network.host
-        self._channel = Channel(self.rank, self._nodes, host, launchers.SET_UP_TIMEOUT)
-        self._channel.connect(gather)
-        self._channel.all_gather(None, "set-up")  # from here on, nobody needs rank 0's store
+            self._network = _choose_network(comm, self.device, self._has_one_loopback)
+        host, timeout = self._network.host if self._network else None, launchers.SET_UP_TIMEOUT
+        connections = listener.connect_all(comm, self._nodes, host, timeout)
+        self._channel = Channel(self.rank, self._nodes, connections, timeout)
+
+    def _register(self) -> None:
+        _groups[self] = None
+        weakref.finalize(self, self._channel.close)
+
+    @property
+    def _ranks_on_device(self) -> int:
+        return self._devices.count(self._devices[self.rank])
+
+    @property
+    def _has_one_loopback(self) -> bool:
+        """Whether the ranks are on one machine, in one network namespace."""
+        return nodes.share_a_namespace(self._places)
 
     def shrink(self, timeout: float = 60.0) -> "Group":
         """The group of the ranks that are left. Collective among them, after a `PeerError`.
@@ -110,10 +117,11 @@ class Group:
         """
         group = copy.copy(self)
         group._channel, group.old_ranks = self._channel.shrink(require_timeout(timeout))
-        weakref.finalize(group, group._channel.close)
+        group._register()
         group.rank, group.size = group._channel.rank, group._channel.size
         group._nodes, group._torch_ranks = group._channel.nodes, []
-        group._shares_device = [self._shares_device[rank] for rank in group.old_ranks]
+        group._places = [self._places[rank] for rank in group.old_ranks]
+        group._devices = [self._devices[rank] for rank in group.old_ranks]
         group._network = self._network if max(group._nodes) > 0 else None
         return group
 
@@ -140,10 +148,16 @@ def _torch_ranks(comm: Any) -> list[int]:
     return []
 
 
-def _choose_network(gather: votes.Gather, device: torch.device, loopback: bool) -> fabric.Network:
-    with votes.all_or_none(gather, "choosing a network between the nodes"):
+def widest_group() -> Group | None:
+    """This process's largest, and of several such the newest."""
+    live = [g for g in _groups if not (g._channel.refusal or g._channel.plane.is_closed)]
+    return max(reversed(live), key=lambda group: group.size, default=None)
+
+
+def _choose_network(comm: HostCollectives, device: torch.device, loopback: bool) -> fabric.Network:
+    with comm.all_or_none("choosing a network between the nodes") as providers:
         network = fabric.choose_network(device, loopback=loopback)
-    providers = gather(network.provider)
+        providers.append(network.provider)
     if others := [rank for rank, provider in enumerate(providers) if provider != providers[0]]:
         raise Error(
             f"rank 0 chose the libfabric provider {providers[0]}, but {name_ranks(others)} another"

@@ -7,15 +7,14 @@ import os
 import re
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore, TCPStore
 
 from ep._base.errors import Error, InputError, PeerError, require_int
-from ep.comm.bootstrap import GlooGather, StoreGather, await_store, name_store
-from ep.comm.siblings import Siblings
+from ep.comm.bootstrap import ProcessGroupGather, StoreGather, call_torch, name_store
+from ep.comm.collectives import HostCollectives
+from ep.comm.processes import LocalRanks
 
 SET_UP_TIMEOUT = 600.0
 _LOCAL_RANK_VARIABLES = (
@@ -26,13 +25,6 @@ _LOCAL_RANK_VARIABLES = (
     "SLURM_LOCALID",
 )
 _store_joins = itertools.count()
-
-
-@dataclass(frozen=True)
-class Bootstrap:
-    rank: int
-    size: int
-    all_gather: Callable[[Any], list[Any]]
 
 
 def environment_int(name: str) -> int:
@@ -60,7 +52,7 @@ def local_rank() -> int | None:
     )
 
 
-def join_launcher() -> Bootstrap:
+def join_launcher() -> HostCollectives:
     launcher = find_launcher()
     if launcher == "torchrun":
         return _through_store(_given_address, *map(environment_int, ("RANK", "WORLD_SIZE")))
@@ -71,29 +63,22 @@ def join_launcher() -> Bootstrap:
         return wrap_communicator(_mpi_world())
     if dist.is_initialized():
         return wrap_communicator(dist.group.WORLD)
-    return Bootstrap(0, 1, lambda value: [value])
+    return HostCollectives()
 
 
-def wrap_communicator(comm: Any) -> Bootstrap:
+def wrap_communicator(comm: Any) -> HostCollectives:
     if isinstance(comm, dist.ProcessGroup):
-        if "cpu:gloo" in _backends_of(comm):
-            return Bootstrap(comm.rank(), comm.size(), GlooGather(comm))
-        rank, size, store = comm.rank(), comm.size(), cast(Any, comm).get_group_store()
-        if store is None:  # as with torch's MPI back end, which gathers on the CPU
-
-            def all_gather(value: Any) -> list[Any]:
-                values: list[Any] = [None] * size
-                dist.all_gather_object(values, value, group=comm)
-                return values
-
-            return Bootstrap(rank, size, all_gather)
+        rank, size = comm.rank(), comm.size()
+        # Only torch's MPI back end has no store. It gathers on the CPU, as gloo does.
+        if "cpu:gloo" in _backends_of(comm) or (store := comm.get_group_store()) is None:
+            return HostCollectives(rank, size, ProcessGroupGather(comm))
         # NCCL's collectives would run on the current GPU, which may not be this rank's yet.
         prefix = f"ep/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/of {size}"
-        store = PrefixStore(f"{prefix}/{store.add(f'{prefix}/joins of {rank}', 1)}", store)
-        return Bootstrap(rank, size, StoreGather(store, rank, size, None, SET_UP_TIMEOUT))
+        store = dist.PrefixStore(f"{prefix}/{store.add(f'{prefix}/joins of {rank}', 1)}", store)
+        return HostCollectives(rank, size, StoreGather(store, rank, size, (), SET_UP_TIMEOUT))
     mpi = sys.modules.get("mpi4py.MPI")
     if mpi is not None and isinstance(comm, mpi.Intracomm) and comm != mpi.COMM_NULL:
-        return Bootstrap(comm.Get_rank(), comm.Get_size(), comm.allgather)
+        return HostCollectives(comm.Get_rank(), comm.Get_size(), comm.allgather)
     raise InputError(
         f"comm is {comm!r}; it must be a torch.distributed group or an mpi4py communicator"
         " that this process belongs to"
@@ -124,38 +109,38 @@ def _mpi_world() -> Any:
 
 
 @functools.cache
-def _open_store(host: str, port: int, rank: int, size: int, server: int | None) -> Any:
+def _open_store(host: str, port: int, rank: int, size: int, server: tuple[int, ...]) -> Any:
     """Kept for good: rank 0 may be the server, which a peer's `init_process_group` then shares."""
     connect = functools.partial(
-        TCPStore,
+        dist.TCPStore,
         host,
         port,
         size,
-        is_master=rank == server,
+        is_master=rank in server,
         timeout=datetime.timedelta(seconds=SET_UP_TIMEOUT),
         wait_for_workers=False,  # that wait could not name a rank that never comes
         multi_tenant=True,
         use_libuv=os.environ.get("USE_LIBUV", "1") == "1",
     )
+    exited = LocalRanks(rank, size).exited
     try:
-        exited = Siblings(rank, size).exited
-        return await_store(lambda abandoned: connect(), server, SET_UP_TIMEOUT, exited)
+        return call_torch(connect, lambda: [*{*exited()} & {*server}], SET_UP_TIMEOUT, server)
     except RuntimeError as error:
         text = f"the ranks could not meet at {host}:{port}, {name_store(server)}: {error}"
-        raise (Error(text) if server in (None, rank) else PeerError(text, [0])) from error
+        raise (PeerError(text, server) if server and rank not in server else Error(text)) from error
 
 
-def _through_store(address: Callable[[], tuple[str, int]], rank: int, size: int) -> Bootstrap:
+def _through_store(address: Callable[[], tuple[str, int]], rank: int, size: int) -> HostCollectives:
     """Uses only torch's store, which leaves the default process group to the program."""
     if rank >= size:
         raise InputError(f"the launcher calls this rank {rank} of {size}; it must be below that")
     if size == 1:
-        return Bootstrap(0, 1, lambda value: [value])
-    server = None if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" else 0
+        return HostCollectives()
+    server = () if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" else (0,)
     restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
     store = _open_store(*address(), rank, size, server)
-    store = PrefixStore(f"ep/{restart}/{next(_store_joins)}", store)
-    return Bootstrap(rank, size, StoreGather(store, rank, size, server, SET_UP_TIMEOUT))
+    store = dist.PrefixStore(f"ep/{restart}/{next(_store_joins)}", store)
+    return HostCollectives(rank, size, StoreGather(store, rank, size, server, SET_UP_TIMEOUT))
 
 
 def _given_address() -> tuple[str, int]:

@@ -4,163 +4,161 @@ The Unix sockets are in Linux's abstract namespace, so nothing stays on disk. A 
 it is a rank by naming the listener's secret, which only the group has been told.
 """
 
+import contextlib
 import hmac
 import os
 import secrets
-import select
+import selectors
 import socket
 import struct
 import time
-from collections.abc import Collection
-from typing import NamedTuple, Self
+from collections.abc import Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 from ep._base.errors import Error
+from ep.comm.collectives import HostCollectives
+from ep.comm.connection import Connection
+from ep.comm.failures import peers_late
 
 SILENCE_SECONDS = 10  # after which a connection between nodes counts as cut
 _SECRET_BYTES = 32
 _GREETING = struct.Struct(f"!{_SECRET_BYTES}sI")
 _MOST_UNKNOWN_CALLERS = 256
-_STOP_CHECK_MILLISECONDS = 50
+_STOP_CHECK_SECONDS = 0.05
 
 
 class Address(NamedTuple):
     name: str
     secret: str
-    host: str | None = None
-    port: int = 0
+    host: str | None
+    port: int
 
 
-class Listener:
+def connect_all(
+    comm: HostCollectives, nodes: Sequence[int], host: str | None, timeout: float
+) -> dict[int, Connection]:
+    """Calls the lower ranks and answers the higher ones. Collective."""
+    higher, peers = range(comm.rank + 1, comm.size), dict[int, socket.socket]()
+    with contextlib.ExitStack() as on_failure, contextlib.ExitStack() as stack:
+        on_failure.callback(lambda: [each.close() for each in peers.values()])
+        with comm.all_or_none("set-up") as addresses:
+            listener = stack.enter_context(Listener(host))
+            addresses.append(list(listener.address))
+        thread = stack.enter_context(ThreadPoolExecutor(1, "ep-answer"))
+        stack.callback(setattr, listener, "is_stopped", True)
+        answering = thread.submit(listener.answer, higher, peers, timeout)
+        with comm.all_or_none("set-up"):
+            for rank in range(comm.rank):
+                address, remote = Address(*addresses[rank]), nodes[rank] != nodes[comm.rank]
+                try:
+                    peers[rank] = call(address, comm.rank, timeout, remote=remote)
+                except OSError as error:
+                    text = f"cannot reach rank {rank}: {error}"
+                    if remote:
+                        text = (
+                            f"cannot reach rank {rank} at {address.host}: {error}. Set EP_INTERFACE"
+                            " to an interface that joins the nodes, and let TCP through on it"
+                        )
+                    raise Error(text) from error
+        answering.result()
+        if late := [rank for rank in higher if rank not in peers]:
+            raise peers_late(late, "set-up", timeout)
+        on_failure.pop_all()
+    return {rank: Connection(peers[rank]) for rank in sorted(peers)}
+
+
+class Listener(contextlib.ExitStack):
     """With a `host`, ranks on other nodes can call too, at that IP address and no other."""
 
     def __init__(self, host: str | None) -> None:
-        self._sockets = [socket.socket(socket.AF_UNIX)]
-        self._unknown: dict[socket.socket, bytes] = {}  # with their greetings so far, oldest first
-        self._stopped = False
-        name, port = f"ep-{secrets.token_hex(16)}", 0
+        super().__init__()
+        name = f"ep-{secrets.token_hex(16)}"
         try:
-            self._sockets[0].bind(f"\0{name}")
+            self.sockets = [self.enter_context(socket.socket(socket.AF_UNIX))]
+            self.sockets[0].bind(f"\0{name}")
+            self.sockets[0].listen(socket.SOMAXCONN)
             if host is not None:
-                family, _, _, _, where = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
-                self._sockets.append(socket.socket(family))
-                self._sockets[1].bind(where)
-                port = self._sockets[1].getsockname()[1]
-            for listening in self._sockets:
-                listening.listen(socket.SOMAXCONN)
-                listening.setblocking(False)
+                self.sockets.append(self.enter_context(listen_on_host(host)))
         except OSError as error:
             self.close()
             raise Error(f"cannot listen on {host or 'a Unix socket'}: {error}") from error
+        port = self.sockets[1].getsockname()[1] if host else 0
         self.address = Address(name, secrets.token_hex(_SECRET_BYTES), host, port)
+        self.is_stopped = False
 
     def answer(
         self, ranks: Collection[int], peers: dict[int, socket.socket], seconds: float
     ) -> None:
-        """Adds callers to `peers` until all `ranks` are there, time is up, or `stop` is called."""
-        deadline = time.monotonic() + seconds
-        while len(peers) < len(ranks) and time.monotonic() < deadline and not self._stopped:
-            watched = {each.fileno(): each for each in (*self._unknown, *self._sockets)}
-            poller = select.poll()
-            for descriptor in watched:
-                poller.register(descriptor, select.POLLIN)
-            for ready in [watched[number] for number, _ in poller.poll(_STOP_CHECK_MILLISECONDS)]:
-                if ready in self._sockets:
-                    self._accept(ready)
-                elif ready in self._unknown and (rank := self._hear(ready)) is not None:
-                    if rank in ranks and rank not in peers:
-                        peers[rank] = ready
-                    else:
-                        ready.close()
+        """Adds callers to `peers` until all `ranks` are there, time is up, or it is stopped."""
+        deadline, unknown = time.monotonic() + seconds, list[socket.socket]()  # the oldest first
+        self.callback(lambda: [caller.close() for caller in unknown])
+        while not (
+            all(r in peers for r in ranks) or self.is_stopped or time.monotonic() > deadline
+        ):
+            with selectors.PollSelector() as selector:
+                for each in (*unknown, *self.sockets):
+                    each.setblocking(False)
+                    selector.register(each, selectors.EVENT_READ, each)
+                ready = [key.data for key, _ in selector.select(_STOP_CHECK_SECONDS)]
+            for each in ready:
+                if each in self.sockets:
+                    with contextlib.suppress(BlockingIOError, ConnectionError):
+                        unknown.append(each.accept()[0])
+                    continue
+                unknown.remove(each)
+                if (rank := self._identify(each)) in ranks and rank not in peers:
+                    peers[rank] = each
+                else:
+                    each.close()
+            while len(unknown) > _MOST_UNKNOWN_CALLERS:
+                unknown.pop(0).close()
 
-    def stop(self) -> None:
-        self._stopped = True
-
-    def close(self) -> None:
-        for each in (*self._sockets, *self._unknown):
-            each.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def _accept(self, listening: socket.socket) -> None:
-        try:
-            caller, _ = listening.accept()
-        except (BlockingIOError, ConnectionError):
-            return
-        if caller.family != socket.AF_UNIX:
-            _keep_alive(caller)
-        elif not _is_own_user(caller):
-            caller.close()
-            return
-        caller.setblocking(False)
-        self._unknown[caller] = b""
-        if len(self._unknown) > _MOST_UNKNOWN_CALLERS:
-            self._drop(next(iter(self._unknown)))
-
-    def _hear(self, caller: socket.socket) -> int | None:
-        """The caller's rank, once it has given the secret."""
-        try:
-            part = caller.recv(_GREETING.size - len(self._unknown[caller]))
-        except OSError:
-            part = b""
-        self._unknown[caller] += part
-        if len(self._unknown[caller]) == _GREETING.size:
-            secret, rank = _GREETING.unpack(self._unknown[caller])
+    def _identify(self, caller: socket.socket) -> int:
+        """The caller's rank, or -1. A greeting is far too short to arrive in parts."""
+        with contextlib.suppress(OSError, struct.error):
+            secret, rank = _GREETING.unpack(caller.recv(_GREETING.size))
             if hmac.compare_digest(secret, bytes.fromhex(self.address.secret)):
-                del self._unknown[caller]
+                _prepare(caller)
                 return int(rank)
-        elif part:
-            return None
-        self._drop(caller)
-        return None
+        return -1
 
-    def _drop(self, caller: socket.socket) -> None:
-        del self._unknown[caller]
-        caller.close()
+
+def listen_on_host(host: str) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    return socket.create_server((host, 0), family=family, backlog=socket.SOMAXCONN)
 
 
 def call(address: Address, rank: int, seconds: float, *, remote: bool) -> socket.socket:
     """Connects to a listener as `rank`."""
-    if remote:
-        found = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
-        connection = socket.socket(found[0][0])
-        _keep_alive(connection)
-    else:
-        connection = socket.socket(socket.AF_UNIX)
-    try:
+    with contextlib.ExitStack() as on_failure:
         if remote:
-            connection.settimeout(seconds)
-            connection.connect(found[0][4])
+            connected = socket.create_connection((address.host, address.port), seconds)
+            on_failure.enter_context(connected)
         else:  # with Python's own timeout, a full backlog would be an error rather than a wait
+            connected = on_failure.enter_context(socket.socket(socket.AF_UNIX))
             limit = struct.pack("2l", int(seconds) + 1, 0)
-            connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, limit)
-            connection.connect(f"\0{address.name}")
-            # Anyone can see the name, and take it once its listener has gone.
-            if not _is_own_user(connection):
-                raise PermissionError("its socket belongs to another user")
-        greeting = _GREETING.pack(bytes.fromhex(address.secret), rank)
-        connection.sendall(greeting, socket.MSG_NOSIGNAL)
-    except BaseException:
-        connection.close()
-        raise
-    return connection
+            connected.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, limit)
+            connected.connect(f"\0{address.name}")
+        _prepare(connected)
+        connected.sendall(_GREETING.pack(bytes.fromhex(address.secret), rank), socket.MSG_NOSIGNAL)
+        on_failure.pop_all()
+    return connected
 
 
-def _is_own_user(peer: socket.socket) -> bool:
-    credentials = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("3i"))
-    return bool(struct.unpack("3i", credentials)[1] == os.geteuid())
-
-
-def _keep_alive(connection: socket.socket) -> None:
-    """The peer's kernel answers the probes, so a rank that is merely busy is not taken for lost."""
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+def _prepare(connected: socket.socket) -> None:
+    if connected.family == socket.AF_UNIX:
+        # Anyone can see a listener's name, and take it once the listener has gone.
+        credentials = connected.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        if struct.unpack("3i", credentials)[1] != os.geteuid():
+            raise PermissionError("its socket belongs to another user")
+        return
+    # The peer's kernel answers the probes, so a rank that is merely busy is not taken for lost.
+    connected.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for option, value in (
         (socket.TCP_NODELAY, 1),
         (socket.TCP_KEEPIDLE, max(SILENCE_SECONDS // 3, 1)),
         (socket.TCP_KEEPINTVL, 1),
         (socket.TCP_USER_TIMEOUT, 1000 * SILENCE_SECONDS),
     ):
-        connection.setsockopt(socket.IPPROTO_TCP, option, value)
+        connected.setsockopt(socket.IPPROTO_TCP, option, value)

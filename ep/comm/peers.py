@@ -9,11 +9,10 @@ import torch
 from ep import _core
 from ep._base import backends
 from ep.comm.channel import Channel
+from ep.comm.connection import Message
 from ep.comm.devices import device_identity, device_kind, pci_address
-from ep.comm.wire import Message
 
 _PHASE = "trying the peers' memory"
-_MOST_CHARACTERS = 200  # of a cause, so that one for each rank fits in a message
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
 
 # Why the first rank of a pair cannot use the second's memory.
@@ -45,13 +44,10 @@ def find_obstacles(channel: Channel, device: torch.device) -> Obstacles:
         offers = channel.all_gather(offer, _PHASE, descriptors)
         for descriptor in (each for message in offers for each in message.descriptors):
             stack.callback(os.close, descriptor)
-        with channel.all_or_none(_PHASE):
+        with channel.all_or_none(_PHASE) as obstacles:
             found = _try_neighbours(backend, device, {rank: offers[rank] for rank in near})
-    return {
-        (rank, other): cause
-        for rank, message in enumerate(channel.all_gather(list(found.items()), _PHASE))
-        for other, cause in message.value
-    }
+            obstacles += ((channel.rank, *each) for each in found.items())
+    return {(rank, other): cause for rank, other, cause in obstacles}
 
 
 def describe(obstacles: Obstacles) -> str:
@@ -77,7 +73,7 @@ def _try_neighbours(
             mapped.append(backend.open_segment(device.index or 0, handle))
         except RuntimeError as error:
             found[rank] = str(error)
-    return {rank: cause[:_MOST_CHARACTERS] for rank, cause in found.items()}
+    return found
 
 
 def _known_obstacles(device: torch.device, offers: dict[int, Message]) -> dict[int, str]:

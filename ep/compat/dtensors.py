@@ -8,10 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from ep._base.errors import InputError
+from ep.nn.data_parallel import shard_like
+from ep.nn.loading import shard_whole_tensors
 
 
 def is_distributed(model: nn.Module) -> bool:
@@ -51,27 +53,18 @@ def gather_model(model: nn.Module, keep: bool) -> dict[str, Any]:
     return OrderedDict(gather(model.state_dict(keep_vars=True), keep))
 
 
-def _shard_like(whole: Any, like: Any) -> Any:
-    """Anything of another shape is left for torch to take or refuse."""
-    if not isinstance(like, DTensor) or type(whole) is not Tensor or whole.shape != like.shape:
-        return whole
-    shard = distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None)
-    return shard.clone()  # a view would keep the whole alive
-
-
 @contextlib.contextmanager
 def loading_whole(model: nn.Module) -> Iterator[None]:
     """Within it, `load_state_dict` takes whole tensors, and one name of a tied one is enough."""
     reshard(model)
     own = model.state_dict(keep_vars=True)
 
-    def shard(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    def add_tied(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
         given = {id(own[name]): state[prefix + name] for name in own if prefix + name in state}
-        for name, like in own.items():
-            if id(like) in given:
-                state[prefix + name] = _shard_like(given[id(like)], like)
+        state |= {prefix + name: given[id(own[name])] for name in own if id(own[name]) in given}
 
-    with model.register_load_state_dict_pre_hook(shard):
+    register = model.register_load_state_dict_pre_hook
+    with register(add_tied), register(shard_whole_tensors):
         yield
 
 
@@ -87,7 +80,7 @@ def shard_optimizer_state(optimizer: Optimizer, state: dict[str, Any]) -> None:
         )
     parameters = dict(zip(saved, own, strict=True))
     state["state"] = {
-        number: {name: _shard_like(value, parameters[number]) for name, value in values.items()}
+        number: {name: shard_like(value, parameters[number]) for name, value in values.items()}
         for number, values in state["state"].items()
     }
 

@@ -15,8 +15,7 @@ from ep._base import backends
 from ep._base.errors import Error, InputError, PeerError, name_ranks
 from ep._core import Phase, Verdict
 from ep.comm import fabric
-from ep.comm.channel import Channel
-from ep.comm.watcher import GRACE_SECONDS
+from ep.comm.channel import GRACE_SECONDS, Channel
 from ep.exchange import fp8
 from ep.exchange.budget import Budget
 from ep.exchange.memory.arena import Arena

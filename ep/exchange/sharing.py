@@ -8,7 +8,7 @@ from ep import _core
 from ep._base import backends
 from ep._base.profiling import profiled
 from ep.comm.channel import Channel
-from ep.comm.wire import MAX_DESCRIPTORS, Message
+from ep.comm.connection import MAX_DESCRIPTORS, Message
 from ep.exchange.memory.segments import SegmentTable
 
 

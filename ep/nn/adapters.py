@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from ep._base.errors import InputError
+from ep._base.torch_private import parameter_table
 from ep.nn.data_parallel import is_dtensor
 
 _WRAPPER = "ParamWrapper"  # PEFT itself knows the class by this name
@@ -51,7 +52,7 @@ def require_suitable(wrapper: Any, layer: nn.Module) -> None:
     name = wrapper.parameter_name
     if not hasattr(wrapper, "get_delta_factors"):
         raise InputError("LoRA on spread experts needs peft 0.22 or later (pip install -U peft)")
-    weights = layer._parameters.get(name)
+    weights = parameter_table(layer).get(name)
     if weights is None or weights.dim() != 3 or weights.dtype.itemsize < 2:
         raise InputError(
             f"target_parameters has {name}; of spread experts, PEFT can adapt only the weights of"
@@ -134,17 +135,17 @@ def _adapted(
     *args: Any,
     **kwargs: Any,
 ) -> Tensor:
-    own = layer._spread[1]
-    adapted = weights = layer._parameters[name]
+    own, table = layer._spread[1], parameter_table(layer)
+    adapted = weights = table[name]
     with torch.autocast(weights.device.type, enabled=False):
         for left, right, scale in factors:
             left, right = left[own].to(weights.dtype), right[own].to(weights.dtype)
             adapted = torch.baddbmm(adapted, left, right, alpha=scale)
-    layer._parameters[name] = adapted
+    table[name] = adapted
     try:
         return forward(*args, **kwargs)
     finally:
-        layer._parameters[name] = weights
+        table[name] = weights
 
 
 @contextlib.contextmanager

@@ -3,14 +3,14 @@
 import contextlib
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
+from ep._base import torch_private
 from ep._base.errors import InputError
 from ep.exchange.exchange import Exchange
 
@@ -22,17 +22,55 @@ def is_dtensor(value: object) -> bool:
     return module is not None and isinstance(value, module.DTensor)
 
 
-def expert_tensors(layer: Any) -> dict[str, Tensor]:
-    """The parameters and buffers of an `Experts` that have an entry for each local expert."""
-    local = len(layer.exchange.local_experts)
-    lengths = (local, layer.exchange.num_experts)
+def expert_tensors(layer: Any, count: int | None = None) -> dict[str, Tensor]:
+    """The layer's parameters and buffers that have an entry for each expert.
+
+    `count` is for a layer of another library, which holds that many.
+    """
+    local, total, activation = count, count, "act_fn."
+    if count is None:
+        local, total = len(layer.exchange.local_experts), layer.exchange.num_experts
+        activation = "activation."
     return {
         name: tensor
         for name, tensor in (*layer.named_parameters(), *layer.named_buffers())
-        if not name.startswith("activation.")
+        if not name.startswith(activation)
         and tensor.dim() > 0
-        and len(tensor) in (lengths if is_dtensor(tensor) else (local,))
+        and len(tensor) in (local, total if is_dtensor(tensor) else local)
     }
+
+
+def owner_of(module: nn.Module, name: str) -> tuple[nn.Module, str]:
+    """The submodule that holds the tensor of that name, and its name there."""
+    path, _, leaf = name.rpartition(".")
+    return module.get_submodule(path), leaf
+
+
+def local_shard(tensor: Any) -> tuple[Tensor, tuple[int, ...]]:
+    """What this rank holds of a tensor, and where that starts."""
+    if not is_dtensor(tensor):
+        return tensor.detach(), (0,) * tensor.dim()
+    return tensor.detach().to_local(), torch_private.shard_offsets(tensor)
+
+
+def overlap(
+    part: Tensor, offsets: Sequence[int], other_offsets: Sequence[int], other_sizes: Sequence[int]
+) -> Tensor:
+    """A view of what a part of a tensor has in common with another part."""
+    starts = (other - own for own, other in zip(offsets, other_offsets, strict=True))
+    ranges = zip(starts, other_sizes, strict=True)
+    return part[tuple(slice(max(start, 0), max(start + size, 0)) for start, size in ranges)]
+
+
+def shard_like(whole: Any, like: Any) -> Any:
+    """Cuts a plain tensor as a DTensor of its shape is cut. All else is for torch to judge."""
+    is_plain = isinstance(whole, Tensor) and not is_dtensor(whole)
+    if not (is_plain and is_dtensor(like) and whole.shape == like.shape):
+        return whole
+    from torch.distributed.tensor import distribute_tensor
+
+    shard = distribute_tensor(whole.detach(), like.device_mesh, like.placements, src_data_rank=None)
+    return shard.clone()  # a view would keep the whole alive
 
 
 def local_view(tensor: Any, ranks: int) -> Tensor:
@@ -56,25 +94,23 @@ class _Mean(torch.autograd.Function):
 
 
 @contextlib.contextmanager
-def filling(parameter: Any, local_experts: int | None = None) -> Iterator[Tensor]:
+def filling(parameter: Any, *, own_experts: bool = False) -> Iterator[Tensor]:
     """Gives the whole parameter to fill, so that its values do not depend on any sharding.
 
-    Of a parallel layer's experts, it gives this rank's `local_experts`.
+    Of a parallel layer's experts, it gives this rank's `own_experts`.
     """
     if not is_dtensor(parameter):
         yield parameter
         return
-    shape, mesh, placements = parameter.shape, parameter.device_mesh, parameter.placements
-    if local_experts is not None:
-        shape, placements = (local_experts, *shape[1:]), placements[:-1]
-    part = torch.empty(shape, dtype=parameter.dtype, device=parameter.device)
-    yield part
-    for dim, placement in enumerate(placements):
-        if placement.is_shard():
-            size = -(-part.shape[placement.dim] // mesh.size(dim))
-            start = size * mesh.get_local_rank(dim)
-            part = part[(*[slice(None)] * placement.dim, slice(start, start + size))]
-    parameter.to_local().copy_(part)
+    (local, offsets), shape, starts = (
+        local_shard(parameter),
+        [*parameter.shape],
+        [0] * parameter.ndim,
+    )
+    if own_experts:
+        shape[0], starts[0] = len(local), offsets[0]
+    yield (whole := local.new_empty(shape))
+    local.copy_(overlap(whole, starts, offsets, local.shape))
 
 
 def refuse_mixing_by_fsdp(name: str, value: Any, exchange: Exchange) -> None:
@@ -82,16 +118,18 @@ def refuse_mixing_by_fsdp(name: str, value: Any, exchange: Exchange) -> None:
     if is_dtensor(value):
         ranks = value.device_mesh.mesh.flatten().tolist()
         _require_replicas(f"{name} is sharded", ranks, exchange, remedy)
-    elif hasattr(value._base, "_is_flat_param") and exchange.group.size > 1:
+    elif torch_private.is_in_flat_parameter(value) and exchange.group.size > 1:
         raise InputError(f"FullyShardedDataParallel mixes the ranks' {name}; {remedy}")
 
 
+@torch_private.assume_constant_result
 def refuse_mixing_by_ddp() -> None:
     """For a forward pass, or its compilation: DDP gives modules no earlier sign."""
-    ddp = DistributedDataParallel._get_active_ddp_module()
+    ddp = torch_private.running_ddp()
     if ddp is None or ddp in _checked:
         return
-    averaged, ranks = set(ddp._module_parameters), dist.get_process_group_ranks(ddp.process_group)
+    averaged = torch_private.averaged_parameters(ddp)
+    ranks = dist.get_process_group_ranks(ddp.process_group)
     remedy = (
         "call ep.parallelize(model) in place of DDP, which has already replaced this rank's experts"
         " with rank 0's"
@@ -101,10 +139,6 @@ def refuse_mixing_by_ddp() -> None:
             if tensor in averaged:
                 _require_replicas(f"DDP copies {name}", ranks, layer.exchange, remedy)
     _checked.add(ddp)
-
-
-# What `torch.compiler.assume_constant_result` does, without its seconds of importing.
-refuse_mixing_by_ddp._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _require_replicas(what: str, ranks: list[int], exchange: Exchange, remedy: str) -> None:

@@ -9,13 +9,12 @@ from torch import Tensor, nn
 from ep._base.errors import InputError
 from ep.gemm.quantized import E4M3_FORMATS, FNUZ_NAN, Fp8Weights
 from ep.nn import numbering
-from ep.nn.data_parallel import is_dtensor
+from ep.nn.data_parallel import local_shard, shard_like
 from ep.nn.formats import FORMATS, conversion_fault
+from ep.nn.partial_state import share_of
 
 if TYPE_CHECKING:
     from ep.nn.weights import ExpertWeights
-
-_Rows = dict[int, Tensor]  # by the expert's global number
 
 
 def find_other_format(layer: "ExpertWeights", keys: Container[str], prefix: str) -> str | None:
@@ -60,8 +59,10 @@ def take_shards(
             if lone := found[names[0]].keys() ^ found[names[1]].keys():
                 keys = " and ".join(prefix + name for name in names)
                 raise InputError(f"expert {min(lone)} has only one of {keys}; it must have both")
-            if layer.weight_format == "fp8":
-                _convert_fp8(found[names[0]], found[names[1]], targets[names[0]].dtype)
+            codes, factors = (found[name] for name in names)
+            for e in codes if layer.weight_format == "fp8" else ():  # of the other e4m3 format
+                converted = Fp8Weights(codes[e], factors[e]).converted(targets[names[0]].dtype)
+                codes[e], factors[e] = converted.values, converted.scales
     for name, target in targets.items():
         rows = found[name]
         absent = [e for e in numbering.held_experts(layer, target) if e not in rows]
@@ -75,7 +76,7 @@ def take_shards(
 
 def _take(
     layer: "ExpertWeights", state: dict[str, Any], prefix: str, name: str, target: Tensor
-) -> _Rows:
+) -> dict[int, Tensor]:
     """Removes all experts' entries from `state`, and gives this rank's."""
     keys = {e: f"{prefix}{e}.{name}" for e in range(layer.exchange.num_experts)}
     if state.get(prefix + name) is target and (
@@ -88,7 +89,7 @@ def _take(
             raise InputError(f"{key} is a {type(value).__name__}; it must be a tensor")
         if wanted := conversion_fault(value.dtype, target.dtype, exact=exact):
             raise InputError(f"{key} has dtype {value.dtype}; it must be {wanted}")
-        refuse_nan(key, numbering.local_shard(value)[0])
+        refuse_nan(key, local_shard(value)[0])
     numbered = {expert: (key, state.pop(key)) for expert, key in keys.items() if key in state}
     return numbering.select(layer, target, prefix + name, state.pop(prefix + name, None), numbered)
 
@@ -107,17 +108,8 @@ def refuse_nan(key: str, value: Tensor) -> None:
         )
 
 
-def _convert_fp8(values: _Rows, scales: _Rows, dtype: torch.dtype) -> None:
-    """Replaces experts in the other e4m3 format by ones in the device's."""
-    for expert in values:
-        converted = Fp8Weights(values[expert], scales[expert]).converted(dtype)
-        values[expert], scales[expert] = converted.values, converted.scales
-
-
 def shard_whole_tensors(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
     """A hook for `load_state_dict`, after which a model of DTensors takes plain tensors too."""
-    for name, target in model.state_dict(keep_vars=True).items():
-        whole = state.get(prefix + name)
-        is_plain = isinstance(whole, Tensor) and not is_dtensor(whole)
-        if is_plain and is_dtensor(target) and whole.shape == target.shape:  # type: ignore[union-attr]
-            state[prefix + name] = numbering.take_shard(target, prefix + name, whole)
+    for name, target in model.state_dict().items():
+        if prefix + name in state and share_of(target) is None:  # experts take their own part
+            state[prefix + name] = shard_like(state[prefix + name], target)

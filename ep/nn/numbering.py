@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from ep._base.errors import InputError
-from ep.nn.data_parallel import expert_tensors, is_dtensor
+from ep._base.torch_private import is_persistent
+from ep.nn.data_parallel import expert_tensors, is_dtensor, local_shard, overlap, owner_of
 
 if TYPE_CHECKING:
     from ep.nn.weights import ExpertWeights
@@ -16,22 +17,12 @@ if TYPE_CHECKING:
 def stacked_tensors(layer: "ExpertWeights") -> dict[str, Tensor]:
     """The layer's stored tensors that differ by expert, under each name that they have."""
     stacked = set(expert_tensors(layer).values())
+    parameters = layer.named_parameters(remove_duplicate=False)
     return {
-        f"{path}.{name}" if path else name: tensor
-        for path, module in layer.named_modules(remove_duplicate=False)
-        for name, tensor in (*module._parameters.items(), *module._buffers.items())
-        if tensor is not None
-        and tensor in stacked
-        and name not in module._non_persistent_buffers_set
+        name: tensor
+        for name, tensor in (*parameters, *layer.named_buffers(remove_duplicate=False))
+        if tensor in stacked and is_persistent(*owner_of(layer, name))
     }
-
-
-def local_shard(tensor: Any) -> tuple[Tensor, tuple[int, ...]]:
-    """What this rank holds of a tensor, and where that starts."""
-    if not is_dtensor(tensor):
-        return tensor.detach(), (0,) * tensor.dim()
-    (chunk,) = tensor.__create_chunk_list__()
-    return tensor.detach().to_local(), tuple(chunk.offsets)
 
 
 def held_experts(layer: "ExpertWeights", stacked: Tensor) -> list[int]:
@@ -57,7 +48,7 @@ def split(layer: "ExpertWeights", stacked: Any) -> dict[int, Tensor]:
 
 
 def _with_own_storage(row: Tensor) -> Tensor:
-    """The same memory. Savers take tensors of one storage for tied weights, and keep only one."""
+    """The same memory. safetensors takes tensors of one storage for tied weights, and keeps one."""
     if row.is_meta or not row.numel():
         return row
     last = sum((size - 1) * stride for size, stride in zip(row.shape, row.stride(), strict=True))
@@ -105,15 +96,13 @@ def _region(
 ) -> Tensor:
     if list(value.shape) != shape:
         raise InputError(f"{key} has shape {list(value.shape)}; it must be {shape}")
-    local, starts = local_shard(value)
-    for dim, (offset, size, start) in enumerate(zip(offsets, sizes, starts, strict=True)):
-        if size and not start <= offset <= start + local.shape[dim] - size:
-            raise InputError(
-                f"{key} is another rank's shard, which lacks this rank's experts; it must be this"
-                " rank's, or whole, as full_state_dict=True gives it"
-            )
-        local = local.narrow(dim, offset - start if size else 0, size)
-    return local
+    part = overlap(*local_shard(value), offsets, sizes)
+    if part.shape != tuple(sizes):
+        raise InputError(
+            f"{key} is another rank's shard, which lacks this rank's experts; it must be this"
+            " rank's, or whole, as full_state_dict=True gives it"
+        )
+    return part
 
 
 def stack(layer: "ExpertWeights", target: Any, rows: Mapping[int, Tensor]) -> Tensor:
@@ -125,20 +114,11 @@ def stack(layer: "ExpertWeights", target: Any, rows: Mapping[int, Tensor]) -> Te
         local = torch.stack([rows.get(e, local[i]).to(local) for i, e in enumerate(experts)])
     elif local.is_meta and not experts:  # `assign=True` must take this rank off meta too
         local = torch.empty_like(local, device=layer.exchange.group.device)
-    return _shard_like(target, local)
-
-
-def take_shard(target: Tensor, key: str, whole: Any) -> Tensor:
-    """In the layout of `target`. A part is copied, since a view would keep the whole alive."""
-    local, offsets = local_shard(target)
-    part = _region(key, whole, list(target.shape), offsets, local.shape)
-    return _shard_like(target, part if part.shape == whole.shape else part.clone())
-
-
-def _shard_like(target: Any, local: Tensor) -> Tensor:
-    if not is_dtensor(target):
-        return local
-    return _distributed(local, target, target.placements, target.shape)
+    return (
+        _distributed(local, target, target.placements, target.shape)
+        if is_dtensor(target)
+        else local
+    )
 
 
 def places_for_number(key: str) -> Iterator[tuple[str, str]]:

@@ -1,17 +1,17 @@
 """The entries of a state dict that holds only this rank's experts.
 
-Most savers write on rank 0 alone. So an entry that is being written waits until the other ranks
+Most programs save on rank 0 alone. So an entry that is being written waits until the other ranks
 write theirs, and raises if they do not.
 """
 
 import collections
-import inspect
 import os
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
 from ep._base.errors import InputError, name_ranks
+from ep._base.torch_private import callers_arguments, file_of_torch_save, is_gathering_state_dict
 from ep.nn import numbering
 from ep.nn.data_parallel import is_dtensor
 from ep.nn.expert_view import LOADED
@@ -90,7 +90,7 @@ class Entry(Tensor):
 
     def is_contiguous(self, *args: Any, **kwargs: Any) -> bool:
         """safetensors asks just before it writes, and gives no other sign."""
-        if _call_in_progress("safetensors.torch", "save_file", "save"):
+        if callers_arguments("safetensors.torch", "save_file", "save"):
             self._ep_share.require_peers_saving()
         return super().is_contiguous(*args, **kwargs)
 
@@ -148,7 +148,7 @@ def _is_pretrained_whole(layer: "ExpertWeights", prefix: str, tensors: dict[str,
         or not all(t.is_meta for t in tensors.values())
     ):
         return False
-    call = _call_in_progress(
+    call = callers_arguments(
         "transformers.core_model_loading", "convert_and_load_state_dict_in_model"
     )
     return all(prefix + name in call.get("state_dict", ()) for name in tensors)
@@ -156,11 +156,8 @@ def _is_pretrained_whole(layer: "ExpertWeights", prefix: str, tensors: dict[str,
 
 def _refuse_full_state_dict(share: Share) -> None:
     exchange = share.exchange
-    if exchange.group.size == 1 and len(share.experts) == exchange.num_experts:
-        return
-    module = "torch.distributed.checkpoint.state_dict"
-    options = _call_in_progress(module, "get_model_state_dict", "get_state_dict").get("options")
-    if options is not None and options.full_state_dict:
+    is_part = exchange.group.size > 1 or len(share.experts) < exchange.num_experts
+    if is_part and is_gathering_state_dict():
         raise InputError(
             f"full_state_dict=True cannot gather the experts, of which this rank holds"
             f" {len(share.experts)} of {exchange.num_experts}; call ep.parallelize(model) first"
@@ -168,17 +165,7 @@ def _refuse_full_state_dict(share: Share) -> None:
 
 
 def _path_being_written() -> str | None:
-    file = _call_in_progress("torch.serialization", "save").get("f")
-    file = file or _call_in_progress("safetensors.torch", "save_file").get("filename")
+    file = file_of_torch_save()
+    file = file or callers_arguments("safetensors.torch", "save_file").get("filename")
     path = file if isinstance(file, os.PathLike) else getattr(file, "name", file)
     return os.path.realpath(path) if isinstance(path, str | os.PathLike) else None
-
-
-def _call_in_progress(module: str, *functions: str) -> dict[str, Any]:
-    """The arguments of the caller that is one of those functions, if there is one."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_code.co_name in functions and frame.f_globals.get("__name__") == module:
-            return dict(frame.f_locals)
-        frame = frame.f_back
-    return {}

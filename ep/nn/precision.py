@@ -35,9 +35,9 @@ class DefaultDtype(nn.Module):
         """Raises in the backward pass from `result`, or in compiled code at once."""
         if not (
             self.has_default_dtype
-            and self.training
             and result.requires_grad
-            and torch.is_autocast_enabled(result.device.type)
+            and self.training
+            and torch.is_autocast_enabled("cuda" if result.is_cuda else "cpu")
         ):
             return
         narrow = [p.dtype for p in self.parameters() if p.requires_grad and p.dtype.itemsize < 4]

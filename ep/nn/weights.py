@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ep._base.errors import InputError, require_bool
+from ep._base.torch_private import FSDP_MARK, parameter_table
 from ep.exchange.exchange import Exchange
 from ep.exchange.tensors import require_tensor
 from ep.nn import arguments, data_parallel, loading
@@ -63,7 +64,11 @@ class ExpertWeights(DefaultDtype):
         self.reset_parameters()
 
     def _set_exchange(self, exchange: Exchange) -> None:
-        self.exchange = exchange
+        self.exchange, self._row_dtype, self._device = (
+            exchange,
+            exchange.dtype,
+            exchange.group.device,
+        )
         mark_spread(self, exchange.num_experts, exchange.local_experts)
         experts, hidden = len(exchange.local_experts), exchange.hidden
         self._projections = (
@@ -130,8 +135,10 @@ class ExpertWeights(DefaultDtype):
         generators: list[torch.Generator],
     ) -> None:
         with contextlib.ExitStack() as stack:
-            own = len(generators) if self.is_parallel else None
-            fillings = (data_parallel.filling(getattr(self, part.name), own) for part in parts)
+            stored = (getattr(self, part.name) for part in parts)
+            fillings = (
+                data_parallel.filling(each, own_experts=self.is_parallel) for each in stored
+            )
             values, *scales = map(stack.enter_context, fillings)
             dtype = self.exchange.dtype if scales else values.dtype
             for local, generator in enumerate(generators):
@@ -158,7 +165,7 @@ class ExpertWeights(DefaultDtype):
         made: dict[str, nn.Parameter] = {}
         for plain in self._projections:  # nothing changes until all have been made
             weights = getattr(self, plain.name)
-            if plain.name not in self._parameters:
+            if plain.name not in parameter_table(self):
                 raise InputError(f"{plain.name} is parametrized; it must be a plain parameter")
             require_tensor(plain.name, weights, plain.shape, None, weights.device)
             parts = chosen.parts(plain)
@@ -175,30 +182,42 @@ class ExpertWeights(DefaultDtype):
 
     def _projection(self, number: int) -> Projection:
         """What is not quantised comes in the exchange's dtype. Autograd casts back."""
-        parts, bias_part = self._stored[number], self._biases[number]
-        bias = getattr(self, bias_part.name)
+        parts, bias, table = self._stored[number], self._biases[number], parameter_table(self)
+        has_bias = (
+            table[bias.name] if bias.name in table else getattr(self, bias.name)
+        ) is not None
         return Projection(
-            self._checked(parts[0], getattr(self, parts[0].name)),
-            self._checked(parts[1], getattr(self, parts[1].name)) if len(parts) > 1 else None,
-            None if bias is None else self._checked(bias_part, bias).contiguous(),
+            self._checked(parts[0], table),
+            self._checked(parts[1], table) if len(parts) > 1 else None,
+            self._checked(bias, table).contiguous() if has_bias else None,
         )
 
-    def _checked(self, part: Part, value: Tensor) -> Tensor:
+    def _checked(self, part: Part, table: dict[str, Tensor]) -> Tensor:
         name, shape, dtype = part
+        # Every forward call comes here. `getattr` and `require_tensor` take microseconds.
+        value = table[name] if name in table else getattr(self, name)
+        if (
+            type(value) is nn.Parameter
+            and value.dtype is (dtype or self._row_dtype)
+            and value.layout is torch.strided
+            and value.shape == shape
+            and value.device == self._device
+            and not self._mean_over
+        ):
+            return value if dtype is None else value.contiguous()
         if self._mean_over:
             value = data_parallel.local_view(value, self._mean_over)
-        exchange, dtypes = self.exchange, None if dtype is None else (dtype,)
-        require_tensor(name, value, shape, dtypes, exchange.group.device)
+        require_tensor(name, value, shape, None if dtype is None else (dtype,), self._device)
         if dtype is not None:
             return value.contiguous()
-        if value.dtype is exchange.dtype:
+        if value.dtype is self._row_dtype:
             return value
         if not arguments.is_plain(value.dtype):
             raise InputError(
                 f"{name} has dtype {value.dtype}; it must have 16 bits or more. Smaller weights"
                 " need scales, and a weight_format"
             )
-        return value.to(exchange.dtype)
+        return value.to(self._row_dtype)
 
     def _exact_names(self) -> list[str]:
         return [part.name for parts in self._stored for part in parts if part.dtype is not None]
@@ -247,7 +266,7 @@ class ExpertWeights(DefaultDtype):
 
     def __setattr__(self, name: str, value: Any) -> None:
         # FSDP marks the module last, when it has sharded the adapters and parametrized weights.
-        if name == "_is_fsdp_managed_module" and not self.is_parallel:
+        if name == FSDP_MARK and not self.is_parallel:
             for key, tensor in data_parallel.expert_tensors(self).items():
                 data_parallel.refuse_mixing_by_fsdp(key, tensor, self.exchange)
         if isinstance(value, Tensor) and not self.is_parallel:

@@ -1,6 +1,5 @@
 """The drop-in is found only when asked for, and `ep bench` never takes it for DeepEP."""
 
-import json
 import os
 import shutil
 import subprocess
@@ -9,9 +8,8 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-from support.environment import DEVICE
 
-from ep.cli.bench.deepep import import_deepep
+from ep.bench.deepep import import_deepep
 from ep.compat.__main__ import FOLDER
 
 
@@ -54,13 +52,3 @@ def test_bench_knows_the_drop_in_anywhere(search_path, tmp_path):
     search_path.append(shutil.copytree(FOLDER, str(tmp_path / "copy")))
     with pytest.raises(ImportError, match="is ep's drop-in"):
         import_deepep()
-
-
-def test_bench_times_the_drop_in(tmp_path):
-    flags = f"--only deepep --model granite-1b --hidden 72 --tokens 8 --ranks 2 --device {DEVICE}"
-    python("-m", "ep", "bench", *flags.split(), "--json", tmp_path / "out", path=[str(FOLDER)])
-    report = json.loads((tmp_path / "out").read_text())
-    calls = [(row["library"], row["call"]) for row in report["measurements"]]
-    names = ("dispatch", "combine", "round trip", "combine from dispatch's result")
-    assert calls == [("drop-in", name) for name in names]
-    assert report["right"] and "DeepEP" in report["skipped"] and "drop_in" not in report

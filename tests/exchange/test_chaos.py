@@ -20,15 +20,15 @@ from support.trips import LAYOUTS, Trip, make_case
 
 import ep
 from ep.comm import launchers
-from ep.comm.blame import ROLL_CALL_SECONDS
 from ep.comm.bootstrap import StoreGather
+from ep.comm.channel import LIVENESS_CHECK_SECONDS
 
 PHASES = ("init", "set-up", "growth", "planned", "static", "backward", "close", "shrink")
 TOPOLOGIES = {"": (2, 3, 4, 5), "2x2": (4,), "0,1,1,2,0": (2, 3, 5)}
 # A kill must be noticed long before the timeout. A stop is noticed by nothing else.
 TIMEOUTS = {signal.SIGKILL: 10 * crowd.LIMIT, signal.SIGSTOP: 5.0}
 MOST_CYCLES = 200
-INIT_ROUNDS = 7  # on one node; there are more between nodes
+INIT_ROUNDS = 4  # on one node; there are more between nodes
 
 
 class Plan(NamedTuple):
@@ -117,7 +117,7 @@ class Life:
             except ep.PeerError as error:
                 self.blame(error)
             with self.phase("shrink"):
-                group = group.shrink(self.timeout + 2 * ROLL_CALL_SECONDS)
+                group = group.shrink(self.timeout + 2 * LIVENESS_CHECK_SECONDS)
             self.names = [self.names[old] for old in group.old_ranks]
             self.has_seen_trouble |= group.size < self.plan.size
             assert self.names[group.rank] == self.rank

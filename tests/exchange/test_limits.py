@@ -13,7 +13,7 @@ from support.pool import on_ranks
 from support.trips import Trip, check_both_layouts, make_case, make_exchange
 
 import ep
-from ep.comm import launchers
+from ep.comm.collectives import HostCollectives
 
 EXPERTS, TOP_K, HIDDEN, ALIGN, BLOCK, RANKS = 1 << 16, 128, 1 << 20, 4096, 1 << 20, 256
 
@@ -115,7 +115,7 @@ def test_layers_and_formats_past_a_limit(group):
 
 
 def test_too_many_ranks_are_refused_before_any_message():
-    bootstrap = launchers.Bootstrap(0, RANKS + 1, mock.Mock(side_effect=AssertionError))
+    bootstrap = HostCollectives(0, RANKS + 1, mock.Mock(side_effect=AssertionError))
     with pytest.raises(ep.InputError, match=f"has {RANKS + 1} ranks; the limit is {RANKS}"):
         ep.Group(bootstrap)
     settings = {"num_experts": EXPERTS, "top_k": TOP_K, "hidden": HIDDEN, "max_tokens": 1}

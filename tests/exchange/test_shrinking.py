@@ -37,7 +37,7 @@ def go_on(group, timeout=TIMEOUT):
 def lose_a_rank(rank, victim, moment):
     group = ep.init(DEVICE)
     assert group.old_ranks == (0, 1, 2, 3)
-    steps = {"connecting": (Channel, "_call"), "sharing": (Link, "share_segments")}
+    steps = {"connecting": (Channel, "split"), "sharing": (Link, "share_segments")}
     if rank == victim and moment in steps:
         mock.patch.object(*steps[moment], side_effect=lambda *_: crowd.die()).start()
     with pytest.raises(ep.PeerError) as caught:

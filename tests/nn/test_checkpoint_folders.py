@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import shutil
-import socket
 import threading
 import time
 
@@ -13,7 +12,8 @@ import safetensors.torch
 import torch
 import torch.distributed as dist
 from stored_models import assert_weights, build, is_same, small_exchange, weights_of
-from support import forks, job
+from support import job
+from support.crowd import Crowd
 from support.pool import on_ranks
 
 import ep
@@ -36,9 +36,7 @@ both_formats = pytest.mark.parametrize(
 )
 
 
-def save_after_init_alone(rank, port, folder):
-    place = {"RANK": rank, "WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
-    os.environ.update({name: str(value) for name, value in place.items()})
+def save_after_init_alone(rank, folder):
     exchange = small_exchange(ep.init("cpu"))
     for seed in (0, 1):  # the text is longer than a message between the ranks
         save_state({"model": build(exchange, seed), "rank": rank, "text": '"' * 99_999}, folder)
@@ -49,13 +47,8 @@ def save_after_init_alone(rank, port, folder):
 
 
 def test_a_save_needs_no_process_group(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    ranks = [forks.fork(save_after_init_alone, rank, port, tmp_path) for rank in range(2)]
-    for process in ranks:
-        process.join(120)
-        process.kill()
-    assert [process.exitcode for process in ranks] == [0, 0]
+    with Crowd(2, save_after_init_alone, tmp_path) as ranks:
+        ranks.results([0, 1])
     assert "model.1.experts.0.down_proj" in (text := (tmp_path / "index.json").read_text())
     assert "model.1.experts.3.down_proj" in text
 
@@ -153,7 +146,7 @@ def test_one_ranks_failed_write_fails_all(group, save, load, tmp_path):
     job.barrier()
     if group.rank == 1:
         before_writing(lambda: os.write(-1, b""))
-    with pytest.raises(ep.Error, match=r"Bad file descriptor \(on rank 1\)"):
+    with pytest.raises(ep.Error, match=r"failed on rank 1: .* Bad file descriptor"):
         save(new, tmp_path)
     job.barrier()
     load(new, tmp_path)
@@ -255,7 +248,7 @@ def test_a_save_does_not_replace_another_index(tmp_path, index):
     assert json.loads((tmp_path / "index.json").read_text()) == index
 
 
-def test_savers_take_turns(tmp_path):
+def test_saves_take_turns(tmp_path):
     def save(value):
         for _ in range(10):
             save_state({"x": torch.full((9,), value), "value": value}, tmp_path)
@@ -277,7 +270,7 @@ def test_a_pending_error_stops_a_save(group, save, load, tmp_path):
     ids = torch.full((2, 2), 99 if group.rank == 0 else 1, device=group.device)
     with torch.no_grad():
         model[1].experts(torch.ones(2, 16, device=group.device), ids, None, static=True)
-    with pytest.raises(ep.InputError, match="cannot be saved"):
+    with pytest.raises(ep.InputError, match="saving in .* failed"):
         save(model, tmp_path)
     assert not os.listdir(tmp_path)
 

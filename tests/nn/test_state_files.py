@@ -57,7 +57,7 @@ def test_a_save_replaces_the_last_only_once_it_is_whole(folder, monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr(state_files, "write_index", fill_disk)
-        with pytest.raises(ep.Error, match=r"cannot be saved in .*run: No space left"):
+        with pytest.raises(ep.Error, match=r"saving in .*run failed .*: No space left"):
             save_state(make_state(2), folder)
     load_state(state := make_state(1), folder)
     assert_state(state, 0)

@@ -26,8 +26,6 @@ from writer import (
 )
 
 import ep
-from ep.cli.models import MODELS
-from ep.cli.routing import read_routing
 from ep.exchange.fp8 import native_dtype
 from ep.gemm.planning import machine
 from ep.nn.checkpoint import (
@@ -37,6 +35,8 @@ from ep.nn.checkpoint import (
     save_safetensors,
     save_state,
 )
+from ep.testing.models import MODELS
+from ep.testing.routing import read_routing
 
 FILES = Path(__file__).with_name("files")
 both_ways = pytest.mark.parametrize("parallel", [False, True], ids=["plain", "parallelized"])

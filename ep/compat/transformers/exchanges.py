@@ -11,8 +11,8 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from ep._base.errors import require_int, require_timeout
 from ep.balance.placement import chunk_placement
+from ep.comm.collectives import HostCollectives
 from ep.comm.group import Group
-from ep.comm.launchers import Bootstrap
 from ep.exchange.exchange import Exchange
 from ep.exchange.settings import MAX_ROWS, SCRATCH_ALLOWANCE, checked_allowance
 
@@ -69,7 +69,7 @@ def _open(
         known = getattr(owner, name, None)
         # A Ctrl-C within a call finishes an exchange. With no peers, a new one can take over.
         if known is None or (owner.group is None and known._link._failure is not None):
-            group = owner.group or Group(Bootstrap(0, 1, lambda value: [value]), device)
+            group = owner.group or Group(HostCollectives(), device)
             with torch.inference_mode(False):
                 exchange = Exchange(
                     group,

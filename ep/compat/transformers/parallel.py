@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from transformers import PreTrainedModel
 
 from ep._base.errors import InputError
+from ep._base.torch_private import FSDP_MARK
 from ep.balance.placement import chunk_placement
 from ep.comm.group import Group
 from ep.compat import dtensors
@@ -18,7 +19,7 @@ from ep.compat.transformers import reach
 from ep.compat.transformers.transport import Transport, own_experts
 from ep.nn import adapters
 from ep.nn.arguments import is_plain
-from ep.nn.data_parallel import is_dtensor
+from ep.nn.data_parallel import expert_tensors, is_dtensor, owner_of
 from ep.nn.weights import ExpertWeights
 
 
@@ -68,7 +69,7 @@ def keep_own_experts(
         layer.forward = transport = Transport(layer, mesh, None, owner, total)
     adapters.adapt_wrappers(model)
     for part in _pretrained_models(model) if layers else ():
-        part._is_fsdp_managed_module = True  # so `generate` goes on until all ranks have finished
+        setattr(part, FSDP_MARK, True)  # so `generate` goes on until all ranks have finished
         part.save_pretrained = _saving_whole(part, transport.group)
     return names
 
@@ -90,13 +91,7 @@ def _expert_tensors(layer: Any, mesh: DeviceMesh) -> list[str]:
         )
     # A norm that all experts share has one dimension, whose length may happen to be theirs.
     shared_norm = (layer.down_proj.shape[2 if layer.is_transposed else 1],)
-    names = [
-        name
-        for name, tensor in _tensors(layer).items()
-        if tensor.shape[:1] == (total,)
-        and tensor.shape != shared_norm
-        and not name.startswith("act_fn.")
-    ]
+    names = [n for n, t in expert_tensors(layer, total).items() if t.shape != shared_norm]
     for name in getattr(layer, "parametrizations", ()):
         _require_separable(layer, name, names)
     return names
@@ -136,8 +131,7 @@ def _evaluating(module: nn.Module) -> Iterator[None]:
 
 
 def _cut(layer: nn.Module, name: str, own: slice) -> None:
-    path, _, leaf = name.rpartition(".")
-    holder = layer.get_submodule(path)
+    holder, leaf = owner_of(layer, name)
     whole = getattr(holder, leaf)
     part = whole.detach()[own].clone()
     is_parameter = isinstance(whole, nn.Parameter)

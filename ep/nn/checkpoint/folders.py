@@ -15,15 +15,19 @@ from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+import torch.distributed as dist
+
 from ep._base.errors import Error, InputError, name_ranks
+from ep.comm.collectives import HostCollectives
+from ep.comm.group import Group, widest_group
 from ep.nn import numbering
-from ep.nn.checkpoint.savers import Savers, of_job
 
 _COMMITTED = ".ep-saved"
 _STAGING = re.compile(r"\.ep-saving-[0-9a-f]{32}")
 # What the first release left behind when it was killed. The first are safetensors' own.
 _OLD_LEFTOVERS = re.compile(r"\.tmp[0-9A-Za-z]{6}|([0-9a-f]{32}|index\.json)\.partial")
 _LOCK_SECONDS = 900.0
+_PEER_SECONDS = 1800.0  # for a live peer's disk; that of torch's gloo groups
 _loaded: set[str] = set()
 
 
@@ -35,10 +39,17 @@ class Origin(NamedTuple):
     digest: str  # of the contents
 
 
-def origin_of(savers: Savers, digest: str) -> Origin:
-    """Collective."""
-    job = of_job()
-    return Origin(sorted(savers.gather(job.rank)), job.size, digest)
+def ranks_of_job(process_group: dist.ProcessGroup | None = None) -> HostCollectives:
+    """By default torch's ranks, or without a process group those of `ep.init`."""
+    if process_group is None and not dist.is_initialized():
+        return ranks_of_group(group) if (group := widest_group()) else HostCollectives()
+    if dist.get_rank(process_group) < 0:
+        raise InputError("this rank is not in process_group; it must be")
+    return HostCollectives.of_process_groups([process_group])
+
+
+def ranks_of_group(group: Group) -> HostCollectives:
+    return group._channel.collectives("saving a checkpoint", _PEER_SECONDS)
 
 
 def list_files(folder: Path) -> dict[str, Path]:
@@ -54,11 +65,11 @@ def note_loaded(folder: Path) -> None:
     _loaded.add(os.path.realpath(folder))
 
 
-def require_successor(
-    folder: Path, old_keys: Collection[str], keys: Collection[str], old: Origin | None, new: Origin
+def _require_successor(
+    folder: Path, old_keys: Collection[str], old: Origin | None, keys: Collection[str], new: Origin
 ) -> Origin:
-    """Refuses to replace what another saver wrote. Gives the origin to store."""
-    remedy = "each saver needs a folder of its own. To replace this checkpoint, delete it first"
+    """Refuses to replace what other ranks or another program saved. Gives the origin to store."""
+    remedy = "each save needs a folder of its own. To replace this checkpoint, delete it first"
     lost = [
         key
         for key in old_keys
@@ -81,38 +92,47 @@ def require_successor(
 @contextlib.contextmanager
 def replacing(
     folder: Path,
-    savers: Savers,
-    failure: str,
-    check: Callable[[], None],
-    tidy: Callable[[], None] = lambda: None,
-) -> Iterator[Path]:
-    """Collective. Gives the folder to write in. Rank 0 calls `check` before, and `tidy` after."""
-    name, start = f".ep-saving-{uuid.uuid4().hex}", time.time()
-    staging = folder / savers.gather(name)[0]
+    ranks: HostCollectives,
+    keys: Collection[str],
+    digest: str,
+    last_save: Callable[[], tuple[Collection[str], Origin | None]],
+    tidy: Callable[[Path], None] = lambda folder: None,
+) -> Iterator[tuple[Path, Origin]]:
+    """Collective. Gives the folder to write in, and on rank 0 the origin to store.
+
+    Args:
+        keys, digest: of the tensors that all ranks save.
+        last_save: reads the keys and the origin of the checkpoint that is replaced.
+        tidy: removes the files that the folder's checkpoint does not need.
+    """
+    job, start, phase = ranks_of_job(), time.time(), f"saving in {folder}"
+    numbers, names = zip(*ranks.gather([job.rank, uuid.uuid4().hex]), strict=True)
+    staging, origin = folder / f".ep-saving-{names[0]}", Origin(sorted(numbers), job.size, digest)
     with contextlib.ExitStack() as stack:
-        with savers.all_or_none(failure):
-            if savers.rank == 0:
+        with ranks.all_or_none(phase):
+            if ranks.rank == 0:
                 folder.mkdir(parents=True, exist_ok=True)
                 stack.enter_context(_locked(folder))
                 _move_up(folder)
-                check()
+                origin = _require_successor(folder, *last_save(), keys, origin)
+                tidy(folder)
                 _remove_leftovers(folder, start)
                 stack.callback(shutil.rmtree, staging, ignore_errors=True)
                 staging.mkdir()
-        with savers.all_or_none(failure):
+        with ranks.all_or_none(phase):
             if not staging.is_dir():
                 raise InputError(
                     "it is not the folder that rank 0 writes in; all ranks must name one folder,"
                     " on a file system that they share"
                 )
-            yield staging
-        with savers.all_or_none(failure):
-            if savers.rank == 0:
+            yield staging, origin
+        with ranks.all_or_none(phase):
+            if ranks.rank == 0:
                 sync(staging)
                 staging.rename(folder / _COMMITTED)
                 sync(folder)
                 _move_up(folder)
-                tidy()
+                tidy(folder)
 
 
 def _move_up(folder: Path) -> None:
@@ -136,7 +156,7 @@ def _remove_leftovers(folder: Path, before: float) -> None:
 
 @contextlib.contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    """Savers take turns. Where the file system has no locks, the later one removes the earlier
+    """Saves take turns. Where the file system has no locks, the later one removes the earlier
     one's hidden folder, which fails that save."""
     descriptor, deadline = os.open(folder, os.O_RDONLY), time.monotonic() + _LOCK_SECONDS
     try:

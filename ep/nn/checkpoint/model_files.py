@@ -1,6 +1,7 @@
 """A model's weights in a folder of safetensors files, one for each rank of its exchange."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import os
@@ -12,9 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from ep._base.errors import InputError
-from ep.gemm.quantized import Fp8Weights
+from ep.comm.collectives import HostCollectives
+from ep.gemm.quantized import E4M3_FORMATS, Fp8Weights
 from ep.nn import numbering
-from ep.nn.checkpoint import folders, savers, tensor_files
+from ep.nn.checkpoint import folders, tensor_files
 from ep.nn.checkpoint.model_layers import (
     layers_by_prefix,
     plain_key,
@@ -23,8 +25,8 @@ from ep.nn.checkpoint.model_layers import (
     unwrapped,
 )
 from ep.nn.checkpoint.state_files import TENSOR_FILE
-from ep.nn.checkpoint.tensor_files import Chunk, Read, StoredTensors, TensorFile, on_host
-from ep.nn.data_parallel import is_dtensor
+from ep.nn.checkpoint.tensor_files import Chunk, StoredTensors, TensorFile, on_host
+from ep.nn.data_parallel import is_dtensor, local_shard
 from ep.nn.loading import find_other_format, refuse_nan
 from ep.nn.weights import ExpertWeights
 
@@ -42,42 +44,34 @@ def save_safetensors(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     groups = [layer.exchange.group for layer in layers.values()]
     if len(places := {(group.rank, group.size) for group in groups}) != 1:
         raise InputError(f"model has experts on {len(places)} groups of ranks; it must have one")
-    group, ranks = groups[0], _savers(layers, state)
-    failure = f"the model cannot be saved in {folder}"
-    with ranks.all_or_none(failure):
+    group, ranks = groups[0], _ranks_that_save(layers, state)
+    with ranks.all_or_none(f"saving in {folder}"):
         require_no_pending_error([model])
     # The mesh's first ranks are the first copy of the exchange.
     tensors = _own_tensors(layers, state, ranks.rank == 0, writes=ranks.rank < group.size)
     checksums = {key: tensor_files.checksum(tensor) for key, tensor in tensors.items()}
     all_sums = {key: crc for part in ranks.gather(checksums) for key, crc in part.items()}
     digest = hashlib.sha256(json.dumps(all_sums).encode()).hexdigest()
-    origin = folders.origin_of(ranks, digest)
-
-    def check() -> None:
-        nonlocal origin
-        old_keys, old = _last_save(folder, group.size)
-        origin = folders.require_successor(folder, old_keys, all_sums, old, origin)
-
-    with folders.replacing(folder, ranks, failure, check) as new:
+    last_save = functools.partial(_last_save, folder, group.size)
+    with folders.replacing(folder, ranks, all_sums, digest, last_save) as (new, origin):
         if ranks.rank < group.size:
             path = new / f"rank-{ranks.rank:05}-of-{group.size:05}.safetensors"
             more = {"origin": json.dumps(origin)} if ranks.rank == 0 else {}
             tensor_files.write_tensors(path, tensors, checksums, digest=digest, **more)
 
 
-def _savers(layers: dict[str, ExpertWeights], state: dict[str, Any]) -> savers.Savers:
+def _ranks_that_save(layers: dict[str, ExpertWeights], state: dict[str, Any]) -> HostCollectives:
     for prefix, layer in layers.items():
         if layer.is_parallel:
-            return savers.of_mesh(
-                state[prefix + next(iter(numbering.stacked_tensors(layer)))].device_mesh
-            )
+            mesh = state[prefix + next(iter(numbering.stacked_tensors(layer)))].device_mesh
+            return HostCollectives.of_process_groups(mesh.get_all_groups())
     for layer in layers.values():
         if any(map(is_dtensor, (*state.values(), *layer.parameters()))):
             raise InputError(
                 "model has DTensors that ep.parallelize did not make; shard it with that, or save"
                 " it with save_state"
             )
-    return savers.of_channel(layer.exchange.group._channel)
+    return folders.ranks_of_group(layer.exchange.group)
 
 
 def _own_tensors(
@@ -119,8 +113,8 @@ def _last_save(folder: Path, ranks: int) -> tuple[set[str], folders.Origin | Non
                 " which is replaced"
             )
         # A damaged file is replaced too.
-        with contextlib.ExitStack() as stack, contextlib.suppress(InputError, ValueError):
-            file = TensorFile(path, stack)
+        with contextlib.suppress(InputError, ValueError):
+            file = TensorFile(path)
             keys.update(file.names)
             if "origin" in file.metadata:
                 origin = folders.Origin(*json.loads(file.metadata["origin"]))
@@ -143,44 +137,35 @@ def load_safetensors(model: nn.Module, path: str | os.PathLike[str]) -> None:
         for name in layer._exact_names()
         for key in (prefix + name, *(f"{prefix}{e}.{name}" for e in layer.exchange.local_experts))
     }
-    with contextlib.ExitStack() as stack:
-        stored = _open(path, [TensorFile(file, stack) for file in files])
-        for prefix, layer in layers.items():
-            if fault := find_other_format(layer, stored.shapes, prefix):
-                raise InputError(fault)
-        reads = {
-            key: stored.plan(key, t, targets, exact=key in exact or not t.is_floating_point())
-            for key, t in targets.items()
-        }
-        foreign = _in_other_e4m3(reads, exact)
-        tensor_files.verify(read for of_key in reads.values() for read in of_key)
-        for read in (read for key in reads if key in exact for read in reads[key]):
-            refuse_nan(read.name, read.file.read(read.name, read.region))
-        for key, of_key in reads.items():  # all checks came before this first change
-            if key in foreign:
-                of_key = [read._replace(target=read.target.view(read.dtype)) for read in of_key]
-            tensor_files.fill(of_key)
-    for key, dtype in foreign.items():
-        pair = (key, key.removesuffix("fp8") + "scale")
-        values, scales = (numbering.local_shard(targets[name])[0] for name in pair)
-        converted = Fp8Weights(values.view(dtype), scales).converted(values.dtype)
-        values.copy_(converted.values)
-        scales.copy_(converted.scales)
+    stored = _open(path, [TensorFile(file) for file in files])
+    for prefix, layer in layers.items():
+        if fault := find_other_format(layer, stored.shapes, prefix):
+            raise InputError(fault)
+    plans = {
+        key: stored.plan(key, t, targets, exact=key in exact or not t.is_floating_point())
+        for key, t in targets.items()
+    }
+    reads = [(key, read) for key, plan in plans.items() for read in plan]
+    tensor_files.verify(read for _, read in reads)
+    fp8: dict[str, torch.dtype] = {}  # the stored type of each key of FP8 values
+    for key, (chunk, source, _) in reads:
+        if key in exact and source.dtype in E4M3_FORMATS:
+            refuse_nan(chunk.name, source)
+            if fp8.setdefault(key, source.dtype) is not source.dtype:
+                raise InputError(f"{key} is stored in both e4m3 formats; it must be in one")
+    for key, (_, source, target) in reads:  # all checks came before this first change
+        (target.view(source.dtype) if key in fp8 else target).copy_(source)
+    for key, dtype in fp8.items():
+        values, scales = (
+            local_shard(targets[k])[0] for k in (key, key.removesuffix("fp8") + "scale")
+        )
+        if dtype is not values.dtype:  # the other format is converted together with its scales
+            converted = Fp8Weights(values.view(dtype), scales).converted(values.dtype)
+            values.copy_(converted.values)
+            scales.copy_(converted.scales)
     for layer in layers.values():
         layer.was_loaded = True
     folders.note_loaded(path)
-
-
-def _in_other_e4m3(reads: dict[str, list[Read]], exact: set[str]) -> dict[str, torch.dtype]:
-    """The FP8 values that must be converted together with their scales, and their stored type."""
-    foreign = {}
-    for key in (key for key in reads if key in exact and key.endswith("_fp8") and reads[key]):
-        dtype, *others = {read.dtype for read in reads[key]}
-        if others:
-            raise InputError(f"{key} is stored as {dtype} and {others[0]}; it must be one of them")
-        if dtype is not reads[key][0].target.dtype:
-            foreign[key] = dtype
-    return foreign
 
 
 def _list_files(path: Path) -> list[Path]:
@@ -205,8 +190,8 @@ def _open(path: Path, files: list[TensorFile]) -> StoredTensors:
         for key in file.names:
             if key in stored.shapes:
                 raise InputError(f"{key} is in {file.path} and in another file; it must be in one")
-            shape = stored.shapes[key] = file.shape(key)
-            stored.chunks[key][key] = Chunk(file, [0] * len(shape), shape)
+            stored.shapes[key] = file.shape(key)
+            stored.chunks[key].append(Chunk(file, key, [0] * len(stored.shapes[key])))
     return stored
 
 

@@ -5,20 +5,19 @@ from collections.abc import Iterable
 from torch import nn
 
 from ep._base.errors import InputError
+from ep._base.torch_private import CHECKPOINTED, COMPILED
 from ep.nn.weights import ExpertWeights
-
-_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise InputError(f"model is a {type(model).__name__}; it must be a torch.nn.Module")
-    model = getattr(model, "_orig_mod", model)
+    model = getattr(model, COMPILED, model)
     return model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
 
 
 def plain_key(key: str) -> str:
-    return ".".join(part for part in key.split(".") if part not in _WRAPPERS)
+    return ".".join(part for part in key.split(".") if part not in (COMPILED, CHECKPOINTED))
 
 
 def layers_by_prefix(model: nn.Module) -> dict[str, ExpertWeights]:

@@ -1,5 +1,6 @@
 """A training state's index, in JSON, and the files that it lists. Nothing is ever unpickled."""
 
+import collections
 import contextlib
 import json
 import math
@@ -80,9 +81,13 @@ def _checked(path: Path, found: Any) -> Index:
     match found:
         case {"version": 1}:
             return Index(_section(found), [], None)
-        case {"version": 2, "ranks": list(ranks), "origin": [list(savers), int(size), str(digest)]}:
+        case {
+            "version": 2,
+            "ranks": list(ranks),
+            "origin": [list(numbers), int(size), str(digest)],
+        }:
             is_intact = found.pop("crc32", None) == _checksum(found)
-            origin = folders.Origin(savers, size, digest) if is_intact else None
+            origin = folders.Origin(numbers, size, digest) if is_intact else None
             return Index(_section(found), [*map(_section, ranks)], origin, is_intact)
         case {"version": version} if version != _VERSION:
             raise NewerFormat(
@@ -107,38 +112,32 @@ def _section(found: Any) -> Section:
 
 
 def open_tensors(
-    folder: Path,
-    paths: Mapping[str, Path],
-    common: Section,
-    own: Section,
-    stack: contextlib.ExitStack,
+    folder: Path, paths: Mapping[str, Path], common: Section, own: Section
 ) -> StoredTensors:
     """Every rank checks every common file's header, so a lost file fails on all of them."""
-    stored = StoredTensors(folder)
+    stored, seen, elements = StoredTensors(folder), set[str](), collections.Counter[str]()
     stored.shapes = common.shapes | own.shapes
-    for name in (*common.files, *own.files):
-        file = TensorFile(paths.get(name, folder / name), stack)
+    for file in (TensorFile(paths.get(n, folder / n)) for n in (*common.files, *own.files)):
         for entry in file.names:
-            _add_chunk(stored, file, entry)
+            name = _CHUNK_NAME.fullmatch(entry)
+            if name is None or (key := name[1]) not in stored.shapes or entry in seen:
+                raise InputError(f"{file.path} holds {entry!r}, for which the index has no place")
+            offsets = [int(offset) for offset in name[2].split(",")[:-1]]
+            shape, sizes = stored.shapes[key], file.shape(entry)
+            if not len(shape) == len(offsets) == len(sizes) or any(
+                size and offset + size > whole
+                for offset, size, whole in zip(offsets, sizes, shape, strict=True)
+            ):
+                raise InputError(
+                    f"{file.path} holds {sizes} at {offsets} of {key}, which is {shape}"
+                )
+            stored.chunks[key].append(Chunk(file, entry, offsets))
+            seen.add(entry)
+            elements[key] += math.prod(sizes)
     for key, shape in common.shapes.items():
-        found = sum(math.prod(chunk.sizes) for chunk in stored.chunks[key].values())
-        if found != math.prod(shape):
+        if (found := elements[key]) != math.prod(shape):
             raise InputError(f"the files in {folder} hold {found} elements of {key}, a {shape}")
     return stored
-
-
-def _add_chunk(stored: StoredTensors, file: TensorFile, entry: str) -> None:
-    name = _CHUNK_NAME.fullmatch(entry)
-    if name is None or name[1] not in stored.shapes or entry in stored.chunks[name[1]]:
-        raise InputError(f"{file.path} holds {entry!r}, for which the index has no place")
-    offsets = [int(offset) for offset in name[2].split(",")[:-1]]
-    shape, sizes = stored.shapes[name[1]], file.shape(entry)
-    if not len(shape) == len(offsets) == len(sizes) or any(
-        size and offset + size > whole
-        for offset, size, whole in zip(offsets, sizes, shape, strict=True)
-    ):
-        raise InputError(f"{file.path} holds {sizes} at {offsets} of {name[1]}, which is {shape}")
-    stored.chunks[name[1]][entry] = Chunk(file, offsets, sizes)
 
 
 def _is_size(value: object) -> bool:

@@ -1,7 +1,6 @@
 """Fills a training state from what `save_state` wrote, on any ranks."""
 
 import collections
-import contextlib
 import os
 import re
 from pathlib import Path
@@ -14,7 +13,8 @@ from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 from torch.distributed.checkpoint.stateful import Stateful
 
 from ep._base.errors import InputError
-from ep.nn.checkpoint import folders, savers, state_files, tensor_files
+from ep.comm.collectives import HostCollectives
+from ep.nn.checkpoint import folders, state_files, tensor_files
 from ep.nn.checkpoint.model_layers import require_off_meta
 from ep.nn.checkpoint.optimizer_state import group_options
 from ep.nn.checkpoint.state_files import INDEX, TENSOR_FILE, Index, Section
@@ -50,17 +50,17 @@ def load_state(
     planner, nested = DefaultLoadPlanner(), with_state_dicts(state)
     planner.set_up_planner(nested)
     flat = planner.state_dict
-    own = _own_section(index, savers.of_job(process_group), held_experts(flat.values()))
-    with contextlib.ExitStack() as stack:
-        stored = state_files.open_tensors(folder, paths, index.common, own or Section(), stack)
-        if not index.is_intact:
-            raise InputError(f"{paths[INDEX]} is damaged: it does not match its checksum")
-        try:
-            reads, values = _plan(folder, flat, index, own, stored)
-        except InputError as error:
-            raise InputError(f"{folder} does not fit this state: {error}") from None
-        tensor_files.verify(reads)
-        tensor_files.fill(reads)
+    own = _own_section(index, folders.ranks_of_job(process_group), held_experts(flat.values()))
+    stored = state_files.open_tensors(folder, paths, index.common, own or Section())
+    if not index.is_intact:
+        raise InputError(f"{paths[INDEX]} is damaged: it does not match its checksum")
+    try:
+        reads, values = _plan(folder, flat, index, own, stored)
+    except InputError as error:
+        raise InputError(f"{folder} does not fit this state: {error}") from None
+    tensor_files.verify(reads)
+    for read in reads:
+        read.target.copy_(read.source)
     for key, value in values.items():
         _put(nested, planner.mappings[key], value)
     for key, value in nested.items():
@@ -89,7 +89,7 @@ def _list_checkpoint(folder: Path) -> dict[str, Path]:
     return paths
 
 
-def _own_section(index: Index, ranks: savers.Savers, experts: list[int]) -> Section | None:
+def _own_section(index: Index, ranks: HostCollectives, experts: list[int]) -> Section | None:
     """None if no rank that saved was in this one's place."""
     if len(index.ranks) != ranks.size:
         return None

@@ -17,14 +17,14 @@ from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
 from torch.distributed.checkpoint.stateful import Stateful
 
 from ep._base.errors import InputError
-from ep.nn.checkpoint import folders, savers, state_files
+from ep.nn.checkpoint import folders, state_files
 from ep.nn.checkpoint.model_layers import require_no_pending_error
 from ep.nn.checkpoint.state_files import INDEX, TENSOR_FILE, Index, Section
 from ep.nn.checkpoint.tensor_files import checksum, local_shards, on_host, write_tensors
 from ep.nn.partial_state import share_of
 
 # What a rank has under a key: {"value": ...}, or {"shape": ..., "chunks": {name: [size, crc32]}}.
-_Offer = dict[str, Any]
+_Entry = dict[str, Any]
 
 
 def save_state(
@@ -34,29 +34,30 @@ def save_state(
     process_group: dist.ProcessGroup | None = None,
 ) -> None:
     """For all ranks to call. The folder's last checkpoint lasts until this one is whole."""
-    folder, ranks = Path(os.path.expanduser(folder)), savers.of_job(process_group)
-    failure = f"the state cannot be saved in {folder}"
-    with ranks.all_or_none(failure):
+    folder, ranks = Path(os.path.expanduser(folder)), folders.ranks_of_job(process_group)
+    with ranks.all_or_none(f"saving in {folder}") as shared:
         require_no_pending_error(v for v in state.values() if isinstance(v, nn.Module))
         planner = DefaultSavePlanner()
         planner.set_up_planner(with_state_dicts(state))
-        tensors, own = _offer(planner.state_dict)
-    offers, held = zip(*ranks.gather([own, _held(planner.state_dict.values())]), strict=True)
-    with ranks.all_or_none(failure):
-        _require_all_experts(held)
-        layout = _Layout(offers, held)
-    origin = folders.origin_of(ranks, hashlib.sha256(json.dumps(offers).encode()).hexdigest())
+        tensors, own = _describe(planner.state_dict)
+        shared.append([own, _held(planner.state_dict.values())])
+    entries, held = zip(*shared, strict=True)
+    _require_all_experts(held)
+    layout, digest = (
+        _Layout(entries, held),
+        hashlib.sha256(json.dumps(entries).encode()).hexdigest(),
+    )
 
-    def check() -> None:
-        nonlocal origin
-        keys = {key for section in layout.sections for key in section.shapes}
-        if old := _last_index(folder):
-            old_keys = {key for section in old.sections for key in section.shapes}
-            origin = folders.require_successor(folder, old_keys, keys, old.origin, origin)
-            _remove_unlisted(folder)
+    def last_save() -> tuple[set[str], folders.Origin | None]:
+        old = _last_index(folder)
+        return (_keys(old.sections), old.origin) if old else (set(), None)
 
-    with folders.replacing(folder, ranks, failure, check, lambda: _remove_unlisted(folder)) as new:
-        checksums = {n: c[1] for offer in own.values() for n, c in offer.get("chunks", {}).items()}
+    keys = _keys(layout.sections)
+    with folders.replacing(folder, ranks, keys, digest, last_save, _remove_unlisted) as (
+        new,
+        origin,
+    ):
+        checksums = {n: c[1] for entry in own.values() for n, c in entry.get("chunks", {}).items()}
         for (rank, is_common), names in layout.files.items():
             name = f"state-{uuid.uuid5(uuid.NAMESPACE_OID, f'{new.name}{rank}{is_common}').hex}"
             layout.sections[0 if is_common else 1 + rank].files.append(f"{name}.safetensors")
@@ -100,48 +101,48 @@ def _require_all_experts(held: Iterable[list[tuple[int, list[int]]]]) -> None:
             )
 
 
-def _offer(flat: dict[str, Any]) -> tuple[dict[str, Tensor], dict[str, _Offer]]:
+def _describe(flat: dict[str, Any]) -> tuple[dict[str, Tensor], dict[str, _Entry]]:
     """This rank's chunks by name, and what the others need to know of its state."""
-    tensors, offers = dict[str, Tensor](), dict[str, _Offer]()
+    tensors, entries = dict[str, Tensor](), dict[str, _Entry]()
     for key, value in flat.items():
         if not isinstance(value, Tensor):
-            offers[key] = {"value": state_files.to_json(key, value)}
+            entries[key] = {"value": state_files.to_json(key, value)}
             continue
         chunks = {state_files.chunk_name(key, at): t for t, at in local_shards(value) if t.numel()}
         sums = {name: [t.numel(), checksum(on_host(t))] for name, t in chunks.items()}
-        offers[key] = {"shape": list(value.shape), "chunks": sums}
+        entries[key] = {"shape": list(value.shape), "chunks": sums}
         tensors |= chunks
-    return tensors, offers
+    return tensors, entries
 
 
 class _Layout:
     """Who writes what. Every rank works out the same."""
 
-    def __init__(self, offers: tuple[dict[str, _Offer], ...], held: tuple[Any, ...]) -> None:
+    def __init__(self, entries: tuple[dict[str, _Entry], ...], held: tuple[Any, ...]) -> None:
         self.sections = [Section(), *(Section(experts=_merged(of_rank)) for of_rank in held)]
         # The chunks in each file, by its writer and whether it is common to all ranks.
         self.files: dict[tuple[int, bool], list[str]] = collections.defaultdict(list)
-        self._loads = [0] * len(offers)
-        by_key: dict[str, dict[int, _Offer]] = collections.defaultdict(dict)
-        for rank, of_rank in enumerate(offers):
-            for key, offer in of_rank.items():
-                by_key[key][rank] = offer
+        self._loads = [0] * len(entries)
+        by_key: dict[str, dict[int, _Entry]] = collections.defaultdict(dict)
+        for rank, of_rank in enumerate(entries):
+            for key, entry in of_rank.items():
+                by_key[key][rank] = entry
         for key, by_rank in by_key.items():
             if _is_one_value(key, list(by_rank.values())):
                 self._add(self.sections[0], key, by_rank)
             else:
-                for rank, offer in by_rank.items():
-                    self._add(self.sections[1 + rank], key, {rank: offer})
+                for rank, entry in by_rank.items():
+                    self._add(self.sections[1 + rank], key, {rank: entry})
 
-    def _add(self, section: Section, key: str, by_rank: dict[int, _Offer]) -> None:
+    def _add(self, section: Section, key: str, by_rank: dict[int, _Entry]) -> None:
         first = next(iter(by_rank.values()))
         if "value" in first:
             section.values[key] = first["value"]
             return
         section.shapes[key] = first["shape"]
         holders = collections.defaultdict(list)
-        for rank, offer in by_rank.items():
-            for name, (size, _) in offer["chunks"].items():
+        for rank, entry in by_rank.items():
+            for name, (size, _) in entry["chunks"].items():
                 holders[name, size].append(rank)
         for (name, size), candidates in holders.items():
             writer = min(candidates, key=self._loads.__getitem__)
@@ -149,14 +150,14 @@ class _Layout:
             self.files[writer, section is self.sections[0]].append(name)
 
 
-def _is_one_value(key: str, offers: list[_Offer]) -> bool:
+def _is_one_value(key: str, entries: list[_Entry]) -> bool:
     """Whether the ranks hold copies or shards of one value."""
-    if len({json.dumps(offer | {"chunks": None}) for offer in offers}) > 1:
+    if len({json.dumps(entry | {"chunks": None}) for entry in entries}) > 1:
         return False
-    if "value" in offers[0]:
+    if "value" in entries[0]:
         return True
-    chunks = {(name, *chunk) for offer in offers for name, chunk in offer["chunks"].items()}
-    found, shape = sum(size for _, size, _ in chunks), offers[0]["shape"]
+    chunks = {(name, *chunk) for entry in entries for name, chunk in entry["chunks"].items()}
+    found, shape = sum(size for _, size, _ in chunks), entries[0]["shape"]
     if found < math.prod(shape):
         raise InputError(
             f"the ranks that save hold {found} elements of {key}, a {shape}; the process group must"
@@ -176,9 +177,13 @@ def _last_index(folder: Path) -> Index | None:
     return None
 
 
+def _keys(sections: list[Section]) -> set[str]:
+    return {key for section in sections for key in section.shapes}
+
+
 def _remove_unlisted(folder: Path) -> None:
-    index = state_files.read_index(folder / INDEX)
-    listed = {name for section in index.sections for name in section.files}
-    for path in folder.iterdir():
-        if index.is_intact and TENSOR_FILE.fullmatch(path.name) and path.name not in listed:
-            path.unlink(missing_ok=True)
+    if (index := _last_index(folder)) and index.is_intact:
+        listed = {name for section in index.sections for name in section.files}
+        for path in folder.iterdir():
+            if TENSOR_FILE.fullmatch(path.name) and path.name not in listed:
+                path.unlink(missing_ok=True)

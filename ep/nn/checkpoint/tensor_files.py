@@ -1,13 +1,11 @@
 """safetensors files with checksums, and the reading of any rank's part of what they hold."""
 
 import collections
-import contextlib
 import json
-import math
 import zlib
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import safetensors
 import safetensors.torch
@@ -17,6 +15,7 @@ from torch import Tensor
 from ep._base.errors import InputError
 from ep.nn import numbering
 from ep.nn.checkpoint import folders
+from ep.nn.data_parallel import local_shard, overlap
 from ep.nn.formats import conversion_fault
 from ep.nn.partial_state import share_of
 
@@ -54,11 +53,13 @@ def require_readable(path: Path) -> None:
 
 
 class TensorFile:
-    def __init__(self, path: Path, stack: contextlib.ExitStack) -> None:
+    """It is mapped, so `read` gives a view and reads nothing yet."""
+
+    def __init__(self, path: Path) -> None:
         self.path = path
         try:
             require_readable(path)  # safetensors would call any such file missing
-            self._file: Any = stack.enter_context(safetensors.safe_open(path, "pt"))
+            self._file: Any = safetensors.safe_open(path, "pt")
             self.metadata: dict[str, str] = self._file.metadata() or {}
             self._checksums = json.loads(self.metadata.get(_CHECKSUMS, "null"))
         except OSError as error:
@@ -72,13 +73,8 @@ class TensorFile:
     def shape(self, name: str) -> list[int]:
         return list(self._file.get_slice(name).get_shape())
 
-    def dtype(self, name: str) -> torch.dtype:
-        shape = self.shape(name)
-        return self.read(name, (slice(0),) if shape and all(shape) else ()).dtype
-
-    def read(self, name: str, region: tuple[slice, ...] = ()) -> Tensor:
-        part: Tensor = self._file.get_slice(name)[region] if region else self._file.get_tensor(name)
-        return part
+    def read(self, name: str) -> Tensor:
+        return cast(Tensor, self._file.get_tensor(name))
 
     def verify(self, name: str) -> None:
         """Files of the first release, and of other programs, have no checksums."""
@@ -87,28 +83,23 @@ class TensorFile:
 
 
 class Chunk(NamedTuple):
-    """A box of a tensor."""
+    """A file's entry, and where it starts in the whole tensor."""
 
     file: TensorFile
+    name: str
     offsets: Sequence[int]
-    sizes: Sequence[int]
 
 
 class Read(NamedTuple):
-    file: TensorFile
-    name: str
-    region: tuple[slice, ...]
+    chunk: Chunk
+    source: Tensor
     target: Tensor
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.file.dtype(self.name)
 
 
 def local_shards(tensor: Any) -> list[tuple[Tensor, tuple[int, ...]]]:
     if hasattr(tensor, "local_shards"):  # the older FSDP's ShardedTensor
         return [(s.tensor.detach(), tuple(s.metadata.shard_offsets)) for s in tensor.local_shards()]
-    return [numbering.local_shard(tensor)]
+    return [local_shard(tensor)]
 
 
 class StoredTensors:
@@ -116,7 +107,7 @@ class StoredTensors:
 
     def __init__(self, place: Path) -> None:
         self.shapes: dict[str, list[int]] = {}
-        self.chunks: dict[str, dict[str, Chunk]] = collections.defaultdict(dict)  # by entry
+        self.chunks: dict[str, list[Chunk]] = collections.defaultdict(list)
         self._place = place
 
     def plan(self, key: str, target: Tensor, wanted: Collection[str], *, exact: bool) -> list[Read]:
@@ -128,8 +119,8 @@ class StoredTensors:
             for read in self._overlaps(key, *source)
         ]
         for read in reads:
-            if needed := conversion_fault(read.dtype, target.dtype, exact=exact):
-                raise InputError(f"{key} has dtype {read.dtype}; it must be {needed}")
+            if needed := conversion_fault(read.source.dtype, target.dtype, exact=exact):
+                raise InputError(f"{key} has dtype {read.source.dtype}; it must be {needed}")
         return reads
 
     def _sources(
@@ -172,16 +163,11 @@ class StoredTensors:
                 f" {shape} to fill {key}"
             )
         reads = []
-        for entry, chunk in self.chunks[name].items():
-            region, part = [], local
-            for dim, (start, size) in enumerate(zip(chunk.offsets, chunk.sizes, strict=True)):
-                first = max(start, offsets[dim])
-                length = max(min(start + size, offsets[dim] + local.shape[dim]) - first, 0)
-                region.append(slice(first - start, first - start + length))
-                part = part.narrow(dim, first - offsets[dim] if length else 0, length)
+        for chunk in self.chunks[name]:
+            part = overlap(local, offsets, chunk.offsets, chunk.file.shape(chunk.name))
             if part.numel():
-                is_all = part.numel() == math.prod(chunk.sizes)
-                reads.append(Read(chunk.file, entry, () if is_all else tuple(region), part))
+                source = overlap(chunk.file.read(chunk.name), chunk.offsets, offsets, local.shape)
+                reads.append(Read(chunk, source, part))
         if sum(read.target.numel() for read in reads) != local.numel():
             raise InputError(f"{self._place} lacks this rank's part of {name}")
         return reads
@@ -199,10 +185,5 @@ def missing(place: Path, key: str) -> InputError:
 
 
 def verify(reads: Iterable[Read]) -> None:
-    for file, name in dict.fromkeys((read.file, read.name) for read in reads):
+    for file, name in dict.fromkeys(read.chunk[:2] for read in reads):
         file.verify(name)
-
-
-def fill(reads: Iterable[Read]) -> None:
-    for read in reads:
-        read.target.copy_(read.file.read(read.name, read.region))

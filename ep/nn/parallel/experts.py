@@ -7,9 +7,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ep._base.errors import InputError
+from ep._base.torch_private import parameter_table, tensor_table
 from ep.exchange.exchange import Exchange
 from ep.nn.adapters import has_peft
-from ep.nn.data_parallel import expert_tensors, local_view
+from ep.nn.data_parallel import expert_tensors, local_view, owner_of
 from ep.nn.experts import Experts
 from ep.nn.moe import MoE
 from ep.nn.parallel.placement import require_ranges
@@ -64,7 +65,7 @@ def _require_clear_owners(
     local, inside = len(layer.exchange.local_experts), set(layer.modules())
     added = {name: p for name, p in layer.named_parameters() if not name.startswith("activation.")}
     for name, parameter in added.items():
-        owner = layer.get_submodule(name.rpartition(".")[0])
+        owner = owner_of(layer, name)[0]
         # A factor [rank, inputs] of a common adapter looks like a row for each expert.
         is_doubtful = (
             owner is not layer
@@ -86,7 +87,7 @@ def _require_clear_owners(
 def use_local_tensors(layer: Layer, ranks: int) -> None:
     module: Any = layer.module
     is_plain = type(module) is Experts and not has_peft(module)
-    if is_plain and set(layer.names) <= module._parameters.keys():
+    if is_plain and set(layer.names) <= parameter_table(module).keys():
         module._mean_over = ranks  # no hooks, which a compiled checkpoint could not hold
         return
     swap = _Swap(layer.names, ranks)
@@ -103,11 +104,8 @@ class _Swap:
 
     def enter(self, module: nn.Module, inputs: object) -> None:
         for name in self._names:
-            path, _, key = name.rpartition(".")
-            owner = module.get_submodule(path)
-            table: dict[str, Any] = (
-                owner._parameters if key in owner._parameters else owner._buffers
-            )
+            owner, key = owner_of(module, name)
+            table = tensor_table(owner, key)
             self._held.append((table, key, table[key]))
             table[key] = local_view(table[key], self._ranks)
 

@@ -1,4 +1,4 @@
-"""Raises where a parallel model would differ from one process in silence."""
+"""Keeps a parallel model from differing from one process in silence."""
 
 import functools
 import weakref
@@ -10,7 +10,6 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils import _pytree as pytree
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ep._base import torch_private
@@ -43,7 +42,21 @@ def _refuse_replaced(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     _checked_optimizers.add(optimizer)
 
 
+def _unscale_by_placements(unscale: Any, op: Any, args: tuple[Any, ...], kwargs: Any) -> None:
+    """Makes a `GradScaler` skip a step on all ranks.
+
+    DTensor shares an overflow only along the placements of the first gradient. If that one is
+    replicated, an overflow in one rank's experts would stay on that rank.
+    """
+    alike: dict[tuple[bool, ...], list[DTensor]] = {}
+    for grad in args[0]:
+        alike.setdefault(tuple(p.is_replicate() for p in grad.placements), []).append(grad)
+    for grads in alike.values():
+        unscale(op, (grads, *args[1:]), kwargs)
+
+
 register_optimizer_step_pre_hook(_refuse_replaced)
+torch_private.wrap_dtensor_unscale(_unscale_by_placements)
 
 
 def _refuse_batch_statistics(module: nn.Module, inputs: object) -> None:
@@ -59,7 +72,7 @@ class Guard:
 
     def __init__(self, model: nn.Module, layers: list[Layer], meshes: Meshes) -> None:
         self._layers, self._meshes = layers, meshes
-        self._parameters = dict(model.named_parameters())
+        self._by_name = dict(model.named_parameters())
         self.has_trained = False
         # Checksums of the names that have had a gradient. A hook that held `self` would be in a
         # cycle that Python cannot collect.
@@ -78,12 +91,12 @@ class Guard:
             return
         trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
         for name in trained:
-            if name not in self._parameters:
+            if name not in self._by_name:
                 raise InputError(f"{name} was added after ep.parallelize; it must be added before")
         self._refuse_repeated_experts()
         for name, parameter in trained.items() if len(self._meshes.ranks) > 1 else ():
             if not isinstance(parameter, DTensor):  # a pipeline stage has gathered it already
-                parameter = self._parameters[name]
+                parameter = self._by_name[name]
             hook = functools.partial(_note, self._reached, zlib.crc32(name.encode()))
             parameter.register_post_accumulate_grad_hook(hook)
         self.has_trained = True
@@ -92,7 +105,7 @@ class Guard:
         """Equal experts are fine if all are, as when a dense model has been copied to them."""
         layers = [layer for layer in self._layers if not getattr(layer.module, "was_loaded", True)]
         own = [_checksums(next(iter(layer.tensors().values()))) for layer in layers[:1]]
-        by_rank = dict(zip(self._meshes.ranks, self._meshes.gather(own), strict=True))
+        by_rank = dict(zip(self._meshes.ranks, self._meshes.host.gather(own), strict=True))
         row = [by_rank[rank][0] for rank in self._meshes.table[0].tolist() if by_rank[rank]]
         if len(row) > 1 and len(set(row[0])) > 1 and row[1] and row[1] == row[0][: len(row[1])]:
             raise InputError(
@@ -138,7 +151,11 @@ def _note(reached: list[int], checksum: int, parameter: Tensor) -> None:
 
 
 def tensors_with_gradient(output: object) -> list[Tensor]:
-    return [t for t in pytree.tree_leaves(output) if isinstance(t, Tensor) and t.requires_grad]
+    return [
+        t
+        for t in torch_private.pytree.tree_leaves(output)
+        if isinstance(t, Tensor) and t.requires_grad
+    ]
 
 
 @torch.no_grad()

@@ -2,13 +2,15 @@
 copies of the same experts."""
 
 import weakref
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from ep._base.errors import InputError
+from ep._base.torch_private import hold_groups_weakly
+from ep.comm.collectives import HostCollectives
 
 _Groups = dict[tuple[int, ...], dist.ProcessGroup]
 # By default process group. A communicator takes device memory, so models share them.
@@ -32,15 +34,11 @@ class Meshes:
             if group is not None
         }
         self.group = self._group([self.ranks])
-
-    def gather(self, value: Any) -> list[Any]:
-        values: list[Any] = [None] * len(self.ranks)
-        dist.all_gather_object(values, value, group=self.group)
-        return values
+        self.host = HostCollectives.of_process_groups([self.group])
 
     def arrange(self, row: list[int]) -> None:
         """`row` has the ranks of this one's exchange. Collective."""
-        rows = sorted({tuple(each) for each in self.gather(row)})
+        rows = sorted({tuple(each) for each in self.host.gather(row)})
         columns = list(zip(*rows, strict=False))
         if (
             sorted(rank for each in rows for rank in each) != self.ranks
@@ -68,11 +66,11 @@ class Meshes:
         return self._mesh([group, self._group([[dist.get_rank()]])], ranks, ("replicate", "shard"))
 
     def _mesh(self, groups: Any, ranks: torch.Tensor | None, names: tuple[str, ...]) -> DeviceMesh:
-        mesh: Any = DeviceMesh.from_group(groups, self.device.type, ranks, mesh_dim_names=names)
+        mesh = DeviceMesh.from_group(groups, self.device.type, ranks, mesh_dim_names=names)
         # DTensor's caches keep a mesh for good. If that kept a destroyed group's sockets open, the
         # survivors of a death would wait for each other until gloo's timeout.
-        mesh._pg_registry = weakref.WeakValueDictionary(mesh._pg_registry)
-        return cast(DeviceMesh, mesh)
+        hold_groups_weakly(mesh)
+        return mesh
 
     def _group(self, parts: Any) -> dist.ProcessGroup:
         """Of the part that has this rank."""

@@ -16,17 +16,15 @@ from torch.distributed.tensor import DTensor
 
 from ep._base.errors import InputError, name_ranks
 from ep.balance.placement import chunk_placement
-from ep.comm import votes
 from ep.comm.group import init
+from ep.comm.process_group import init_process_group
 from ep.exchange.exchange import Exchange
 from ep.nn import auxiliary
 from ep.nn.experts import Experts
 from ep.nn.loading import shard_whole_tensors
 from ep.nn.parallel import experts, guards, plugins
-from ep.nn.parallel.grad_scaler import share_overflows
 from ep.nn.parallel.meshes import Meshes
 from ep.nn.parallel.placement import move_to_chunks
-from ep.nn.parallel.process_group import init_process_group
 from ep.nn.parallel.sharding import Layer, Sharder, commonest_dtype
 from ep.nn.parallel.wrappers import refuse_wrappers
 from ep.nn.precision import DefaultDtype
@@ -46,7 +44,7 @@ def parallelize(
     exchanges = list(dict.fromkeys(m.exchange for m in model.modules() if isinstance(m, Experts)))
     meshes = Meshes(mesh, _join(model, mesh, exchanges))
     rows = experts.exchange_ranks(exchanges)
-    with votes.all_or_none(meshes.gather, _PHASE):
+    with meshes.host.all_or_none(_PHASE):
         foreign = [found for find in plugins.finders if (found := find(model))]
         _require_plain(model, modules)
         experts.refuse_own_experts(model)
@@ -77,7 +75,6 @@ def parallelize(
         register_fsdp_forward_method(model, "generate")
     model.register_load_state_dict_pre_hook(shard_whole_tensors)
     refuse_wrappers(model)
-    share_overflows()
     _unshard_for_pipelines(model, sharder.units, guards.Guard(model, layers, meshes))
     guards.note_replaced(before)
 
@@ -122,7 +119,7 @@ def _require_same_model(model: nn.Module, layers: list[Layer], meshes: Meshes) -
         (name, t.shape[1:] if t in by_expert else t.shape, t.dtype, t.requires_grad, t.is_meta)
         for name, t in (*model.named_parameters(), *model.named_buffers())
     ]
-    sums = meshes.gather(zlib.crc32(repr(outline).encode()))
+    sums = meshes.host.gather(zlib.crc32(repr(outline).encode()))
     if others := [rank for rank, own in zip(meshes.ranks, sums, strict=True) if own != sums[0]]:
         raise InputError(
             f"the model of {name_ranks(others)} differs from that of rank {meshes.ranks[0]} in a"

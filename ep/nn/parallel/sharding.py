@@ -17,9 +17,10 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
-from torch.utils import _pytree as pytree
 
 from ep._base.errors import InputError
+from ep._base.torch_private import base_of, pytree, tensor_table
+from ep.nn.data_parallel import owner_of
 from ep.nn.parallel.meshes import Meshes
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
@@ -190,9 +191,11 @@ class Sharder:
         if isinstance(old, nn.Parameter):
             new = nn.Parameter(new, old.requires_grad)
         self._done.add(new)
-        for module in self._model.modules():
-            for table in (module._parameters, module._buffers):
-                table.update({name: new for name, value in table.items() if value is old})  # type: ignore[misc]
+        model = self._model
+        named = model.named_parameters if isinstance(old, nn.Parameter) else model.named_buffers
+        for name in [name for name, value in named(remove_duplicate=False) if value is old]:
+            owner, leaf = owner_of(model, name)
+            tensor_table(owner, leaf)[leaf] = new
 
 
 def commonest_dtype(parameters: Iterable[Tensor]) -> torch.dtype | None:
@@ -241,7 +244,7 @@ def _copy_views(module: nn.Module, inputs: object, output: object) -> object:
     """FSDP hangs its backward pass on the outputs, and a view loses it when changed in place."""
 
     def is_view(value: object) -> bool:
-        return isinstance(value, Tensor) and value.requires_grad and value._base is not None
+        return isinstance(value, Tensor) and value.requires_grad and base_of(value) is not None
 
     if pytree.tree_any(is_view, output):
         return pytree.tree_map_only(is_view, torch.clone, output)

@@ -1,4 +1,4 @@
-"""Other libraries' savers write all experts, or raise."""
+"""Other libraries save all experts, or raise."""
 
 import copy
 import io

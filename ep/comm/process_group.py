@@ -10,8 +10,10 @@ from typing import Any
 import torch.distributed as dist
 
 from ep._base.errors import InputError, require_timeout
-from ep.comm import fabric, launchers, nodes
+from ep.comm import fabric, launchers, listener
 from ep.comm.group import Group
+
+_PHASE = "making the process group"
 
 
 def init_process_group(
@@ -29,7 +31,7 @@ def init_process_group(
     patience = datetime.timedelta(seconds=require_timeout(timeout))
     backend = backend or ("nccl" if group.device.type == "cuda" else "gloo")
     host, interface = "127.0.0.1", "lo"
-    if not has_one_loopback(group):
+    if not group._has_one_loopback:
         assert group._network is not None
         host = group._network.host
         interface = fabric.survey().interfaces[host]
@@ -40,17 +42,17 @@ def init_process_group(
         # not mind, but torch 2.11 crashes when it gathers a GPU's DTensor over gloo.
         os.environ["NCCL_HOSTID"] = f"{socket.gethostname()}-{group.rank}"
         os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
-    with group._channel.all_or_none("making the process group"):
+    with group._channel.all_or_none(_PHASE) as address:
         store = _serve_store(host, patience) if group.rank == 0 else None
-    host, port = _gather(group, [host, store.port if store else None])[0]
+        address += [host, store.port] if store else []
     dist.init_process_group(
         backend,
-        store=store or dist.TCPStore(host, port, timeout=patience),  # type: ignore[attr-defined]
+        store=store or dist.TCPStore(*address, timeout=patience),  # type: ignore[attr-defined]
         rank=group.rank,
         world_size=group.size,
         timeout=patience,
     )
-    _gather(group, None)  # rank 0 serves the store, so it must not leave first
+    group._channel.all_gather(None, _PHASE)  # rank 0 serves the store, so it must not leave first
     atexit.unregister(_destroy)
     atexit.register(_destroy)
 
@@ -61,25 +63,14 @@ def _destroy() -> None:
         dist.destroy_process_group()
 
 
-def has_one_loopback(group: Group) -> bool:
-    """Whether the ranks are on one machine, in one network namespace. Collective."""
-    places = _gather(group, nodes.own_place())
-    return nodes.share_a_namespace([nodes.Place(*place) for place in places])
-
-
-def _gather(group: Group, value: Any) -> list[Any]:
-    return [message.value for message in group._channel.all_gather(value, "set-up")]
-
-
 def _serve_store(host: str, timeout: datetime.timedelta) -> Any:
     """On a socket of our own, since torch's would listen on every interface."""
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    listener = socket.create_server((host, 0), family=family)
+    server = listener.listen_on_host(host)
     return dist.TCPStore(  # type: ignore[attr-defined]
         host,
-        listener.getsockname()[1],
+        server.getsockname()[1],
         is_master=True,
         timeout=timeout,
         wait_for_workers=False,
-        master_listen_fd=listener.detach(),
+        master_listen_fd=server.detach(),
     )
