@@ -22,6 +22,13 @@ if(EP_WERROR)
   list(APPEND EP_WARNINGS -Werror)
 endif()
 
+find_program(ccache ccache)
+if(ccache AND NOT DEFINED CMAKE_CXX_COMPILER_LAUNCHER)
+  foreach(language CXX CUDA HIP)
+    set(CMAKE_${language}_COMPILER_LAUNCHER ${ccache})
+  endforeach()
+endif()
+
 find_package(Threads REQUIRED)
 if(EP_PYTHON)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)

@@ -6,11 +6,12 @@ from ep._base.errors import Error, InputError, PeerError
 from ep._core import VERSION as _VERSION
 from ep.comm.group import Group, init
 from ep.comm.process_group import init_process_group
+from ep.exchange import ops as _ops
 from ep.exchange.batch import Batch, Route
 from ep.exchange.exchange import Exchange
 from ep.exchange.fp8 import FP8
-from ep.exchange.ops import COMMUNICATION_OPS
 from ep.exchange.pending import Pending
+from ep.moe import experts as _experts
 from ep.nn.auxiliary import balance_loss
 from ep.nn.experts import Experts, expert_parameters
 from ep.nn.moe import MoE
@@ -18,6 +19,7 @@ from ep.nn.parallel import parallelize
 from ep.nn.router import Router
 
 __version__ = _VERSION
+COMMUNICATION_OPS = tuple(op.overload for op in (*_ops.ALL, _experts.forward, _experts.backward))
 __all__ = [
     "COMMUNICATION_OPS",
     "FP8",

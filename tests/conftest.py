@@ -2,7 +2,7 @@ import contextlib
 
 import pytest
 from support import emulation, topology
-from support.environment import EMULATED, MAX_RANKS, NODES, ON_GPU, SHUTTLES
+from support.environment import EMULATED, MAX_RANKS, NODES, ON_GPU, STAGING
 from support.pool import Pool
 
 from ep.testing.mps import private_mps
@@ -12,8 +12,8 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "ends_a_rank: the last rank that the test uses dies")
     if NODES:
         topology.ranks_of(NODES)
-    if SHUTTLES:
-        topology.shuttles_of(SHUTTLES)
+    if STAGING:
+        topology.staging_of(STAGING)
     if EMULATED:
         emulation.require(EMULATED)
 

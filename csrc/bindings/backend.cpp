@@ -1,27 +1,36 @@
 #include "runtime/backend.h"
 
-#include "bindings/common.h"
+#include <cstring>
+
+#include "bindings/communicator.h"
+#include "runtime/pool.h"
 
 namespace ep::bindings {
 namespace {
 
-// Runs Python's signal handlers. An exception that one raises stays pending on this thread.
-bool signal_raised() {
-  const nb::gil_scoped_acquire gil;
-  return PyErr_Occurred() != nullptr || PyErr_CheckSignals() != 0;
-}
-
-// Waits without the GIL, then raises whatever a signal handler raised meanwhile.
-template <class Wait>
-void interruptibly(Wait wait) {
-  {
-    const nb::gil_scoped_release no_gil;
-    wait();
-  }
-  if (PyErr_Occurred() != nullptr) throw nb::python_error();
+// Null if the pool has no block for it. A collection meanwhile could destroy another pool, and
+// torch would then abort the process.
+Tensor empty_in_pool(const std::vector<int64_t>& shape, nb::handle dtype, int gpu,
+                     nb::handle pool) {
+  const nb::handle torch = torch_private();
+  const bool collects = PyGC_Disable();
+  Tensor tensor;
+  torch.attr("begin_pool")(gpu, pool);
+  const nb::object problem =
+      attempt([&] { tensor = Tensor::empty(std::span(shape), scalar_of(dtype), {gpu}); });
+  torch.attr("end_pool")(gpu, pool);
+  torch.attr("release_pool")(gpu, pool);
+  if (collects) PyGC_Enable();
+  if (!problem.is_none() && !std::strstr(nb::str(problem).c_str(), kSegmentIsFull)) raise(problem);
+  return tensor;
 }
 
 void bind_memory(nb::module_& module) {
+  module.attr("OFFSET_BITS") = kOffsetBits;
+  module.attr("SLOT_WORDS") = sizeof(Slot) / 4;
+  module.def("metadata_bytes", metadata_bytes);
+  module.def("posted_metadata_bytes", posted_metadata_bytes);
+  module.def("empty_in_pool", empty_in_pool);
   nb::class_<SegmentHandle>(module, "SegmentHandle")
       .def(
           "__init__",
@@ -42,29 +51,57 @@ void bind_memory(nb::module_& module) {
       .def("share", &Segment::share);
 }
 
-void bind_endpoint(nb::module_& module) {
-  nb::class_<EndpointConfig>(module, "EndpointConfig")
-      .def(nb::init<int, int, int, bool, int, std::vector<int32_t>, int, int, int, int, double,
-                    std::vector<int32_t>, int64_t, int, int>(),
-           nb::kw_only(), nb::arg("hidden"), nb::arg("top_k"), nb::arg("max_tokens"),
-           nb::arg("exact"), nb::arg("kernel"), nb::arg("placement"), nb::arg("device"),
-           nb::arg("rank"), nb::arg("ranks"), nb::arg("blocks"), nb::arg("timeout"),
-           nb::arg("nodes") = std::vector<int32_t>{}, nb::arg("shuttle_bytes") = 0,
-           nb::arg("shuttles") = 0, nb::arg("ranks_on_device") = 1);
-  nb::class_<Port>(module, "Port");
-  nb::class_<PlanReport>(module, "PlanReport")
-      .def_ro("rows", &PlanReport::rows)
-      .def_ro("matrix_rows", &PlanReport::matrix_rows)
-      .def_ro("arrivals", &PlanReport::arrivals)
-      .def_ro("most_tokens", &PlanReport::most_tokens)
-      .def_ro("bad_slot", &PlanReport::bad_slot);
-  nb::class_<Progress>(module, "Standing")
+void bind_reports(nb::module_& module) {
+  nb::enum_<Layout>(module, "Layout")
+      .value("EXPERT", Layout::kExpert)
+      .value("RANK", Layout::kRank)
+      .value("PADDED", Layout::kPadded);
+  nb::enum_<Status>(module, "Status")
+      .value("OK", Status::kOk)
+      .value("OVERFLOW", Status::kOverflow)
+      .value("SHARE", Status::kShare)
+      .value("REFUSED", Status::kRefused)
+      .value("DEFERRED", Status::kDeferred)
+      .value("MISMATCH", Status::kMismatch)
+      .value("CORRUPT", Status::kCorrupt)
+      .value("TIMEOUT", Status::kTimeout)
+      .value("LOST", Status::kLost)
+      .value("INTERRUPTED", Status::kInterrupted);
+  nb::enum_<Phase>(module, "Phase")
+      .value("PLAN", Phase::kPlan)
+      .value("DISPATCH_START", Phase::kDispatchStart)
+      .value("REDISPATCH", Phase::kRedispatch)
+      .value("DISPATCH_END", Phase::kDispatchEnd)
+      .value("COMBINE_START", Phase::kCombineStart)
+      .value("COMBINE_END", Phase::kCombineEnd);
+  nb::enum_<Cause>(module, "Cause")
+      .value("ARGUMENT", Cause::kArgument)
+      .value("MEMORY", Cause::kMemory)
+      .value("TOKENS", Cause::kTokens)
+      .value("EXPERT", Cause::kExpert)
+      .value("ROWS", Cause::kRows)
+      .value("ARRIVALS", Cause::kArrivals);
+  nb::class_<Call>(module, "Call")
+      .def_ro("phase", &Call::phase)
+      .def_ro("layout", &Call::layout)
+      .def_ro("weighted", &Call::weighted)
+      .def_ro("is_static", &Call::is_static)
+      .def_ro("layer", &Call::layer)
+      .def_ro("payload", &Call::payload)
+      .def_ro("route", &Call::route);
+  nb::class_<DeferredRefusal>(module, "Refusal")
+      .def_ro("layer", &DeferredRefusal::layer)
+      .def_ro("rank", &DeferredRefusal::rank)
+      .def_ro("cause", &DeferredRefusal::cause)
+      .def_ro("value", &DeferredRefusal::value)
+      .def_ro("limit", &DeferredRefusal::limit);
+  nb::class_<Progress>(module, "Progress")
       .def_ro("call", &Progress::call)
       .def_ro("phase", &Progress::phase);
   nb::class_<Failure>(module, "Failure")
-      .def_ro("verdict", &Failure::status)
+      .def_ro("status", &Failure::status)
       .def_ro("at", &Failure::at)
-      .def_ro("last_meeting", &Failure::last_handshake)
+      .def_ro("last_handshake", &Failure::last_handshake)
       .def_ro("ranks", &Failure::ranks)
       .def_ro("missing", &Failure::missing)
       .def_ro("calls", &Failure::calls);
@@ -73,40 +110,31 @@ void bind_endpoint(nb::module_& module) {
       .def_ro("combined", &Traffic::combined)
       .def_ro("dispatched_between_nodes", &Traffic::dispatched_between_nodes)
       .def_ro("combined_between_nodes", &Traffic::combined_between_nodes);
+}
 
+void bind_endpoint(nb::module_& module) {
+  using nb::arg;
+  nb::class_<LayerConfig>(module, "LayerConfig")
+      .def(nb::init<int, int, int, bool, int, std::vector<int32_t>>(), nb::kw_only(), arg("hidden"),
+           arg("top_k"), arg("max_tokens"), arg("exact"), arg("kernel"), arg("placement"));
+  nb::class_<EndpointConfig>(module, "EndpointConfig")
+      .def(nb::init<const LayerConfig&, int, int, int, int, double, std::vector<int32_t>, int64_t,
+                    int, int>(),
+           arg("first"), nb::kw_only(), arg("device") = 0, arg("rank"), arg("ranks"),
+           arg("blocks") = 1, arg("timeout") = 0.0, arg("nodes"), arg("staging_buffer_bytes") = 0,
+           arg("staging_buffers") = 0, arg("ranks_on_device") = 1);
+  nb::class_<Port>(module, "Port");
   nb::class_<Endpoint>(module, "Endpoint")
+      .def("add_layer", &Endpoint::add_layer, WithoutGil())
       .def("flags", &Endpoint::flags)
       .def("attach", &Endpoint::attach, nb::arg("rank"), nb::arg("number"),
            nb::arg("segment").none())
       .def("port", &Endpoint::port)
-      .def("plan",
-           [](Endpoint& self, const DispatchArgs& args, Stream stream) {
-             Status status;
-             interruptibly([&] { status = self.plan(args, stream, signal_raised); });
-             return status;
-           })
-      .def("dispatch",
-           [](Endpoint& self, const DispatchArgs& args, Stream stream) {
-             Status status;
-             interruptibly([&] { status = self.dispatch(args, stream, signal_raised); });
-             return status;
-           })
-      .def("combine",
-           [](Endpoint& self, const CombineArgs& args, Stream stream) {
-             Status status;
-             interruptibly([&] { status = self.combine(args, stream, signal_raised); });
-             return status;
-           })
       .def("synchronize",
            [](Endpoint& self) { interruptibly([&] { self.synchronize(signal_raised); }); })
-      .def("plan_report", &Endpoint::plan_report)
-      .def("counts",
-           [](const Endpoint& self, int experts) {
-             return std::vector(self.counts(), self.counts() + experts);
-           })
       .def("failure", &Endpoint::failure)
       .def("take_refusal", &Endpoint::take_refusal)
-      .def("windows", &Endpoint::chunks)
+      .def("chunks", &Endpoint::chunks)
       .def("was_captured", &Endpoint::was_captured)
       .def("void_graphs", &Endpoint::void_graphs)
       .def("traffic", &Endpoint::traffic, WithoutGil())
@@ -117,6 +145,7 @@ void bind_endpoint(nb::module_& module) {
 
 void bind_backend(nb::module_& module) {
   bind_memory(module);
+  bind_reports(module);
   bind_endpoint(module);
   nb::class_<KernelShape>(module, "KernelShape")
       .def_ro("ranks", &KernelShape::ranks)

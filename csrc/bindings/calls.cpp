@@ -1,150 +1,561 @@
-#include "protocol/calls.h"
+// The collective calls. Each checks its tensors, takes its memory, launches, and unless it is
+// static waits for the ranks to agree. Whatever is unusual goes to Python's subclass, in
+// ep/exchange/layer.py, which raises the error or converts the tensor.
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
 
-#include "bindings/common.h"
+#include <algorithm>
+
+#include "bindings/communicator.h"
 
 namespace ep::bindings {
-
 namespace {
 
-void bind_sizes(nb::module_& module) {
-  module.attr("OFFSET_BITS") = kOffsetBits;
-  module.attr("SLOT_WORDS") = sizeof(Slot) / 4;
-  module.def("plan_head_words",
-             [](int experts) { return (sizeof(Plan) + (experts + 1) * sizeof(Plan::Span)) / 4; });
-  module.def("arrival_fields", arrival_fields);
-  module.def("note_bytes", metadata_bytes);
-  module.def("posted_notes_bytes", posted_metadata_bytes);
-  module.def("lands_by_slot", lands_by_slot);
+constexpr int kVectorBytes = 16;
+constexpr int64_t kAny = -1;  // as a size
+// Reading `y` in place costs a second wait for the peers. A static call saves that time below this
+// many bytes of tokens, by sending every row.
+constexpr int64_t kWorthAWait = 4 << 20;
+
+Layout layout_of(std::string_view name) {
+  return name == "rank" ? Layout::kRank : name == "padded" ? Layout::kPadded : Layout::kExpert;
 }
 
-void bind_enums(nb::module_& module) {
-  nb::enum_<Layout>(module, "Layout")
-      .value("EXPERT", Layout::kExpert)
-      .value("RANK", Layout::kRank)
-      .value("PADDED", Layout::kPadded);
-  nb::enum_<Status>(module, "Verdict")
-      .value("GO", Status::kOk)
-      .value("CROWDED", Status::kOverflow)
-      .value("SHARE", Status::kShare)
-      .value("REFUSED", Status::kRefused)
-      .value("DEFERRED", Status::kDeferred)
-      .value("MISMATCH", Status::kMismatch)
-      .value("CORRUPT", Status::kCorrupt)
-      .value("TIMEOUT", Status::kTimeout)
-      .value("LOST", Status::kLost)
-      .value("INTERRUPTED", Status::kInterrupted);
-  nb::enum_<Phase>(module, "Phase")
-      .value("PLAN", Phase::kPlan)
-      .value("DISPATCH_START", Phase::kDispatchStart)
-      .value("REDISPATCH", Phase::kRedispatch)
-      .value("DISPATCH_END", Phase::kDispatchEnd)
-      .value("COMBINE_START", Phase::kCombineStart)
-      .value("COMBINE_END", Phase::kCombineEnd);
-  nb::enum_<Cause>(module, "Cause")
-      .value("ARGUMENT", Cause::kArgument)
-      .value("MEMORY", Cause::kMemory)
-      .value("TOKENS", Cause::kTokens)
-      .value("EXPERT", Cause::kExpert)
-      .value("ROWS", Cause::kRows)
-      .value("ARRIVALS", Cause::kArrivals);
+// As ep/exchange/fp8.py codes it. Zero is no FP8.
+struct Fp8Format {
+  uint32_t code;
+
+  int block() const { return int(code / 16); }
+  bool casts() const { return code & 1; }
+  bool by_column() const { return code / 4 % 4 != 0; }
+  bool is_packed() const { return code / 4 % 4 == 2; }
+  Scalar scale_dtype() const { return is_packed() ? Scalar::kInt32 : Scalar::kFloat32; }
+  int received_words(int hidden) const { return ceil_div(hidden, block() * (is_packed() ? 4 : 1)); }
+  // A cast's scales travel as f32, whatever their layout.
+  int sent_words(int hidden) const {
+    return casts() ? ceil_div(hidden, block()) : received_words(hidden);
+  }
+};
+
+// Whether the kernels can take it as it lies. `gaps` allows any stride between a matrix's rows.
+bool is_ready(const Tensor& tensor, bool rows, bool gaps) {
+  if (!rows) return tensor.is_contiguous();
+  const int64_t row_bytes = tensor.size(tensor.dim() - 1) * tensor.itemsize();
+  int64_t step = row_bytes;
+  if (!tensor.is_contiguous()) {
+    if (!gaps || tensor.stride(1) != 1) return false;
+    step = tensor.stride_bytes(0);
+  }
+  // Rows that are no whole number of vectors move two bytes at a time, if their length is even.
+  const int unit = row_bytes % kVectorBytes == 0 ? kVectorBytes : 2 - int(row_bytes % 2);
+  return (reinterpret_cast<uintptr_t>(tensor.data()) | step) % unit == 0;
 }
 
-void bind_parts(nb::module_& module) {
-  nb::class_<Call>(module, "Call")
-      .def_ro("phase", &Call::phase)
-      .def_ro("layout", &Call::layout)
-      .def_ro("weighted", &Call::weighted)
-      .def_ro("is_static", &Call::is_static)
-      .def_ro("payload", &Call::payload)
-      .def_ro("route", &Call::route);
-  nb::class_<Refusal>(module, "Refusal")
-      .def(nb::init<int32_t, Cause, int64_t, int64_t>())
-      .def_ro("rank", &Refusal::rank)
-      .def_ro("cause", &Refusal::cause)
-      .def_ro("value", &Refusal::value)
-      .def_ro("limit", &Refusal::limit);
-  nb::class_<Capacity>(module, "Room")
-      .def(nb::init<int32_t, int32_t, int32_t, int32_t>(), nb::arg("align"), nb::arg("expert_rows"),
-           nb::arg("rows"), nb::arg("arrivals"));
-  nb::class_<Buffer>(module, "Buffer")
-      .def(
-          "__init__",
-          [](Buffer* self, uintptr_t pointer, std::optional<Address> address) {
-            new (self) Buffer{reinterpret_cast<char*>(pointer), address.value_or(kNoAddress)};
-          },
-          nb::arg("pointer"), nb::arg("address").none())
-      .def_ro("address", &Buffer::address)
-      .def_prop_ro("visible", &Buffer::visible);
-  nb::class_<Scratch>(module, "Scratch").def(nb::init<Buffer, Buffer, int64_t, int64_t, bool>());
+// Reads a call's tensors. `check` has Python check them all, which only an unusual one needs.
+template <class Check>
+struct Inputs {
+  nb::handle layer;
+  Device device;
+  Check check;
 
-  nb::class_<platform::Scaling>(module, "Scaling").def(nb::init<int32_t, bool>());
-  nb::class_<Scales> scales(module, "Scales");
-  scales.def_rw("words", &Scales::words)
-      .def_rw("cast", &Scales::cast)
-      .def_rw("by_column", &Scales::by_column)
-      .def_rw("pack_exponents", &Scales::pack_exponents)
-      .def_rw("scaling", &Scales::scaling);
-  def_pointer(scales, "sent", &Scales::sent);
-  def_pointer(scales, "received", &Scales::received);
-}
+  Tensor take(nb::handle given, const Shape& shape, Scalar dtype, bool rows = false,
+              bool gaps = false) const {
+    const Tensor tensor = Tensor::if_plain(given);
+    bool fits = tensor && tensor.dim() == int(shape.size()) && tensor.dtype() == dtype &&
+                tensor.device() == device;
+    for (int dim = 0; fits && dim < tensor.dim(); ++dim) {
+      fits = shape[dim] == kAny || shape[dim] == tensor.size(dim);
+    }
+    if (fits && is_ready(tensor, rows, gaps)) return tensor;
+    if (!fits) check();
+    return Tensor(layer.attr("converted")(given, torch_dtype(dtype)));
+  }
 
-void bind_args(nb::module_& module) {
-  nb::class_<TransferArgs> transfer(module, "TransferArgs");
-  transfer.def_rw("status", &TransferArgs::status)
-      .def_rw("refusal", &TransferArgs::refusal)
-      .def_rw("layout", &TransferArgs::layout)
-      .def_rw("weighted", &TransferArgs::weighted)
-      .def_rw("is_static", &TransferArgs::is_static)
-      .def_rw("payload", &TransferArgs::payload)
-      .def_rw("tokens", &TransferArgs::tokens)
-      .def_rw("rows", &TransferArgs::rows)
-      .def_rw("room", &TransferArgs::capacity)
-      .def_rw("result_scales", &TransferArgs::result_scales)
-      .def_rw("scratch", &TransferArgs::scratch)
-      .def_rw("in_windows", &TransferArgs::in_chunks);
-  // `rows` when peers cannot see them, without the cost of making a Buffer.
-  transfer.def_prop_rw(
-      "own_rows",
-      [](const TransferArgs& self) { return reinterpret_cast<uintptr_t>(self.rows.pointer); },
-      [](TransferArgs& self, uintptr_t pointer) {
-        self.rows = {reinterpret_cast<char*>(pointer)};
+  Tensor optional(nb::handle given, const Shape& shape, Scalar dtype, bool rows = false) const {
+    return given.is_none() ? Tensor() : take(given, shape, dtype, rows);
+  }
+};
+
+// The parts of a route that calls take. See ep/exchange/batch.py.
+struct Route {
+  nb::handle plan, arrivals, tie;
+  std::string_view layout;
+  bool is_static;
+};
+
+class Layer {
+ public:
+  Layer(nb::object communicator, int number, const LayerConfig& config, int rank, int ranks,
+        bool spans_nodes, int token_limit, nb::handle dtype, nb::handle fp8_dtype)
+      : owner_(communicator),
+        comm_(nb::cast<Communicator&>(communicator)),
+        number_(uint16_t(number)),
+        ranks_(ranks),
+        experts_(int(std::ranges::count(config.placement, rank))),
+        hidden_(config.hidden),
+        top_k_(config.top_k),
+        token_limit_(token_limit),
+        exact_(config.exact),
+        spans_nodes_(spans_nodes),
+        dtype_(scalar_of(dtype)),
+        fp8_dtype_(scalar_of(fp8_dtype)),
+        row_bytes_(int64_t{hidden_} * element_bytes(DType(dtype_))) {}
+
+  Reservation reservation;
+  int64_t budget = 0;  // for all scratch
+
+  // A route's `plan` holds the offsets, the counts, the ranks' counts, and then the kernels' Plan.
+  int64_t table_words() const { return round_up(2 * experts_ + 1 + ranks_, 4); }
+  int64_t plan_words(int64_t tokens) const {
+    const size_t plan = sizeof(Plan) + (experts_ + 1) * sizeof(Plan::Span);
+    return table_words() + int64_t(plan + tokens * top_k_ * sizeof(Slot)) / 4;
+  }
+
+  // The options have been checked, and a static call has both of its bounds.
+  nb::tuple dispatch(nb::handle given_x, nb::handle given_ids, nb::handle given_weights,
+                     nb::handle given_scales, std::string_view layout, int align, bool is_static,
+                     std::optional<int> max_tokens, std::optional<int> capacity, uint32_t fp8) {
+    return comm_.run("ep.dispatch", [&] {
+      const Stream stream = comm_.stream(is_static);
+      const nb::object self = nb::find(this);
+      DispatchArgs args;
+      args.layer = number_;
+      args.layout = layout_of(layout);
+      args.is_static = is_static;
+      args.weighted = !given_weights.is_none();
+      args.capacity = {align, capacity.value_or(0), 0, 0};
+      Sent sent;
+      Received got;
+      Tensor ids, weights, plan;
+      const nb::object problem = attempt([&] {
+        const auto check = [&] {
+          self.attr("checks").attr("dispatch")(given_x, given_ids, given_weights, given_scales,
+                                               fp8);
+        };
+        const Inputs inputs{self, comm_.device, check};
+        sent = take_rows(inputs, args, given_x, given_scales, kAny, {fp8});
+        if (sent.x.size(0) > token_limit_) check();
+        const Tensor peek = Tensor::if_plain(given_ids);
+        args.wide_ids = !peek || peek.dtype() != Scalar::kInt32;
+        const Shape slots{args.tokens, top_k_};
+        ids = inputs.take(given_ids, slots, args.wide_ids ? Scalar::kInt64 : Scalar::kInt32);
+        weights = inputs.optional(given_weights, slots, Scalar::kFloat32);
+        if (max_tokens && args.tokens > *max_tokens) {
+          if (!is_static) self.attr("fail")(Cause::kTokens, args.tokens, *max_tokens);
+          args.status = Status::kRefused;
+          args.refusal = {0, Cause::kTokens, args.tokens, *max_tokens};
+        }
+        plan = Tensor::empty({plan_words(args.tokens)}, Scalar::kInt32, comm_.device);
+        if (is_static) allocate(args, got, *capacity, ranks_ * *max_tokens, {fp8}, stream);
       });
-  def_pointer(transfer, "plan", &TransferArgs::plan);
-  def_pointer(transfer, "arrivals", &TransferArgs::arrivals);
-  def_pointer(transfer, "weights", &TransferArgs::weights);
+      if (!problem.is_none()) self.attr("refuse")(Phase::kPlan, problem, is_static);
+      args.ids = ids.data();
+      args.weights = weights.data<float>();
+      args.plan = plan_in(plan);
+      args.offsets = args.by_rank() ? nullptr : plan.data<int32_t>();
+      args.counts = plan.data<int32_t>() + experts_ + 1;
+      args.rank_counts = args.counts + experts_;
 
-  nb::class_<DispatchArgs, TransferArgs> dispatch(module, "DispatchArgs");
-  dispatch.def(nb::init<>())
-      .def_rw("along_route", &DispatchArgs::along_route)
-      .def_rw("fresh_plan", &DispatchArgs::fresh_plan)
-      .def_rw("x_stride", &DispatchArgs::x_stride)
-      .def_rw("wide_ids", &DispatchArgs::wide_ids)
-      .def_rw("scales", &DispatchArgs::scales);
-  def_pointer(dispatch, "x", &DispatchArgs::x);
-  def_pointer(dispatch, "ids", &DispatchArgs::ids);
-  def_pointer(dispatch, "counts", &DispatchArgs::counts);
-  def_pointer(dispatch, "offsets", &DispatchArgs::offsets);
-  def_pointer(dispatch, "rank_counts", &DispatchArgs::rank_counts);
-  def_pointer(dispatch, "received_weights", &DispatchArgs::received_weights);
-  def_pointer(dispatch, "received_ids", &DispatchArgs::received_ids);
-  def_pointer(dispatch, "partners", &DispatchArgs::partners);
+      Tensor host_counts;
+      if (is_static) {
+        args.scratch = reservation.for_static_call();
+        launch(&Endpoint::dispatch, args, stream);
+      } else {
+        const PlanReport report = swap_counts(args, ids, stream);
+        const ProfilerRange range("ep.dispatch.transfer");
+        args.fresh_plan = true;
+        transfer(&Endpoint::dispatch, args, stream, "dispatch", [&] {
+          if (capacity && report.matrix_rows > *capacity) {
+            self.attr("fail")(Cause::kRows, report.matrix_rows, *capacity);
+          }
+          if (!got.arrivals)
+            allocate(args, got, report.matrix_rows, report.arrivals, {fp8}, stream);
+          offer_result(args, got);
+        });
+        host_counts = Tensor::empty({experts_}, Scalar::kInt32, Device{});
+        std::copy_n(comm_.endpoint().counts(), experts_, host_counts.data<int32_t>());
+      }
+      if (comm_.device.is_gpu()) nb::setattr(plan.object(), "_ep_stream", nb::int_(stream));
+      Shape tie{args.tokens};
+      for (size_t dim = 0; dim < got.rows.size(); ++dim) tie.push_back(got.rows[dim]);
+      return nb::make_tuple(got.x, got.scales, got.weights, got.ids, plan, got.arrivals,
+                            Tensor::empty(tie.with(0), Scalar::kFloat32, comm_.device),
+                            host_counts);
+    });
+  }
 
-  nb::class_<CombineArgs, TransferArgs> combine(module, "CombineArgs");
-  combine.def(nb::init<>())
-      .def_rw("sums_rows", &CombineArgs::sums_rows)
-      .def_rw("returns_values", &CombineArgs::returns_values);
-  def_pointer(combine, "bias", &CombineArgs::bias);
-  def_pointer(combine, "out", &CombineArgs::out);
-  def_pointer(combine, "values", &CombineArgs::values);
-}
+  // Gives the rows, times their `weights`; their scales; and their dot products with `partners`.
+  nb::tuple redispatch(const Route& route, nb::handle given_x, nb::handle given_scales,
+                       uint32_t fp8, nb::handle given_weights, nb::handle given_partners) {
+    return comm_.run("ep.redispatch", [&] {
+      const Stream stream = comm_.stream(route.is_static);
+      const nb::object self = nb::find(this);
+      DispatchArgs args;
+      args.along_route = true;
+      args.weighted = !given_weights.is_none();
+      Sent sent;
+      Received got;
+      Tensor weights, partners;
+      const nb::object problem = attempt([&] {
+        got.rows = follow(args, route, stream);
+        const auto check = [&] {
+          self.attr("checks").attr("payload")(given_x, args.tokens, given_scales, fp8);
+        };
+        const Inputs inputs{self, comm_.device, check};
+        sent = take_rows(inputs, args, given_x, given_scales, args.tokens, {fp8});
+        // Only backward passes give these.
+        const Inputs trusted{self, comm_.device, [] {}};
+        weights = trusted.optional(given_weights, got.rows, Scalar::kFloat32);
+        partners = trusted.optional(given_partners, got.rows.with(hidden_), dtype_, true);
+        if (partners) got.weights = Tensor::empty(got.rows, Scalar::kFloat32, comm_.device);
+        allocate_rows(args, got, {fp8}, stream);
+      });
+      if (!problem.is_none()) refuse_on(route, args, Phase::kRedispatch, problem);
+      args.weights = weights.data<float>();
+      args.partners = partners.data();
+      args.received_weights = got.weights.data<float>();
+      transfer(&Endpoint::dispatch, args, stream, "redispatch", [&] {
+        if (!args.is_posted()) return offer_result(args, got);
+        // Across nodes the rows wait at their receivers, and otherwise at their senders.
+        offer_scratch(args, 0, (spans_nodes_ ? args.capacity.arrivals : args.tokens) * row_bytes_);
+      });
+      return nb::make_tuple(got.x, got.scales, got.weights);
+    });
+  }
+
+  // Sums `y`, returns `values` to their slots, or both. Only the first takes `weights`. The sums
+  // go to `given_out` if the kernels can write there.
+  nb::tuple combine(const Route& route, nb::handle given_y, nb::handle given_weights,
+                    nb::handle given_bias, nb::handle given_values, nb::handle given_out) {
+    return comm_.run("ep.combine", [&] {
+      const Stream stream = comm_.stream(route.is_static);
+      const nb::object self = nb::find(this);
+      CombineArgs args;
+      args.returns_values = !given_values.is_none();
+      args.sums_rows = !args.returns_values || !given_y.is_none();
+      args.weighted = !given_weights.is_none();
+      args.payload = args.returns_values + !args.sums_rows;
+      Tensor y, weights, bias, out, slots;
+      const nb::object problem = attempt([&] {
+        const Shape rows = follow(args, route, stream), tokens{args.tokens, hidden_};
+        // With values, Python has checked them or they are gradients.
+        const auto check = [&] {
+          if (!args.returns_values)
+            self.attr("checks").attr("combine")(route.tie, route.layout, given_y, given_weights,
+                                                given_bias);
+        };
+        const Inputs inputs{self, comm_.device, check};
+        if (args.sums_rows) {
+          y = inputs.take(given_y, rows.with(hidden_), dtype_, true);
+          weights = inputs.optional(given_weights, rows, Scalar::kFloat32);
+          bias = inputs.optional(given_bias, tokens, dtype_, true);
+          out = Tensor::if_plain(given_out);
+          if (!out.is(tokens, dtype_, comm_.device) || !is_ready(out, true, false)) {
+            out = Tensor::empty(tokens, dtype_, comm_.device);
+          }
+          args.rows = route.is_static ? static_rows(args, y) : comm_.locate(y);
+        }
+        if (args.returns_values) {
+          const Shape shape = args.by_rank() ? rows.with(top_k_) : rows;
+          weights = inputs.take(given_values, shape, Scalar::kFloat32);
+          slots = Tensor::empty({args.tokens, top_k_}, Scalar::kFloat32, comm_.device);
+        }
+      });
+      if (!problem.is_none()) refuse_on(route, args, Phase::kCombineStart, problem);
+      args.weights = weights.data<float>();
+      args.bias = bias.data();
+      args.out = out.data();
+      args.values = slots.data<float>();
+      transfer(&Endpoint::combine, args, stream, "combine", [&] {
+        const int64_t arrivals = args.capacity.arrivals;
+        const int64_t most =
+            exact_ ? std::min<int64_t>(args.capacity.rows, arrivals * top_k_) : arrivals;
+        const int64_t staged = args.stages_rows(exact_) ? most : 0;
+        offer_scratch(args, metadata_size(arrivals, 0), staged * row_bytes_, can_overflow());
+      });
+      return nb::make_tuple(out, slots);
+    });
+  }
+
+  // A `y` for a route, which peers read in place if that pays.
+  Tensor empty(int64_t rows, bool is_static) {
+    const Shape shape{rows, hidden_};
+    // A captured graph could not keep its hold on peer-visible memory.
+    if (is_static) return Tensor::empty(shape, dtype_, comm_.device);
+    const int itemsize = element_bytes(DType(dtype_));
+    const Stream stream = comm_.device.current_stream();
+    Tensor y;
+    const nb::object problem = comm_.run(nullptr, [&] {
+      return attempt([&] { y = comm_.empty_result(shape, dtype_, itemsize, stream); });
+    });
+    if (!problem.is_none()) raise(problem);  // the caller tells the peers
+    return y;
+  }
+
+  // Takes part in a call with nothing but a status, so that the peers hear of it in that call.
+  Status send_refusal(Phase phase, Cause cause, bool is_static, const Tensor& route_plan) {
+    const Stream stream = comm_.stream(is_static);
+    const Tensor plan = phase == Phase::kPlan
+                            ? Tensor::empty({plan_words(0)}, Scalar::kInt32, comm_.device)
+                            : route_plan;
+    DispatchArgs args;
+    args.layer = number_;
+    args.status = Status::kRefused;
+    args.refusal.cause = cause;
+    args.is_static = is_static;
+    args.along_route = phase != Phase::kPlan;
+    if (plan) args.plan = plan_in(plan);
+    if (phase == Phase::kCombineStart) return launch(&Endpoint::combine, CombineArgs{args}, stream);
+    return launch(args.along_route || is_static ? &Endpoint::dispatch : &Endpoint::plan, args,
+                  stream);
+  }
+
+ private:
+  struct Sent {
+    Tensor x, scales;
+  };
+  struct Received {
+    Shape rows;
+    Tensor x, scales, weights, ids, arrivals;
+  };
+
+  bool can_overflow() const { return spans_nodes_ || exact_; }
+  Plan* plan_in(const Tensor& plan) const {
+    return reinterpret_cast<Plan*>(plan.data<int32_t>() + table_words());
+  }
+  int64_t metadata_size(int64_t arrivals, int scale_words) const {
+    return round_up(arrivals * metadata_bytes(top_k_, scale_words), int64_t{256});
+  }
+
+  template <class Args>
+  Status launch(Status (Endpoint::*call)(const Args&, Stream, InterruptCheck), const Args& args,
+                Stream stream) const {
+    Status status;
+    interruptibly([&] { status = (comm_.endpoint().*call)(args, stream, signal_raised); });
+    return status;
+  }
+
+  // Launches again if peers must first map new memory, or if the rows must move in chunks.
+  template <class Args, class Offer>
+  void transfer(Status (Endpoint::*call)(const Args&, Stream, InterruptCheck), Args& args,
+                Stream stream, const char* phase, Offer offer) {
+    if (args.is_static) {
+      args.scratch = reservation.for_static_call();
+      launch(call, args, stream);
+      return;
+    }
+    for (;;) {
+      const nb::object problem = attempt(offer);
+      // Memory that the arena has just given back is free only once the peers have let go of it.
+      const bool refuses = !problem.is_none() && !comm_.has_retired_segments();
+      args.status = refuses                        ? Status::kRefused
+                    : comm_.has_changed_segments() ? Status::kShare
+                                                   : Status::kOk;
+      const Status status = launch(call, args, stream);
+      if (status == Status::kOk) return;
+      comm_.python().attr("settle")(status, phase, problem);
+      args.in_chunks |= status == Status::kOverflow;
+      if constexpr (std::is_same_v<Args, DispatchArgs>) args.fresh_plan = false;
+    }
+  }
+
+  PlanReport swap_counts(const DispatchArgs& args, const Tensor& ids, Stream stream) {
+    const ProfilerRange range("ep.dispatch.plan");
+    const Status status = launch(&Endpoint::plan, args, stream);
+    const PlanReport report = comm_.endpoint().plan_report();
+    if (status != Status::kOk) nb::find(this).attr("fail_plan")(status, ids, report.bad_slot);
+    if (can_overflow() && report.most_tokens > most_tokens_) {
+      nb::find(this).attr("raise_budget")(most_tokens_ = report.most_tokens);
+    }
+    return report;
+  }
+
+  template <class Check>
+  Sent take_rows(const Inputs<Check>& inputs, DispatchArgs& args, nb::handle x, nb::handle scales,
+                 int64_t tokens, Fp8Format fp8) const {
+    const bool is_fp8 = fp8.code != 0 && !fp8.casts();
+    Sent sent{inputs.take(x, {tokens, hidden_}, is_fp8 ? fp8_dtype_ : dtype_, true, true), {}};
+    tokens = sent.x.size(0);
+    args.tokens = int32_t(tokens);
+    args.x = sent.x.data();
+    // A lone row may claim any stride.
+    args.x_stride = sent.x.is_contiguous() ? hidden_ * sent.x.itemsize() : sent.x.stride_bytes(0);
+    if (fp8.code == 0) return sent;
+    const int words = fp8.sent_words(hidden_);
+    if (is_fp8) {
+      sent.scales = inputs.take(scales, {tokens, words}, fp8.scale_dtype());
+    } else if (!args.is_static) {  // which casts straight into its scratch
+      sent.scales = Tensor::empty({tokens, words}, Scalar::kFloat32, comm_.device);
+    }
+    args.payload = fp8.code;
+    args.scales = {words,
+                   fp8.casts(),
+                   fp8.by_column(),
+                   fp8.is_packed() && fp8.casts(),
+                   {fp8.block(), (fp8.code & 2) != 0},
+                   sent.scales.data<float>()};
+    return sent;
+  }
+
+  // Peers store into the result, unless this rank fetches the rows.
+  void allocate_rows(DispatchArgs& args, Received& got, Fp8Format fp8, Stream stream) const {
+    const auto empty = [&](const Shape& shape, Scalar dtype, int itemsize) {
+      return args.is_posted() ? Tensor::empty(shape, dtype, comm_.device)
+                              : comm_.empty_result(shape, dtype, itemsize, stream);
+    };
+    const Shape shape = got.rows.with(hidden_);
+    got.x = fp8.code != 0 ? empty(shape, fp8_dtype_, 1)
+                          : empty(shape, dtype_, element_bytes(DType(dtype_)));
+    args.rows = {got.x.data()};
+    if (fp8.code == 0) return;
+    const int64_t words = fp8.received_words(hidden_);
+    const Shape sizes = got.rows.with(words);
+    if (fp8.by_column()) {
+      const int64_t step = round_up<int64_t>(got.rows.back(), 4);  // as TMA needs
+      const Shape strides = got.rows.size() == 1 ? Shape{1, step} : Shape{step * words, 1, step};
+      got.scales = Tensor::empty(sizes, strides, fp8.scale_dtype(), comm_.device);
+    } else {  // in rank layout, senders can store them in place
+      got.scales = args.by_rank() ? empty(sizes, Scalar::kFloat32, 4)
+                                  : Tensor::empty(sizes, Scalar::kFloat32, comm_.device);
+    }
+    args.scales.received = got.scales.data<uint32_t>();
+  }
+
+  // In padded layout, `matrix_rows` are those of each expert.
+  void allocate(DispatchArgs& args, Received& got, int matrix_rows, int arrivals, Fp8Format fp8,
+                Stream stream) const {
+    got.rows = args.layout == Layout::kPadded ? Shape{experts_, matrix_rows} : Shape{matrix_rows};
+    const int64_t rows = got.rows.product();
+    if (rows >= INT32_MAX) nb::find(this).attr("settings").attr("checked_rows")(rows);
+    allocate_rows(args, got, fp8, stream);
+    const Shape slots = args.by_rank() ? got.rows.with(top_k_) : got.rows;
+    if (args.weighted) got.weights = Tensor::empty(slots, Scalar::kFloat32, comm_.device);
+    if (args.by_rank()) got.ids = Tensor::empty(slots, Scalar::kInt64, comm_.device);
+    got.arrivals = Tensor::empty({arrivals, arrival_fields(top_k_)}, Scalar::kInt32, comm_.device);
+    args.received_weights = got.weights.data<float>();
+    args.received_ids = got.ids.data<int64_t>();
+    args.arrivals = got.arrivals.data<int32_t>();
+    args.capacity = {args.capacity.align, args.is_static ? matrix_rows : 0, int32_t(rows),
+                     arrivals};
+  }
+
+  // Says where peers are to store: in the result if they can see it, or else in the scratch.
+  void offer_result(DispatchArgs& args, const Received& got) {
+    args.rows = comm_.locate(got.x);
+    if (got.scales && args.by_rank() && !args.scales.by_column) {
+      args.result_scales = comm_.locate(got.scales).address;
+    }
+    const int64_t arrivals = args.capacity.arrivals;
+    offer_scratch(args, metadata_size(arrivals, args.scales.words),
+                  args.rows.visible() ? 0 : arrivals * hidden_ * got.x.itemsize());
+  }
+
+  void offer_scratch(TransferArgs& args, int64_t metadata, int64_t staging,
+                     bool has_chunks = false) {
+    // Chunks take all that the budget allows.
+    args.scratch =
+        args.in_chunks
+            ? comm_.scratch(reservation, budget, 0, budget + reservation.bytes() + 1, true)
+            : comm_.scratch(reservation, budget, metadata, staging, has_chunks || spans_nodes_);
+  }
+
+  Buffer static_rows(const CombineArgs& args, const Tensor& y) const {
+    if (args.capacity.arrivals * row_bytes_ < kWorthAWait) return {y.data()};
+    const Buffer rows = comm_.locate(y);
+    if (comm_.is_shared(rows)) return rows;
+    if (rows.visible()) nb::find(this).attr("warn_of_unshared_rows")();
+    return {y.data()};
+  }
+
+  // Gives the shape of the route's rows.
+  Shape follow(TransferArgs& args, const Route& route, Stream stream) const {
+    const Tensor tie(route.tie), plan = Tensor::if_plain(route.plan);
+    const Tensor arrivals = Tensor::if_plain(route.arrivals);
+    const auto is_table = [&](const Tensor& table, const Shape& shape) {
+      return table.is(shape, Scalar::kInt32, comm_.device) && table.is_contiguous();
+    };
+    if (!is_table(plan, {plan_words(tie.size(0))}) || arrivals.dim() != 2 ||
+        !is_table(arrivals, {arrivals.size(0), arrival_fields(top_k_)})) {
+      nb::find(this).attr("fail_route")(route.plan, route.arrivals);
+    }
+    const Shape rows(tie.shape().subspan(1, tie.dim() - 2));
+    args.layer = number_;
+    args.layout = layout_of(route.layout);
+    args.is_static = route.is_static;
+    args.tokens = int32_t(tie.size(0));
+    args.plan = plan_in(plan);
+    args.arrivals = arrivals.data<int32_t>();
+    args.capacity = {1, 0, int32_t(rows.product()), int32_t(arrivals.size(0))};
+    // Callers cannot be expected to call `record_stream` on a route's tensors.
+    if (comm_.device.is_gpu() &&
+        !nb::getattr(route.plan, "_ep_stream", nb::none()).equal(nb::int_(stream))) {
+      nb::find(this).attr("record_stream")(route.plan, route.arrivals);
+    }
+    return rows;
+  }
+
+  // Without a valid route, a rank learns from its peers whether the call was static.
+  void refuse_on(const Route& route, const TransferArgs& args, Phase phase,
+                 nb::handle problem) const {
+    nb::find(this).attr("refuse")(phase, problem, args.is_static,
+                                  args.plan ? route.plan : nb::none());
+  }
+
+  const nb::object owner_;
+  Communicator& comm_;
+  const uint16_t number_;
+  const int ranks_, experts_, hidden_, top_k_, token_limit_;
+  const bool exact_, spans_nodes_;
+  const Scalar dtype_, fp8_dtype_;
+  const int64_t row_bytes_;
+  int most_tokens_ = 0;
+};
+
+// As Python passes it.
+using RouteParts = std::tuple<nb::handle, nb::handle, nb::handle, std::string_view, bool>;
 
 }  // namespace
 
 void bind_calls(nb::module_& module) {
-  bind_sizes(module);
-  bind_enums(module);
-  bind_parts(module);
-  bind_args(module);
+  using nb::arg;
+  nb::class_<Layer>(module, "Layer")
+      .def(nb::init<nb::object, int, const LayerConfig&, int, int, bool, int, nb::handle,
+                    nb::handle>(),
+           arg(), arg(), arg(), arg(), arg(), arg(), arg(), arg(), arg("fp8_dtype").none())
+      .def_rw("budget", &Layer::budget)
+      .def("reserve",
+           [](Layer& self, uintptr_t pointer, Address address, int64_t metadata, int64_t staging,
+              int copies, bool is_rationed) {
+             self.reservation = {{reinterpret_cast<char*>(pointer), address},
+                                 metadata,
+                                 staging,
+                                 copies,
+                                 is_rationed};
+           })
+      .def("plan_words", &Layer::plan_words)
+      .def("dispatch", &Layer::dispatch, arg("x").none(), arg("ids").none(), arg("weights").none(),
+           arg("scales").none(), arg("layout"), arg("align"), arg("static"),
+           arg("max_tokens").none(), arg("capacity").none(), arg("fp8"))
+      .def(
+          "redispatch",
+          [](Layer& self, const RouteParts& route, nb::handle x, nb::handle scales, uint32_t fp8,
+             nb::handle weights, nb::handle partners) {
+            return self.redispatch(std::make_from_tuple<Route>(route), x, scales, fp8, weights,
+                                   partners);
+          },
+          arg("route"), arg("x").none(), arg("scales") = nb::none(), arg("fp8") = 0,
+          arg("weights") = nb::none(), arg("partners") = nb::none())
+      .def(
+          "combine",
+          [](Layer& self, const RouteParts& route, nb::handle y, nb::handle weights,
+             nb::handle bias, nb::handle values, nb::handle out) {
+            return self.combine(std::make_from_tuple<Route>(route), y, weights, bias, values, out);
+          },
+          arg("route"), arg("y").none(), arg("weights") = nb::none(), arg("bias") = nb::none(),
+          arg("values") = nb::none(), arg("out") = nb::none())
+      .def("empty", &Layer::empty)
+      .def("send_refusal", &Layer::send_refusal, arg("phase"), arg("cause"), arg("static"),
+           arg("plan").none());
 }
 
 }  // namespace ep::bindings

@@ -20,6 +20,7 @@ namespace nb = nanobind;
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 void bind_calls(nb::module_&);
+void bind_communicator(nb::module_&);
 void bind_backend(nb::module_&);
 void bind_code_object(nb::module_&);
 void bind_fabric(nb::module_&);
@@ -28,14 +29,6 @@ void bind_router(nb::module_&);
 void bind_wgmma(nb::module_&);
 
 inline std::string_view view_of(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
-
-// Python passes pointers as integers.
-template <class Class, class Owner, class Pointer>
-void def_pointer(Class& bound, const char* name, Pointer Owner::* field) {
-  bound.def_prop_rw(
-      name, [field](const Owner& self) { return reinterpret_cast<uintptr_t>(self.*field); },
-      [field](Owner& self, uintptr_t value) { self.*field = reinterpret_cast<Pointer>(value); });
-}
 
 // The library is never unloaded: tensors and plans may outlive any owner.
 template <class Function>

@@ -17,9 +17,10 @@ NB_MODULE(_core, module) {
       .value("FLOAT32", DType::kFloat32)
       .value("FLOAT16", DType::kFloat16);
 
-  bindings::bind_calls(module);
   bindings::bind_code_object(module);
   bindings::bind_backend(module);
+  bindings::bind_communicator(module);
+  bindings::bind_calls(module);
   bindings::bind_fabric(module);
   bindings::bind_gemm(module);
   bindings::bind_router(module);

@@ -62,6 +62,8 @@ Scalar scalar_of(nb::handle dtype) {
 
 nb::handle torch_dtype(Scalar scalar) { return torch().dtypes.at(size_t(scalar)); }
 
+nb::handle torch_private() { return torch().own; }
+
 Stream Device::current_stream() const {
   void* stream = nullptr;
   if (is_gpu() && torch().api->current_stream(torch().gpu_type, gpu, &stream) != 0) {

@@ -30,6 +30,9 @@ constexpr Scalar scalar_of(DType dtype) { return Scalar(dtype); }
 Scalar scalar_of(nb::handle dtype);
 nb::handle torch_dtype(Scalar);
 
+// The module ep._base.torch_private.
+nb::handle torch_private();
+
 struct Device {
   int gpu = -1;  // its index; -1 is the CPU, and -2 any other kind of device
 

@@ -111,6 +111,7 @@ struct Tallies {
 struct Network;
 
 struct Context {
+  int layer;
   int rank;
   int ranks;
   Divisor by_ranks;

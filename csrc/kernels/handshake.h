@@ -39,7 +39,7 @@ EP_DEVICE void prefetch_segments(const Team& team, const Context& context) {
 EP_DEVICE Status defer(const Team& team, const Context& context, const Refusal& refusal) {
   if (team.lane() == 0) {
     uint64_t& count = context.state->refused_calls;
-    context.mailbox->refusals[count % kKeptRefusals] = refusal;
+    context.mailbox->refusals[count % kKeptRefusals] = {refusal, context.layer};
     platform::store_release(context.mailbox->refused_calls, ++count);
   }
   return Status::kDeferred;

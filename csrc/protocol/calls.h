@@ -50,6 +50,11 @@ struct Refusal {
   int64_t limit = 0;  // for kExpert, the slot
 };
 
+// As the host hears of it.
+struct DeferredRefusal : Refusal {
+  int32_t layer;
+};
+
 // What a receiver's buffers hold.
 struct Capacity {
   int32_t align = 1;
@@ -176,7 +181,7 @@ struct Mailbox {
   uint64_t chunks;
 
   // To the host. A ring, which `refused_calls` publishes.
-  Refusal refusals[kKeptRefusals];
+  DeferredRefusal refusals[kKeptRefusals];
   uint64_t refused_calls;
 
   // To the host, once. `failure` publishes the fields before it.

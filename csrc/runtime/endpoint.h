@@ -92,7 +92,7 @@ class Endpoint {
   virtual bool has_failed() const = 0;
   virtual std::optional<Failure> failure() const = 0;
   // The earliest static call refused since this was last asked, if any.
-  virtual std::optional<Refusal> take_refusal() = 0;
+  virtual std::optional<DeferredRefusal> take_refusal() = 0;
   // Those of the last call that overflowed, or 0 if there has been none.
   virtual int chunks() const = 0;
   virtual bool was_captured() const = 0;

@@ -119,7 +119,8 @@ class PlatformEndpoint final : public Endpoint {
     layer.first_expert.write(0, placement.first_expert);
     const auto tallies = tallies_.try_emplace(columns, device, tally_entries(columns)).first;
     const double ticks = config_.timeout_seconds * platform::ticks_per_second(device);
-    layer.context = {.rank = config_.rank,
+    layer.context = {.layer = int(layers_.size()),
+                     .rank = config_.rank,
                      .ranks = ranks,
                      .by_ranks = Divisor(ranks),
                      .experts = experts,
@@ -228,7 +229,7 @@ class PlatformEndpoint final : public Endpoint {
     return failure;
   }
 
-  std::optional<Refusal> take_refusal() override {
+  std::optional<DeferredRefusal> take_refusal() override {
     const uint64_t count = load(mailbox_.refused_calls);
     const uint64_t unreported = count - std::exchange(reported_refusals_, count);
     if (unreported == 0) return std::nullopt;

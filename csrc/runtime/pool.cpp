@@ -37,7 +37,7 @@ std::shared_ptr<Segment> find_pool_segment(uintptr_t pointer) {
 }  // namespace ep
 
 void* ep_pool_allocate(size_t bytes, int device, void*) {
-  if (!ep::may_grow) throw std::runtime_error("ep: the segment is full");
+  if (!ep::may_grow) throw std::runtime_error(ep::kSegmentIsFull);
   try {
     const auto segment = ep::platform::create_segment(device, bytes, ep::SegmentUse::kRows);
     const std::lock_guard lock(ep::registry().mutex);

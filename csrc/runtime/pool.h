@@ -10,6 +10,7 @@ namespace ep {
 
 // For this thread. Otherwise a request for a new segment throws, which is how to ask torch whether
 // a block fits: a null would make it flush its caches, and take 30 ms to describe its memory.
+inline constexpr char kSegmentIsFull[] = "ep: the segment is full";
 void let_pool_grow(bool);
 std::shared_ptr<Segment> find_pool_segment(uintptr_t pointer);
 

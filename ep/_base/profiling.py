@@ -4,17 +4,17 @@ import functools
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
-import torch
 from torch.profiler import record_function
+
+from ep._base.torch_private import is_profiling
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
-_is_profiling = torch._C._autograd._profiler_enabled
 
 
 def in_range(name: str, call: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
     """For calling at once. Not for code that torch.compile traces."""
-    return record_function(f"ep.{name}")(call) if _is_profiling() else call
+    return record_function(f"ep.{name}")(call) if is_profiling() else call
 
 
 def profiled(name: str) -> Callable[[Callable[_Arguments, _Result]], Callable[_Arguments, _Result]]:

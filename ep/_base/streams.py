@@ -5,13 +5,15 @@ from collections.abc import Iterable
 import torch
 from torch.cuda import Stream
 
+from ep._base import torch_private
+
 _known: dict[tuple[int, int], Stream] = {}
 
 
 def current(index: int | None = None) -> Stream:
     """The stream of that device, or of the current one."""
-    index = torch._C._cuda_getDevice() if index is None else index
-    key = index, torch._C._cuda_getCurrentRawStream(index)
+    index = torch_private.current_gpu() if index is None else index
+    key = index, torch_private.raw_stream(index)
     if (stream := _known.get(key)) is None:
         stream = _known[key] = torch.cuda.current_stream(index)
     return stream

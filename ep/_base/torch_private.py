@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils import _pytree
+from torch.utils import _python_dispatch, _pytree, checkpoint
 
 _Function = TypeVar("_Function")
 _Shape = tuple[int, ...]
@@ -21,6 +21,15 @@ empty_on_cpu: _Allocator = torch._C._dynamo.guards._empty_strided_cpu  # type: i
 empty_on_gpu: _Allocator = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 # A build of torch without GPUs lacks it.
 current_gpu: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
+# What `torch.cuda.use_mem_pool` calls, for a tenth of its time. They take a GPU and a pool's id.
+begin_pool, end_pool, release_pool = (
+    getattr(torch._C, f"_cuda_{name}", None)
+    for name in ("beginAllocateCurrentThreadToPool", "endAllocateToPool", "releasePool")
+)
+is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
+dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack  # how many are active
+is_transformed: Callable[[], bool] = torch._C._are_functorch_transforms_active  # by torch.func
+check = torch._check  # an assertion on sizes that may be known only when compiled code runs
 
 # cuSPARSELt or hipSPARSELt. The public tensor subclass around them pads and copies in each call.
 sparse_compress, sparse_mm = torch._cslt_compress, torch._cslt_sparse_mm
@@ -89,6 +98,58 @@ def assume_constant_result(function: _Function) -> _Function:
 def base_of(tensor: Tensor) -> Tensor | None:
     """The tensor that this one is a view of."""
     return tensor._base
+
+
+def version_of(tensor: Tensor) -> int:
+    """It rises with each write."""
+    return tensor._version
+
+
+def ends_recomputation(error: Exception) -> bool:
+    """Whether activation checkpointing has raised it, having recomputed enough."""
+    return isinstance(error, checkpoint._StopRecomputationError)
+
+
+def is_checkpointing_selectively() -> bool:
+    """In eager code."""
+    modes = checkpoint._CachingTorchDispatchMode, checkpoint._CachedTorchDispatchMode
+    return not torch.compiler.is_compiling() and any(
+        isinstance(mode, modes) for mode in _python_dispatch._get_current_dispatch_mode_stack()
+    )
+
+
+_ordered_ops: set[Any] = set()
+
+
+def keep_order_in_inductor(op: Any) -> None:
+    """Makes each call of such an op follow the last one. It imports inductor, which is slow.
+
+    Inductor orders ops by their data alone, and drops the edges that run through an idle rank's
+    empty tensors. That rank would then pair its calls wrongly with its peers'.
+    """
+    if op in _ordered_ops:
+        return
+    from torch._inductor import ir, lowering
+    from torch._inductor.virtualized import V
+
+    _ordered_ops.add(op)
+    lowering.make_fallback(op, lowering.constrain_to_fake_tensors, warn=False)
+    fallback = lowering.lowerings[op]
+
+    @functools.wraps(fallback)
+    def lower(*args: Any, **kwargs: Any) -> Any:
+        result = fallback(*args, **kwargs)
+        calls = (
+            node
+            for node in reversed(V.graph.operations)
+            if isinstance(node, ir.FallbackKernel) and node.op_overload in _ordered_ops
+        )
+        own, previous = next(calls), next(calls, None)
+        if previous is not None:
+            V.graph.additional_buffer_deps[own.get_operation_name()].add(previous.get_name())
+        return result
+
+    lowering.lowerings[op] = lower
 
 
 def parameter_table(module: nn.Module) -> dict[str, Any]:

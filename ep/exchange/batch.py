@@ -8,8 +8,8 @@ import math
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
+from ep._base.torch_private import pytree
 from ep.exchange import fp8
 
 
@@ -20,18 +20,17 @@ class Route:
     What varies from batch to batch is in tensors, so that compiled code need not be specialised.
     """
 
-    plan: torch.Tensor  # where each of this rank's slots went
+    plan: torch.Tensor  # the offsets, the counts, the ranks' counts, and where each slot went
     arrivals: torch.Tensor  # [tokens received, K + 2]: each slot's place here, the token, its rank
     # [T, rows, 0]. It holds those sizes, and makes a combine's backward pass lead to dispatch's.
     tie: torch.Tensor
     host_counts: torch.Tensor | None  # `counts` on the CPU; a static call has none
-    counts: torch.Tensor
-    offsets: torch.Tensor | None
-    rank_counts: torch.Tensor
     topk_idx: torch.Tensor | None
-    exchange: str
     layout: str
     static: bool
+    exchange: str
+    local_experts: int
+    ranks: int
 
     @property
     def tokens(self) -> int:
@@ -41,6 +40,37 @@ class Route:
     def rows(self) -> tuple[int, ...]:
         return tuple(self.tie.shape)[1:-1]
 
+    def table(self, start: int, size: int) -> torch.Tensor:
+        # Through `data`, or autograd would take a write there for one to the part that it saves.
+        return self.plan.data[start : start + size]
+
+    @property
+    def offsets(self) -> torch.Tensor | None:
+        return None if self.layout == "rank" else self.table(0, self.local_experts + 1)
+
+    @property
+    def counts(self) -> torch.Tensor:
+        return self.table(self.local_experts + 1, self.local_experts)
+
+    @property
+    def rank_counts(self) -> torch.Tensor:
+        return self.table(2 * self.local_experts + 1, self.ranks)
+
+    def source(self) -> tuple[torch.Tensor, torch.Tensor]:
+        arrivals, rows = self.arrivals.long(), self.rows
+        numbers = torch.arange(arrivals.shape[0], device=arrivals.device)[:, None]
+        places = numbers if self.layout == "rank" else arrivals[:, :-2]
+        count = math.prod(rows)
+        # Other ranks' slots and a static call's surplus hit the spare entry.
+        places = torch.where((numbers < self.rank_counts.sum()) & (places >= 0), places, count)
+
+        def by_row(values: torch.Tensor) -> torch.Tensor:
+            spread = values.new_full((count + 1,), -1)
+            spread[places] = values[:, None]
+            return spread[:-1].view(rows)
+
+        return by_row(arrivals[:, -1]), by_row(arrivals[:, -2])
+
 
 @dataclasses.dataclass(eq=False)
 class Batch:
@@ -49,14 +79,26 @@ class Batch:
     x: torch.Tensor  # [rows, H]
     weights: torch.Tensor | None  # f32; [rows], or [rows, K] in rank layout
     topk_idx: torch.Tensor | None  # rank layout: int64 [rows, K], local experts or -1
-    counts: torch.Tensor  # int32 [L]
-    offsets: torch.Tensor | None  # int32 [L + 1], except in rank layout
-    rank_counts: torch.Tensor  # int32 [R]
     route: Route
     scales: torch.Tensor | None  # of an FP8 `x`
     _stand_in: torch.Tensor | None  # takes the gradient for an FP8 `x`
     _fp8: int
     _dtype: torch.dtype
+
+    @property
+    def counts(self) -> torch.Tensor:
+        """int32 [L]."""
+        return self.route.counts
+
+    @property
+    def offsets(self) -> torch.Tensor | None:
+        """int32 [L + 1], except in rank layout."""
+        return self.route.offsets
+
+    @property
+    def rank_counts(self) -> torch.Tensor:
+        """int32 [R]."""
+        return self.route.rank_counts
 
     def dequantize(self) -> torch.Tensor:
         """The rows in the exchange's type. Gradients pass through a cast unchanged."""
@@ -69,19 +111,7 @@ class Batch:
 
     def source(self) -> tuple[torch.Tensor, torch.Tensor]:
         """Each row's source rank and token, as two int64 [rows] tensors; -1 for other rows."""
-        arrivals, rows = self.route.arrivals.long(), self.route.rows
-        numbers = torch.arange(arrivals.shape[0], device=arrivals.device)[:, None]
-        places = numbers if self.route.layout == "rank" else arrivals[:, :-2]
-        count = math.prod(rows)
-        # Other ranks' slots and a static call's surplus hit the spare entry.
-        places = torch.where((numbers < self.rank_counts.sum()) & (places >= 0), places, count)
-
-        def by_row(values: torch.Tensor) -> torch.Tensor:
-            spread = values.new_full((count + 1,), -1)
-            spread[places] = values[:, None]
-            return spread[:-1].view(rows)
-
-        return by_row(arrivals[:, -1]), by_row(arrivals[:, -2])
+        return self.route.source()
 
 
 def _register_pytree(kind: Any) -> None:

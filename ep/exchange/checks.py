@@ -1,70 +1,38 @@
-"""Checks the arguments of each call. It looks at shapes alone, so a compiler can trace it."""
+"""The rules for each call's arguments. They look at shapes alone, so a compiler can trace them."""
+
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from ep._base.errors import InputError, require_int
 from ep.exchange import fp8
-from ep.exchange.along import Way
-from ep.exchange.batch import Route
-from ep.exchange.request import LAYOUTS, Options
 from ep.exchange.settings import MAX_ALIGN, MAX_ROWS, Settings
 from ep.exchange.tensors import require_tensor
 
+_LAYOUTS = ("expert", "rank", "padded")
 _ID_DTYPES = (torch.int32, torch.int64)
 _SCALE_DTYPES = (torch.float32, torch.int32)
 
 
+class Options(NamedTuple):
+    """Of a dispatch, checked. A static call has both of its bounds."""
+
+    layout: str
+    align: int
+    static: bool
+    max_tokens: int | None
+    capacity: int | None
+    fp8: int
+
+
 class Checks:
-    def __init__(
-        self,
-        name: str,
-        settings: Settings,
-        device: torch.device,
-        local_experts: int,
-        fp8_dtype: torch.dtype | None,
-    ) -> None:
-        self._name = name
-        self._settings = settings
-        self._device = device
-        self._local_experts = local_experts
-        self._fp8_dtype = fp8_dtype
+    """Those of rows give them back, under autocast in the exchange's type."""
 
-    def rows(self, name: str, value: torch.Tensor, rows: tuple[int | None, ...]) -> torch.Tensor:
-        """Under autocast, any float type is cast to the exchange's."""
-        dtype, device = self._settings.dtype, self._device
-        other = isinstance(value, torch.Tensor) and value.dtype is not dtype
-        if other and value.is_floating_point() and torch.is_autocast_enabled(device.type):
-            value = value.to(dtype)
-        return require_tensor(name, value, (*rows, self._settings.hidden), (dtype,), device)
-
-    def payload(
-        self, x: torch.Tensor, tokens: int | None, quantize: object, scales: torch.Tensor | None
-    ) -> tuple[torch.Tensor, int]:
-        """The rows to send, and the code of their FP8 format."""
-        hidden, device = self._settings.hidden, self._device
-        if quantize is None and scales is None:
-            return self.rows("x", x, (tokens,)), 0
-        if self._fp8_dtype is None:
-            raise fp8.absence_on(device)
-        if scales is None:
-            return self.rows("x", x, (tokens,)), fp8.choose_format(quantize, None, hidden).code()
-        require_tensor("x, which has scales,", x, (tokens, hidden), (self._fp8_dtype,), device)
-        require_tensor("scales", scales, (x.shape[0], None), _SCALE_DTYPES, device)
-        format = fp8.choose_format(quantize, scales, hidden)
-        shape = (x.shape[0], format.sent_words(hidden))
-        require_tensor("scales", scales, shape, (format.scale_dtype,), device)
-        return x, format.code()
-
-    def routing(self, tokens: int, ids: torch.Tensor, weights: torch.Tensor | None) -> None:
-        settings = self._settings
-        if tokens > settings.token_limit:
-            raise InputError(
-                f"x has {tokens} rows; this exchange's limit is {settings.token_limit}"
-            )
-        slots = (tokens, settings.top_k)
-        require_tensor("topk_idx", ids, slots, _ID_DTYPES, self._device)
-        if weights is not None:
-            require_tensor("topk_weights", weights, slots, None, self._device)
+    def __init__(self, settings: Settings, device: torch.device, local_experts: int) -> None:
+        self._settings, self._device = settings, device
+        self.local_experts = local_experts
+        self.fp8_dtype = fp8.native_dtype(device)
 
     def options(
         self,
@@ -73,10 +41,11 @@ class Checks:
         static: bool,
         max_tokens: int | None,
         capacity: int | None,
-        code: int,
+        quantize: object,
+        scales: Tensor | None = None,
     ) -> Options:
         settings = self._settings
-        if not isinstance(layout, str) or layout not in LAYOUTS:
+        if not isinstance(layout, str) or layout not in _LAYOUTS:
             raise InputError(f"layout is {layout!r}; it must be 'expert', 'rank' or 'padded'")
         align = require_int("align", align, 1, MAX_ALIGN)
         if layout == "rank" and align != 1:
@@ -94,45 +63,84 @@ class Checks:
         elif static and max_tokens is not None:
             capacity = self._default_capacity(layout, align, max_tokens)
         if layout == "padded" and capacity is not None:
-            settings.checked_rows(self._local_experts * capacity)
+            settings.checked_rows(self.local_experts * capacity)
             if capacity % align:
                 raise InputError(f"capacity is {capacity}; it must be a multiple of align, {align}")
-        return Options(layout, align, static, max_tokens, capacity, code)
+        return Options(layout, align, static, max_tokens, capacity, self.fp8_code(quantize, scales))
 
     def _default_capacity(self, layout: str, align: int, max_tokens: int) -> int:
         tokens = self._settings.ranks * max_tokens
         if layout == "expert":
-            return tokens * self._settings.top_k + self._local_experts * (align - 1)
+            return tokens * self._settings.top_k + self.local_experts * (align - 1)
         return (tokens + align - 1) // align * align
 
-    def way(self, route: Route) -> Way:
-        if not isinstance(route, Route):
-            raise InputError(f"route is a {type(route).__name__}; it must be a batch's `route`")
-        if route.exchange != self._name:
-            raise InputError(
-                "route comes from another exchange; it must come from this one's dispatch"
-            )
-        plan, arrivals = route.plan, route.arrivals
-        if plan.device != self._device or arrivals.device != self._device:
-            raise InputError(f"route is on {plan.device}; it must be on {self._device}")
-        if plan.dtype is not torch.int32 or arrivals.dtype is not torch.int32:
-            raise InputError("route's tensors have been cast; they must stay as dispatch made them")
-        return Way(plan, arrivals, route.tie, route.exchange, route.layout, route.static)
+    def fp8_code(self, quantize: object, scales: Tensor | None) -> int:
+        if quantize is None and scales is None:
+            return 0
+        if self.fp8_dtype is None:
+            raise fp8.absence_on(self._device)
+        if scales is not None:
+            require_tensor("scales", scales, (None, None), _SCALE_DTYPES, self._device)
+        return fp8.choose_format(quantize, scales, self._settings.hidden).code()
 
-    def row_weights(self, weights: torch.Tensor, route: Route) -> None:
-        if route.layout == "rank" and isinstance(weights, torch.Tensor) and weights.ndim == 2:
+    def dispatch(
+        self, x: Tensor, ids: Tensor, weights: Tensor | None, scales: Tensor | None, code: int
+    ) -> Tensor:
+        x, settings = self.payload(x, None, scales, code), self._settings
+        if x.shape[0] > settings.token_limit:
+            raise InputError(
+                f"x has {x.shape[0]} rows; this exchange's limit is {settings.token_limit}"
+            )
+        slots = (x.shape[0], settings.top_k)
+        require_tensor("topk_idx", ids, slots, _ID_DTYPES, self._device)
+        if weights is not None:
+            require_tensor("topk_weights", weights, slots, None, self._device)
+        return x
+
+    def payload(self, x: Tensor, tokens: int | None, scales: Tensor | None, code: int) -> Tensor:
+        if scales is None:
+            return self._rows("x", x, (tokens,))
+        assert self.fp8_dtype is not None
+        hidden, device, format = self._settings.hidden, self._device, fp8.format_of(code)
+        require_tensor("x, which has scales,", x, (tokens, hidden), (self.fp8_dtype,), device)
+        shape = (x.shape[0], format.sent_words(hidden))
+        require_tensor("scales", scales, shape, (format.scale_dtype,), device)
+        return x
+
+    def combine(
+        self, sizes: Tensor, layout: str, y: Tensor, weights: Tensor | None, bias: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        rows = tuple(sizes.shape)[1:-1]
+        y = self._rows("y", y, rows)
+        if layout == "rank" and isinstance(weights, Tensor) and weights.ndim == 2:
             raise InputError(
                 f"weights has shape {list(weights.shape)}; it must have one value a row. In rank"
                 " layout, apply batch.weights to y yourself and pass weights=None"
             )
-        require_tensor("weights", weights, route.rows, None, self._device)
+        if weights is not None:
+            require_tensor("weights", weights, rows, None, self._device)
+        return y, None if bias is None else self._rows("bias", bias, (sizes.shape[0],))
 
-    def slot_values(self, values: torch.Tensor, route: Route) -> None:
-        shape = (*route.rows, self._settings.top_k) if route.layout == "rank" else route.rows
+    def slot_values(self, sizes: Tensor, layout: str, values: Tensor) -> None:
+        rows = tuple(sizes.shape)[1:-1]
+        shape = (*rows, self._settings.top_k) if layout == "rank" else rows
         require_tensor("w", values, shape, None, self._device)
 
-    def out(self, out: torch.Tensor, route: Route) -> None:
-        shape = (route.tokens, self._settings.hidden)
+    def out(self, out: Tensor, tokens: int) -> None:
+        shape = (tokens, self._settings.hidden)
         require_tensor("out", out, shape, (self._settings.dtype,), self._device)
         if out.requires_grad and out.is_leaf and torch.is_grad_enabled():
             raise InputError("out requires a gradient; it must not, since it is overwritten")
+
+    def tables(self, plan: Tensor, arrivals: Tensor) -> None:
+        if plan.device != self._device or arrivals.device != self._device:
+            raise InputError(f"route is on {plan.device}; it must be on {self._device}")
+        if plan.dtype is not torch.int32 or arrivals.dtype is not torch.int32:
+            raise InputError("route's tensors have been cast; they must stay as dispatch made them")
+
+    def _rows(self, name: str, value: Tensor, rows: tuple[int | None, ...]) -> Tensor:
+        dtype, device = self._settings.dtype, self._device
+        other = isinstance(value, Tensor) and value.dtype is not dtype
+        if other and value.is_floating_point() and torch.is_autocast_enabled(device.type):
+            value = value.to(dtype)
+        return require_tensor(name, value, (*rows, self._settings.hidden), (dtype,), device)

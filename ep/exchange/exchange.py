@@ -4,30 +4,40 @@ T tokens on this rank, H hidden, K top-k, E experts, R ranks.
 """
 
 import contextlib
+import copy
+import dataclasses
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple, NoReturn, Self, overload
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple, Self, TypedDict, Unpack, overload
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
-from ep._base import backends
+from ep import _core
+from ep._base import backends, torch_private
 from ep._base.errors import Error, InputError, require_timeout
-from ep.comm.channel import Channel
+from ep._core import Cause, Phase
 from ep.comm.group import Group
 from ep.comm.launchers import SET_UP_TIMEOUT
 from ep.comm.nodes import nodes_of_sizes
+from ep.exchange import budget, ops, switch
 from ep.exchange import settings as rules
 from ep.exchange.batch import Batch, Route
-from ep.exchange.budget import Budget
-from ep.exchange.calls import Calls
-from ep.exchange.config import endpoint_config, kernel_of
+from ep.exchange.checks import Options
+from ep.exchange.communicator import Communicator
 from ep.exchange.fp8 import FP8
-from ep.exchange.link import Link
-from ep.exchange.memory.arena import Arena
-from ep.exchange.pending import Pending, Result, SideStream
+from ep.exchange.gradients import register_gradients
+from ep.exchange.layer import Layer
+from ep.exchange.op import is_recorded, is_watched
+from ep.exchange.pending import Pending
 from ep.exchange.settings import Placement, Settings
+from ep.exchange.tensors import overlap
 
+register_gradients()
+
+# Values of these types are equal only if they mean the same, and never change.
+_CONSTANTS = {type(None), int, str, FP8}
 _CONSTRUCTION = "making the exchange"
 
 
@@ -38,6 +48,31 @@ class Traffic(NamedTuple):
     combined: int
 
 
+class _Rows(TypedDict, total=False):
+    quantize: str | FP8 | None
+    scales: Tensor | None
+
+
+class _Dispatch(_Rows, total=False):
+    layout: str
+    align: int
+    static: bool
+    max_tokens: int | None
+    capacity: int | None
+
+
+class _Combine(TypedDict, total=False):
+    bias: Tensor | None
+    out: Tensor | None
+
+
+class _Owner:
+    """Closes a communicator once its last exchange has gone. Autograd may still hold a layer."""
+
+    def __init__(self, communicator: Communicator) -> None:
+        self.on_drop = weakref.finalize(self, communicator.close_unless_captured)
+
+
 class Exchange:
     """One exchange serves every layer of a model. Making it, and each call, is collective.
 
@@ -45,7 +80,7 @@ class Exchange:
         max_tokens: the most tokens on a rank in a static call. Scratch memory for that many is
             taken now. Other calls may be larger.
         placement: each expert's rank. The default is contiguous ranges.
-        num_sms: the most multiprocessors (on the CPU, threads) that the kernels occupy.
+        num_sms: the most SMs (on the CPU, threads) that the kernels occupy.
         exact: makes a token's sum the same bits for any rank count, placement and batch.
         timeout: seconds to wait for a live peer.
         max_arena_bytes: the most peer-visible memory for results. The default is half the device.
@@ -96,20 +131,27 @@ class Exchange:
                 limit = rules.choose_arena_limit(
                     max_arena_bytes, group.device, group._ranks_on_device
                 )
-            terms = channel.all_gather(settings.terms(), _CONSTRUCTION)
-            rules.require_agreement([message.value for message in terms])
+            rules.require_agreement(channel, settings, _CONSTRUCTION)
             with channel.all_or_none(_CONSTRUCTION):
-                self._link = self._open(group, channel, settings, limit)
-                on_failure.callback(self._link.close)
-            self._link.share_segments(_CONSTRUCTION)
-            if group._network is not None:
-                self._link.connect_nodes(group._network, _CONSTRUCTION)
+                communicator = Communicator(
+                    group, channel, settings, self.num_sms, self.timeout, limit
+                )
+                on_failure.callback(communicator.close)
+                self._adopt(Layer(communicator, 0, settings))
+            communicator.share_segments(_CONSTRUCTION)
+            communicator.connect(_CONSTRUCTION)
             on_failure.pop_all()
-        self._link.watch_peers()
-        self._on_drop = weakref.finalize(self, self._link.close_unless_captured)
-        self._calls = Calls(self._link)
-        self._side_stream = SideStream(group.device)
+        self._owner = _Owner(communicator)
 
+    def _adopt(self, layer: Layer) -> None:
+        settings, group = layer.settings, layer.communicator.group
+        self._layer, self._communicator = layer, layer.communicator
+        self._name, self._checks, self._side_stream = (
+            layer.name,
+            layer.checks,
+            layer.communicator.side_stream,
+        )
+        self._siblings: dict[Settings, Exchange] = {}
         self.group = group
         self.num_experts = settings.num_experts
         self.hidden = settings.hidden
@@ -119,46 +161,34 @@ class Exchange:
         self.max_tokens = settings.max_tokens
         self.placement = settings.placement
         self.local_experts = [e for e, rank in enumerate(self.placement) if rank == group.rank]
-        self._arena_limit = limit
-        self._others: dict[tuple[int, ...], Exchange] = {}
-
-    def _placed(self, placement: tuple[int, ...]) -> "Exchange":
-        """One like this with another placement, which is checked and closed with it. Collective."""
-        if placement not in self._others:
-            self._others[placement] = Exchange(
-                self.group,
-                num_experts=self.num_experts,
-                hidden=self.hidden,
-                top_k=self.top_k,
-                dtype=self.dtype,
-                max_tokens=self.max_tokens,
-                placement=placement,
-                num_sms=self.num_sms,
-                exact=self.exact,
-                timeout=self.timeout,
-                max_arena_bytes=self._arena_limit,
-                scratch_allowance=self._link.settings.scratch_allowance,
+        with torch.inference_mode(False):
+            self._compiled_anchor = torch.empty(
+                0, dtype=torch.float32, device=group.device, requires_grad=True
             )
-        return self._others[placement]
 
-    def _open(self, group: Group, channel: Channel, settings: Settings, limit: int) -> Link:
-        platform = backends.platform_of(group.device)
-        backend = backends.load_backend(platform)
-        self._kernel = kernel_of(settings, platform)
-        config = endpoint_config(
-            settings,
-            platform,
-            group.rank,
-            group.device.index or 0,
-            self.num_sms,
-            self.timeout,
-            group._ranks_on_device,
-        )
-        endpoint = backend.create_endpoint(config)
-        arena = Arena(backend, group.device, endpoint.flags(), limit)
-        if settings.max_tokens is not None:
-            arena.scratch.reserve(Budget(settings).reservation())
-        return Link(channel, endpoint, arena, settings, group.device, self.timeout)
+    def _sibling(self, **changes: Any) -> "Exchange":
+        """One with another placement, width or type. Collective.
+
+        It shares this one's communicator, and so its memory, its order of calls and its end. Only
+        if the flags or the staging buffers are too small for it does it get its own.
+        """
+        with self._communicator as communicator:
+            channel, arguments = communicator.channel, self._layer.settings.arguments() | changes
+            with channel.all_or_none(_CONSTRUCTION):
+                settings = Settings.checked(self.group.size, **arguments, nodes=self.group._nodes)
+            rules.require_agreement(channel, settings, _CONSTRUCTION)
+            if settings not in self._siblings:
+                sibling = copy.copy(self)
+                with channel.all_or_none(_CONSTRUCTION):
+                    if (number := communicator.add_layer(settings)) is not None:
+                        sibling._adopt(Layer(communicator, number, settings))
+                communicator.share_segments(_CONSTRUCTION)
+                if number is None:
+                    sibling = Exchange(
+                        self.group, **arguments, num_sms=self.num_sms, timeout=self.timeout
+                    )
+                self._siblings[settings] = sibling
+            return self._siblings[settings]
 
     @staticmethod
     def memory_needed(
@@ -194,9 +224,11 @@ class Exchange:
             nodes,
             scratch_allowance,
         )
-        backend = backends.load_backend(platform)
-        configs = (endpoint_config(settings, platform, rank) for rank in ranks)
-        return Budget(settings).most_bytes() + max(map(backend.endpoint_bytes, configs))
+        backend, layer = backends.load_backend(platform), switch.layer_config(platform, settings)
+        configs = (
+            _core.EndpointConfig(layer, rank=rank, ranks=len(nodes), nodes=nodes) for rank in ranks
+        )
+        return budget.most_bytes(settings) + max(map(backend.endpoint_bytes, configs))
 
     @overload
     def dispatch(
@@ -205,14 +237,8 @@ class Exchange:
         topk_idx: Tensor,
         topk_weights: Tensor | None = None,
         *,
-        layout: str = "expert",
-        align: int = 1,
-        static: bool = False,
-        max_tokens: int | None = None,
-        capacity: int | None = None,
-        quantize: str | FP8 | None = None,
-        scales: Tensor | None = None,
         async_op: Literal[False] = False,
+        **options: Unpack[_Dispatch],
     ) -> Batch: ...
     @overload
     def dispatch(
@@ -221,14 +247,8 @@ class Exchange:
         topk_idx: Tensor,
         topk_weights: Tensor | None = None,
         *,
-        layout: str = "expert",
-        align: int = 1,
-        static: bool = False,
-        max_tokens: int | None = None,
-        capacity: int | None = None,
-        quantize: str | FP8 | None = None,
-        scales: Tensor | None = None,
         async_op: Literal[True],
+        **options: Unpack[_Dispatch],
     ) -> Pending[Batch]: ...
     def dispatch(
         self,
@@ -256,19 +276,105 @@ class Exchange:
             quantize: casts the rows to FP8 while sending them.
             scales: [T, blocks], for an `x` that is FP8 already.
         """
-        inputs = (
-            x,
-            topk_idx,
-            topk_weights,
-            layout,
-            align,
-            static,
-            max_tokens,
-            capacity,
-            quantize,
-            scales,
+        options = self._options(layout, align, static, max_tokens, capacity, quantize, scales)
+        inputs = x, topk_idx, topk_weights, scales, options
+        return (
+            self._side_stream.start(self._dispatch, inputs) if async_op else self._dispatch(*inputs)
         )
-        return self._run(self._calls.dispatch, inputs, async_op)
+
+    def _options(
+        self,
+        layout: str,
+        align: int,
+        static: bool,
+        max_tokens: int | None,
+        capacity: int | None,
+        quantize: object,
+        scales: Tensor | None = None,
+    ) -> Options:
+        static = bool(static)
+        if static and self.max_tokens is None:  # on all ranks alike
+            raise InputError("a static call needs an exchange that was made with max_tokens")
+        given = layout, align, static, max_tokens, capacity, quantize
+        try:
+            if scales is None and not is_compiling():
+                kinds = {
+                    type(layout),
+                    type(align),
+                    type(max_tokens),
+                    type(capacity),
+                    type(quantize),
+                }
+                if kinds <= _CONSTANTS:
+                    return self._layer.known_options(*given)
+            return self._checks.options(*given, scales)
+        except Exception as error:
+            self._layer.refuse(Phase.PLAN, error, static)
+
+    def _dispatch(
+        self,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor | None,
+        scales: Tensor | None,
+        options: Options,
+    ) -> Batch:
+        if torch.is_grad_enabled() or is_compiling() or torch_private.dispatch_modes():
+            x = self._traceable(x, ids, weights, scales, options)
+            *got, stand_in = ops.dispatch(
+                x, ids, weights, scales, self._anchor(x), *options, self._name
+            )
+        else:
+            got, stand_in = self._layer.dispatch(x, ids, weights, scales, *options), None
+        rows, row_scales, row_weights, row_ids, *tables = got
+        sizes = len(self.local_experts), self.group.size
+        route = Route(*tables, row_ids, options.layout, options.static, self._name, *sizes)
+        return Batch(
+            rows, row_weights, row_ids, route, row_scales, stand_in, options.fp8, self.dtype
+        )
+
+    def _traceable(
+        self,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor | None,
+        scales: Tensor | None,
+        options: Options,
+    ) -> Tensor:
+        """The native call checks its tensors, but a compiler or a mode must not see wrong ones."""
+        try:
+            return (
+                self._checks.dispatch(x, ids, weights, scales, options.fp8) if is_watched() else x
+            )
+        except Exception as error:
+            self._layer.refuse(Phase.PLAN, error, options.static)
+
+    def _anchor(self, x: object = None) -> Tensor | None:
+        """See `ops`. In eager code, rows that require a gradient are anchor enough."""
+        if is_compiling():
+            return self._compiled_anchor
+        if isinstance(x, Tensor) and x.requires_grad and x.itemsize > 1:
+            return None
+        # A leaf that outlives a step would tie a later graph capture to the stream of that step.
+        return torch.empty(0, dtype=torch.float32, device=self.group.device, requires_grad=True)
+
+    def _require_own(self, route: Route) -> None:
+        if not isinstance(route, Route):
+            raise InputError(f"route is a {type(route).__name__}; it must be a batch's `route`")
+        if route.exchange != self._name:
+            raise InputError(
+                "route comes from another exchange; it must come from this one's dispatch"
+            )
+
+    def _parts(self, route: Route, phase: Phase) -> tuple[Tensor, Tensor, Tensor, str, bool]:
+        """Without a valid route, a rank learns from its peers whether the call was static."""
+        try:
+            self._require_own(route)
+            if is_compiling():
+                self._checks.tables(route.plan, route.arrivals)
+        except InputError as error:
+            self._layer.refuse(phase, error, False)
+        return route.plan, route.arrivals, route.tie, route.layout, route.static
 
     @overload
     def combine(
@@ -277,9 +383,8 @@ class Exchange:
         route: Route,
         *,
         weights: Tensor | None,
-        bias: Tensor | None = None,
-        out: Tensor | None = None,
         async_op: Literal[False] = False,
+        **options: Unpack[_Combine],
     ) -> Tensor: ...
     @overload
     def combine(
@@ -288,9 +393,8 @@ class Exchange:
         route: Route,
         *,
         weights: Tensor | None,
-        bias: Tensor | None = None,
-        out: Tensor | None = None,
         async_op: Literal[True],
+        **options: Unpack[_Combine],
     ) -> Pending[Tensor]: ...
     def combine(
         self,
@@ -306,27 +410,55 @@ class Exchange:
 
         `y` has a row for each row of the batch. `weights=None` is a plain sum.
         """
-        return self._run(self._calls.combine, (y, route, weights, bias, out), async_op)
+        inputs = y, route, weights, bias, out
+        return (
+            self._side_stream.start(self._combine, inputs) if async_op else self._combine(*inputs)
+        )
+
+    def _combine(
+        self,
+        y: Tensor,
+        route: Route,
+        weights: Tensor | None,
+        bias: Tensor | None,
+        out: Tensor | None,
+    ) -> Tensor:
+        plan, arrivals, tie, layout, static = parts = self._parts(route, Phase.COMBINE_START)
+        watched = is_compiling() or torch_private.dispatch_modes() > 0
+        try:
+            if watched or out is not None:
+                y, bias = self._checks.combine(tie, layout, y, weights, bias)
+            if out is not None:
+                self._checks.out(out, tie.shape[0])
+                if not is_compiling() and overlap(out, y):
+                    raise InputError("out shares memory with y, which peers read; it must not")
+        except Exception as error:
+            self._layer.refuse(Phase.COMBINE_START, error, static, plan)
+        sums: Tensor
+        if watched or torch.is_grad_enabled():
+            tie = tie if tie.requires_grad else tie + self._anchor()
+            sums = ops.combine(y, weights, bias, plan, arrivals, tie, layout, static, self._name)
+            if (
+                out is not None
+                and out.requires_grad
+                and not is_compiling()
+                and torch_private.base_of(out) is None
+            ):
+                out.detach_()  # a buffer that is used again must not lead to its last step's graph
+        else:
+            direct = None if out is None or overlap(out, bias) else out
+            sums, _ = self._layer.combine(parts, y, weights, bias, None, direct)
+        if sums is out:
+            torch.autograd.graph.increment_version(out)
+        return sums if out is None or sums is out else out.copy_(sums)
 
     @overload
     def redispatch(
-        self,
-        x: Tensor,
-        route: Route,
-        *,
-        quantize: str | FP8 | None = None,
-        scales: Tensor | None = None,
-        async_op: Literal[False] = False,
+        self, x: Tensor, route: Route, *, async_op: Literal[False] = False, **options: Unpack[_Rows]
     ) -> Batch: ...
     @overload
     def redispatch(
-        self,
-        x: Tensor,
-        route: Route,
-        *,
-        quantize: str | FP8 | None = None,
-        scales: Tensor | None = None,
-        async_op: Literal[True],
+        self, x: Tensor, route: Route, *, async_op: Literal[True], **options: Unpack[_Rows]
     ) -> Pending[Batch]: ...
     def redispatch(
         self,
@@ -338,7 +470,36 @@ class Exchange:
         async_op: bool = False,
     ) -> Batch | Pending[Batch]:
         """Sends new rows [T, H] along an old route. The batch has no weights."""
-        return self._run(self._calls.redispatch, (x, route, quantize, scales), async_op)
+        inputs = x, route, quantize, scales
+        return (
+            self._side_stream.start(self._redispatch, inputs)
+            if async_op
+            else self._redispatch(*inputs)
+        )
+
+    def _redispatch(
+        self, x: Tensor, route: Route, quantize: object, scales: Tensor | None
+    ) -> Batch:
+        plan, arrivals, tie, layout, static = parts = self._parts(route, Phase.REDISPATCH)
+        try:
+            code = self._checks.fp8_code(quantize, scales)
+            x = self._checks.payload(x, tie.shape[0], scales, code) if is_watched() else x
+        except Exception as error:
+            self._layer.refuse(Phase.REDISPATCH, error, static, plan)
+        if is_recorded():
+            # These rows owe nothing to the first dispatch's, so the tie starts anew.
+            parts = plan, arrivals, tie.detach(), layout, static
+            rows, row_scales, stand_in, tie = ops.redispatch(
+                x, scales, self._anchor(x), code, *parts, self._name
+            )
+        else:
+            (rows, row_scales, _), stand_in, tie = (
+                self._layer.redispatch(parts, x, scales, code),
+                None,
+                tie.detach(),
+            )
+        route = dataclasses.replace(route, tie=tie)
+        return Batch(rows, None, route.topk_idx, route, row_scales, stand_in, code, self.dtype)
 
     @overload
     def combine_weights(
@@ -352,38 +513,40 @@ class Exchange:
         self, w: Tensor, route: Route, *, async_op: bool = False
     ) -> Tensor | Pending[Tensor]:
         """Returns values shaped like `batch.weights` to their slots: f32 [T, K], 0 if skipped."""
-        return self._run(self._calls.combine_weights, (w, route), async_op)
-
-    def _run(
-        self, call: Callable[..., Result], inputs: tuple[Any, ...], async_op: bool
-    ) -> Result | Pending[Result]:
-        return self._side_stream.start(call, inputs) if async_op else call(*inputs)
-
-    def _abandon(self, route: Route, problem: Exception) -> NoReturn:
-        """Stands in for a combine that this rank cannot make, or the peers would wait for it."""
-        with self._link as link:
-            link.refuse_combine(problem, route.static, route.plan)
+        if async_op:
+            return self._side_stream.start(self.combine_weights, (w, route))
+        plan, arrivals, tie, layout, static = self._parts(route, Phase.COMBINE_START)
+        try:
+            self._checks.slot_values(tie, layout, w)
+        except Exception as error:
+            self._layer.refuse(Phase.COMBINE_START, error, static, plan)
+        slots: Tensor = ops.combine_weights(
+            w, plan, arrivals, tie.detach(), layout, static, self._name
+        )
+        return slots
 
     def empty(self, route: Route) -> Tensor:
         """An uninitialised `y` that peers can read in place, which makes `combine` faster."""
-        self._calls.checks.way(route)
-        if torch.compiler.is_compiling():
-            return route.tie.new_empty((*route.rows, self.hidden), dtype=self.dtype)
-        with self._link as link:
+        self._require_own(route)
+        shape, device = (*route.rows, self.hidden), self.group.device
+        # Only torch's own memory can be reserved for a graph.
+        if is_compiling() or self._communicator.is_capturing():
+            return torch.empty(shape, dtype=self.dtype, device=device)
+        with self._communicator as communicator:
             try:
-                return link.empty((*route.rows, self.hidden))
-            except (Error, torch.OutOfMemoryError) as error:
-                link.refuse_next_call(error, route.static, route.plan)
+                return communicator.arena.empty(shape, self.dtype, backends.current_stream(device))
+            except Error as error:  # the peers raise too, whichever call they make next
+                self._layer.refuse(
+                    Phase.COMBINE_START, error, route.static, route.plan, Cause.MEMORY
+                )
 
     def check(self, wait: bool = True) -> None:
         """Raises a pending error; with `wait`, once the calls issued so far have finished."""
-        with self._link as link:
+        with self._communicator as communicator:
             if wait:
-                link.synchronize()
-            link.check()
-            link.raise_deferred()
-        for other in self._others.values():
-            other.check(wait)
+                communicator.synchronize()
+                communicator.check()
+            communicator.raise_deferred()
 
     def traffic(self, over: Literal["all", "node", "network"] = "all") -> Traffic:
         """What the kernels have counted since construction. Waits for them.
@@ -394,9 +557,9 @@ class Exchange:
         """
         if over not in ("all", "node", "network"):
             raise InputError(f"over is {over!r}; it must be 'all', 'node' or 'network'")
-        with self._link:
+        with self._communicator as communicator:
             self.check()
-            counted = self._link.endpoint.traffic()
+            counted = communicator.endpoint.traffic()
         within, between = over != "network", over != "node"
         return Traffic(
             within * counted.dispatched + between * counted.dispatched_between_nodes,
@@ -405,10 +568,8 @@ class Exchange:
 
     def close(self) -> None:
         """Releases the exchange, without waiting for peers to do so. Results stay valid."""
-        for other in self._others.values():
-            other.close()
-        self._on_drop.detach()
-        self._link.close()
+        self._owner.on_drop.detach()
+        self._communicator.close()
 
     def __enter__(self) -> Self:
         return self

@@ -6,7 +6,6 @@ from typing import NamedTuple, cast
 
 import torch
 
-from ep import _core
 from ep._base.errors import InputError, require_int
 
 SCALE_LAYOUTS = ("row", "column", "ue8m0")
@@ -75,13 +74,6 @@ class Format(NamedTuple):
             step = (rows[-1] + 3) // 4 * 4
             strides = (step * words, 1, step)
         return (*rows, words), strides[-len(rows) - 1 :]
-
-    def describe(self, scales: _core.Scales, hidden: int) -> None:
-        scales.words = self.sent_words(hidden)
-        scales.cast = self.cast
-        scales.by_column = self.scale_layout != "row"
-        scales.pack_exponents = self.packed and self.cast
-        scales.scaling = _core.Scaling(self.block, self.pow2)
 
 
 def format_of(code: int) -> Format:

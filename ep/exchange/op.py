@@ -5,18 +5,21 @@ used only when something watches: a compiler, or a mode such as selective checkp
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
+from torch import Tensor
+from torch.compiler import is_compiling
 
-from ep._base.errors import InputError
+from ep._base import torch_private
+from ep._base.errors import Error, InputError
 
 _library = torch.library.Library("ep", "FRAGMENT")
 _Function = Callable[..., Any]
 
 
 def is_watched() -> bool:
-    return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0
+    return is_compiling() or torch_private.dispatch_modes() > 0
 
 
 def is_recorded() -> bool:
@@ -25,31 +28,59 @@ def is_recorded() -> bool:
 
 
 def refuse_transforms() -> None:
-    if not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active():
+    if not is_compiling() and torch_private.is_transformed():
         raise InputError(
             "ep cannot run under torch.func's transforms, since its calls involve other ranks; use"
             " backward() or torch.autograd.grad"
         )
 
 
+def only_wanted(ctx: Any, *leading: Tensor | None) -> tuple[Tensor | None, ...]:
+    """A gradient for each of an op's inputs, from those of the first few."""
+    wanted = ctx.needs_input_grad
+    kept = [gradient if needs else None for gradient, needs in zip(leading, wanted, strict=False)]
+    return *kept, *(None,) * (len(wanted) - len(kept))
+
+
+def _no_second_derivative(ctx: Any, *gradients: Tensor) -> NoReturn:
+    raise Error(
+        "ep has no second derivatives, and none of combine_weights, which is a backward pass itself"
+    )
+
+
 class Op:
-    def __init__(self, schema: str, kernel: _Function, fake: _Function) -> None:
+    """A compiler keeps the calls of `collective` ops in their order."""
+
+    def __init__(
+        self, schema: str, kernel: _Function, fake: _Function, *, collective: bool = False
+    ) -> None:
+        def traced(*inputs: Any) -> Any:
+            if collective:
+                torch_private.keep_order_in_inductor(self.overload)
+            return fake(*inputs)
+
         self._name = _library.define(schema, tags=[torch.Tag.pt2_compliant_tag])
         self.kernel = kernel
         self.overload = getattr(torch.ops.ep, self._name).default
         _library.impl(self._name, kernel, "CompositeExplicitAutograd")
-        torch.library.register_fake(self.overload, fake, lib=_library)
+        torch.library.register_fake(self.overload, traced, lib=_library)
         # Or a compiler drops a call whose result is empty or unused.
         torch.fx.node.has_side_effect(self.overload)
 
-    def set_gradient(self, backward: _Function, set_up: _Function | None = None) -> None:
+    def set_gradient(
+        self,
+        backward: _Function = _no_second_derivative,
+        set_up: _Function | None = None,
+        results: int | None = None,
+    ) -> None:
+        """If only the first few `results` are for the caller, eager code is spared the others."""
         torch.library.register_autograd(self.overload, backward, setup_context=set_up, lib=_library)
 
         def forward(ctx: Any, *inputs: Any) -> Any:
             output = self.kernel(*inputs)
             if set_up is not None:
                 set_up(ctx, inputs, output)
-            return output
+            return output if results is None else output[:results]
 
         methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
         self._function: Any = type(f"ep_{self._name}", (torch.autograd.Function,), methods)
@@ -57,5 +88,6 @@ class Op:
     def __call__(self, *inputs: Any) -> Any:
         if is_watched():
             return self.overload(*inputs)
-        refuse_transforms()
+        if torch_private.is_transformed():
+            refuse_transforms()
         return self._function.apply(*inputs) if torch.is_grad_enabled() else self.kernel(*inputs)

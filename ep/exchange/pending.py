@@ -5,7 +5,7 @@ from typing import Generic, TypeGuard, TypeVar
 
 import torch
 
-from ep._base import streams
+from ep._base import streams, torch_private
 from ep._base.errors import InputError
 from ep.exchange.batch import Batch, Route
 
@@ -25,7 +25,8 @@ def _shows_writes(value: object) -> TypeGuard[torch.Tensor]:
     """A view shares its base's version, so a write beside it would pass for one into it."""
     if not isinstance(value, torch.Tensor) or value.is_inference():
         return False
-    return value._base is None or value.numel() == value._base.numel()
+    base = torch_private.base_of(value)
+    return base is None or value.numel() == base.numel()
 
 
 class Pending(Generic[Result]):
@@ -33,12 +34,14 @@ class Pending(Generic[Result]):
 
     def __init__(self, result: Result, inputs: tuple[object, ...] = ()) -> None:
         self._result = result
-        self._versions = [(each, each._version) for each in inputs if _shows_writes(each)]
+        self._versions = [
+            (each, torch_private.version_of(each)) for each in inputs if _shows_writes(each)
+        ]
 
     def wait(self) -> Result:
         """Makes the current stream, but not the host, wait for the call."""
         for tensor, version in self._versions:
-            if tensor._version != version:
+            if torch_private.version_of(tensor) != version:
                 raise InputError(
                     f"a tensor of shape {list(tensor.shape)} was written while a call with"
                     " async_op=True could still use it; call wait() first, or pass a clone"
@@ -87,3 +90,19 @@ class SideStream:
         if self._stream is None:
             return Pending(call(*inputs), inputs)
         return _OnSideStream(call, inputs, self._stream)
+
+    def fork(self) -> bool:
+        """Lets the next `join` overlap what the current stream is given from now on, if it can."""
+        if self._stream is not None:
+            self._stream.wait_stream(streams.current(self._stream.device_index))
+        return self._stream is not None
+
+    def join(self, call: Callable[..., Result], inputs: tuple[object, ...]) -> Result:
+        """Runs the call on this stream, and makes the current one wait for it."""
+        assert self._stream is not None
+        with streams.Using(self._stream):
+            result = call(*inputs)
+        current = streams.current(self._stream.device_index)
+        current.wait_stream(self._stream)
+        _record(_tensors_on_gpu([result]), current)
+        return result

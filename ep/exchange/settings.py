@@ -13,6 +13,7 @@ import torch
 from ep import _core
 from ep._base import backends
 from ep._base.errors import InputError, name_ranks, require_bool, require_int
+from ep.comm.channel import Channel
 
 MAX_EXPERTS = 1 << 16
 MAX_HIDDEN = 1 << 20
@@ -59,7 +60,7 @@ class Settings:
             raise InputError(f"dtype is {dtype!r}; it must be torch.bfloat16, float32 or float16")
         exact = require_bool("exact", exact)
         top_k = require_int("top_k", top_k, 1, _core.MAX_TOP_K)
-        # Row and note numbers are 32-bit, even if every slot goes to one rank.
+        # Row and metadata numbers are 32-bit, even if every slot goes to one rank.
         token_limit = (2**31 - 1 - MAX_EXPERTS * MAX_ALIGN) // (ranks * (top_k + 5))
         if max_tokens is not None:
             max_tokens = require_int("max_tokens", max_tokens, 0, token_limit)
@@ -76,6 +77,11 @@ class Settings:
             nodes=(0,) * ranks if nodes is None else tuple(nodes),
             scratch_allowance=checked_allowance(scratch_allowance),
         )
+
+    def arguments(self) -> dict[str, Any]:
+        """Those of `Exchange` that made them."""
+        names = "num_experts hidden top_k dtype placement exact max_tokens scratch_allowance"
+        return {name: getattr(self, name) for name in names.split()}
 
     @functools.cached_property
     def node_count(self) -> int:
@@ -111,7 +117,8 @@ def _digest(value: object) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()[:8]
 
 
-def require_agreement(terms_by_rank: Sequence[dict[str, Any]]) -> None:
+def require_agreement(channel: Channel, settings: Settings, phase: str) -> None:
+    terms_by_rank = [message.value for message in channel.all_gather(settings.terms(), phase)]
     for field in terms_by_rank[0]:
         ranks_by_value: dict[Any, list[int]] = {}
         for rank, terms in enumerate(terms_by_rank):
@@ -143,7 +150,7 @@ def checked_allowance(allowance: int) -> int:
 
 
 def choose_blocks(num_sms: int | None, device: torch.device, ranks_on_device: int) -> int:
-    """Multiprocessors, or CPU threads. Ranks that share a GPU must all fit on it at once."""
+    """SMs, or CPU threads. Ranks that share a GPU must all fit on it at once."""
     if device.type == "cpu":
         share = min(torch.get_num_threads(), len(os.sched_getaffinity(0)) // ranks_on_device)
         return max(share, 1) if num_sms is None else require_int("num_sms", num_sms, 1, 1024)

@@ -5,7 +5,9 @@ from typing import NamedTuple
 
 import torch
 
+from ep import _core
 from ep._base import backends
+from ep.exchange.settings import Settings
 
 RUN_TIME = 0
 
@@ -36,12 +38,27 @@ def switch_table(platform: str) -> dict[KernelKey, int]:
     }
 
 
-def choose_kernel(
-    platform: str, ranks: int, dtype: torch.dtype, hidden: int, nodes: int = 1
-) -> KernelKey:
+def choose_kernel(platform: str, settings: Settings) -> KernelKey:
     """Between nodes the network sets the pace, so those kernels know only the node count."""
+    ranks, dtype, hidden, nodes = (
+        settings.ranks,
+        settings.dtype,
+        settings.hidden,
+        settings.node_count,
+    )
     if nodes == 1:
         listed, general = KernelKey(ranks, dtype, hidden), KernelKey(RUN_TIME, dtype, RUN_TIME)
     else:
         listed, general = (KernelKey(RUN_TIME, dtype, RUN_TIME, n) for n in (nodes, RUN_TIME))
     return listed if listed in switch_table(platform) else general
+
+
+def layer_config(platform: str, settings: Settings) -> _core.LayerConfig:
+    return _core.LayerConfig(
+        hidden=settings.hidden,
+        top_k=settings.top_k,
+        max_tokens=settings.max_tokens or 0,
+        exact=settings.exact,
+        kernel=switch_table(platform)[choose_kernel(platform, settings)],
+        placement=settings.placement,
+    )

@@ -47,7 +47,7 @@ def require_tokens(exchange: Exchange, x: object, mask: object) -> None:
 
 
 def static_by_default(exchange: Exchange) -> bool:
-    return torch.compiler.is_compiling() or exchange._link.is_capturing()
+    return torch.compiler.is_compiling() or exchange._communicator.is_capturing()
 
 
 def require_dtype(dtype: object) -> None:

@@ -65,10 +65,12 @@ class AuxiliaryState:
         if self.process_group is not None:
             dist.all_reduce(values, group=self.process_group)
         elif self.exchange.group.size > 1:
-            with self.exchange._link as link:
-                if link.is_capturing():
+            with self.exchange._communicator as communicator:
+                if communicator.is_capturing():
                     raise InputError(_CAPTURED)
-                parts = link._channel.all_gather(values.tolist(), "the router's sum over the ranks")
+                parts = communicator.channel.all_gather(
+                    values.tolist(), "the router's sum over the ranks"
+                )
             values.copy_(torch.tensor([each.value for each in parts], dtype=torch.float64).sum(0))
 
     def epoch(self) -> int:

@@ -8,20 +8,24 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from ep._base.errors import InputError
+from ep._core import Phase
 from ep.exchange.batch import Batch
+from ep.exchange.checks import Options
 from ep.exchange.exchange import Exchange
 from ep.exchange.fp8 import FP8, require_format
+from ep.exchange.pending import Pending
 from ep.exchange.tensors import require_tensor
 from ep.gemm import plans
 from ep.gemm.activations import Activation
-from ep.nn import arguments, data_parallel, fused
+from ep.moe import experts as fused
+from ep.moe import linear
+from ep.moe.operands import Projection
+from ep.nn import arguments, data_parallel
 from ep.nn.activations import Function, activate, find_activation, up_projection
-from ep.nn.failures import refusing_combine
 from ep.nn.formats import DEFAULT_GROUP, choose_quantization
-from ep.nn.linear import linear
-from ep.nn.operands import Projection, Rows, Site, rows_of
 from ep.nn.weights import ExpertWeights
 
 
@@ -95,31 +99,22 @@ class Experts(ExpertWeights):
             static = arguments.static_by_default(exchange)
             if not static:
                 max_tokens = capacity = None
-        x = _autocast(x, exchange.dtype)
-        options: dict[str, Any] = {
-            "static": static,
-            "max_tokens": max_tokens,
-            "capacity": capacity,
-            "quantize": self.quantize,
-        }
-
-        if shared is None:  # with nothing to overlap, a second stream would only add latency
-            batch, bias = exchange.dispatch(x, topk_idx, topk_weights, **options), None
-        else:
-            pending = exchange.dispatch(x, topk_idx, topk_weights, **options, async_op=True)
-            with refusing_combine(exchange, pending.wait):
+        options = exchange._options("expert", 1, static, max_tokens, capacity, self.quantize)
+        forked = shared is not None and not is_compiling() and exchange._side_stream.fork()
+        try:
+            up, down, bias = self._projection(0), self._projection(1), None
+            if shared is not None:
+                x = exchange._checks.dispatch(x, topk_idx, topk_weights, None, options.fp8)
+                unchanged = Pending(None, (x, topk_idx, topk_weights) if forked else ())
                 bias = require_tensor("shared's result", shared(x), x.shape, None, x.device)
                 bias = bias.to(exchange.dtype)
-            batch = pending.wait()
-        with refusing_combine(exchange, lambda: batch):
-            y = self._feed_forward(batch)
-        out = exchange.combine(y, batch.route, weights=batch.weights, bias=bias)
+                unchanged.wait()
+        except Exception as error:
+            exchange._layer.refuse(Phase.PLAN, error, options.static)
+        inputs = x, topk_idx, topk_weights, bias
+        out = run_experts(exchange, inputs, up, down, self.activation, self.engine, options, forked)
         self._require_master_weights(out)
         return out
-
-    def _feed_forward(self, batch: Batch) -> Tensor:
-        up, down = self._projection(0), self._projection(1)
-        return run_experts(batch, up, down, self.activation, self.intermediate, self.engine)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "activation":
@@ -140,23 +135,52 @@ class Experts(ExpertWeights):
 
 
 def run_experts(
-    batch: Batch,
+    exchange: Exchange,
+    inputs: tuple[Tensor, Tensor, Tensor | None, Tensor | None],
     up: Projection,
     down: Projection,
     activation: Function,
-    intermediate: int,
-    engine: str | None = None,
+    engine: str | None,
+    options: Options,
+    forked: bool = False,
+) -> Tensor:
+    """As `ep.moe.experts.run`, for any activation."""
+    x, ids, weights, bias = inputs
+    if type(activation) is Activation:  # a subclass may compute something else
+        inputs = exchange._traceable(x, ids, weights, None, options), ids, weights, bias
+        return fused.run(exchange, inputs, up, down, activation, engine, options, forked)
+    sent = x, ids, weights, None, options
+    batch = (
+        exchange._side_stream.join(exchange._dispatch, sent)
+        if forked
+        else exchange._dispatch(*sent)
+    )
+    return combined(exchange, batch, lambda: unfused(batch, up, down, activation, engine), bias)
+
+
+def unfused(
+    batch: Batch, up: Projection, down: Projection, activation: Function, engine: str | None
 ) -> Tensor:
     """The experts' results for a batch in the expert layout."""
-    assert batch.offsets is not None
-    route = batch.route
-    site = Site(batch.offsets, route.host_counts, route.plan, route.exchange, engine)
-    rows = rows_of(batch, up)
-    if type(activation) is Activation:  # a subclass may compute something else
-        return fused.feed_forward(rows, up, down, activation, site)
-    valid_rows = batch.offsets[-1] if route.static else None
-    inner = activate(activation, linear(rows, up, site, last=False), intermediate, valid_rows)
-    return linear(Rows(inner), down, site, last=True)
+    offsets, width = (
+        batch.offsets,
+        down.weights.shape[2] * (8 if down.weights.dtype is torch.int32 else 1),
+    )
+    assert offsets is not None
+    valid_rows = offsets[-1] if batch.route.static else None
+    inner = activate(activation, linear.first(batch, up, engine), width, valid_rows)
+    return linear.last(batch, inner, down, engine)
+
+
+def combined(
+    exchange: Exchange, batch: Batch, experts: Callable[[], Tensor], bias: Tensor | None = None
+) -> Tensor:
+    """The weighted sums of the experts' results. If those fail on one rank, all ranks raise."""
+    try:
+        y = experts()
+    except Exception as error:
+        exchange._layer.refuse(Phase.COMBINE_START, error, batch.route.static, batch.route.plan)
+    return exchange.combine(y, batch.route, weights=batch.weights, bias=bias)
 
 
 def expert_parameters(module: nn.Module) -> list[nn.Parameter]:
@@ -178,10 +202,3 @@ def _by_expert(layer: Experts) -> Iterator[nn.Parameter]:
             and name.partition(".")[0] != "activation"
         ):
             yield from module.parameters()
-
-
-def _autocast(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """Anything but a float tensor is left for the exchange, which refuses it on all ranks."""
-    if isinstance(x, Tensor) and x.is_floating_point() and torch.is_autocast_enabled(x.device.type):
-        return x.to(dtype)
-    return x

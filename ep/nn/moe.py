@@ -4,12 +4,12 @@ import torch
 from torch import Tensor, nn
 
 from ep._base.errors import InputError
+from ep._core import Phase
 from ep.exchange.exchange import Exchange
 from ep.exchange.fp8 import FP8
 from ep.nn import arguments
 from ep.nn.activations import Function
 from ep.nn.experts import Experts
-from ep.nn.failures import refusing_dispatch
 from ep.nn.formats import DEFAULT_GROUP
 from ep.nn.router import Router
 from ep.nn.shared import SharedExpert
@@ -79,8 +79,11 @@ class MoE(nn.Module):
 
         The options are those of `ep.Experts.forward`.
         """
-        with refusing_dispatch(self.exchange, static):
+        try:
             tokens, ids, weights = self._route(x, mask)
+        except Exception as error:
+            is_static = arguments.static_by_default(self.exchange) if static is None else static
+            self.exchange._layer.refuse(Phase.PLAN, error, bool(is_static))
         out: Tensor = self.experts(
             tokens,
             ids,
@@ -89,23 +92,22 @@ class MoE(nn.Module):
             static=static,
             max_tokens=max_tokens,
             capacity=capacity,
-        ).view(x.shape)
+        )
+        out = out if x.ndim == 2 else out.view(x.shape)
         if mask is not None and self.shared is not None:
             out = torch.where(mask[..., None], out, 0)
         return out
 
-    def _tokens(self, x: Tensor, mask: Tensor | None) -> Tensor:
-        arguments.require_tokens(self.exchange, x, mask)
-        if mask is not None:
-            x = torch.where(mask[..., None], x, 0)  # padding may hold NaN
-        return x.reshape(-1, self.exchange.hidden)
-
     def _route(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        if isinstance(self.router, Router):  # it needs the sequences and the mask for its loss
-            ids, weights = (each.reshape(-1, self.exchange.top_k) for each in self.router(x, mask))
+        router = self.router
+        if isinstance(router, Router):  # it needs the sequences and the mask for its loss
+            ids, weights = router(x, mask)
+            if x.ndim != 2:
+                ids, weights = (each.reshape(-1, self.exchange.top_k) for each in (ids, weights))
             return self._tokens(x, mask), ids, weights
+        arguments.require_tokens(self.exchange, x, mask)
         tokens = self._tokens(x, mask)
-        routing = self.router(tokens)
+        routing = router(tokens)
         if not isinstance(routing, tuple | list) or len(routing) != 2:
             size = f" of {len(routing)}" if isinstance(routing, tuple | list) else ""
             raise InputError(
@@ -114,6 +116,11 @@ class MoE(nn.Module):
             )
         ids, weights = routing
         return tokens, ids if mask is None else torch.where(mask.reshape(-1, 1), ids, -1), weights
+
+    def _tokens(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        if mask is not None:
+            x = torch.where(mask[..., None], x, 0)  # padding may hold NaN
+        return x if x.ndim == 2 else x.reshape(-1, self.exchange.hidden)
 
 
 def _checked_router(router: object, exchange: Exchange) -> nn.Module:

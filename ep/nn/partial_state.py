@@ -40,7 +40,9 @@ class Share:
 
     def require_peers_saving(self) -> None:
         exchange = self.exchange
-        if self._is_cleared or exchange._link._failure:  # after a failure, each saves what it can
+        if (
+            self._is_cleared or exchange._communicator.failure
+        ):  # after a failure, each saves what it can
             return
         path, channel = _path_being_written(), exchange.group._channel
         seconds = min(exchange.timeout, _LONGEST_WAIT)

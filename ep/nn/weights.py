@@ -14,11 +14,11 @@ from ep._base.errors import InputError, require_bool
 from ep._base.torch_private import FSDP_MARK, parameter_table
 from ep.exchange.exchange import Exchange
 from ep.exchange.tensors import require_tensor
+from ep.moe.operands import Projection
 from ep.nn import arguments, data_parallel, loading
 from ep.nn.adapters import mark_spread
 from ep.nn.expert_view import ExpertView
 from ep.nn.formats import DEFAULT_GROUP, Part, Quantization, choose_quantization
-from ep.nn.operands import Projection
 from ep.nn.partial_state import name_experts
 from ep.nn.precision import DefaultDtype
 

@@ -50,7 +50,7 @@ def shortage(group: ep.Group, needed: float, *, on_each_device: bool = False) ->
 
 def scratch_bytes(exchange: ep.Exchange) -> int:
     """The most on any rank."""
-    return max(gather(exchange._link.arena.scratch.size))
+    return max(gather(exchange._communicator.scratch_bytes))
 
 
 def summary(group: ep.Group, exchange: ep.Exchange | None = None) -> dict[str, Any]:
@@ -62,7 +62,9 @@ def summary(group: ep.Group, exchange: ep.Exchange | None = None) -> dict[str, A
         "device": group.device.type,
         "device_name": device_name(group.device),
         "devices": len(first_ranks_of_devices(group)),
-        **({"num_sms": exchange.num_sms, "kernel": str(exchange._kernel)} if exchange else {}),
+        **(
+            {"num_sms": exchange.num_sms, "kernel": str(exchange._layer.kernel)} if exchange else {}
+        ),
         "ep": ep.__version__,
         "torch": str(torch.__version__),
     }

@@ -10,10 +10,10 @@ import re
 import warnings
 
 import pytest
-import test_crowded_calls
 import test_fp8_rows
 import test_input_errors
 import test_manual_backward
+import test_overflow
 import test_peer_errors
 import test_rounding
 import test_routing
@@ -51,8 +51,8 @@ def run(pools):
     return pools("gfx942").run
 
 
-def in_nodes(group, nodes, shuttles, body, arguments):
-    with topology.shuttles(shuttles):
+def in_nodes(group, nodes, staging, body, arguments):
+    with topology.staging(staging):
         body(topology.regroup(group, nodes), **arguments)
 
 
@@ -61,7 +61,7 @@ def round_trips(group, tokens, layouts=ALL_LAYOUTS, align=1, listed=False, **set
     warnings.filterwarnings("ignore", "ep: the arena is full")
     settings = {"num_sms": 1 + group.rank % 2, "max_tokens": tokens} | settings
     exchange = make_exchange(group, **settings)
-    assert (exchange._kernel.hidden != RUN_TIME) == listed
+    assert (exchange._layer.kernel.hidden != RUN_TIME) == listed
     case = make_case(exchange, [tokens, tokens // 3, tokens - 1][: group.size])
     Trip(exchange, case).dispatch()
     crossings = sum(sum(reference.crossings(case, rank)) for rank in range(group.size))
@@ -148,7 +148,7 @@ def test_listed_shapes(run, dtype, hidden):
 
 
 @pytest.mark.parametrize(
-    ("nodes", "shuttles", "shape"),
+    ("nodes", "staging", "shape"),
     [
         ("0,0,1", "1x65536", "top-3"),
         ("0,1", "", "top-10 of 130"),
@@ -157,9 +157,9 @@ def test_listed_shapes(run, dtype, hidden):
         ("0,1,2", "", "exact"),
     ],
 )
-def test_several_nodes(run, nodes, shuttles, shape):
+def test_several_nodes(run, nodes, staging, shape):
     arguments = {"layouts": SUMS} | SHAPES[shape]
-    run(topology.ranks_of(nodes), in_nodes, nodes, shuttles, round_trips, arguments)
+    run(topology.ranks_of(nodes), in_nodes, nodes, staging, round_trips, arguments)
 
 
 @pytest.mark.parametrize(
@@ -177,19 +177,19 @@ def test_fp8_blocks(run, hidden, block, dtype):
     run(2, fp8_trips, hidden, block, dtype)
 
 
-def crowded_trips(group, nodes, exact):
+def overflowing_trips(group, nodes, exact):
     # The emulated device halves the blocks of a cooperative launch that has more than two.
     settings = {"exact": exact, "top_k": 7, "hidden": 264, "num_sms": 3 - group.rank}
-    exchange = test_crowded_calls.tight_exchange(group, nodes, **settings)
-    case = test_crowded_calls.crowding(exchange)
-    test_crowded_calls.run_all(exchange, case, ["expert"])
+    exchange = test_overflow.tight_exchange(group, nodes, **settings)
+    case = test_overflow.crowding(exchange)
+    test_overflow.run_all(exchange, case, ["expert"])
     Trip(exchange, case, static=True).check_fp8(ep.FP8(block=8))
-    assert test_crowded_calls.windows(exchange) > 1
+    assert test_overflow.chunks(exchange) > 1
 
 
 @pytest.mark.parametrize(("nodes", "exact"), [("3x1", False), ("3x1", True), ("1x3", True)])
-def test_windows(run, nodes, exact):
-    run(3, crowded_trips, nodes, exact)
+def test_chunks(run, nodes, exact):
+    run(3, overflowing_trips, nodes, exact)
 
 
 def test_fp8_across_nodes(run):

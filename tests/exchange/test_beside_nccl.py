@@ -36,9 +36,9 @@ def every_kind_of_call(group):
     exchange = make_exchange(group, hidden=2048, max_tokens=40, timeout=10)
     assert exchange.num_sms == torch.cuda.get_device_properties().multi_processor_count
     warnings.filterwarnings("ignore", "ep: a rank's .* bytes of scratch")
-    crowded = make_exchange(group, exact=True, max_tokens=40, scratch_allowance=0, timeout=10)
+    small = make_exchange(group, exact=True, max_tokens=40, scratch_allowance=0, timeout=10)
     trips = [Trip(exchange, make_case(exchange, 40), static=static) for static in (False, True)]
-    windows = Trip(crowded, make_case(crowded, ids=[[0] * 160] * 2))
+    chunks = Trip(small, make_case(small, ids=[[0] * 160] * 2))
     layer = ep.MoE(exchange, intermediate=256)
 
     def run(tokens):
@@ -46,7 +46,7 @@ def every_kind_of_call(group):
             trip.run()
             trip.check_gradients()
             trip.check_fp8(ep.FP8())
-        windows.run()
+        chunks.run()
         layer(trips[0].x).sum().backward()
         Trip(exchange, make_case(exchange, tokens), "rank").run()  # the arena and the scratch grow
 

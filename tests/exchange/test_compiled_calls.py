@@ -66,7 +66,7 @@ def test_reduce_overhead(group):
             chain.check(case, copied(chain.step(chain.inputs(case), forward)))
     chain.exchange.check()
     assert counters["inductor"]["cudagraph_skips"] == skips
-    assert chain.exchange._link.endpoint.was_captured()
+    assert chain.exchange._communicator.endpoint.was_captured()
 
 
 @on_ranks(2)

@@ -149,8 +149,8 @@ def test_a_graph_keeps_its_exchange_open(group):
     exchange = ep.Exchange(group, num_experts=16, hidden=64, top_k=4, max_tokens=9, timeout=TIMEOUT)
     trip = Trip(exchange, make_case(exchange), static=True)
     replay = capture(lambda: round_trip(trip)[1])
-    link = weakref.ref(exchange._link)
+    communicator = weakref.ref(exchange._communicator)
     del exchange, trip.exchange
     gc.collect()
     assert_same(replay(), trip.result)
-    link().close()
+    communicator().close()

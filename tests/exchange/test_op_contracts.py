@@ -44,12 +44,17 @@ def record_calls(group, layout, static, quantize=None):
         row_weights = None if layout == "rank" else batch.weights
         result = exchange.combine(batch.dequantize(), batch.route, weights=row_weights, bias=bias)
         result.backward(bias.detach())
-    assert set(recorder.calls) == set(ep.COMMUNICATION_OPS)
+        if layout == "expert":
+            experts = ep.Experts(exchange, 8, bias=True, quantize=quantize)
+            experts(x / _MAGNITUDE, ids, weights, static=static).backward(
+                bias.detach() / _MAGNITUDE
+            )
+    assert layout != "expert" or set(recorder.calls) == set(ep.COMMUNICATION_OPS)
     return recorder.calls
 
 
 def arguments_of(op, given):
-    differentiable = op.__name__.split(".")[0] in ("dispatch", "redispatch", "combine")
+    differentiable = op.__name__.split(".")[0] in ("dispatch", "redispatch", "combine", "experts")
 
     def fresh(value):
         if not isinstance(value, torch.Tensor):

@@ -180,7 +180,7 @@ def test_ctrl_c_ends_a_wait(group, num_sms):
         timer.join()
         with pytest.raises(ep.PeerError, match=r"interrupted|KeyboardInterrupt"):
             trip.dispatch()
-        assert exchange._link.endpoint.failure().verdict.name == "INTERRUPTED"
+        assert exchange._communicator.endpoint.failure().status.name == "INTERRUPTED"
     job.barrier()
     if group.rank == 1:
         with pytest.raises(ep.PeerError, match=f"rank 0 {GONE}"):

@@ -14,7 +14,7 @@ from support.trips import Trip, check_both_layouts, make_case, make_exchange
 
 import ep
 from ep.comm.channel import Channel
-from ep.exchange.link import Link
+from ep.exchange.communicator import Communicator
 
 within_and_between = pytest.mark.parametrize("nodes", ["", "2x2"], ids=["one node", "two nodes"])
 
@@ -37,7 +37,7 @@ def go_on(group, timeout=TIMEOUT):
 def lose_a_rank(rank, victim, moment):
     group = ep.init(DEVICE)
     assert group.old_ranks == (0, 1, 2, 3)
-    steps = {"connecting": (Channel, "split"), "sharing": (Link, "share_segments")}
+    steps = {"connecting": (Channel, "split"), "sharing": (Communicator, "share_segments")}
     if rank == victim and moment in steps:
         mock.patch.object(*steps[moment], side_effect=lambda *_: crowd.die()).start()
     with pytest.raises(ep.PeerError) as caught:

@@ -27,7 +27,7 @@ LISTED_NODES = [
 def run_kernel(group, key, hidden, nodes=1):
     group = topology.regroup(group, f"{nodes}x1")
     exchange = make_exchange(group, hidden=hidden, dtype=key.dtype, top_k=8)
-    assert exchange._kernel == key
+    assert exchange._layer.kernel == key
     case = make_case(exchange, 5, seed=hidden)
     for ids in case.ids:
         ids[0] = torch.arange(0, 16, 2)  # the longest sum: the bias and every rank

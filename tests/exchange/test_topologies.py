@@ -20,8 +20,8 @@ from test_manual_backward import step_by_hand
 
 import ep
 
-TINY = "2x512"  # shuttles with which every call takes many rounds
-# Nodes and shuttles. The native tests have tiny ones on many ranks.
+TINY = "2x512"  # staging with which every call takes many rounds
+# Nodes and staging. The native tests have tiny ones on many ranks.
 TOPOLOGIES = {
     "2x2": ("2x2", ""),
     "2x2, tiny": ("2x2", TINY),

@@ -22,7 +22,7 @@ import ep
 
 
 def arena_bytes(exchange):
-    return exchange._link.arena.table.result_bytes
+    return exchange._communicator.table.result_bytes
 
 
 @on_ranks(2, 8)
@@ -115,7 +115,7 @@ def test_y_may_be_any_slice_of_the_arena(group):
 
 def fill_scratch_with_nan(exchange):
     """All bits set is a NaN in every float type."""
-    scratch, device = exchange._link.arena.scratch.reserved.segment, exchange.group.device
+    scratch, device = exchange._communicator.reserved[0][0], exchange.group.device
     if device.type == "cpu":
         ctypes.memset(scratch.pointer, 0xFF, scratch.size)
         return
@@ -156,19 +156,18 @@ def test_memory_full_of_nan(group, max_arena_bytes):
 
 @on_ranks(2)
 def test_a_result_that_finds_no_memory(group):
-    """Only the real size is an error; a guess that does not fit is not."""
     exchange = make_exchange(group)
     trip = Trip(exchange, make_case(exchange, 40))
     most_rows = len(trip.run().x)
-    arena = exchange._link.arena
-    allocate = arena._results.allocate
+    arena = exchange._communicator.arena
+    allocate = arena._allocate
 
-    def short_of_memory(shape, dtype, room):
+    def short_of_memory(shape, *rest):
         if group.rank == 1 and shape[0] > most_rows:
             raise MemoryError
-        return allocate(shape, dtype, room)
+        return allocate(shape, *rest)
 
-    arena._results.allocate = short_of_memory
+    arena._allocate = short_of_memory
     trip.check_batch(trip.dispatch())
     with pytest.raises(ep.Error, match=r"on rank 1: out of memory.* [\d,]+ more bytes"):
         Trip(exchange, make_case(exchange, 200)).dispatch()

@@ -23,7 +23,7 @@ TOKENS = {
 
 
 def arena_bytes(exchange):
-    return exchange._link.arena.table.result_bytes
+    return exchange._communicator.table.result_bytes
 
 
 def inputs(exchange, tokens):
@@ -56,7 +56,7 @@ def test_the_arena_keeps_to_what_was_alive(group, sizes):
         assert held <= max(1.5 * most_alive, 32 * MIB)
     # On the CPU this counts the peer's segments too, which must have been let go of as well.
     mapped_ranks = 1 if ON_GPU or NODES else 2
-    scratch = exchange._link.arena.scratch.size
+    scratch = exchange._communicator.scratch_bytes
     assert shared_bytes() - before <= mapped_ranks * (1.5 * most_alive + scratch)
 
 
@@ -73,7 +73,7 @@ def test_the_device_gets_old_segments_back(group):
     round_trips(exchange, 1, 1)
     before = free_bytes()
     most_alive = max(round_trips(exchange, tokens, LAYERS) for tokens in TOKENS["growing"])
-    assert before - free_bytes() <= 2 * (1.5 * most_alive + exchange._link.arena.scratch.size)
+    assert before - free_bytes() <= 2 * (1.5 * most_alive + exchange._communicator.scratch_bytes)
 
 
 @on_ranks(2)
@@ -93,13 +93,14 @@ def test_a_later_phase_gives_back_what_it_does_not_need(group):
 @torch.no_grad()
 def test_segment_numbers_are_used_again(group):
     exchange = make_exchange(group)
-    trip, table = Trip(exchange, make_case(exchange)), exchange._link.arena.table
+    trip, table = Trip(exchange, make_case(exchange)), exchange._communicator.table
     addresses = set()
     for _ in range(12):
-        addresses.add(table.locate(trip.run().x).address)
-        exchange._link.arena._results.trim()
+        trip.run()
+        addresses.update(address for _, _, address in table.spans)
+        exchange._communicator.arena.trim()
         assert arena_bytes(exchange) == 0
-    assert len(addresses) <= 4
+    assert 1 <= len(addresses) <= 4
 
 
 @on_ranks(1)
@@ -120,10 +121,10 @@ def test_gaps_that_keep_results_out_of_the_arena_are_reported(group):
 
 
 def short_of_memory(exchange):
-    def allocate(shape, dtype, room):
+    def allocate(shape, *rest):
         raise MemoryError
 
-    exchange._link.arena._results.allocate = allocate
+    exchange._communicator.arena._allocate = allocate
 
 
 @pytest.mark.parametrize("static", [False, True], ids=["planned", "static"])
@@ -141,7 +142,7 @@ def test_empty_without_memory_raises_on_all_ranks(group, next_call, static):
         exchange.check()
     assert not isinstance(caught.value, ep.PeerError)
     assert "on rank 1" in str(caught.value) or (static and group.rank == 1)
-    vars(exchange._link.arena._results).pop("allocate", None)
+    vars(exchange._communicator.arena).pop("_allocate", None)
     trip.run()
     exchange.check()
 
@@ -173,7 +174,7 @@ def test_growth_waits_for_no_other_stream(group, busy):
     other, own = streams if busy == "default stream" else streams[::-1]
     with torch.cuda.stream(own):
         round_trips(exchange, 64, 2)  # loading a kernel waits for the device
-    scratch = exchange._link.arena.scratch.size
+    scratch = exchange._communicator.scratch_bytes
     torch.cuda.synchronize()
     job.barrier()
     with torch.cuda.stream(other):
@@ -182,7 +183,7 @@ def test_growth_waits_for_no_other_stream(group, busy):
         most_alive = max(round_trips(exchange, tokens, 2) for tokens in (128, 256, 512))
     assert not other.query()
     assert most_alive <= arena_bytes(exchange) <= 1.5 * most_alive
-    assert exchange._link.arena.scratch.size > scratch
+    assert exchange._communicator.scratch_bytes > scratch
 
 
 @gpu_only

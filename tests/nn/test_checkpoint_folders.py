@@ -270,7 +270,7 @@ def test_a_pending_error_stops_a_save(group, save, load, tmp_path):
     ids = torch.full((2, 2), 99 if group.rank == 0 else 1, device=group.device)
     with torch.no_grad():
         model[1].experts(torch.ones(2, 16, device=group.device), ids, None, static=True)
-    with pytest.raises(ep.InputError, match="saving in .* failed"):
+    with pytest.raises(ep.InputError, match=r"saving in .* failed"):
         save(model, tmp_path)
     assert not os.listdir(tmp_path)
 

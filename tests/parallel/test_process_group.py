@@ -12,7 +12,7 @@ from support.pool import on_ranks
 from support.trips import make_exchange
 
 import ep
-from ep.exchange import config
+from ep import _core
 
 
 @pytest.mark.parametrize(
@@ -42,10 +42,11 @@ def test_the_backend(group, device, sharing, backend):
 @pytest.mark.parametrize(("backend", "leaving_room"), [(None, 2), ("nccl", 2), ("gloo", 1)])
 @on_ranks(1)
 def test_an_exchange_leaves_room_for_a_process_group_to_come(group, backend, leaving_room):
-    settings = make_exchange(group)._link.settings
+    made, config = {}, _core.EndpointConfig
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(dist, "is_initialized", lambda: backend is not None)
         patch.setattr(dist, "get_backend_config", lambda: f"cuda:{backend}")
-        patch.setattr(config._core, "EndpointConfig", dict)
-        made = config.endpoint_config(settings, "host", 0, ranks_on_device=2)
+        patch.setattr(group, "_ranks_on_device", 2)
+        patch.setattr(_core, "EndpointConfig", lambda *a, **k: made.update(k) or config(*a, **k))
+        make_exchange(group, num_sms=1)
     assert made["ranks_on_device"] == leaving_room

@@ -3,7 +3,7 @@
 EP_TEST_DEVICE    cpu or cuda; the default is cuda if there is a GPU.
 EP_TEST_WRAPPER   a command to put before each rank's, such as a memory checker.
 EP_TEST_NODES     nodes x ranks, such as 2x4, or each rank's node, such as 0,1,1,0.
-EP_TEST_SHUTTLES  the count and bytes of a link's buffers between nodes, such as 2x1024.
+EP_TEST_STAGING  the count and bytes of a link's buffers between nodes, such as 2x1024.
 EP_TEST_EMULATE   gfx942 or gfx950: ranks on the CPU run that GPU's kernels, emulated.
 """
 
@@ -21,7 +21,7 @@ ON_GPU = DEVICE == "cuda"
 PLATFORM = "host" if not ON_GPU else "hip" if torch.version.hip else "cuda"
 WRAPPER = shlex.split(os.environ.get("EP_TEST_WRAPPER", ""))
 NODES = os.environ.get("EP_TEST_NODES", "")
-SHUTTLES = os.environ.get("EP_TEST_SHUTTLES", "")
+STAGING = os.environ.get("EP_TEST_STAGING", "")
 EMULATED = "" if ON_GPU else os.environ.get("EP_TEST_EMULATE", "")
 
 MAX_RANKS = 8

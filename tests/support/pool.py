@@ -125,9 +125,9 @@ def _become_worker(rank, wrappers):
 
 
 @contextlib.contextmanager
-def nodes_pool(nodes, shuttles="", **more_environment):
+def nodes_pool(nodes, staging="", **more_environment):
     """A pool on the CPU that is cut into those nodes, whatever the other tests run on."""
-    environment = {"EP_TEST_NODES": nodes, "EP_TEST_SHUTTLES": shuttles, **more_environment}
+    environment = {"EP_TEST_NODES": nodes, "EP_TEST_STAGING": staging, **more_environment}
     with contextlib.closing(Pool(topology.ranks_of(nodes), "cpu", environment)) as pool:
         yield pool
 

@@ -31,10 +31,10 @@ def nodes_of(topology, ranks):
     return tuple(numbers.setdefault(names[r % len(names)], len(numbers)) for r in range(ranks))
 
 
-def shuttles_of(text):
+def staging_of(text):
     if not (match := re.fullmatch(r"([1-9]\d*)x([1-9]\d*)", text)):
-        raise pytest.UsageError(f"EP_TEST_SHUTTLES is {text!r}; it must be count x bytes: 2x1024")
-    return {"shuttles": int(match[1]), "shuttle_bytes": int(match[2])}
+        raise pytest.UsageError(f"EP_TEST_STAGING is {text!r}; it must be count x bytes: 2x1024")
+    return {"staging_buffers": int(match[1]), "staging_buffer_bytes": int(match[2])}
 
 
 def impose(topology):
@@ -51,7 +51,7 @@ def regroup(group, topology):
         return ep.Group(job.subgroups[group.size], group.device)
 
 
-def shuttles(text):
+def staging(text):
     """For the exchanges that are made inside it."""
-    config = functools.partial(_core.EndpointConfig, **shuttles_of(text) if text else {})
+    config = functools.partial(_core.EndpointConfig, **staging_of(text) if text else {})
     return mock.patch.object(_core, "EndpointConfig", config)

@@ -31,7 +31,7 @@ def assert_same(found, expected, name="the result"):
 
 
 def is_peer_visible(exchange, tensor):
-    return exchange._link.arena.table.locate(tensor).visible
+    return exchange._communicator.is_visible(tensor)
 
 
 def check_both_layouts(exchange, case, align=1):

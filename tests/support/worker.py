@@ -18,7 +18,7 @@ import torch.distributed as dist
 import ep
 from ep.testing.ranks import Rank
 from support import emulation, job, topology
-from support.environment import EMULATED, JOB_TIMEOUT, MAX_RANKS, NODES, ON_GPU, SHUTTLES
+from support.environment import EMULATED, JOB_TIMEOUT, MAX_RANKS, NODES, ON_GPU, STAGING
 
 
 def main(own):
@@ -56,7 +56,7 @@ def serve(device, ranks, module, name, args, kwargs):
     try:
         function = getattr(importlib.import_module(module), name)
         function = getattr(function, "body_on_ranks", function)
-        with job.cleanup, topology.shuttles(SHUTTLES), warnings.catch_warnings():
+        with job.cleanup, topology.staging(STAGING), warnings.catch_warnings():
             warnings.filterwarnings("error", "ep: the arena is full")
             # A group for each job, so that one that fails cannot leave the next out of step.
             result = function(ep.Group(job.subgroups[ranks], device), *args, **kwargs)

@@ -97,11 +97,11 @@ class NormalHandle(_TupleHandle):
 
     @_OnDemand
     def _source_tokens(self) -> Tensor:
-        return routes.row_sources(self._route)[1].int()
+        return self._route.source()[1].int()
 
     @_OnDemand
     def _token_in_rank(self) -> Tensor:
-        ranks = torch.arange(len(self._route.rank_counts), device=self._device)
+        ranks = torch.arange(self._route.ranks, device=self._device)
         return (routes.departures(self._route)[0][:, :, None] == ranks).any(1)
 
 
@@ -119,13 +119,13 @@ class LowLatencyHandle(_TupleHandle):
 
     @_OnDemand
     def _source_tokens(self) -> Tensor:
-        return routes.row_sources(self._route)[1].int()
+        return self._route.source()[1].int()
 
     @_OnDemand
     def _ranges(self) -> Tensor:
         """int64 [L, R]: a rank's first row for an expert in the high half, its count in the low."""
-        sources = routes.row_sources(self._route)[0] + 1
-        counts = sources.new_zeros((len(sources), len(self._route.rank_counts) + 1))
+        sources = self._route.source()[0] + 1
+        counts = sources.new_zeros((len(sources), self._route.ranks + 1))
         counts = counts.scatter_add_(1, sources, torch.ones_like(sources))[:, 1:]
         return (counts.cumsum(1) - counts) << 32 | counts
 
@@ -164,7 +164,7 @@ class EPHandle(Handle):
             return route.rows[0]
         if not route.static:
             return sum(self.num_recv_tokens_per_expert_list)
-        sizes = self._path.exchange.top_k, len(route.counts), self.expert_alignment
+        sizes = self._path.exchange.top_k, route.local_experts, self.expert_alignment
         return most_expanded_rows(self.num_recv_tokens, *sizes)
 
     @_OnDemand

@@ -20,8 +20,9 @@ from ep.compat.deepep.runtime import (
 )
 from ep.compat.deepep.sums import sum_rows
 from ep.exchange.fp8 import FP8
-from ep.exchange.tensors import VECTOR_BYTES, require_tensor
+from ep.exchange.tensors import require_tensor
 
+_LEAST_HIDDEN = 8  # one vector of bf16
 Hook = Callable[[], None] | None
 # By round_scale and use_ue8m0.
 _FORMATS = {
@@ -141,9 +142,9 @@ class LowLatencyCalls:
             require_tensor("topk_idx", ids, slots, (torch.int32, torch.int64), device)
             require_tensor("topk_weights", weights, slots, None, device)
             ids, weights = handle._ids, _weights_as_sent(handle._ids, ids, weights)
-        shape = Shape(first.num_experts, first.top_k, VECTOR_BYTES // 2, torch.bfloat16)
+        shape = Shape(first.num_experts, first.top_k, _LEAST_HIDDEN, torch.bfloat16)
         most = handle._max_tokens
-        exchange = self._runtime.exchange(shape, first.num_sms, most)
+        exchange = self._runtime.exchange(shape, self._runtime.sms_of(first), most)
         size = max(most, route.tokens)
         if size not in self._blanks:
             self._blanks[size] = torch.empty(size, shape.hidden, dtype=shape.dtype, device=device)

@@ -6,21 +6,17 @@ import torch
 from torch import Tensor
 
 from ep import _core
-from ep.exchange.batch import Batch, Route
+from ep.exchange.batch import Route
 from ep.exchange.exchange import Exchange
-
-_SPAN_WORDS = 2
-_FIRST_SLOT_WORD = _core.plan_head_words(0) - _SPAN_WORDS
 
 
 def lend(route: Route, exchange: Exchange) -> Route:
     """The same route for an exchange that differs only in its rows' length and type."""
-    return dataclasses.replace(route, exchange=exchange._calls._name)
+    return dataclasses.replace(route, exchange=exchange._name)
 
 
 def tables(route: Route) -> list[Tensor]:
-    offsets = [] if route.offsets is None else [route.offsets]
-    return [route.plan, route.arrivals, route.counts, route.rank_counts, *offsets]
+    return [route.plan, route.arrivals]
 
 
 def arrivals(route: Route) -> tuple[Tensor, Tensor, Tensor]:
@@ -40,17 +36,12 @@ def received_ids(route: Route) -> Tensor | None:
     return arrivals(route)[0].long() if route.layout == "rank" else None
 
 
-def row_sources(route: Route) -> tuple[Tensor, Tensor]:
-    """`Batch.source`, for a handle, which must not keep the batch's rows alive."""
-    counts = route.counts, route.offsets, route.rank_counts
-    return Batch(route.tie, None, None, *counts, route, None, None, 0, route.tie.dtype).source()
-
-
 def departures(route: Route) -> tuple[Tensor, Tensor, Tensor]:
     """[T, K] each: a slot's rank or -1, its local expert there, and its token's arrival or -1."""
     top_k = route.arrivals.shape[1] - 2
     words = route.tokens * top_k * _core.SLOT_WORDS
-    slots = route.plan[_FIRST_SLOT_WORD:][:words].view(route.tokens, top_k, _core.SLOT_WORDS)
+    end = len(route.plan) - 2 * (route.local_experts + 1)  # a span for each expert follows them
+    slots = route.plan[end - words : end].view(route.tokens, top_k, _core.SLOT_WORDS)
     expert, _, arrival, rank_and_count = slots.unbind(2)
     rank = rank_and_count << 16 >> 16
     return rank, expert, torch.where(rank >= 0, arrival, -1)
@@ -59,4 +50,4 @@ def departures(route: Route) -> tuple[Tensor, Tensor, Tensor]:
 def sent_ids(route: Route) -> Tensor:
     """The `topk_idx` that made the route. All ranks have equally many experts."""
     rank, expert, _ = departures(route)
-    return torch.where(rank >= 0, rank * len(route.counts) + expert, -1).long()
+    return torch.where(rank >= 0, rank * route.local_experts + expert, -1).long()

@@ -1,4 +1,4 @@
-"""What a buffer holds. It learns its shapes only from calls, so it makes exchanges on demand."""
+"""What a buffer holds. It learns its shapes only from calls, so it adds them on demand."""
 
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ TIMEOUT = 600.0
 
 
 class Shape(NamedTuple):
-    experts: int
+    num_experts: int
     top_k: int
     hidden: int
     dtype: torch.dtype
@@ -43,7 +43,7 @@ def report_errors(path: Path) -> None:
         # Hosts run ahead of their GPUs, so each hears of it in another call. Ranks that caught the
         # error and went on would pair the wrong calls.
         ending = PeerError(f"the buffer is finished, since {error}", [path.exchange.group.rank])
-        path.exchange._link.give_up(ending)
+        path.exchange._communicator.give_up(ending)
         raise
 
 
@@ -70,10 +70,11 @@ class Runtime:
         self._timeout = timeout or TIMEOUT
         # By shape and by whether they are static. None is dropped, since a graph may use it.
         self._exchanges: dict[tuple[Shape, bool], list[Exchange]] = {}
+        self._by_sms: dict[int | None, Exchange] = {}  # the first of each communicator
         self._closed = False
 
     def half_of_device(self) -> int:
-        """Multiprocessors: enough to fill the memory's bandwidth, with room for other kernels."""
+        """SMs: enough to fill the memory's bandwidth, with room for other kernels."""
         if self.device.type == "cpu":
             return torch.get_num_threads()
         total: int = torch.cuda.get_device_properties(self.device).multi_processor_count
@@ -95,24 +96,29 @@ class Runtime:
             if max_tokens is None or max_tokens <= (exchange.max_tokens or 0):
                 return exchange
         self.require_set_up("a call of a new shape")
-        self.local_experts(shape.experts)
+        self.local_experts(shape.num_experts)
         made = self._exchanges.setdefault(key, [])
         if made and max_tokens is not None:  # so that rising bounds make few of them
             max_tokens = max(max_tokens, 2 * (made[-1].max_tokens or 0))
-        exchange = Exchange(
-            self.group,
-            num_experts=shape.experts,
-            top_k=shape.top_k,
-            hidden=shape.hidden,
-            dtype=shape.dtype,
-            exact=shape.exact,
-            max_tokens=max_tokens,
-            num_sms=(num_sms or self.half_of_device()) if self.device.type == "cuda" else None,
-            timeout=self._timeout,
-            scratch_allowance=MAX_ALLOWANCE,  # clients expect room for the worst routing
-        )
+        sms = (num_sms or self.half_of_device()) if self.device.type == "cuda" else None
+        arguments = {**shape._asdict(), "max_tokens": max_tokens, "placement": None}
+        if (first := self._by_sms.get(sms)) is not None:
+            exchange = first._sibling(**arguments)
+        else:  # clients expect room for the worst routing
+            exchange = self._by_sms[sms] = Exchange(
+                self.group,
+                **arguments,
+                num_sms=sms,
+                timeout=self._timeout,
+                scratch_allowance=MAX_ALLOWANCE,
+            )
         made.append(exchange)
         return exchange
+
+    def sms_of(self, exchange: Exchange) -> int | None:
+        """What its communicator was asked for, which may be more than it got."""
+        shared = (n for n, first in self._by_sms.items() if first._owner is exchange._owner)
+        return next(shared, exchange.num_sms)
 
     def require_set_up(self, what: str) -> None:
         if self._closed:
@@ -129,7 +135,7 @@ class Runtime:
         if hidden == first.hidden and dtype is first.dtype:
             return path
         shape = Shape(first.num_experts, first.top_k, hidden, dtype, first.exact)
-        exchange = self.exchange(shape, first.num_sms, first.max_tokens)
+        exchange = self.exchange(shape, self.sms_of(first), first.max_tokens)
         return Path(exchange, routes.lend(path.route, exchange))
 
     def all_to_all(self, rows: Tensor) -> Tensor:
@@ -143,7 +149,7 @@ class Runtime:
         return batch.x.view(torch.int32)
 
     def close(self) -> None:
-        self._closed = True
+        self._closed, self._by_sms = True, {}
         while self._exchanges:
             for exchange in self._exchanges.popitem()[1]:
                 exchange.close()

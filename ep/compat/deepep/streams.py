@@ -44,7 +44,7 @@ class Completion(EventHandle):
 
 class Streams:
     """A buffer's calls run one after another, or the kernels of two exchanges could each hold
-    multiprocessors while waiting for a peer that has started the other."""
+    SMs while waiting for a peer that has started the other."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device

@@ -4,6 +4,7 @@ import itertools
 import threading
 import weakref
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -68,22 +69,27 @@ def _open(
     with _opening:
         known = getattr(owner, name, None)
         # A Ctrl-C within a call finishes an exchange. With no peers, a new one can take over.
-        if known is None or (owner.group is None and known._link._failure is not None):
-            group = owner.group or Group(HostCollectives(), device)
+        if known is None or (owner.group is None and known._communicator.failure is not None):
+            sizes = {"num_experts": experts, "top_k": top_k, "hidden": hidden, "dtype": dtype}
             with torch.inference_mode(False):
-                exchange = Exchange(
-                    group,
-                    num_experts=experts,
-                    placement=chunk_placement(experts, group.size),
-                    hidden=hidden,
-                    top_k=top_k,
-                    dtype=dtype,
-                    max_tokens=_settings.max_tokens,
-                    timeout=_settings.timeout,
-                    scratch_allowance=_settings.scratch_allowance,
-                )
+                exchange = _new_exchange(owner, device, sizes)
             setattr(owner, name, exchange)
     return name
+
+
+def _new_exchange(owner: Exchanges, device: torch.device, sizes: dict[str, Any]) -> Exchange:
+    placement = chunk_placement(
+        sizes["num_experts"], 1 if owner.group is None else owner.group.size
+    )
+    for other in vars(owner).values():
+        if (
+            isinstance(other, Exchange)
+            and other.group.device == device
+            and (owner.group or other._communicator.failure is None)
+        ):
+            return other._sibling(**sizes, placement=placement)
+    group = owner.group or Group(HostCollectives(), device)
+    return Exchange(group, **sizes, placement=placement, **vars(_settings))
 
 
 def configure(

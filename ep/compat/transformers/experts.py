@@ -12,16 +12,16 @@ from transformers import activations
 from transformers.integrations.moe import _default_apply_gate
 
 from ep._base.errors import InputError
+from ep._core import Phase
 from ep.compat.transformers.exchanges import ALONE
 from ep.exchange.batch import Batch
 from ep.exchange.exchange import Exchange
 from ep.exchange.tensors import require_tensor
 from ep.gemm.activations import Activation
+from ep.moe.operands import Projection
 from ep.nn.activations import Function
 from ep.nn.arguments import is_plain
-from ep.nn.experts import run_experts
-from ep.nn.failures import refusing_combine
-from ep.nn.operands import Projection
+from ep.nn.experts import combined, run_experts, unfused
 
 NAME = "ep"
 
@@ -47,7 +47,7 @@ def experts_forward(
     ids = top_k_index.masked_fill(top_k_index >= experts, -1)
     exchange = ALONE.get(experts, ids.shape[-1], x)
     most = static_tokens(exchange, x.shape[0])
-    out = round_trip(exchange, x, ids, top_k_weights, most, lambda batch: on_gemms(module, batch))
+    out = on_gemms(module, exchange, x, ids, top_k_weights, most)
     return out.to(hidden_states.dtype)
 
 
@@ -69,41 +69,51 @@ def static_tokens(exchange: Exchange, tokens: int) -> int | None:
     return tokens if 0 < tokens <= exchange.max_tokens else None
 
 
-def round_trip(
+def on_gemms(
+    module: Any, exchange: Exchange, x: Tensor, ids: Tensor, weights: Tensor, max_tokens: int | None
+) -> Tensor:
+    """With ep's GEMMs, which read the module's parameters where they lie.
+
+    It is static if `max_tokens` is given.
+    """
+    options = exchange._options("expert", 1, max_tokens is not None, max_tokens, None, None)
+    try:
+        experts, hidden = len(exchange.local_experts), exchange.hidden
+        down = _projection(module, "down_proj", x, (experts, hidden, None))
+        inner = down.weights.shape[2]
+        name, outputs = ("gate_up_proj", 2 * inner) if module.has_gate else ("up_proj", inner)
+        up, activation = (
+            _projection(module, name, x, (experts, outputs, hidden)),
+            activation_of(module),
+        )
+    except Exception as error:
+        exchange._layer.refuse(Phase.PLAN, error, options.static)
+    if not getattr(module, "has_post_expert_norm", False):
+        return run_experts(exchange, (x, ids, weights, None), up, down, activation, None, options)
+    batch = exchange._dispatch(x, ids, weights, None, options)
+
+    def normalized() -> Tensor:
+        y = unfused(batch, up, down, activation, None)
+        return _on_each_row(module._apply_post_expert_norm, y, batch)
+
+    return combined(exchange, batch, normalized)
+
+
+def on_own_forward(
+    forward: Callable[[Tensor, Tensor, Tensor], Tensor],
     exchange: Exchange,
     x: Tensor,
     ids: Tensor,
     weights: Tensor,
     max_tokens: int | None,
-    experts: Callable[[Batch], Tensor],
 ) -> Tensor:
-    """It is static if `max_tokens` is given."""
-    batch = exchange.dispatch(x, ids, weights, static=max_tokens is not None, max_tokens=max_tokens)
-    with refusing_combine(exchange, lambda: batch):
-        y = experts(batch)
-    return exchange.combine(y, batch.route, weights=batch.weights)
-
-
-def on_gemms(module: Any, batch: Batch) -> Tensor:
-    """With ep's GEMMs, which read the module's parameters where they lie."""
-    experts, hidden = batch.counts.shape[0], batch.x.shape[1]
-    down = _projection(module, "down_proj", batch.x, (experts, hidden, None))
-    inner = down.weights.shape[2]
-    name, outputs = ("gate_up_proj", 2 * inner) if module.has_gate else ("up_proj", inner)
-    up = _projection(module, name, batch.x, (experts, outputs, hidden))
-    y = run_experts(batch, up, down, activation_of(module), inner)
-    if getattr(module, "has_post_expert_norm", False):
-        return _on_each_row(module._apply_post_expert_norm, y, batch)
-    return y
-
-
-def on_own_forward(forward: Callable[[Tensor, Tensor, Tensor], Tensor], batch: Batch) -> Tensor:
     """With any other `experts_implementation`: each row is a token that names one expert."""
 
     def run(rows: Tensor, ids: Tensor) -> Tensor:
         return forward(rows, ids[:, None], rows.new_ones((rows.shape[0], 1)))
 
-    return _on_each_row(run, batch.x, batch)
+    batch = exchange.dispatch(x, ids, weights, static=max_tokens is not None, max_tokens=max_tokens)
+    return combined(exchange, batch, lambda: _on_each_row(run, batch.x, batch))
 
 
 def activation_of(module: Any) -> Function:
@@ -137,7 +147,7 @@ def _on_each_row(
 ) -> Tensor:
     """Calls a model's function of rows and their local experts, which must see nothing unusual."""
     assert batch.offsets is not None
-    count, last = rows.shape[0], batch.counts.shape[0] - 1
+    count, last = rows.shape[0], batch.route.local_experts - 1
     # With no rows it might fail, or leave its parameters without the gradient that FSDP awaits.
     spare = not batch.route.static and (torch.compiler.is_compiling() or count == 0)
     if spare:

@@ -9,11 +9,8 @@ from torch import Tensor
 from ep._base.errors import InputError, name_ranks
 from ep.compat.transformers.exchanges import Exchanges
 from ep.exchange.exchange import Exchange
-from ep.exchange.inductor_order import keep_order
+from ep.exchange.layer import find_layer
 from ep.exchange.op import Op
-from ep.exchange.ops import run_dispatch
-from ep.exchange.registry import find_link
-from ep.exchange.request import Options
 
 _SAMPLED_COLUMNS = 8
 _MOST_DEVIATION = 0.1  # far more than rounding, so that only other tokens exceed it
@@ -42,8 +39,10 @@ class Shares:
     def require_same_batch(self, x: Tensor) -> None:
         """On the host. Otherwise each rank would go on with parts of the others' results."""
         sums = x.detach()[:, :_SAMPLED_COLUMNS].sum(0, dtype=torch.float32).tolist()
-        with self._exchange(x)._link as link:
-            messages = link._channel.all_gather([self._tokens, sums], "comparing the batches")
+        with self._exchange(x)._communicator as communicator:
+            messages = communicator.channel.all_gather(
+                [self._tokens, sums], "comparing the batches"
+            )
         counts, samples = zip(*(message.value for message in messages), strict=True)
         limit = _MOST_DEVIATION * math.hypot(*samples[0])
         others = [rank for rank, own in enumerate(samples) if math.dist(own, samples[0]) > limit]
@@ -64,17 +63,19 @@ class Shares:
         return self._exchanges.get(self._ranks, self._ranks, rows)
 
     def _way(self, rows: Tensor, static: bool) -> tuple[Any, ...]:
-        name, most = self._exchange(rows)._calls._name, self.largest if static else None
+        name, most = self._exchange(rows)._name, self.largest if static else None
         return name, self.own.start, self.own.stop, self._tokens, most
 
 
 def _all_gather(share: Tensor, exchange: str, tokens: int, most: int | None) -> Tensor:
     """It is static if the largest share, `most`, is given."""
-    link = find_link(exchange)
-    ranks = link.settings.ranks
+    layer = find_layer(exchange)
+    ranks, static = layer.settings.ranks, most is not None
     everyone = torch.arange(ranks, device=share.device).expand(share.shape[0], -1)
-    options = Options("rank", 1, most is not None, most, None if most is None else ranks * most, 0)
-    rows = run_dispatch(link, share, everyone, None, None, options).x
+    capacity = None if most is None else ranks * most
+    rows: Tensor = layer.dispatch(
+        share, everyone, None, None, "rank", 1, static, most, capacity, 0
+    )[0]
     if most is not None:
         return rows[:tokens].clone()
     if len(rows) != tokens:
@@ -83,7 +84,6 @@ def _all_gather(share: Tensor, exchange: str, tokens: int, most: int | None) -> 
 
 
 def _fake_all_gather(share: Tensor, exchange: str, tokens: int, most: int | None) -> Tensor:
-    keep_order((_gather.overload,))
     return share.new_empty((tokens, share.shape[1]))
 
 
@@ -92,6 +92,7 @@ _gather: Op = Op(
     "gather_shares(Tensor share, str exchange, SymInt tokens, SymInt? most) -> Tensor",
     _all_gather,
     _fake_all_gather,
+    collective=True,
 )
 
 

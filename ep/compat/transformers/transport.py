@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ep._base import torch_private
 from ep._base.errors import InputError
 from ep.balance.placement import chunk_placement
 from ep.comm.group import Group
 from ep.compat.transformers import experts as local
 from ep.compat.transformers.exchanges import Exchanges
 from ep.compat.transformers.shares import Shares
-from ep.exchange.batch import Batch
 from ep.nn.adapters import mark_spread
 
 
@@ -32,6 +32,16 @@ class _Ranks:
         if sharing > 1:
             self.of_batch = Exchanges(Group(tp_mesh.get_group(), tp_mesh.device_type))
         self.one_batch = sharing == ep_mesh.size()
+        self._layers_run: set[int] = set()
+
+    def begins_pass(self, layer: object) -> bool:
+        """Whether this call is the first of a forward pass. A recomputation is none."""
+        if torch_private.is_in_backward():
+            return False
+        if id(layer) in self._layers_run:
+            self._layers_run.clear()
+        self._layers_run.add(id(layer))
+        return len(self._layers_run) == 1
 
 
 # Never shared between models: ranks collect an old one at different times, and would disagree on
@@ -70,17 +80,19 @@ class Transport:
 
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         x, ids, weights, ranks = hidden_states, top_k_index, top_k_weights, self._ranks
-        if self._is_on_gemms():
+        on_gemms = self._is_on_gemms()
+        if on_gemms:
             x = x.to(local.gemm_dtype(self._module, x))
         exchange = ranks.of_experts.get(self._num_experts, ids.shape[-1], x)
         compiling = torch.compiler.is_compiling()
-        capturing = not compiling and exchange._link.is_capturing()
+        capturing = not compiling and exchange._communicator.is_capturing()
 
         shares, most = None, None
         if ranks.of_batch is not None:
             shares = Shares(ranks.of_batch, x.shape[0])
             if not (compiling or capturing):
-                shares.require_same_batch(x)
+                if ranks.begins_pass(self):  # it waits for the device, so later layers do without
+                    shares.require_same_batch(x)
             elif ranks.one_batch:  # only then do all ranks know that the call is small
                 most = local.static_tokens(exchange, shares.largest)
         if capturing and most is None:
@@ -92,15 +104,13 @@ class Transport:
         static = most is not None
         if shares is not None:
             x, ids, weights = shares.take(x, static), ids[shares.own], shares.take(weights, static)
-        out = local.round_trip(exchange, x, ids, weights, most, self._run_experts)
+        if on_gemms:
+            out = local.on_gemms(self._module, exchange, x, ids, weights, most)
+        else:
+            out = local.on_own_forward(self._own_forward, exchange, x, ids, weights, most)
         return (out if shares is None else shares.join(out, static)).to(hidden_states.dtype)
 
     def _is_on_gemms(self) -> bool:
         """Asked in each call, since a loaded model can change its implementation."""
         config = getattr(self._module, "config", None)
         return getattr(config, "_experts_implementation", None) == local.NAME
-
-    def _run_experts(self, batch: Batch) -> Tensor:
-        if self._is_on_gemms():
-            return local.on_gemms(self._module, batch)
-        return local.on_own_forward(self._own_forward, batch)

@@ -5,7 +5,6 @@ free blocks rather than run out of memory. torch frees a pool's memory only with
 """
 
 import functools
-import gc
 import os
 import threading
 import time
@@ -16,13 +15,11 @@ import torch
 
 from ep import _core
 from ep._base import backends, streams
-from ep.exchange.memory import plain
 
 # torch keeps blocks up to the first size in segments of the second, and others in larger ones.
 _SMALL_BLOCK = 1 << 20
 _SMALL_SEGMENT = 2 << 20
 _SMALLEST_LARGE_SEGMENT = 10 << 20
-_IS_FULL = "ep: the segment is full"
 _PROBES = 4
 _PROBE_SECONDS = 0.002
 
@@ -48,19 +45,7 @@ def _from_pool(
     pool: torch.cuda.MemPool, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
 ) -> torch.Tensor | None:
     with _pool_lock:
-        collecting = gc.isenabled()
-        gc.disable()  # a collection could destroy a pool
-        try:
-            with torch.cuda.use_mem_pool(pool, device.index):
-                try:
-                    return plain.empty(shape, dtype, device)
-                except RuntimeError as error:
-                    if _IS_FULL not in str(error):
-                        raise
-                    return None
-        finally:
-            if collecting:
-                gc.enable()
+        return _core.empty_in_pool(shape, dtype, device.index, pool.id)
 
 
 class GpuHeap:
@@ -111,9 +96,9 @@ class GpuHeaps:
         self._device = device
         self._empty_pool: torch.cuda.MemPool | None = None  # outlives a failure
 
-    def size_class(self, size: int) -> tuple[int, bool]:
+    def size_class(self, size: int, stream: int) -> tuple[int, bool]:
         """torch reuses a block only on its own stream."""
-        return backends.current_stream(self._device), size <= _SMALL_BLOCK
+        return stream, size <= _SMALL_BLOCK
 
     def segment_size(self, size: int, wanted: int) -> int:
         return _SMALL_SEGMENT if size <= _SMALL_BLOCK else max(wanted, _SMALLEST_LARGE_SEGMENT)
@@ -147,10 +132,10 @@ class GpuHeaps:
         other = torch.cuda.Stream(self._device)
         if other == streams.current(self._device.index) or not other.query():
             return False
-        block = plain.empty((1,), torch.uint8, self._device)
+        block = torch.empty(1, dtype=torch.uint8, device=self._device)
         block.record_stream(other)
         pointer, deadline = block.data_ptr(), time.monotonic() + _PROBE_SECONDS
         del block
         while not other.query() and time.monotonic() < deadline:
             pass
-        return plain.empty((1,), torch.uint8, self._device).data_ptr() == pointer
+        return torch.empty(1, dtype=torch.uint8, device=self._device).data_ptr() == pointer

@@ -26,7 +26,7 @@ class Heap(Protocol):
 class Heaps(Protocol):
     granularity: int  # of a segment's size
 
-    def size_class(self, size: int) -> Hashable:
+    def size_class(self, size: int, stream: int) -> Hashable:
         """A heap serves only the class of the block that it was made for."""
 
     def segment_size(self, size: int, wanted: int) -> int:

@@ -81,7 +81,7 @@ class HostHeaps:
     def __init__(self, backend: _core.Backend) -> None:
         self._backend = backend
 
-    def size_class(self, size: int) -> None:
+    def size_class(self, size: int, stream: int) -> None:
         return None
 
     def segment_size(self, size: int, wanted: int) -> int:

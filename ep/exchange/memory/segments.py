@@ -1,26 +1,27 @@
 """The numbers by which peers know this rank's segments."""
 
-import bisect
 import heapq
-
-import torch
 
 from ep import _core
 
-_FLAGS_SEGMENT = 0
+FLAGS = 0
+# The scratch of static calls takes these in turn, so that it has the same number on all ranks.
+RESERVED = range(1, 64)
 
 
 class SegmentTable:
-    """Turns pointers into addresses for peers, and lists what they have yet to learn."""
+    """The native calls read `spans`, `unshared` and `retired`, so those change only in place."""
 
     def __init__(self, flags: _core.Segment) -> None:
-        self.unshared: dict[int, _core.Segment] = {_FLAGS_SEGMENT: flags}
+        self.spans: list[tuple[int, int, int]] = []  # of results: start, end, address
+        self.unshared: dict[int, _core.Segment] = {FLAGS: flags}
         # Kept mapped until the peers have been told, when no kernel can be using them.
         self.retired: dict[int, _core.Segment] = {}
-        self.result_bytes = 0
-        self.result_segments = 0
-        self._free_numbers = list(range(_FLAGS_SEGMENT + 1, _core.MAX_SEGMENTS))
-        self._spans: list[tuple[int, int, int]] = []  # start, end, address
+        self._free_numbers = list(range(RESERVED.stop, _core.MAX_SEGMENTS))
+
+    @property
+    def result_bytes(self) -> int:
+        return sum(end - start for start, end, _ in self.spans)
 
     def add(self, segment: _core.Segment) -> int:
         number = heapq.heappop(self._free_numbers)
@@ -38,30 +39,15 @@ class SegmentTable:
 
     def add_for_results(self, segment: _core.Segment) -> int:
         number = self.add(segment)
-        bisect.insort(self._spans, _span(number, segment))
-        self.result_bytes += segment.size
-        self.result_segments += 1
+        self.spans.append(_span(number, segment))
         return number
 
     def retire_results(self, number: int, segment: _core.Segment) -> None:
-        self._spans.remove(_span(number, segment))
-        self.result_bytes -= segment.size
-        self.result_segments -= 1
+        self.spans.remove(_span(number, segment))
         if self.unshared.pop(number, None) is None:
             self.retired[number] = segment
         else:  # no peer knows it, and static calls would never tell them
             heapq.heappush(self._free_numbers, number)
-
-    def locate(self, tensor: torch.Tensor) -> _core.Buffer:
-        pointer = tensor.data_ptr()
-        if index := bisect.bisect(self._spans, (pointer + 1,)):
-            start, end, address = self._spans[index - 1]
-            if pointer < end:
-                return _core.Buffer(pointer, address + pointer - start)
-        return _core.Buffer(pointer, None)
-
-    def is_shared(self, buffer: _core.Buffer) -> bool:
-        return buffer.visible and buffer.address >> _core.OFFSET_BITS not in self.unshared
 
 
 def _span(number: int, segment: _core.Segment) -> tuple[int, int, int]:

@@ -38,5 +38,5 @@ def require_no_pending_error(models: Iterable[nn.Module]) -> None:
     """A failed static call leaves NaN behind, which must not replace a good checkpoint."""
     layers = (layer for model in models for layer in layers_by_prefix(model).values())
     for exchange in dict.fromkeys(layer.exchange for layer in layers):
-        if not exchange._link._closed:
+        if not exchange._communicator.is_closed:
             exchange.check()

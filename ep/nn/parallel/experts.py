@@ -53,8 +53,10 @@ def exchange_ranks(exchanges: list[Exchange]) -> list[list[int]]:
     """Each one's ranks, as torch numbers them. Collective."""
     found = []
     for exchange in exchanges:
-        with exchange._link as link:
-            found.append([m.value for m in link._channel.all_gather(dist.get_rank(), "set-up")])
+        with exchange._communicator as communicator:
+            found.append(
+                [m.value for m in communicator.channel.all_gather(dist.get_rank(), "set-up")]
+            )
     return found
 
 

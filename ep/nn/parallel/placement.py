@@ -31,12 +31,12 @@ def require_ranges(exchange: Exchange) -> None:
 def move_to_chunks(model: nn.Module, group: dist.ProcessGroup) -> None:
     """The default ranges differ from the chunks if the ranks do not divide the experts.
 
-    Then the layers get another exchange, since theirs may serve other models too. Collective.
+    Then the layers get a sibling of their exchange, which may serve other models too. Collective.
     """
     moved: set[Tensor] = set()
     for layer in model.modules():
         if isinstance(layer, Experts) and layer.exchange.placement != chunked(layer.exchange):
-            old, new = layer.exchange, layer.exchange._placed(chunked(layer.exchange))
+            old, new = layer.exchange, layer.exchange._sibling(placement=chunked(layer.exchange))
             for tensor in expert_tensors(layer).values():
                 if tensor not in moved:
                     tensor.grad, tensor.data = None, _move(tensor.detach(), old, new, group)

@@ -14,7 +14,7 @@ from support.layers import assert_near_overall
 from support.pool import Pool
 
 import ep
-from ep.exchange import registry
+from ep.exchange import layer
 
 try:
     _FILES = importlib.metadata.distribution("transformers")  # importing it takes seconds
@@ -186,7 +186,7 @@ def assert_same_step(model, reference, batches, own=0):
 
 def open_exchanges():
     gc.collect()
-    return [link for link in registry._links.values() if not link._closed]
+    return [each for each in layer._by_name.values() if not each.communicator.is_closed]
 
 
 def products():

@@ -135,7 +135,7 @@ def test_a_process_alone_goes_on_after_an_interrupt(group):
     expected = module(*given)
     from ep.compat.transformers.exchanges import ALONE
 
-    with pytest.raises(KeyboardInterrupt), ALONE.get(EXPERTS, 2, given[0])._link:
+    with pytest.raises(KeyboardInterrupt), ALONE.get(EXPERTS, 2, given[0])._communicator:
         raise KeyboardInterrupt
     assert torch.equal(module(*given), expected)
 

@@ -114,9 +114,9 @@ def test_layers_share_one_exchange_that_goes_with_the_model(group, tmp_path):
     model = checkpoint.load("ep", "own batches")
     with torch.no_grad():
         model(tokens(group.device, 5))
-    (link,) = open_exchanges()
-    assert (link.settings.num_experts, link.settings.top_k) == (EXPERTS, TOP_K)
-    del model, link
+    (layer,) = open_exchanges()
+    assert (layer.settings.num_experts, layer.settings.top_k) == (EXPERTS, TOP_K)
+    del model, layer
     assert not open_exchanges()
 
 

@@ -52,7 +52,9 @@ def test_spread_experts(group, tmp_path, kind, layout):
             assert_same_step(model, reference, *batches_of(group, layout))
             assert (products() > before) == (experts == "ep")
             assert experts_of(model)[0].down_proj.to_local().shape[0] == EXPERTS // 2
-            assert any(link.endpoint.traffic().dispatched for link in open_exchanges())
+            assert any(
+                layer.communicator.endpoint.traffic().dispatched for layer in open_exchanges()
+            )
 
 
 @each_model
@@ -171,8 +173,8 @@ def test_autocast_and_bf16_weights(group, tmp_path, experts):
         for value, exact in ((logits, expected), (found, wanted)):
             assert (value - exact).norm() < 0.1 * exact.norm()
         if experts == "ep":
-            token_links = (link for link in open_exchanges() if link.settings.top_k == EXPERTS)
-            assert {link.settings.dtype for link in token_links} == {torch.bfloat16}
+            token_layers = (layer for layer in open_exchanges() if layer.settings.top_k == EXPERTS)
+            assert {layer.settings.dtype for layer in token_layers} == {torch.bfloat16}
 
 
 @each_layout

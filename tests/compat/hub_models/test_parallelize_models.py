@@ -46,7 +46,9 @@ def test_each_kind_of_model(group, tmp_path, kind):
             model = ep.parallelize(checkpoint.load(experts), shard=shard)
             assert_same_steps(group, model, checkpoint.load())
             assert experts_of(model)[0].down_proj.to_local().shape[0] == EXPERTS // 2
-            assert any(link.endpoint.traffic().dispatched for link in open_exchanges())
+            assert any(
+                layer.communicator.endpoint.traffic().dispatched for layer in open_exchanges()
+            )
 
 
 class LowRank(nn.Module):

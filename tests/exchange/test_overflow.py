@@ -1,4 +1,4 @@
-"""Calls that a scratch of two batches of one node cannot hold, and that go in windows."""
+"""Calls that a scratch of two batches of one node cannot hold, and that go in chunks."""
 
 import warnings
 
@@ -38,9 +38,9 @@ def crowding(exchange, seed=0):
     return make_case(exchange, ids=ids, seed=seed)
 
 
-def windows(exchange):
+def chunks(exchange):
     exchange.check()
-    return exchange._link.endpoint.windows()
+    return exchange._communicator.endpoint.chunks()
 
 
 def run_all(exchange, case, layouts, statics=(False, True)):
@@ -58,7 +58,7 @@ def run_all(exchange, case, layouts, statics=(False, True)):
 def test_every_layout_and_its_gradients(group, nodes):
     exchange = tight_exchange(group, nodes, num_sms=1 + group.rank % 2)
     run_all(exchange, crowding(exchange), ALL_LAYOUTS)
-    assert windows(exchange) > 1
+    assert chunks(exchange) > 1
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -67,7 +67,7 @@ def test_every_layout_and_its_gradients(group, nodes):
 def test_exact_sums(group, nodes, dtype):
     exchange = tight_exchange(group, nodes, exact=True, top_k=6, hidden=200, dtype=dtype)
     run_all(exchange, crowding(exchange), ["expert", "padded"])
-    assert windows(exchange) > 1
+    assert chunks(exchange) > 1
 
 
 @pytest.mark.parametrize("exact", [False, True])
@@ -77,7 +77,7 @@ def test_without_max_tokens_and_without_an_arena(group, exact):
     exchange = tight_exchange(group, "4x1", max_tokens=None, max_arena_bytes=0, exact=exact)
     for seed in range(2):
         run_all(exchange, crowding(exchange, seed), ["expert", "padded"], statics=[False])
-    assert windows(exchange) > 1
+    assert chunks(exchange) > 1
 
 
 @pytest.mark.parametrize("static", [False, True])
@@ -90,12 +90,12 @@ def test_fp8_rows(group, static):
         trip = Trip(exchange, case, layout, static=static)
         for scale_layout in ("column", "row", "ue8m0"):
             trip.check_fp8(ep.FP8(block=8, scale_layout=scale_layout))
-    assert windows(exchange) > 1
+    assert chunks(exchange) > 1
 
 
 @pytest.mark.parametrize(("nodes", "exact"), [("4x1", False), ("4x1", True), ("1x4", True)])
 @on_ranks(4)
-def test_one_graph_serves_crowded_routings_and_others(group, nodes, exact):
+def test_one_graph_serves_overflowing_routings_and_others(group, nodes, exact):
     exchange = tight_exchange(group, nodes, exact=exact, top_k=6)
     sizes = [len(ids) for ids in crowding(exchange).ids]
     held = Trip(exchange, make_case(exchange, sizes, skip=0.9), static=True)
@@ -105,7 +105,7 @@ def test_one_graph_serves_crowded_routings_and_others(group, nodes, exact):
         trip = Trip(exchange, case, static=True)
         load(held, trip)
         trip.check_result(replay())
-    assert windows(exchange) > 1
+    assert chunks(exchange) > 1
 
 
 @on_ranks(8)
@@ -121,16 +121,16 @@ def test_a_token_still_crosses_once_to_each_node(group):
     )
     counted = job.gather(tuple(exchange.traffic("network")))
     assert [sum(way) for way in zip(*counted, strict=True)] == [expected, expected]
-    assert windows(exchange) > 1
+    assert chunks(exchange) > 1
 
 
 @on_ranks(4)
-def test_only_a_crowded_call_warns_and_only_once(group):
+def test_only_an_overflowing_call_warns_and_only_once(group):
     exchange = tight_exchange(group, "4x1")
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         Trip(exchange, make_case(exchange, TOKENS, skip=0.8), static=True).run()
-        assert windows(exchange) == 0
+        assert chunks(exchange) == 0
         assert not caught
         for _ in range(2):
             Trip(exchange, crowding(exchange), static=True).run()
@@ -140,10 +140,10 @@ def test_only_a_crowded_call_warns_and_only_once(group):
 
 
 @on_ranks(4)
-def test_an_allowance_avoids_the_windows(group):
+def test_an_allowance_avoids_the_chunks(group):
     exchange = tight_exchange(group, "4x1", scratch_allowance=1 << 30, exact=True)
     run_all(exchange, crowding(exchange), ["expert"])
-    assert windows(exchange) == 0
+    assert chunks(exchange) == 0
 
 
 @pytest.mark.parametrize("max_tokens", [None, TOKENS])
@@ -157,7 +157,7 @@ def test_the_scratch_keeps_to_two_batches_of_one_node(group, nodes, exact, max_t
     run_all(exchange, crowding(exchange), ["expert"], [False, True] if max_tokens else [False])
     batch = int(nodes[-1]) * TOKENS * (2048 * 2 + 8 * 12)  # rows, ids and weights
     page = 64 << 10 if group.device.type == "cpu" else 2 << 20
-    assert exchange._link.arena.scratch.size <= 2 * batch + 2 * page
+    assert exchange._communicator.scratch_bytes <= 2 * batch + 2 * page
 
 
 @pytest.mark.parametrize("exact", [False, True])
@@ -172,7 +172,7 @@ def test_memory_needed_keeps_to_two_batches_of_one_node(sizes, exact):
 
 
 @on_ranks(4)
-def test_a_refused_call_is_not_taken_for_a_crowded_one(group):
+def test_a_refused_call_is_not_taken_for_an_overflow(group):
     exchange = tight_exchange(group, "4x1")
     trip = Trip(exchange, crowding(exchange), static=True)
     ids = trip.ids.clone()
@@ -184,7 +184,7 @@ def test_a_refused_call_is_not_taken_for_a_crowded_one(group):
     with pytest.raises(ep.InputError, match="rank 2"):
         exchange.check()
     trip.run()
-    assert windows(exchange) > 1
+    assert chunks(exchange) > 1
 
 
 @on_ranks(2)

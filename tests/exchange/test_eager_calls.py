@@ -1,6 +1,6 @@
-"""Static calls that look like an earlier one take a short way, which must change nothing."""
+"""Eager calls: little Python for usual tensors, and the same results for all others."""
 
-from unittest import mock
+import sys
 
 import pytest
 import torch
@@ -10,9 +10,34 @@ from support.trips import Trip, make_case, make_exchange
 import ep
 
 
-def counting_checks(exchange):
-    checks = exchange._calls.checks
-    return mock.patch.object(checks, "rows", wraps=checks.rows)
+def functions_entered(call):
+    entered = []
+    sys.setprofile(lambda frame, event, _: event == "call" and entered.append(frame.f_code))
+    try:
+        call()
+    finally:
+        sys.setprofile(None)
+    return [code for code in entered if code.co_filename != __file__]
+
+
+@pytest.mark.parametrize("layout", ["expert", "rank", "padded"])
+@pytest.mark.parametrize("static", [False, True])
+@on_ranks(2)
+@torch.no_grad()
+def test_a_round_trip_enters_little_python(group, layout, static):
+    exchange = make_exchange(group, max_tokens=9)
+    trip = Trip(exchange, make_case(exchange), layout, static=static)
+    x, ids, weights = trip.x, trip.ids, trip.weights
+
+    def round_trip():
+        batch = exchange.dispatch(x, ids, weights, layout=layout, static=static)
+        exchange.combine(batch.x, batch.route, weights=None if layout == "rank" else batch.weights)
+
+    for _ in range(3):
+        round_trip()
+    entered = functions_entered(round_trip)
+    assert 0 < len(entered) <= 40, [code.co_name for code in entered]
+    assert len(files := {code.co_filename for code in entered}) <= 6, files
 
 
 @pytest.mark.parametrize("layout", ["expert", "rank", "padded"])
@@ -20,20 +45,17 @@ def counting_checks(exchange):
 @on_ranks(2)
 def test_repeats_match_the_reference(group, layout, weighted):
     exchange = make_exchange(group, max_tokens=9)
-    checked = []
     for seed, mode in enumerate((torch.inference_mode, torch.no_grad, torch.inference_mode)):
         case = make_case(exchange, [9, 1], seed=seed, weighted=weighted, bias=weighted)
         trip = Trip(exchange, case, layout, static=True)
-        with mode(), counting_checks(exchange) as checks:
+        with mode():
             trip.run()
-            checked.append(checks.call_count)
             trip.check_fp8(ep.FP8(block=16, scale_layout="column"))
-    assert checked[0] > 0 == checked[1] == checked[2]
     exchange.check()
 
 
 @on_ranks(2)
-def test_lookalikes_go_the_long_way(group):
+def test_unusual_tensors_are_converted(group):
     exchange = make_exchange(group, max_tokens=9)
     trip = Trip(exchange, make_case(exchange), static=True)
 

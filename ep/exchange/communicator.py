@@ -1,0 +1,262 @@
+"""The connection to the peers and its memory, which the layers of an exchange share.
+
+Its native base, in csrc/bindings/communicator.h, runs the calls and comes here for what is rare.
+"""
+
+import contextlib
+import os
+import threading
+import warnings
+import weakref
+from typing import NoReturn, Self
+
+import torch
+import torch.distributed as dist
+
+from ep import _core
+from ep._base import backends
+from ep._base.errors import Error, InputError, PeerError
+from ep._core import Status
+from ep.comm import fabric
+from ep.comm.channel import GRACE_SECONDS, Channel
+from ep.comm.group import Group
+from ep.exchange import failures, switch
+from ep.exchange.budget import Reservation
+from ep.exchange.memory import segments, sharing
+from ep.exchange.memory.arena import Arena
+from ep.exchange.pending import SideStream
+from ep.exchange.settings import Settings
+
+_DRAIN_SECONDS = 30.0
+# Up to here, a GPU copies a result out of the scratch sooner than the host takes it from the arena.
+_SMALLEST_VISIBLE_BYTES = 1 << 20
+
+
+class Communicator(_core.Communicator):
+    """Collective work outside the native calls runs inside `with communicator:`."""
+
+    def __init__(
+        self,
+        group: Group,
+        channel: Channel,
+        first: Settings,
+        num_sms: int,
+        timeout: float,
+        arena_limit: int,
+    ) -> None:
+        self.group, self.channel, self.device = group, channel, group.device
+        self.num_sms, self.timeout = num_sms, timeout
+        self.platform = backends.platform_of(self.device)
+        self._backend = backends.load_backend(self.platform)
+        # Without a process group, `ep.parallelize` may yet make one.
+        may_use_nccl = not dist.is_initialized() or "nccl" in dist.get_backend_config()
+        config = _core.EndpointConfig(
+            switch.layer_config(self.platform, first),
+            device=self.device.index or 0,
+            rank=group.rank,
+            ranks=group.size,
+            blocks=num_sms,
+            timeout=timeout,
+            nodes=first.nodes,
+            # Leaving room for NCCL costs ranks that share a GPU up to 4%.
+            ranks_on_device=group._ranks_on_device if may_use_nccl else 1,
+        )
+        self.endpoint = self._backend.create_endpoint(config)
+        self.table = table = segments.SegmentTable(self.endpoint.flags())
+        self.arena = Arena(self._backend, self.device, table, arena_limit)
+        self.side_stream = SideStream(self.device)
+        self.layer_settings = [first]  # by their numbers
+        self.reserved: list[tuple[_core.Segment, Reservation]] = []
+        self.grown: tuple[int, _core.Segment] | None = None
+        self.failure: PeerError | None = None
+        self.is_closed = False
+        self._proxy: fabric.Proxy | None = None
+        self._lock = threading.RLock()
+        self._owner = os.getpid()
+        gpu = -1 if self.device.type == "cpu" else self.device.index
+        super().__init__(self.endpoint, gpu, self._lock, table.spans, table.unshared, table.retired)
+        self.smallest_visible_bytes = 0 if gpu < 0 else _SMALLEST_VISIBLE_BYTES
+
+    def connect(self, phase: str) -> None:
+        forget = None
+        if self.group._network is not None:
+            with self.channel.all_or_none(phase):
+                self._proxy = fabric.Proxy(self.group._network, self.endpoint.port())
+                address, forget = self._proxy.address(), self._proxy.forget
+            addresses = [message.value for message in self.channel.all_gather(address, phase)]
+            with self.channel.all_or_none(phase):
+                self._proxy.connect(addresses)
+        self.channel.watch(self.endpoint.mark_gone, forget, self.endpoint.failure)
+
+    def add_layer(self, settings: Settings) -> int | None:
+        """Gives its number, unless the flags or the staging buffers are too small for it."""
+        number = self.endpoint.add_layer(switch.layer_config(self.platform, settings))
+        if number is not None:
+            self.layer_settings.append(settings)
+        return number
+
+    def __enter__(self) -> Self:
+        self._lock.acquire()
+        try:
+            self.check()
+        except BaseException:
+            self._lock.release()
+            raise
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None:
+            self.left_call(error)
+        self._lock.release()
+
+    def left_call(self, error: BaseException) -> None:
+        # Any other `Error` was raised by all ranks together, which leaves them in step.
+        if isinstance(error, PeerError):
+            self.give_up(error)
+        elif not isinstance(error, Error):
+            message = f"this rank left an earlier call through {type(error).__name__}"
+            self.give_up(PeerError(message, [self.group.rank]))
+
+    def give_up(self, error: PeerError) -> None:
+        if self.failure is None:
+            self.failure, self.is_usable = PeerError(str(error), error.ranks), False
+            self.channel.leave(error)  # so that peers who wait for this rank hear the cause at once
+
+    def check(self) -> None:
+        if self.is_closed:
+            raise InputError("the exchange is closed")
+        self._notice_failure()
+        if self.failure is not None:
+            raise PeerError(str(self.failure), self.failure.ranks)
+        if self.warns_of_chunks and self.endpoint.chunks():
+            self.warns_of_chunks = False
+            warnings.warn(
+                f"ep: a rank's {self.scratch_bytes:,} bytes of scratch could not hold all that came"
+                f" to it, so a call took {self.endpoint.chunks()} steps, which is slower. To avoid"
+                " that, raise the exchange's scratch_allowance",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
+    def _notice_failure(self) -> None:
+        if self.failure is not None or (found := self.endpoint.failure()) is None:
+            return
+        phase = failures.PHASE_NAMES[found.at.phase]
+        if found.status is Status.LOST:
+            cause = self._proxy.problem if self._proxy else lambda rank: None
+            self.give_up(self.channel.explain_gone(found.ranks, phase, cause))
+        elif found.status is Status.TIMEOUT:
+            progress = failures.describe_progress(found, self.group.size, self._proxy is not None)
+            self.give_up(self.channel.explain_late(found.ranks, phase, self.timeout, progress))
+        else:
+            self.give_up(failures.explain_failure(found, self.group.rank))
+
+    def raise_deferred(self) -> None:
+        """The error of an earlier static call, if there is one."""
+        if found := self.endpoint.take_refusal():
+            settings = self.layer_settings[found.layer]
+            cause = failures.explain_cause(found.cause, found.value, found.limit, settings)
+            raise InputError(f"an earlier static call failed on rank {found.rank}: {cause}")
+
+    def settle(self, status: Status, phase: str, problem: Exception | None) -> None:
+        """Acts on a status other than OK. If this returns, the kernel is to be launched again."""
+        self.check()
+        if status is Status.SHARE:
+            self.share_segments(phase)
+        elif status is Status.DEFERRED:  # static peers hold no vote
+            if problem is None:
+                self.raise_deferred()
+                raise InputError(f"{phase} failed on another rank")
+            if isinstance(problem, Error):
+                raise problem
+            # Only an `Error` says that the peers have heard of it.
+            raise Error(f"{type(problem).__name__}: {problem}") from problem
+        elif status is Status.REFUSED:
+            try:
+                self.raise_deferred()
+            except InputError as earlier:
+                problem = problem or earlier
+            self.channel.vote(problem, phase)
+
+    def refuse_capture(self) -> NoReturn:
+        raise InputError(
+            "this call waits for its peers, so a CUDA graph cannot capture it; dispatch with"
+            " static=True"
+        )
+
+    def synchronize(self) -> None:
+        self.endpoint.synchronize()
+        if self.endpoint.was_captured():  # a graph may be replaying on any stream
+            torch.cuda.synchronize(self.device)
+
+    def share_segments(self, phase: str) -> None:
+        sharing.share_segments(self.channel, self.endpoint, self.table, self.device, phase)
+        self.arena.drop_released()
+
+    def reserve(self, wanted: Reservation) -> tuple[int, int, Reservation]:
+        """The scratch for a layer's static calls: its pointer, its address and its division."""
+        for index, (_, held) in enumerate(self.reserved):  # noqa: B007
+            if wanted.copy_bytes <= held.copy_bytes:
+                break
+        else:
+            index, held = len(self.reserved), wanted
+            if index == len(segments.RESERVED):
+                raise InputError(f"an exchange's static calls can grow at most {index} times")
+            self.reserved.append((self._new_segment(wanted.size), wanted))
+            self.table.unshared[segments.RESERVED[index]] = self.reserved[index][0]
+        # The second copy must begin at the same place for all layers.
+        divided = wanted._replace(staging=held.copy_bytes - wanted.metadata)
+        address = segments.RESERVED[index] << _core.OFFSET_BITS
+        return self.reserved[index][0].pointer, address, divided
+
+    def grow_scratch(self, size: int) -> tuple[int, int, int]:
+        """For other calls. Gives its pointer, its address and its size."""
+        segment = self._new_segment(size)
+        if self.grown is not None:
+            self.grown[1].mark_idle()  # by the time that the table lets go of it
+            self.table.retire(*self.grown)
+        self.grown = self.table.add(segment), segment
+        return segment.pointer, self.grown[0] << _core.OFFSET_BITS, segment.size
+
+    def _new_segment(self, size: int) -> _core.Segment:
+        index = self.device.index or 0
+        return self.arena.with_memory(
+            size, lambda: self._backend.create_segment(index, max(size, 1))
+        )
+
+    @property
+    def scratch_bytes(self) -> int:
+        grown = 0 if self.grown is None else self.grown[1].size
+        return grown + sum(segment.size for segment, _ in self.reserved)
+
+    def close(self) -> None:
+        if os.getpid() != self._owner:  # a forked worker must not end its parent's exchange
+            return
+        with self._lock, contextlib.ExitStack() as closing:
+            if self.is_closed:
+                return
+            self.is_closed, self.is_usable = True, False
+            for step in (self._release, self.channel.close, self._close_proxy):  # the last first
+                closing.callback(step)
+            self.synchronize()  # peers may still need the last kernel
+            self.endpoint.void_graphs()
+            self._notice_failure()  # or peers would blame this rank
+
+    def close_unless_captured(self) -> None:
+        """A graph may outlive the exchange. To learn of its end would cost each replay 4 µs."""
+        if not self.is_closed and self.endpoint.was_captured():
+            weakref.finalize(self, self.close)  # which holds it until the program exits
+        else:
+            self.close()
+
+    def _close_proxy(self) -> None:
+        """Other nodes may still need its last writes; after a failure, to learn the same cause."""
+        if self._proxy is not None:
+            failed = self.failure or self.endpoint.failure()
+            self._proxy.close(GRACE_SECONDS if failed else min(self.timeout, _DRAIN_SECONDS))
+            self._proxy = None
+
+    def _release(self) -> None:
+        self.release()
+        self.reserved, self.grown = [], None
+        del self.endpoint, self.arena, self.table
