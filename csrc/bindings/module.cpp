@@ -21,6 +21,7 @@ NB_MODULE(_core, module) {
   bindings::bind_backend(module);
   bindings::bind_communicator(module);
   bindings::bind_calls(module);
+  bindings::bind_dispatch_layout(module);
   bindings::bind_fabric(module);
   bindings::bind_gemm(module);
   bindings::bind_router(module);

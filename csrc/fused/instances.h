@@ -1,4 +1,5 @@
-// The router's kernels for the platform that includes this.
+// The kernels that wait for no peer, for the platform that includes this.
+#include "fused/count_tokens.h"
 #include "fused/logit_gradients.h"
 #include "fused/losses.h"
 #include "fused/select_experts.h"
@@ -22,4 +23,9 @@ void ep_launch_router(ep::router::Kernel kernel, const ep::router::Args& args, i
     case Kernel::kLogitGradients:
       return launch<LogitGradients>(config, args);
   }
+}
+
+void ep_launch_dispatch_layout(const ep::DispatchLayoutArgs& args, int device, ep::Stream stream) {
+  const size_t shared_bytes = args.kBlockExperts * sizeof(int32_t);
+  ep::platform::launch<ep::CountTokens>({device, stream, args.blocks(), shared_bytes}, args);
 }

@@ -85,6 +85,10 @@ def load_router(device: torch.device) -> _core.Router:
     return _core.Router(_loadable_path(platform_of(device)))
 
 
+def load_dispatch_layout(device: torch.device, nodes: tuple[int, ...]) -> _core.DispatchLayout:
+    return _core.DispatchLayout(_loadable_path(platform_of(device)), nodes)
+
+
 @functools.cache
 def load_gemm_engine(platform: str) -> _core.GemmEngine:
     name = f"{platform}_lt"

@@ -1,4 +1,4 @@
-// The router's kernels, which are the same on every architecture.
+// The kernels that wait for no peer, which are the same on every architecture.
 #include "fused/instances.h"
 
 bool is_router_kernel(const void* entry) {
@@ -9,4 +9,8 @@ bool is_router_kernel(const void* entry) {
   };
   return is(local_kernel<SelectExperts>) || is(local_kernel<Losses<false>>) ||
          is(local_kernel<Losses<true>>) || is(local_kernel<LogitGradients>);
+}
+
+bool is_layout_kernel(const void* entry) {
+  return entry == reinterpret_cast<void*>(ep::platform::local_kernel<ep::CountTokens>);
 }

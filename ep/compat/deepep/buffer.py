@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ep._base.backends import load_dispatch_layout
 from ep._base.errors import InputError, require_int
 from ep.compat.deepep.events import Event, EventHandle, EventOverlap
 from ep.compat.deepep.handles import NormalHandle, aligned
-from ep.compat.deepep.layout import Layout
 from ep.compat.deepep.low_latency import LowLatencyCalls
 from ep.compat.deepep.payload import Payload, Rows
 from ep.compat.deepep.runtime import (
@@ -25,7 +25,7 @@ from ep.exchange import fp8
 from ep.exchange.settings import MAX_ROWS
 from ep.exchange.tensors import require_tensor
 
-_COUNT_TYPES = (torch.int32, torch.int64)
+_INTEGERS = (torch.int32, torch.int64)
 _Dispatched = tuple[
     Rows, Tensor | None, Tensor | None, list[int] | None, NormalHandle | None, EventOverlap
 ]
@@ -76,7 +76,7 @@ class Buffer(LowLatencyCalls):
         self.low_latency_mode = low_latency_mode
         self.explicitly_destroy = explicitly_destroy
         self.enable_shrink = False
-        self._layouts: dict[int, Layout] = {}
+        self._layout = load_dispatch_layout(self._runtime.device, self._runtime.group._nodes)
         self._token_bounds: dict[int, int] = {}  # by num_worst_tokens
 
     def destroy(self) -> None:
@@ -114,11 +114,11 @@ class Buffer(LowLatencyCalls):
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Tensor, Tensor | None, Tensor, Tensor, EventOverlap]:
         """Gives this rank's tokens for each rank, node and expert, and which go to which rank."""
-        if num_experts not in self._layouts:
-            self._layouts[num_experts] = Layout(self._runtime, num_experts)
-        layout = self._layouts[num_experts]
-        counts, event = self._runtime.streams.run(
-            lambda: layout.count(topk_idx),
+        runtime = self._runtime
+        runtime.local_experts(num_experts)
+        require_tensor("topk_idx", topk_idx, (None, None), _INTEGERS, runtime.device)
+        counts, event = runtime.streams.run(
+            lambda: self._layout.count(topk_idx.contiguous(), num_experts),
             (topk_idx,),
             async_finish,
             previous_event,
@@ -156,7 +156,7 @@ class Buffer(LowLatencyCalls):
             return self._redispatch(x, handle, previous_event, async_finish)
         runtime, inputs = self._runtime, (x, topk_idx, topk_weights)
         per_expert = require_tensor(
-            "num_tokens_per_expert", num_tokens_per_expert, (None,), _COUNT_TYPES, runtime.device
+            "num_tokens_per_expert", num_tokens_per_expert, (None,), _INTEGERS, runtime.device
         )
         alignment = require_int("expert_alignment", expert_alignment, 1, MAX_ROWS)
         worst = require_int("num_worst_tokens", num_worst_tokens, 0, MAX_ROWS)
