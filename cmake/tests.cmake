@@ -1,7 +1,7 @@
 # The native tests and the transport's benchmark. They are built only when asked for by name.
 add_custom_target(native_tests)
 
-# The HIP back end, with tests/wavefront in place of HIP. docs/amd.md describes it.
+# The HIP back end, with tests/wavefront in place of HIP. docs/maintainers/amd.md describes it.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND EXISTS ${PROJECT_SOURCE_DIR}/tests/wavefront)
   add_library(emulated_hip OBJECT EXCLUDE_FROM_ALL ${EP_BACKEND_SOURCES}
               csrc/platform/gpu/queue.cpp csrc/platform/hip/runtime.cpp

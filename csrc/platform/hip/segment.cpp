@@ -1,5 +1,5 @@
 // HIP segments travel as IPC handles. Flags are uncached. Rows are cached, since GEMMs read them;
-// docs/protocol.md says why peers still see them.
+// docs/maintainers/protocol.md says why peers still see them.
 #include <cstring>
 
 #include "platform/runtime.h"
