@@ -191,4 +191,5 @@ def test_the_trial_leaves_nothing_behind(group):
     before = resources.held()
     assert peers.find_obstacles(group._channel, group.device) == {}
     after = resources.held()
-    assert (after["bytes"], after["descriptors"]) == (before["bytes"], before["descriptors"])
+    # An earlier test's group may still have been closing its connections.
+    assert after["bytes"] == before["bytes"] and after["descriptors"] <= before["descriptors"]

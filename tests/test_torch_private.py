@@ -1,7 +1,11 @@
-"""Each private name of torch that ep uses still does its job, and ep uses them in one file only."""
+"""Each private name of torch that ep uses still does its job, and ep uses them in one file only.
+
+test_compiled_calls.py and test_model_calls.py fail without `keep_order_in_inductor`.
+"""
 
 import ast
 import ctypes
+import functools
 import re
 import weakref
 from pathlib import Path
@@ -14,19 +18,13 @@ from support.pool import on_ranks
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.flop_counter import FlopCounterMode
 
 import ep
 from ep._base import torch_private
 
 PACKAGE = Path(ep.__file__).parent
-# Files and folders that still use private names of their own.
-NOT_YET_SCANNED = (
-    "_base/streams.py",
-    "_base/profiling.py",
-    "exchange/",
-    "nn/failures.py",
-)
 
 
 def is_private(name):
@@ -69,7 +67,7 @@ def test_no_other_file_uses_a_private_name():
     members, found = private_members(), []
     for path in PACKAGE.rglob("*.py"):
         name = str(path.relative_to(PACKAGE))
-        if not name.startswith(("_base/torch_private.py", *NOT_YET_SCANNED)):
+        if name != "_base/torch_private.py":
             found += (f"{name}:{n}: {use}" for n, use in private_uses(path.read_text(), members))
     assert not found, "\n".join(found)
 
@@ -117,6 +115,61 @@ def test_the_current_gpu_its_stream_and_its_memory():
     assert torch_private.empty_on_gpu((2,), (1,), torch.int16).device == torch.device("cuda", index)
     with torch.cuda.stream(stream := torch.cuda.Stream()):
         assert torch_private.raw_stream(index) == stream.cuda_stream
+
+
+@gpu_only
+def test_allocating_in_a_pool():
+    pool, index = torch.cuda.MemPool(), torch.cuda.current_device()
+    torch_private.begin_pool(index, pool.id)
+    inside = torch.empty(8, device=index)
+    torch_private.end_pool(index, pool.id)
+    torch_private.release_pool(index, pool.id)
+    outside = torch.empty(8, device=index)
+    (segment,) = pool.snapshot()
+    offsets = [each.data_ptr() - segment["address"] for each in (inside, outside)]
+    assert [0 <= offset < segment["total_size"] for offset in offsets] == [True, False]
+
+
+def test_what_watches_a_call():
+    def state():
+        names = "is_profiling", "dispatch_modes", "is_transformed", "is_deterministic"
+        return [name for name in names if getattr(torch_private, name)()]
+
+    assert state() == []
+    with torch.profiler.profile():
+        assert state() == ["is_profiling"]
+    with FlopCounterMode(display=False):
+        assert state() == ["dispatch_modes"] and not torch_private.is_checkpointing_selectively()
+    assert torch.func.grad(lambda x: x * (state() == ["is_transformed"]))(torch.ones(())) == 1
+    torch.set_deterministic_debug_mode("warn")
+    try:
+        assert state() == ["is_deterministic"]
+    finally:
+        torch.set_deterministic_debug_mode("default")
+
+
+def test_checkpointing_shows():
+    seen, x = [], torch.ones(2, requires_grad=True)
+
+    def step(x):
+        seen.append(torch_private.is_checkpointing_selectively())
+        try:
+            return x.sin()
+        except Exception as error:
+            seen.append(torch_private.ends_recomputation(error))
+            raise
+
+    contexts = functools.partial(create_selective_checkpoint_contexts, [])
+    checkpoint(step, x, use_reentrant=False, context_fn=contexts).sum().backward()
+    assert seen == [True] * 3 and not torch_private.ends_recomputation(RuntimeError())
+
+
+def test_check_and_version():
+    with pytest.raises(RuntimeError):
+        torch_private.check(False)
+    x = torch.ones(1)
+    before = torch_private.version_of(x)
+    assert torch_private.version_of(x.add_(1)) > before
 
 
 def test_extension_file():

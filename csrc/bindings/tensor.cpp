@@ -41,6 +41,7 @@ struct Torch {
   nb::object empty_on_cpu = own.attr("empty_on_cpu");
   nb::object empty_on_gpu = own.attr("empty_on_gpu");
   nb::object current_gpu = own.attr("current_gpu");
+  nb::object is_deterministic = own.attr("is_deterministic");
   int gpu_type = module.attr("version").attr("hip").is_none() ? kDlpackCuda : kDlpackRocm;
   std::vector<nb::object> dtypes;
   const ExchangeApi* api;
@@ -122,10 +123,13 @@ Tensor Tensor::empty(const Shape& shape, Scalar dtype, Device device) {
 
 Tensor Tensor::empty(const Shape& shape, const Shape& strides, Scalar dtype, Device device) {
   const Torch& t = torch();
-  if (device.is_gpu() && nb::cast<int>(t.current_gpu()) != device.gpu) {
+  // Only the public call takes a device, and fills the memory in torch's deterministic mode.
+  if (t.is_deterministic().is(nb::handle(Py_True)) ||
+      (device.is_gpu() && nb::cast<int>(t.current_gpu()) != device.gpu)) {
+    const nb::object place = device.is_gpu() ? nb::cast(device.gpu) : nb::cast("cpu");
     return Tensor(t.module.attr("empty_strided")(shape.to_tuple(), strides.to_tuple(),
                                                  nb::arg("dtype") = torch_dtype(dtype),
-                                                 nb::arg("device") = device.gpu));
+                                                 nb::arg("device") = place));
   }
   const nb::handle allocate = device.is_gpu() ? t.empty_on_gpu : t.empty_on_cpu;
   return Tensor(allocate(shape.to_tuple(), strides.to_tuple(), torch_dtype(dtype)));

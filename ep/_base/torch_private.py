@@ -26,6 +26,7 @@ begin_pool, end_pool, release_pool = (
     getattr(torch._C, f"_cuda_{name}", None)
     for name in ("beginAllocateCurrentThreadToPool", "endAllocateToPool", "releasePool")
 )
+is_deterministic: Callable[[], bool] = torch._C._get_deterministic_algorithms
 is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
 dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack  # how many are active
 is_transformed: Callable[[], bool] = torch._C._are_functorch_transforms_active  # by torch.func

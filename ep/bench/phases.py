@@ -2,6 +2,9 @@
 
 import ep
 from ep.bench.bench import Report, Step
+from ep.gemm import ffn
+from ep.gemm.activations import Activation
+from ep.moe.operands import groups_of
 from ep.testing import machine, timing
 from ep.testing.gloo import gather
 from ep.testing.layers import relative_error
@@ -21,10 +24,12 @@ def measure_phases(workload: Workload, group: ep.Group, step: Step) -> Report:
 
         step("timing the phases")
         batch = exchange.dispatch(*inputs)
-        y, counts = experts._feed_forward(batch), batch.counts.tolist()
+        y, counts = exchange.empty(batch.route), batch.counts.tolist()
+        network = ffn.Network(experts.gate_up_proj, experts.down_proj, Activation("swiglu"))
+        groups = groups_of(exchange._layer, batch.route.plan, batch.route.host_counts)
         phases = {
             "dispatch": lambda _: exchange.dispatch(*inputs),
-            "experts": lambda _: experts._feed_forward(batch),
+            "experts": lambda _: ffn.feed_forward(batch.x, network, groups, y),
             "combine": lambda _: exchange.combine(y, batch.route, weights=batch.weights),
             "whole layer": lambda _: experts(*inputs),
         }

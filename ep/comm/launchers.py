@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
+from torch.distributed import PrefixStore, TCPStore  # type: ignore[attr-defined]
 
 from ep._base.errors import Error, InputError, PeerError, require_int
 from ep.comm.bootstrap import ProcessGroupGather, StoreGather, call_torch, name_store
@@ -74,7 +75,7 @@ def wrap_communicator(comm: Any) -> HostCollectives:
             return HostCollectives(rank, size, ProcessGroupGather(comm))
         # NCCL's collectives would run on the current GPU, which may not be this rank's yet.
         prefix = f"ep/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/of {size}"
-        store = dist.PrefixStore(f"{prefix}/{store.add(f'{prefix}/joins of {rank}', 1)}", store)
+        store = PrefixStore(f"{prefix}/{store.add(f'{prefix}/joins of {rank}', 1)}", store)
         return HostCollectives(rank, size, StoreGather(store, rank, size, (), SET_UP_TIMEOUT))
     mpi = sys.modules.get("mpi4py.MPI")
     if mpi is not None and isinstance(comm, mpi.Intracomm) and comm != mpi.COMM_NULL:
@@ -112,7 +113,7 @@ def _mpi_world() -> Any:
 def _open_store(host: str, port: int, rank: int, size: int, server: tuple[int, ...]) -> Any:
     """Kept for good: rank 0 may be the server, which a peer's `init_process_group` then shares."""
     connect = functools.partial(
-        dist.TCPStore,
+        TCPStore,
         host,
         port,
         size,
@@ -139,7 +140,7 @@ def _through_store(address: Callable[[], tuple[str, int]], rank: int, size: int)
     server = () if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" else (0,)
     restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
     store = _open_store(*address(), rank, size, server)
-    store = dist.PrefixStore(f"ep/{restart}/{next(_store_joins)}", store)
+    store = PrefixStore(f"ep/{restart}/{next(_store_joins)}", store)
     return HostCollectives(rank, size, StoreGather(store, rank, size, server, SET_UP_TIMEOUT))
 
 

@@ -12,7 +12,7 @@ import selectors
 import socket
 import struct
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -35,13 +35,18 @@ class Address(NamedTuple):
     port: int
 
 
+def _close_all(sockets: Iterable[socket.socket]) -> None:
+    for each in sockets:
+        each.close()
+
+
 def connect_all(
     comm: HostCollectives, nodes: Sequence[int], host: str | None, timeout: float
 ) -> dict[int, Connection]:
     """Calls the lower ranks and answers the higher ones. Collective."""
     higher, peers = range(comm.rank + 1, comm.size), dict[int, socket.socket]()
     with contextlib.ExitStack() as on_failure, contextlib.ExitStack() as stack:
-        on_failure.callback(lambda: [each.close() for each in peers.values()])
+        on_failure.callback(_close_all, peers.values())
         with comm.all_or_none("set-up") as addresses:
             listener = stack.enter_context(Listener(host))
             addresses.append(list(listener.address))
@@ -92,7 +97,7 @@ class Listener(contextlib.ExitStack):
     ) -> None:
         """Adds callers to `peers` until all `ranks` are there, time is up, or it is stopped."""
         deadline, unknown = time.monotonic() + seconds, list[socket.socket]()  # the oldest first
-        self.callback(lambda: [caller.close() for caller in unknown])
+        self.callback(_close_all, unknown)
         while not (
             all(r in peers for r in ranks) or self.is_stopped or time.monotonic() > deadline
         ):

@@ -47,7 +47,7 @@ def init_process_group(
         address += [host, store.port] if store else []
     dist.init_process_group(
         backend,
-        store=store or dist.TCPStore(*address, timeout=patience),  # type: ignore[attr-defined]
+        store=store or dist.TCPStore(address[0], address[1], timeout=patience),  # type: ignore[attr-defined]
         rank=group.rank,
         world_size=group.size,
         timeout=patience,

@@ -326,9 +326,9 @@ class Exchange:
             )
         else:
             got, stand_in = self._layer.dispatch(x, ids, weights, scales, *options), None
-        rows, row_scales, row_weights, row_ids, *tables = got
-        sizes = len(self.local_experts), self.group.size
-        route = Route(*tables, row_ids, options.layout, options.static, self._name, *sizes)
+        rows, row_scales, row_weights, row_ids, plan, arrivals, tie, host_counts = got
+        form = options.layout, options.static, self._name, len(self.local_experts), self.group.size
+        route = Route(plan, arrivals, tie, host_counts, row_ids, *form)
         return Batch(
             rows, row_weights, row_ids, route, row_scales, stand_in, options.fp8, self.dtype
         )
@@ -436,7 +436,8 @@ class Exchange:
             self._layer.refuse(Phase.COMBINE_START, error, static, plan)
         sums: Tensor
         if watched or torch.is_grad_enabled():
-            tie = tie if tie.requires_grad else tie + self._anchor()
+            if not tie.requires_grad and (anchor := self._anchor()) is not None:
+                tie = tie + anchor
             sums = ops.combine(y, weights, bias, plan, arrivals, tie, layout, static, self._name)
             if (
                 out is not None

@@ -81,6 +81,8 @@ def zero_idle_experts(problem: Gemm) -> None:
 
 def _multiply(problem: Gemm, parts: int) -> None:
     for a, b, bias, out in operands_by_expert(problem):
+        if a.stride(1) == 1:
+            a = a.contiguous()  # torch's AMX kernels read the gaps between rows, which may hold NaN
         rows = len(b if isinstance(problem, WeightGradient) else a)
         # torch's fallback keeps up only with few rows, and only if it reads `b` along its columns.
         is_slow = (rows >= _WORTH_CONVERTING or b.stride(0) != 1) and not has_cpu_kernels(out.dtype)

@@ -71,7 +71,8 @@ def _forward(
     *rest: Any,
 ) -> _Results:
     engine, keep, forked, layout, _, static, _, _, code, exchange = rest[4:]
-    layer, sent = find_layer(exchange), (x, ids, weights, None, *rest[7:-1])
+    layer = find_layer(exchange)
+    sent: Any = x, ids, weights, None, *rest[7:-1]
     got = (
         layer.communicator.side_stream.join(layer.dispatch, sent)
         if forked

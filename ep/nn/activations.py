@@ -1,4 +1,4 @@
-"""Activations map the first product, [rows, 2I] or without a gate [rows, I], to [rows, I]."""
+"""Activations map the first GEMM's [rows, 2I], or without a gate [rows, I], to [rows, I]."""
 
 from collections.abc import Callable
 

@@ -25,7 +25,7 @@ class DefaultDtype(nn.Module):
         super()._apply(fn, recurse)
         return self
 
-    def widen(self, dtype: torch.dtype) -> None:
+    def promote(self, dtype: torch.dtype) -> None:
         for parameter in self.parameters():
             if parameter.requires_grad and parameter.dtype.itemsize < dtype.itemsize:
                 parameter.grad, parameter.data = None, parameter.data.to(dtype)

@@ -74,7 +74,7 @@ def test_settings_past_a_limit_allocate_nothing(group):
             text = rf"{name} is {value}; it must be an integer from [01] to {most}$"
             with (
                 job.noting(text),
-                mock.patch.object(ep.Exchange, "_open", side_effect=AssertionError),
+                mock.patch("ep.exchange.exchange.Communicator", side_effect=AssertionError),
                 pytest.raises(ep.InputError, match=text),
             ):
                 make_exchange(group, **{name: value})

@@ -10,7 +10,7 @@ from support.layers import assert_near_overall, leaf
 from support.pool import on_ranks
 from support.trips import is_peer_visible, make_case, make_exchange
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import ep
 from ep.exchange.fp8 import native_dtype
@@ -156,20 +156,35 @@ def test_activation_checkpointing(group, reentrant):
 def test_rows_for_a_combine_are_made_where_peers_can_read_them(group, activation):
     exchange = make_exchange(group)
     step = ExpertsStep(*make_layer(exchange, activation=activation), make_case(exchange, 20))
-    dispatch, combine, visible = exchange.dispatch, exchange.combine, []
+    layer, visible = exchange._layer, []
+    exchange._communicator.smallest_visible_bytes, combine = 0, layer.combine
 
-    def look(rows):
-        visible.append(is_peer_visible(exchange, rows))
+    def watched_combine(route, y, *args, **options):
+        visible.append(is_peer_visible(exchange, y))
+        return combine(route, y, *args, **options)
 
-    def watched_dispatch(*args, **options):
-        batch = dispatch(*args, **options)
-        batch.x.register_hook(look)
-        return batch
-
-    def watched_combine(y, *args, **options):
-        look(y)
-        return combine(y, *args, **options)
-
-    exchange.dispatch, exchange.combine = watched_dispatch, watched_combine
+    layer.combine = watched_combine
     step.run()
     assert visible == [True, True]
+
+
+@on_ranks(2)
+def test_the_experts_are_one_autograd_node(group):
+    exchange = make_exchange(group)
+    step = ExpertsStep(*make_layer(exchange, bias=True), make_case(exchange))
+    edges = step.experts(step.x, step.ids, step.topk_weights).grad_fn.next_functions
+    leaves = [node.variable for node, _ in edges if node is not None]
+    expected = step.x, step.topk_weights, *step.experts.parameters()
+    assert sorted(map(id, leaves)) == sorted(map(id, expected))
+
+
+@on_ranks(2)
+def test_a_selective_checkpoint_sends_nothing_again(group):
+    exchange = make_exchange(group)
+    step = ExpertsStep(*make_layer(exchange), make_case(exchange, 20))
+    saved = functools.partial(create_selective_checkpoint_contexts, list(ep.COMMUNICATION_OPS))
+    step.run()
+    usual = sum(exchange.traffic())
+    step.x.grad = step.topk_weights.grad = None
+    step.run(functools.partial(checkpoint, step.experts, use_reentrant=False, context_fn=saved))
+    assert sum(exchange.traffic()) == 2 * usual > 0

@@ -2,11 +2,13 @@
 
 import contextlib
 import functools
+from unittest import mock
 
 import pytest
 import torch
 from layer_steps import INTERMEDIATE, MoEStep, make_moe, normal, steer, whole_state
 from support import job
+from support.environment import gpu_only
 from support.layers import assert_near_overall
 from support.pool import on_ranks
 from support.trips import assert_same, make_exchange
@@ -14,6 +16,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import ep
+from ep.gemm import ffn
 
 F32 = torch.float32
 
@@ -130,24 +133,27 @@ def test_masked_tokens_do_not_travel_and_reach_no_gradient(group, router):
         assert_near_overall(*pair, F32)
 
 
+@gpu_only
 @on_ranks(2)
 def test_the_shared_expert_runs_while_the_tokens_travel(group):
-    exchange = make_exchange(group)
-    moe, events, dispatch = make_moe(exchange), [], exchange.dispatch
+    moe, ended = make_moe(make_exchange(group)), torch.cuda.Event()
+    step, found = MoEStep(moe, [5, 5]), []
+    step.run()
 
-    class Watched:
-        def __init__(self, *args, **options):
-            events.append("dispatch")
-            self.pending = dispatch(*args, **options)
+    def linger(*_):
+        torch.cuda._sleep(1_000_000_000)
+        ended.record()
 
-        def wait(self):
-            events.append("wait")
-            return self.pending.wait()
+    def after_dispatch(*args, **options):
+        found.append(ended.query())
+        return feed_forward(*args, **options)
 
-    exchange.dispatch = Watched
-    moe.shared.register_forward_hook(lambda *_: events.append("shared"))
-    MoEStep(moe, [5, 5]).run()
-    assert events == ["dispatch", "shared", "wait"]
+    moe.shared.register_forward_hook(linger)
+    feed_forward = ffn.feed_forward
+    job.barrier()
+    with mock.patch.object(ffn, "feed_forward", after_dispatch):
+        step.run()
+    assert found == [False]
 
 
 @on_ranks(2)

@@ -1,5 +1,7 @@
 """Calls of layers with FP8 and int4 weights, against an f64 reference."""
 
+from unittest import mock
+
 import pytest
 import torch
 from layer_steps import both_paths, compile_once, make_layer
@@ -11,6 +13,7 @@ from support.pool import on_ranks
 from support.trips import make_case, make_exchange
 
 import ep
+from ep.exchange import fp8
 from ep.exchange.fp8 import native_dtype
 
 both_formats = pytest.mark.parametrize("weight_format", FORMATS)
@@ -61,15 +64,15 @@ def test_fp8_rows(group, quantize, as_they_arrive):
     x = (x.float().round().clamp(-4, 4) * 32).index_fill(1, torch.arange(0, HIDDEN, 64), largest)
     x[:, 128:] /= 4
     x = (x / 64).to(exchange.dtype)
-    dequantize, widened = ep.Batch.dequantize, []
-    job.cleanup.callback(setattr, ep.Batch, "dequantize", dequantize)
-    ep.Batch.dequantize = lambda batch: widened.append(batch) or dequantize(batch)
+    dequantize = job.cleanup.enter_context(
+        mock.patch.object(fp8, "dequantize", wraps=fp8.dequantize)
+    )
     for weight_format in FORMATS:
         experts, weights = load_small(exchange, weight_format, quantize=quantize)
         for static in (False, True):
             found = experts(*on_device(exchange, (x, ids, topk_weights)), static=static)
             assert_near(found, feed_forward(weights, x, ids, topk_weights), exchange.dtype)
-    assert len(widened) == (2 if as_they_arrive else 4)
+    assert dequantize.call_count == (2 if as_they_arrive else 4)
 
 
 @both_formats

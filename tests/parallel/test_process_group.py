@@ -46,7 +46,7 @@ def test_an_exchange_leaves_room_for_a_process_group_to_come(group, backend, lea
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(dist, "is_initialized", lambda: backend is not None)
         patch.setattr(dist, "get_backend_config", lambda: f"cuda:{backend}")
-        patch.setattr(group, "_ranks_on_device", 2)
+        patch.setattr(ep.Group, "_ranks_on_device", 2)
         patch.setattr(_core, "EndpointConfig", lambda *a, **k: made.update(k) or config(*a, **k))
         make_exchange(group, num_sms=1)
     assert made["ranks_on_device"] == leaving_room

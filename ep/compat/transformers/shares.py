@@ -29,11 +29,11 @@ class Shares:
     def take(self, whole: Tensor, static: bool) -> Tensor:
         if not (torch.is_grad_enabled() and whole.requires_grad):
             return whole[self.own]
-        share: Tensor = _Take.apply(whole, *self._way(whole, static))
+        share: Tensor = _Take.apply(whole, *self._arguments(whole, static))
         return share
 
     def join(self, share: Tensor, static: bool) -> Tensor:
-        whole: Tensor = _Join.apply(share, *self._way(share, static))
+        whole: Tensor = _Join.apply(share, *self._arguments(share, static))
         return whole
 
     def require_same_batch(self, x: Tensor) -> None:
@@ -62,7 +62,7 @@ class Shares:
         """Each rank is one expert, and every row goes to all of them."""
         return self._exchanges.get(self._ranks, self._ranks, rows)
 
-    def _way(self, rows: Tensor, static: bool) -> tuple[Any, ...]:
+    def _arguments(self, rows: Tensor, static: bool) -> tuple[Any, ...]:
         name, most = self._exchange(rows)._name, self.largest if static else None
         return name, self.own.start, self.own.stop, self._tokens, most
 
@@ -98,8 +98,8 @@ _gather: Op = Op(
 
 class _Take(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, whole: Tensor, *way: Any) -> Tensor:
-        ctx.exchange, start, stop, ctx.tokens, ctx.most = way
+    def forward(ctx: Any, whole: Tensor, *arguments: Any) -> Tensor:
+        ctx.exchange, start, stop, ctx.tokens, ctx.most = arguments
         return whole[start:stop].clone()
 
     @staticmethod
@@ -109,8 +109,8 @@ class _Take(torch.autograd.Function):
 
 class _Join(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, share: Tensor, *way: Any) -> Tensor:
-        exchange, ctx.start, ctx.stop, tokens, most = way
+    def forward(ctx: Any, share: Tensor, *arguments: Any) -> Tensor:
+        exchange, ctx.start, ctx.stop, tokens, most = arguments
         whole: Tensor = _gather(share, exchange, tokens, most)
         return whole
 

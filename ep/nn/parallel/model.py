@@ -150,7 +150,7 @@ def _match_precision(model: nn.Module) -> None:
     theirs = {p for layer in layers for p in layer.parameters()}
     if dtype := commonest_dtype(p for p in model.parameters() if p not in theirs):
         for layer in layers:
-            layer.widen(dtype)
+            layer.promote(dtype)
 
 
 def _join_routers(model: nn.Module, meshes: Meshes) -> None:

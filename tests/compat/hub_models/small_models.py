@@ -189,7 +189,7 @@ def open_exchanges():
     return [each for each in layer._by_name.values() if not each.communicator.is_closed]
 
 
-def products():
+def gemms():
     """How many of ep's GEMMs have run."""
     statistics = ep.gemm.statistics()
     return statistics.hits + statistics.misses

@@ -1,6 +1,7 @@
 """Generation, compilation, the exchanges' lifetime, and errors."""
 
 import gc
+from unittest import mock
 
 import pytest
 import torch
@@ -22,6 +23,7 @@ from support.layers import assert_near_overall
 from support.pool import on_ranks
 
 import ep
+from ep.comm.channel import Channel
 
 pytestmark = needs_transformers
 
@@ -66,6 +68,16 @@ def test_ranks_that_should_share_a_batch_and_do_not(group, tmp_path):
         generate(model, tokens(device, 5), 20, do_sample=True)
     ids = tokens(device, 5)
     assert generate(model, ids, 3) == generate(checkpoint.load(), ids, 3)
+
+
+@on_ranks(2)
+def test_the_batch_is_compared_once_a_pass(group, tmp_path):
+    model = Checkpoint(group, tmp_path, "mixtral").load("ep", "one batch")
+    model(ids := tokens(group.device, 5))
+    with mock.patch.object(Channel, "all_gather", autospec=True, side_effect=Channel.all_gather):
+        for _ in range(3):
+            model(ids)
+        assert len(experts_of(model)) > 1 and Channel.all_gather.call_count == 3
 
 
 @on_ranks(2)

@@ -10,12 +10,12 @@ from small_models import (
     Checkpoint,
     assert_same_step,
     experts_of,
+    gemms,
     local_part,
     needs_ep_registry,
     needs_transformers,
     open_exchanges,
     pool_of,
-    products,
     step,
     tokens,
 )
@@ -48,9 +48,9 @@ def test_spread_experts(group, tmp_path, kind, layout):
     reference = checkpoint.load()
     for experts in ("ep", "eager"):
         with job.noting(experts):
-            model, before = checkpoint.load(experts, layout), products()
+            model, before = checkpoint.load(experts, layout), gemms()
             assert_same_step(model, reference, *batches_of(group, layout))
-            assert (products() > before) == (experts == "ep")
+            assert (gemms() > before) == (experts == "ep")
             assert experts_of(model)[0].down_proj.to_local().shape[0] == EXPERTS // 2
             assert any(
                 layer.communicator.endpoint.traffic().dispatched for layer in open_exchanges()
@@ -63,9 +63,9 @@ def test_the_gemms_alone(group, tmp_path, kind):
     checkpoint = Checkpoint(group, tmp_path, kind)
     model, reference = checkpoint.load("ep"), checkpoint.load()
     for length in (5, 40):  # static, and not
-        before = products()
+        before = gemms()
         assert_same_step(model, reference, [tokens(group.device, length, group.rank)])
-        assert products() > before
+        assert gemms() > before
     assert len(open_exchanges()) == 1
 
 
@@ -79,9 +79,9 @@ def test_the_gemms_behind_transformers_own_transport(group, tmp_path, kind, tran
     checkpoint = Checkpoint(group, tmp_path, kind)
     model, reference = checkpoint.load("ep", "one batch", transport), checkpoint.load()
     for length in (5, 40):
-        before = products()
+        before = gemms()
         assert_same_step(model, reference, [tokens(group.device, length)])
-        assert products() > before
+        assert gemms() > before
 
 
 @needs_ep_registry
@@ -148,9 +148,9 @@ def test_gradient_checkpointing(group, tmp_path, layout, reentrant):
     checkpoint = Checkpoint(group, tmp_path, "qwen3_moe")
     model, counts = checkpoint.load("ep", layout).train(), []
     for _ in range(2):
-        before = products()
+        before = gemms()
         assert_same_step(model, checkpoint.load(), *batches_of(group, layout))
-        counts.append(products() - before)
+        counts.append(gemms() - before)
         model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     assert counts[1] > counts[0]
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from small_models import _COMMON, adapter, needs_transformers, products, random_model, tokens
+from small_models import _COMMON, adapter, gemms, needs_transformers, random_model, tokens
 from support import job
 from support.pool import on_ranks
 
@@ -61,8 +61,8 @@ def test_a_dense_part_of_a_model_with_experts_runs(group):
     job.cleanup.callback(adapter().close)
     vision = {"hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 2, "image_size": 32}
     config = LlavaConfig(vision_config=vision, text_config=random_model("mixtral").config)
-    model, before = AutoModel.from_config(config, experts_implementation="ep"), products()
+    model, before = AutoModel.from_config(config, experts_implementation="ep"), gemms()
     assert model.vision_tower.config._experts_implementation == "ep"
     model.vision_tower(torch.zeros(1, 3, 32, 32))
     model.to(group.device)(tokens(group.device, 4))
-    assert products() > before
+    assert gemms() > before

@@ -11,6 +11,7 @@ from layer_steps import (
     compile_once,
     make_layer,
     normal,
+    plain_swiglu,
     whole_state,
 )
 from support import job
@@ -27,7 +28,7 @@ from ep.gemm import plans
 from ep.gemm.activations import Activation
 from ep.gemm.engine import Unsupported
 from ep.gemm.problems import GroupedGemm
-from ep.nn import fused, linear
+from ep.moe import linear
 from ep.nn.checkpoint import load_safetensors, save_safetensors
 
 F32 = torch.float32
@@ -62,8 +63,8 @@ def test_a_setting_that_an_activation_lacks_is_refused(setting):
         Activation("swiglu", **{setting: 10})
 
 
-class Products:
-    """An engine that notes its products, and leaves them to the default one."""
+class Watched:
+    """An engine that records its GEMMs, and leaves them to the default one."""
 
     name = "watched"
 
@@ -72,23 +73,23 @@ class Products:
         plans.register_engine(self.name, self)
         job.cleanup.callback(self.seen.clear)
 
-    def plan(self, product, wishes):
-        if not self.backward and isinstance(product, GroupedGemm) and product.transposed:
+    def plan(self, gemm, requested):
+        if not self.backward and isinstance(gemm, GroupedGemm) and gemm.transposed:
             raise Unsupported(self.name, "transposed weights")
-        return wishes
+        return requested
 
-    def candidates(self, product):
+    def candidates(self, gemm):
         return []
 
-    def run(self, product, traits):
-        self.seen.append(product)
-        plans.run(product)
+    def run(self, gemm, traits):
+        self.seen.append(gemm)
+        plans.run(gemm)
 
 
 @both_paths
 @on_ranks(2)
 def test_transposed_weights_are_not_copied(group, activation):
-    exchange, engine = make_exchange(group, max_tokens=20), Products()
+    exchange, engine = make_exchange(group, max_tokens=20), Watched()
     experts, weights = make_layer(exchange, bias=True, activation=activation, engine=engine.name)
     laid_out = []
     for name in ("gate_up_proj", "down_proj"):
@@ -105,7 +106,7 @@ def test_transposed_weights_are_not_copied(group, activation):
 
 
 @on_ranks(1)
-def test_weights_that_no_product_takes_are_copied(group):
+def test_weights_that_no_gemm_takes_are_copied(group):
     exchange = make_exchange(group)
     experts, weights = make_layer(exchange)
     experts.down_proj = nn.Parameter(experts.down_proj.detach().repeat_interleave(2, 2)[..., ::2])
@@ -114,7 +115,7 @@ def test_weights_that_no_product_takes_are_copied(group):
 
 @on_ranks(1)
 def test_only_what_the_backward_pass_needs_is_kept(group):
-    exchange, engine = make_exchange(group), Products()
+    exchange, engine = make_exchange(group), Watched()
     experts, _ = make_layer(exchange, engine=engine.name)
     case = make_case(exchange, 25, weighted=False)
     x, ids = case.x[0].to(group.device), case.ids[0].to(group.device)
@@ -132,7 +133,7 @@ def test_only_what_the_backward_pass_needs_is_kept(group):
     assert kept_widths() == [2 * INTERMEDIATE]
     with torch.no_grad():
         experts(x, ids, None)
-    assert [product.preactivation is None for product in engine.seen[::2]] == [False] * 3 + [True]
+    assert [gemm.preactivation is None for gemm in engine.seen[::2]] == [False] * 3 + [True]
 
 
 @on_ranks(2)
@@ -177,7 +178,7 @@ def test_an_engine_that_cannot_run_raises_on_all(group, compiled):
     """Rank 1 has no experts, so it hears of the failure only from its peer."""
     exchange = make_exchange(group, num_experts=4, placement=[0] * 4)
     case, wrong = make_case(exchange, 6), "cpu" if ON_GPU else "lt"
-    for engine in (wrong, Products(backward=False).name):
+    for engine in (wrong, Watched(backward=False).name):
         step = ExpertsStep(*make_layer(exchange, engine=engine), case)
         torch.compiler.reset()
         call = compile_once(step.experts) if compiled else step.experts
@@ -201,7 +202,7 @@ def test_lt_cannot_run_a_static_call(group):
 
 @on_ranks(2)
 def test_a_failure_in_a_static_backward_pass_reaches_the_peer(group):
-    exchange, engine = make_exchange(group, max_tokens=6), Products(backward=group.rank == 0)
+    exchange, engine = make_exchange(group, max_tokens=6), Watched(backward=group.rank == 0)
     step = ExpertsStep(*make_layer(exchange, engine=engine.name), make_case(exchange, 6))
     out = step.experts(step.x, step.ids, step.topk_weights, static=True)
     text = ["an earlier static call failed on rank 1", "transposed weights"][group.rank]
@@ -247,15 +248,13 @@ class Calls(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
-@both_paths
 @on_ranks(1)
-def test_the_ops_pass_opcheck(group, activation):
+def test_the_ops_of_an_own_activation_pass_opcheck(group):
     exchange = make_exchange(group, num_experts=4, dtype=F32)
-    step = ExpertsStep(*make_layer(exchange, bias=True, activation=activation), make_case(exchange))
-    forward_ops = fused.forward_op, linear.forward_op
-    with Calls(*forward_ops, fused.backward_op, linear.backward_op) as calls:
-        step.run()
-    assert len(calls.seen) == (2 if activation == "swiglu" else 4)
+    layer = make_layer(exchange, bias=True, activation=plain_swiglu)
+    with Calls(linear._op, linear._backward_op) as calls:
+        ExpertsStep(*layer, make_case(exchange)).run()
+    assert len(calls.seen) == 4
     job.cleanup.callback(torch.compiler.reset)
 
     def copied(value, trained):
@@ -264,5 +263,5 @@ def test_the_ops_pass_opcheck(group, activation):
         return value.detach().clone().requires_grad_(trained and value.is_floating_point())
 
     for op, args in calls.seen:
-        trained = op in [forward.overload for forward in forward_ops]
+        trained = op is linear._op.overload
         torch.library.opcheck(op, tuple(map(functools.partial(copied, trained=trained), args)))
