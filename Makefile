@@ -16,8 +16,8 @@ SETTINGS := $(WERROR) $(EP_CUDA) $(EP_HIP) $(EP_CUDA_ARCHITECTURES) $(EP_HIP_ARC
 INSTALL := $(BIN)/pip install --no-build-isolation --editable . --quiet \
   -Cbuild-dir=build/dev -Ccmake.define.EP_WERROR=$(WERROR)
 
-.PHONY: build run test native-tests bench-fabric lint format check-cuda check-hip check-verbs \
-  check-sanitizers check-model clean always
+.PHONY: build run test native-tests bench-fabric lint format check check-slow-tests check-cuda \
+  check-hip check-verbs check-sanitizers check-model clean always
 
 run: build
 	$(BIN)/ep run $(ARGS)
@@ -71,9 +71,15 @@ format: .venv/tools
 	$(BIN)/ruff check --fix .
 	$(BIN)/clang-format -i $(CXX_FILES)
 
+check:
+	.ci/run all
+
+check-slow-tests: native-tests
+	$(BIN)/python -m pytest -m slow
+
 # Neither check needs a GPU. Each gets its own toolchain and treats warnings as errors.
 check-cuda: .venv/tools
-	scripts/check-cuda.sh $(FOLDER)
+	scripts/check-cuda.sh
 
 check-hip: build
 	scripts/check-hip.sh

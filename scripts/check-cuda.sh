@@ -1,14 +1,11 @@
 #!/usr/bin/env bash
 # Compiles the CUDA back end and GEMM engines with warnings as errors. Needs no GPU.
 # What the machine lacks of the toolkit comes from NVIDIA's wheels, into build/toolchains.
-#
-# Usage: check-cuda.sh [FOLDER]
-# Naming a build folder that was made with warnings as errors saves compiling its kernels again.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source scripts/common.sh
 
-readonly FOLDER=${1:-build/check-cuda}
+readonly FOLDER=build/check-cuda
 readonly NVCC_WHEELS=$PWD/build/toolchains/nvcc
 readonly CUBLAS_WHEELS=$PWD/build/toolchains/cublas
 
@@ -29,8 +26,7 @@ if ! has_nvcc; then
   export CUDACXX=$toolkit/bin/nvcc
 fi
 
-options=(-S . -B "$FOLDER" -DEP_WERROR=ON)
-[[ -f $FOLDER/CMakeCache.txt ]] || options+=(-G Ninja -DEP_PYTHON=OFF -DEP_HIP=OFF)
+options=(-S . -B "$FOLDER" -G Ninja -DEP_WERROR=ON -DEP_PYTHON=OFF -DEP_HIP=OFF)
 site=$(python3 -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
 options+=("-DEP_WHEEL_FOLDERS=$site;$CUBLAS_WHEELS")
 

@@ -7,8 +7,41 @@ from support.pool import Pool
 
 from ep.testing.mps import private_mps
 
+# They start many interpreters or ranks, or compile. CI skips them on files that have passed.
+SLOW = (
+    "cli/test_commands_on_nodes.py",
+    "cli/test_scale_command.py",
+    "cli/test_self_test.py",
+    "compat/hub_models/test_model*.py",
+    "compat/hub_models/test_parallelize_models.py",
+    "compat/hub_models/test_trainer.py",
+    "exchange/test_amd_wavefronts.py",
+    "exchange/test_chaos.py",
+    "exchange/test_compiled_calls.py",
+    "exchange/test_containers.py",
+    "exchange/test_endings.py",
+    "exchange/test_network_namespaces.py",
+    "exchange/test_properties.py",
+    "exchange/test_remote_peers.py",
+    "exchange/test_shrinking.py",
+    "exchange/test_switch_table.py",
+    "exchange/test_topologies.py",
+    "gemm/test_triton_*.py",
+    "nn/test_checkpoint_contents.py",
+    "nn/test_layers_compiled.py",
+    "parallel/test_torch_tools.py",
+    "parallel/test_training.py",
+    "test_early_deaths.py",
+    "test_launchers.py",
+    "test_native.py",
+    "test_*_example*.py",
+    "test_rocm_installs.py",
+    "test_vendor_rules.py",
+)
+
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: in one of the files that conftest.py lists")
     config.addinivalue_line("markers", "ends_a_rank: the last rank that the test uses dies")
     if NODES:
         topology.ranks_of(NODES)
@@ -16,6 +49,11 @@ def pytest_configure(config):
         topology.staging_of(STAGING)
     if EMULATED:
         emulation.require(EMULATED)
+
+
+def pytest_itemcollected(item):
+    if any(item.path.match(f"tests/{pattern}") for pattern in SLOW):
+        item.add_marker("slow")
 
 
 def pytest_collection_modifyitems(items):

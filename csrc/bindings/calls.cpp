@@ -161,7 +161,7 @@ class Layer {
         args.scratch = reservation.for_static_call();
         launch(&Endpoint::dispatch, args, stream);
       } else {
-        const PlanReport report = swap_counts(args, ids, stream);
+        const PlanReport report = exchange_counts(args, ids, stream);
         const ProfilerRange range("ep.dispatch.transfer");
         args.fresh_plan = true;
         transfer(&Endpoint::dispatch, args, stream, "dispatch", [&] {
@@ -359,7 +359,7 @@ class Layer {
     }
   }
 
-  PlanReport swap_counts(const DispatchArgs& args, const Tensor& ids, Stream stream) {
+  PlanReport exchange_counts(const DispatchArgs& args, const Tensor& ids, Stream stream) {
     const ProfilerRange range("ep.dispatch.plan");
     const Status status = launch(&Endpoint::plan, args, stream);
     const PlanReport report = comm_.endpoint().plan_report();

@@ -18,7 +18,7 @@ struct DispatchKernel {
     const Context context = Transfer::specialize(launch.context, args);
     // Static calls come here only across nodes. Their plan's headers have named the buffers.
     const bool is_static = context.spans_nodes && args.is_static;
-    // Along an old route the headers have been swapped, by a kernel of one block.
+    // Along an old route the handshake has been made, by a kernel of one block.
     if (!args.along_route && !args.has_void_route()) {
       if (team.warp() == 0 && !is_static) offer_buffers(team, context, args);
       if (args.fresh_plan) finish_plan(team, context, launch);
@@ -59,7 +59,7 @@ struct DispatchKernel {
                                     const Params& launch) {
     const DispatchArgs& args = launch.args;
     const Numbering numbering = Numbering::of_grid(context, launch);
-    // Each block's first warp is left out where there are others: one of them is swapping headers.
+    // Each block's first warp is left out where there are others: one of them makes the handshake.
     const int idle = platform::kBlockWarps > 1 ? team.blocks() : 0;
     if (team.warp() < idle) return;
     each((team.warp() - idle) * kLanes + team.lane(), args.tokens * context.top_k,

@@ -1,4 +1,4 @@
-// How ranks meet. docs/protocol.md has the memory-ordering argument.
+// The handshake. docs/maintainers/protocol.md has the memory-ordering argument.
 //
 // Only one warp talks to peers. It leaves its status in `State`, which the others read after a
 // grid sync or in the next kernel, so a whole grid always takes the same branch.

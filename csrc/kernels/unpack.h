@@ -42,9 +42,8 @@ struct Unpacker {
   }
 
   // Each thread keeps one of an arrival's `parts`, and has several arrivals' loads in flight.
-  template <int kBatch, class PacketSize, class Store>
-  EP_DEVICE static void unpack(const Team& team, int arrivals, int parts, PacketSize load,
-                               Store store) {
+  template <int kBatch, class Load, class Store>
+  EP_DEVICE static void unpack(const Team& team, int arrivals, int parts, Load load, Store store) {
     const int at_once = larger(team.threads() / parts, 1);
     each(team.thread(), at_once * parts, team.threads(), [&](int task) {
       const int part = task % parts;

@@ -20,7 +20,7 @@ mtype:step = { halt /* a plan, or any status but go */, dispatch, combine };
 #endif
 #define has(safeguard) (OMIT != safeguard)
 
-#ifdef ONE_LINK /* Only rank 0 has tokens, in more rounds than there are staging_buffers. */
+#ifdef ONE_LINK /* Only rank 0 has tokens, in more rounds than there are staging buffers. */
 #define RANKS 2
 #define BLOCKS 2
 #define STAGING_BUFFERS 2

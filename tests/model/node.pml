@@ -1,6 +1,6 @@
 /* The flags and buffers of one node, for three ranks and any endless sequence of calls.
  *
- * A step is one epoch: a swap of headers and what follows it. Any step may follow any other, and
+ * A step is one epoch: a handshake and what follows it. Any step may follow any other, and
  * any rank may object to it. That covers every call, relaunch and refusal.
  *
  * Data is the epoch that wrote it, and every read asserts that it finds its own. Epochs count

@@ -27,6 +27,7 @@ import ep
 from ep.gemm import plans
 from ep.gemm.activations import Activation
 from ep.gemm.engine import Unsupported
+from ep.gemm.planning import registry
 from ep.gemm.problems import GroupedGemm
 from ep.moe import linear
 from ep.nn.checkpoint import load_safetensors, save_safetensors
@@ -71,7 +72,8 @@ class Watched:
     def __init__(self, *, backward=True):
         self.seen, self.backward = [], backward
         plans.register_engine(self.name, self)
-        job.cleanup.callback(self.seen.clear)
+        job.cleanup.callback(registry._engines.pop, self.name, None)  # or tuning would try it
+        job.cleanup.callback(plans.clear)
 
     def plan(self, gemm, requested):
         if not self.backward and isinstance(gemm, GroupedGemm) and gemm.transposed:

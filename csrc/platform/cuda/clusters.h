@@ -55,7 +55,7 @@ inline void launch_clusters(const ClusterLaunch& launch, void* params, Stream st
                                   reinterpret_cast<cudaStream_t>(stream),
                                   &cluster,
                                   1};
-  check(cudaLaunchKernelExC(&config, launch.entry, &params), "launching a grouped product");
+  check(cudaLaunchKernelExC(&config, launch.entry, &params), "launching a grouped GEMM");
 }
 
 }  // namespace ep::platform

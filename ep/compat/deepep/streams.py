@@ -1,5 +1,6 @@
 """Chooses the stream that a call runs on, and keeps its tensors' memory safe there."""
 
+import contextlib
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -10,6 +11,7 @@ from ep._base import backends, streams
 from ep.compat.deepep.events import Event, EventHandle, EventOverlap, handle_of
 
 _Result = TypeVar("_Result")
+_AS_IT_IS = contextlib.nullcontext()  # `no_grad` costs microseconds
 
 
 def is_capturing(device: torch.device) -> bool:
@@ -72,7 +74,7 @@ class Streams:
             large_results: spares them `record_stream`, with which a graph never reuses memory.
         """
         previous = handle_of(after)
-        with torch.no_grad():
+        with torch.no_grad() if torch.is_grad_enabled() else _AS_IT_IS:
             if self.comm is None:
                 return work(), EventOverlap(EventHandle() if overlap else None)
             if not overlap:
