@@ -83,6 +83,36 @@ struct Route {
   bool is_static;
 };
 
+// The sizes that the next dispatch is expected to have.
+struct Estimate {
+  int tokens = -1;
+  Layout layout = Layout::kExpert;
+  int least_rows = 0, most_rows = 0, most_arrivals = 0;
+  bool is_steady = false;  // the estimate before this one has held
+
+  Estimate after(const PlanReport& found, const DispatchArgs& args, int64_t row_bytes,
+                 int experts) const {
+    // A twentieth either way; small batches vary more, and can afford to.
+    const int64_t matrices = args.layout == Layout::kPadded ? std::max(experts, 1) : 1;
+    const int64_t spare = (256 << 10) / (row_bytes * matrices);
+    const auto margin = [&](int64_t size) { return size / 20 + std::min(spare, size / 2 + 8); };
+    const auto most = [&](int size) {
+      return int(std::min<int64_t>(size + margin(size), INT32_MAX));
+    };
+    const int rows = found.matrix_rows;
+    const bool has_held = tokens == args.tokens && layout == args.layout && least_rows <= rows &&
+                          rows <= most_rows && found.arrivals <= most_arrivals;
+    return {args.tokens, args.layout,          int(rows - margin(rows)),
+            most(rows),  most(found.arrivals), has_held};
+  }
+};
+
+// Allocates it, or cuts it down if it was allocated for an estimate.
+template <class Allocate>
+void provide(Tensor& tensor, const Shape& shape, Allocate allocate) {
+  tensor = tensor ? Tensor(tensor.object().attr("resize_")(shape.to_tuple())) : allocate(shape);
+}
+
 class Layer {
  public:
   Layer(nb::object communicator, int number, const LayerConfig& config, int rank, int ranks,
@@ -161,17 +191,7 @@ class Layer {
         args.scratch = reservation.for_static_call();
         launch(&Endpoint::dispatch, args, stream);
       } else {
-        const PlanReport report = exchange_counts(args, ids, stream);
-        const ProfilerRange range("ep.dispatch.transfer");
-        args.fresh_plan = true;
-        transfer(&Endpoint::dispatch, args, stream, "dispatch", [&] {
-          if (capacity && report.matrix_rows > *capacity) {
-            self.attr("fail")(Cause::kRows, report.matrix_rows, *capacity);
-          }
-          if (!got.arrivals)
-            allocate(args, got, report.matrix_rows, report.arrivals, {fp8}, stream);
-          offer_result(args, got);
-        });
+        plan_and_transfer(args, got, ids, capacity, {fp8}, stream);
         host_counts = Tensor::empty({experts_}, Scalar::kInt32, Device{});
         std::copy_n(comm_.endpoint().counts(), experts_, host_counts.data<int32_t>());
       }
@@ -359,15 +379,67 @@ class Layer {
     }
   }
 
-  PlanReport exchange_counts(const DispatchArgs& args, const Tensor& ids, Stream stream) {
-    const ProfilerRange range("ep.dispatch.plan");
-    const Status status = launch(&Endpoint::plan, args, stream);
-    const PlanReport report = comm_.endpoint().plan_report();
-    if (status != Status::kOk) nb::find(this).attr("fail_plan")(status, ids, report.bad_slot);
-    if (can_overflow() && report.most_tokens > most_tokens_) {
-      nb::find(this).attr("raise_budget")(most_tokens_ = report.most_tokens);
+  // To allocate and launch only after the counts have come leaves a GPU idle for over 100 us. So
+  // while sizes are steady, that is done for the last call's size, during the plan.
+  void plan_and_transfer(DispatchArgs& args, Received& got, const Tensor& ids,
+                         std::optional<int> capacity, Fp8Format fp8, Stream stream) {
+    const nb::object self = nb::find(this);
+    const Estimate last = estimate_;
+    bool is_launched = false;
+    {
+      const ProfilerRange range("ep.dispatch.plan");
+      args.only_launches = true;
+      launch(&Endpoint::plan, args, stream);
+      args.fresh_plan = true;
+      if (last.is_steady && last.tokens == args.tokens && last.layout == args.layout) {
+        args.least_rows = last.least_rows;
+        args.most_rows = std::min(last.most_rows, capacity.value_or(INT32_MAX));
+        const nb::object problem = attempt([&] {
+          allocate(args, got, args.most_rows, last.most_arrivals, fp8, stream);
+          offer_result(args, got);
+        });
+        is_launched = problem.is_none() && !comm_.has_changed_segments();
+        if (is_launched) launch(&Endpoint::dispatch, args, stream);
+      }
+      if (const Status status = wait(&Endpoint::wait_for_plan); status != Status::kOk) {
+        self.attr("fail_plan")(status, ids, comm_.endpoint().plan_report().bad_slot);
+      }
     }
-    return report;
+    const ProfilerRange range("ep.dispatch.transfer");
+    const PlanReport report = comm_.endpoint().plan_report();
+    if (can_overflow() && report.most_tokens > most_tokens_) {
+      self.attr("raise_budget")(most_tokens_ = report.most_tokens);
+    }
+    if (!spans_nodes_) estimate_ = last.after(report, args, row_bytes_, experts_);
+    if (!args.suits(report.matrix_rows, report.arrivals)) got = {}, is_launched = false;
+    args.most_rows = -1;
+    args.only_launches = false;
+
+    bool is_sized = false;
+    const auto size_result = [&] {
+      if (capacity && report.matrix_rows > *capacity) {
+        self.attr("fail")(Cause::kRows, report.matrix_rows, *capacity);
+      }
+      if (!is_sized) allocate(args, got, report.matrix_rows, report.arrivals, fp8, stream);
+      is_sized = true;
+    };
+    if (is_launched) {
+      size_result();
+      const Status status = wait(&Endpoint::wait);
+      if (status == Status::kOk) return;
+      comm_.python().attr("settle")(status, "dispatch", nb::none());
+      args.fresh_plan = false;
+    }
+    transfer(&Endpoint::dispatch, args, stream, "dispatch", [&] {
+      size_result();
+      offer_result(args, got);
+    });
+  }
+
+  Status wait(Status (Endpoint::*call)(InterruptCheck)) const {
+    Status status;
+    interruptibly([&] { status = (comm_.endpoint().*call)(signal_raised); });
+    return status;
   }
 
   template <class Check>
@@ -397,15 +469,21 @@ class Layer {
     return sent;
   }
 
+  void provide_plain(Tensor& tensor, const Shape& shape, Scalar dtype) const {
+    provide(tensor, shape, [&](const Shape&) { return Tensor::empty(shape, dtype, comm_.device); });
+  }
+
   // Peers store into the result, unless this rank fetches the rows.
   void allocate_rows(DispatchArgs& args, Received& got, Fp8Format fp8, Stream stream) const {
-    const auto empty = [&](const Shape& shape, Scalar dtype, int itemsize) {
-      return args.is_posted() ? Tensor::empty(shape, dtype, comm_.device)
-                              : comm_.empty_result(shape, dtype, itemsize, stream);
+    const auto for_peers = [&](Scalar dtype, int itemsize) {
+      return [=, this, &args](const Shape& shape) {
+        return args.is_posted() ? Tensor::empty(shape, dtype, comm_.device)
+                                : comm_.empty_result(shape, dtype, itemsize, stream);
+      };
     };
-    const Shape shape = got.rows.with(hidden_);
-    got.x = fp8.code != 0 ? empty(shape, fp8_dtype_, 1)
-                          : empty(shape, dtype_, element_bytes(DType(dtype_)));
+    provide(
+        got.x, got.rows.with(hidden_),
+        fp8.code != 0 ? for_peers(fp8_dtype_, 1) : for_peers(dtype_, element_bytes(DType(dtype_))));
     args.rows = {got.x.data()};
     if (fp8.code == 0) return;
     const int64_t words = fp8.received_words(hidden_);
@@ -413,10 +491,13 @@ class Layer {
     if (fp8.by_column()) {
       const int64_t step = round_up<int64_t>(got.rows.back(), 4);  // as TMA needs
       const Shape strides = got.rows.size() == 1 ? Shape{1, step} : Shape{step * words, 1, step};
-      got.scales = Tensor::empty(sizes, strides, fp8.scale_dtype(), comm_.device);
-    } else {  // in rank layout, senders can store them in place
-      got.scales = args.by_rank() ? empty(sizes, Scalar::kFloat32, 4)
-                                  : Tensor::empty(sizes, Scalar::kFloat32, comm_.device);
+      got.scales = got.scales ? Tensor(got.scales.object().attr("as_strided_")(sizes.to_tuple(),
+                                                                               strides.to_tuple()))
+                              : Tensor::empty(sizes, strides, fp8.scale_dtype(), comm_.device);
+    } else if (args.by_rank()) {  // senders can store them in place
+      provide(got.scales, sizes, for_peers(Scalar::kFloat32, 4));
+    } else {
+      provide_plain(got.scales, sizes, Scalar::kFloat32);
     }
     args.scales.received = got.scales.data<uint32_t>();
   }
@@ -429,9 +510,9 @@ class Layer {
     if (rows >= INT32_MAX) nb::find(this).attr("settings").attr("checked_rows")(rows);
     allocate_rows(args, got, fp8, stream);
     const Shape slots = args.by_rank() ? got.rows.with(top_k_) : got.rows;
-    if (args.weighted) got.weights = Tensor::empty(slots, Scalar::kFloat32, comm_.device);
-    if (args.by_rank()) got.ids = Tensor::empty(slots, Scalar::kInt64, comm_.device);
-    got.arrivals = Tensor::empty({arrivals, arrival_fields(top_k_)}, Scalar::kInt32, comm_.device);
+    if (args.weighted) provide_plain(got.weights, slots, Scalar::kFloat32);
+    if (args.by_rank()) provide_plain(got.ids, slots, Scalar::kInt64);
+    provide_plain(got.arrivals, {arrivals, arrival_fields(top_k_)}, Scalar::kInt32);
     args.received_weights = got.weights.data<float>();
     args.received_ids = got.ids.data<int64_t>();
     args.arrivals = got.arrivals.data<int32_t>();
@@ -509,6 +590,7 @@ class Layer {
   const Scalar dtype_, fp8_dtype_;
   const int64_t row_bytes_;
   int most_tokens_ = 0;
+  Estimate estimate_;
 };
 
 // As Python passes it.

@@ -16,6 +16,7 @@ struct DispatchKernel {
     using Receiver = Unpacker<Transfer::kRowBytes, Transfer::kScaled>;
     const DispatchArgs& args = launch.args;
     const Context context = Transfer::specialize(launch.context, args);
+    if (!context.spans_nodes && args.is_called_off()) return;
     // Static calls come here only across nodes. Their plan's headers have named the buffers.
     const bool is_static = context.spans_nodes && args.is_static;
     // Along an old route the handshake has been made, by a kernel of one block.

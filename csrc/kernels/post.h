@@ -127,8 +127,8 @@ struct PostKernel {
   }
 };
 
-// The first kernel of a redispatch. If the rows will be stored by their senders, it only swaps
-// headers.
+// The first kernel of a redispatch. If the rows will be stored by their senders, it only makes
+// the handshake.
 template <class T, int kNodes = 1>
 struct RepostKernel {
   using Params = Launch<DispatchArgs>;

@@ -113,6 +113,7 @@ struct TransferArgs {
   Scratch scratch;
   // A call that is not static is launched again with this, once it has overflowed.
   bool in_chunks = false;
+  bool only_launches = false;  // the host will call `wait` itself
   Space space;
 
   EP_ANYWHERE bool by_rank() const { return layout == Layout::kRank; }
@@ -140,6 +141,10 @@ struct DispatchArgs : TransferArgs {
   int64_t x_stride = 0;       // bytes
   const void* ids = nullptr;  // [T, K]
   bool wide_ids = false;      // int64 rather than int32
+  // Of the plan's `matrix_rows`. A transfer that is launched before the host has the counts does
+  // nothing at all outside these bounds, so its peers just wait for the host to launch another.
+  int32_t least_rows = 0;
+  int32_t most_rows = -1;  // if negative, there are no bounds
   Scales scales;
   int32_t* counts = nullptr;       // [L]
   int32_t* offsets = nullptr;      // [L + 1]
@@ -149,6 +154,13 @@ struct DispatchArgs : TransferArgs {
   // A weighted redispatch puts each row's product with this one's in `received_weights`.
   const char* partners = nullptr;
 
+  EP_ANYWHERE bool suits(int matrix_rows, int tokens_received) const {
+    return least_rows <= matrix_rows && matrix_rows <= most_rows &&
+           tokens_received <= capacity.arrivals;
+  }
+  EP_ANYWHERE bool is_called_off() const {
+    return most_rows >= 0 && (has_void_route() || !suits(plan->matrix_rows, plan->arrivals));
+  }
   EP_ANYWHERE bool weighs_rows() const { return along_route && weighted; }
   // Whether receivers fetch the rows from the sender's scratch.
   EP_ANYWHERE bool is_posted() const { return is_static || weighs_rows(); }

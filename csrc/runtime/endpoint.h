@@ -85,6 +85,9 @@ class Endpoint {
   virtual Status plan(const DispatchArgs&, Stream, InterruptCheck) = 0;
   virtual Status dispatch(const DispatchArgs&, Stream, InterruptCheck) = 0;
   virtual Status combine(const CombineArgs&, Stream, InterruptCheck) = 0;
+  // After `only_launches`: the status of the last plan, or of the last launch.
+  virtual Status wait_for_plan(InterruptCheck) = 0;
+  virtual Status wait(InterruptCheck) = 0;
   virtual void synchronize(InterruptCheck) = 0;
 
   virtual PlanReport plan_report() const = 0;

@@ -165,6 +165,7 @@ class PlatformEndpoint final : public Endpoint {
 
   Status plan(const DispatchArgs& args, Stream stream, InterruptCheck interrupt) override {
     begin_call(args);
+    plan_sequence_ = sequence_;
     const int blocks = plan_blocks(context_, args, blocks_);
     const platform::Queue::Call call(queue_, stream, interrupt);
     Launch<DispatchArgs> launch{context_, args, planned_shares(context_, args, blocks)};
@@ -199,6 +200,14 @@ class PlatformEndpoint final : public Endpoint {
     queue_.launch(layer_->combine.sum, launch, blocks);
     if (context_.can_overflow()) launch_chunks(layer_->combine.chunks, launch);
     return end_call(args, interrupt);
+  }
+
+  Status wait_for_plan(InterruptCheck interrupt) override {
+    return status_after(plan_sequence_, mailbox_.plan.status, interrupt);
+  }
+
+  Status wait(InterruptCheck interrupt) override {
+    return status_after(sequence_, mailbox_.status, interrupt);
   }
 
   void synchronize(InterruptCheck interrupt) override {
@@ -343,12 +352,16 @@ class PlatformEndpoint final : public Endpoint {
 
   Status end_call(const TransferArgs& args, InterruptCheck interrupt) {
     queue_.end_call();
-    if (args.is_static) return Status::kOk;
-    if (!wait_until([this] { return load(mailbox_.sequence) == context_.sequence; }, interrupt)) {
+    if (args.is_static || args.only_launches) return Status::kOk;
+    const Status status = wait(interrupt);
+    return status == Status::kOverflow && args.in_chunks ? Status::kOk : status;
+  }
+
+  Status status_after(uint64_t sequence, const Status& reported, InterruptCheck interrupt) {
+    if (!wait_until([&] { return load(mailbox_.sequence) >= sequence; }, interrupt)) {
       return Status::kInterrupted;
     }
-    const Status status = std::max(mailbox_.status, Status(load(mailbox_.failure)));
-    return status == Status::kOverflow && args.in_chunks ? Status::kOk : status;
+    return std::max(reported, Status(load(mailbox_.failure)));
   }
 
   // The kernels bound their own waits, so this one needs no deadline.
@@ -357,7 +370,9 @@ class PlatformEndpoint final : public Endpoint {
     using namespace std::chrono_literals;
     const auto start = std::chrono::steady_clock::now();
     while (!done()) {
-      if (std::chrono::steady_clock::now() - start < 20ms) {
+      const auto waited = std::chrono::steady_clock::now() - start;
+      if (waited < 200us) continue;  // most waits are short, and a system call would prolong them
+      if (waited < 20ms) {
         std::this_thread::yield();
         continue;
       }
@@ -384,6 +399,7 @@ class PlatformEndpoint final : public Endpoint {
   Mailbox& mailbox_;
   std::optional<NetworkSide> network_;
   uint64_t sequence_ = 0;
+  uint64_t plan_sequence_ = 0;
   uint64_t reported_refusals_ = 0;
   // Of the call that is being launched.
   const Layer* layer_ = nullptr;

@@ -51,6 +51,8 @@ def measure_host(bench: Bench) -> None:
         with torch.set_grad_enabled(name.endswith(BACKWARD)):
             return timing.sample_on_ranks(bench.device, calls[name], CALLS, wall=True) * 1e6
 
+    with torch.enable_grad():  # cuBLAS warns if it is the first to run on autograd's thread
+        (tracked * 2).backward(x)
     samplers = [partial(sample, name) for name in calls]
     timing.in_turns(samplers, rounds=1)  # warms up
     times = dict(zip(calls, timing.in_turns(samplers), strict=True))

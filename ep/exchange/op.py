@@ -86,7 +86,7 @@ class Op:
         self._function: Any = type(f"ep_{self._name}", (torch.autograd.Function,), methods)
 
     def __call__(self, *inputs: Any) -> Any:
-        if is_watched():
+        if is_compiling() or torch_private.dispatch_modes():
             return self.overload(*inputs)
         if torch_private.is_transformed():
             refuse_transforms()

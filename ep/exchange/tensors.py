@@ -23,26 +23,19 @@ def require_tensor(
     if not (value.dtype.is_floating_point if dtypes is None else value.dtype in dtypes):
         wanted = "a float type" if dtypes is None else " or ".join(map(str, dtypes))
         raise InputError(f"{name} has dtype {value.dtype}; it must be {wanted}")
-    if not _has_shape(value.shape, shape):
-        wanted = ", ".join("any" if size is None else str(size) for size in shape)
-        raise InputError(f"{name} has shape {list(value.shape)}; it must be [{wanted}]")
-    return value
-
-
-def _has_shape(found: torch.Size, shape: tuple[int | None, ...]) -> bool:
-    if len(found) != len(shape):
-        return False
-    if torch.compiler.is_compiling():
+    found = value.shape
+    fits = len(found) == len(shape)
+    if fits and torch.compiler.is_compiling():
         for want, have in zip(shape, found, strict=True):
             if want is not None:
                 torch_private.check(want == have)  # a size may be known only when the code runs
-        return True
-    if None not in shape:
-        return found == shape
-    for want, have in zip(shape, found, strict=True):
-        if want is not None and want != have:
-            return False
-    return True
+    elif fits and found != shape:
+        for dim, want in enumerate(shape):
+            fits &= want is None or want == found[dim]
+    if not fits:
+        wanted = ", ".join("any" if size is None else str(size) for size in shape)
+        raise InputError(f"{name} has shape {list(found)}; it must be [{wanted}]")
+    return value
 
 
 def overlap(first: torch.Tensor, second: torch.Tensor | None) -> bool:

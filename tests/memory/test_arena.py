@@ -5,6 +5,7 @@ import types
 import warnings
 
 import pytest
+import support.trips
 import torch
 from support import job
 from support.pool import on_ranks
@@ -15,10 +16,16 @@ from support.trips import (
     check_both_layouts,
     is_peer_visible,
     make_case,
-    make_exchange,
 )
 
 import ep
+
+
+def make_exchange(group, **settings):
+    """On a GPU too, even the smallest results come from the arena."""
+    exchange = support.trips.make_exchange(group, **settings)
+    exchange._communicator.smallest_visible_bytes = 0
+    return exchange
 
 
 def arena_bytes(exchange):

@@ -172,8 +172,8 @@ def test_rows_for_a_combine_are_made_where_peers_can_read_them(group, activation
 def test_the_experts_are_one_autograd_node(group):
     exchange = make_exchange(group)
     step = ExpertsStep(*make_layer(exchange, bias=True), make_case(exchange))
-    edges = step.experts(step.x, step.ids, step.topk_weights).grad_fn.next_functions
-    leaves = [node.variable for node, _ in edges if node is not None]
+    out = step.experts(step.x, step.ids, step.topk_weights)
+    leaves = [node.variable for node, _ in out.grad_fn.next_functions if node is not None]
     expected = step.x, step.topk_weights, *step.experts.parameters()
     assert sorted(map(id, leaves)) == sorted(map(id, expected))
 

@@ -163,7 +163,7 @@ class Buffer(LowLatencyCalls):
         num_sms = Buffer.num_sms if config is None else config.num_sms
 
         def work() -> tuple[Rows, Tensor | None, Tensor | None, Path, list[int] | None]:
-            payload, ids, experts, counts = Payload.of(x), topk_idx, len(per_expert), None
+            payload, ids, experts, counts = Payload.of(x), topk_idx, per_expert.shape[0], None
             if ids is None:
                 ids, experts = self._ranks_as_experts(is_token_in_rank), self.group_size
                 counts = [] if worst else self._received_counts(per_expert)

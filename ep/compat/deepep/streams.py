@@ -1,17 +1,15 @@
 """Chooses the stream that a call runs on, and keeps its tensors' memory safe there."""
 
-import contextlib
 from collections.abc import Callable
 from typing import TypeVar
 
 import torch
 from torch.cuda import Stream
 
-from ep._base import backends, streams
+from ep._base import streams
 from ep.compat.deepep.events import Event, EventHandle, EventOverlap, handle_of
 
 _Result = TypeVar("_Result")
-_AS_IT_IS = contextlib.nullcontext()  # `no_grad` costs microseconds
 
 
 def is_capturing(device: torch.device) -> bool:
@@ -73,33 +71,36 @@ class Streams:
             after: with `overlap`, all that `work` waits for. The default is the current stream.
             large_results: spares them `record_stream`, with which a graph never reuses memory.
         """
-        previous = handle_of(after)
-        with torch.no_grad() if torch.is_grad_enabled() else _AS_IT_IS:
-            if self.comm is None:
-                return work(), EventOverlap(EventHandle() if overlap else None)
-            if not overlap:
-                if previous is not None:
-                    previous.current_stream_wait()
-                if collective:
-                    self._follow_last_call()
-                return work(), EventOverlap()
+        if torch.is_grad_enabled():  # `no_grad` costs microseconds, and most clients have it
+            with torch.no_grad():
+                options = {"collective": collective, "large_results": large_results}
+                return self.run(work, inputs, overlap, after, **options)
+        previous = None if after is None else handle_of(after)
+        if self.comm is None:
+            return work(), EventOverlap(EventHandle() if overlap else None)
+        if not overlap:
+            if previous is not None:
+                previous.current_stream_wait()
+            if collective:
+                self._follow_last_call()
+            return work(), EventOverlap()
 
-            origin = streams.current(self._device.index)
-            follows = large_results and previous is None
-            stream = self._follower(origin) if follows else self.comm
-            held = self._protect(inputs, stream)
-            with streams.Using(stream):
-                if previous is None:
-                    stream.wait_stream(origin)
-                else:
-                    previous.current_stream_wait()
-                if collective:
-                    self._follow_last_call()
-                result = work()
-            if not follows:
-                for tensor in streams.tensors_on_gpu([result]):
-                    tensor.record_stream(origin)
-            return result, EventOverlap(Completion(stream, origin, held))
+        origin = streams.current(self._device.index)
+        follows = large_results and previous is None
+        stream = self._follower(origin) if follows else self.comm
+        held = self._protect(inputs, stream)
+        with streams.Using(stream):
+            if previous is None:
+                stream.wait_stream(origin)
+            else:
+                previous.current_stream_wait()
+            if collective:
+                self._follow_last_call()
+            result = work()
+        if not follows:
+            for tensor in streams.tensors_on_gpu([result]):
+                tensor.record_stream(origin)
+        return result, EventOverlap(Completion(stream, origin, held))
 
     def _follower(self, origin: Stream) -> Stream:
         """It waits for `origin` before each call, so it can reuse memory freed there at once."""
@@ -116,11 +117,8 @@ class Streams:
         return []
 
     def _follow_last_call(self) -> None:
-        last = self._last
-        if last is not None and last.cuda_stream == backends.current_stream(self._device):
-            return
-        self._last = streams.current(self._device.index)
-        if last is not None:
+        last, self._last = self._last, streams.current(self._device.index)
+        if last is not None and last is not self._last:
             with streams.Using(last):
                 was_captured = is_capturing(self._device)
             if was_captured == is_capturing(self._device):  # no wait may enter or leave a graph

@@ -21,7 +21,8 @@ from ep.exchange.memory.segments import SegmentTable
 _Made = TypeVar("_Made")
 # The rest of the numbers serve the scratch, and segments that peers have yet to let go of.
 _MAX_SEGMENTS = _core.MAX_SEGMENTS - 256
-# Segments hold at most this many times the most bytes that were alive.
+# Segments hold at most this many times the most bytes that were alive. A result's storage can be
+# a tenth larger than the result, which makes it 1.5 in all.
 _MOST_OVERHEAD = 1.35
 _ALWAYS_ALLOWED = 32 << 20
 # Blocks that torch withholds count as alive up to this many in all. Beyond it the overhead covers
