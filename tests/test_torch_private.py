@@ -164,6 +164,15 @@ def test_checkpointing_shows():
     assert seen == [True] * 3 and not torch_private.ends_recomputation(RuntimeError())
 
 
+def test_bare_apply():
+    class Triple(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: 3 * x)
+        backward = staticmethod(lambda ctx, grad: 5 * grad)
+
+    y = torch_private.bare_apply(Triple)(x := torch.ones((), requires_grad=True))
+    assert y == 3 and torch.autograd.grad(y, x) == (5,)
+
+
 def test_check_and_version():
     with pytest.raises(RuntimeError):
         torch_private.check(False)

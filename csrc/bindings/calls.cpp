@@ -7,12 +7,12 @@
 #include <algorithm>
 
 #include "bindings/communicator.h"
+#include "bindings/estimate.h"
+#include "bindings/inputs.h"
 
 namespace ep::bindings {
 namespace {
 
-constexpr int kVectorBytes = 16;
-constexpr int64_t kAny = -1;  // as a size
 // Reading `y` in place costs a second wait for the peers. A static call saves that time below this
 // many bytes of tokens, by sending every row.
 constexpr int64_t kWorthAWait = 4 << 20;
@@ -21,97 +21,12 @@ Layout layout_of(std::string_view name) {
   return name == "rank" ? Layout::kRank : name == "padded" ? Layout::kPadded : Layout::kExpert;
 }
 
-// As ep/exchange/fp8.py codes it. Zero is no FP8.
-struct Fp8Format {
-  uint32_t code;
-
-  int block() const { return int(code / 16); }
-  bool casts() const { return code & 1; }
-  bool by_column() const { return code / 4 % 4 != 0; }
-  bool is_packed() const { return code / 4 % 4 == 2; }
-  Scalar scale_dtype() const { return is_packed() ? Scalar::kInt32 : Scalar::kFloat32; }
-  int received_words(int hidden) const { return ceil_div(hidden, block() * (is_packed() ? 4 : 1)); }
-  // A cast's scales travel as f32, whatever their layout.
-  int sent_words(int hidden) const {
-    return casts() ? ceil_div(hidden, block()) : received_words(hidden);
-  }
-};
-
-// Whether the kernels can take it as it lies. `gaps` allows any stride between a matrix's rows.
-bool is_ready(const Tensor& tensor, bool rows, bool gaps) {
-  if (!rows) return tensor.is_contiguous();
-  const int64_t row_bytes = tensor.size(tensor.dim() - 1) * tensor.itemsize();
-  int64_t step = row_bytes;
-  if (!tensor.is_contiguous()) {
-    if (!gaps || tensor.stride(1) != 1) return false;
-    step = tensor.stride_bytes(0);
-  }
-  // Rows that are no whole number of vectors move two bytes at a time, if their length is even.
-  const int unit = row_bytes % kVectorBytes == 0 ? kVectorBytes : 2 - int(row_bytes % 2);
-  return (reinterpret_cast<uintptr_t>(tensor.data()) | step) % unit == 0;
-}
-
-// Reads a call's tensors. `check` has Python check them all, which only an unusual one needs.
-template <class Check>
-struct Inputs {
-  nb::handle layer;
-  Device device;
-  Check check;
-
-  Tensor take(nb::handle given, const Shape& shape, Scalar dtype, bool rows = false,
-              bool gaps = false) const {
-    const Tensor tensor = Tensor::if_plain(given);
-    bool fits = tensor && tensor.dim() == int(shape.size()) && tensor.dtype() == dtype &&
-                tensor.device() == device;
-    for (int dim = 0; fits && dim < tensor.dim(); ++dim) {
-      fits = shape[dim] == kAny || shape[dim] == tensor.size(dim);
-    }
-    if (fits && is_ready(tensor, rows, gaps)) return tensor;
-    if (!fits) check();
-    return Tensor(layer.attr("converted")(given, torch_dtype(dtype)));
-  }
-
-  Tensor optional(nb::handle given, const Shape& shape, Scalar dtype, bool rows = false) const {
-    return given.is_none() ? Tensor() : take(given, shape, dtype, rows);
-  }
-};
-
 // The parts of a route that calls take. See ep/exchange/batch.py.
 struct Route {
   nb::handle plan, arrivals, tie;
   std::string_view layout;
   bool is_static;
 };
-
-// The sizes that the next dispatch is expected to have.
-struct Estimate {
-  int tokens = -1;
-  Layout layout = Layout::kExpert;
-  int least_rows = 0, most_rows = 0, most_arrivals = 0;
-  bool is_steady = false;  // the estimate before this one has held
-
-  Estimate after(const PlanReport& found, const DispatchArgs& args, int64_t row_bytes,
-                 int experts) const {
-    // A twentieth either way; small batches vary more, and can afford to.
-    const int64_t matrices = args.layout == Layout::kPadded ? std::max(experts, 1) : 1;
-    const int64_t spare = (256 << 10) / (row_bytes * matrices);
-    const auto margin = [&](int64_t size) { return size / 20 + std::min(spare, size / 2 + 8); };
-    const auto most = [&](int size) {
-      return int(std::min<int64_t>(size + margin(size), INT32_MAX));
-    };
-    const int rows = found.matrix_rows;
-    const bool has_held = tokens == args.tokens && layout == args.layout && least_rows <= rows &&
-                          rows <= most_rows && found.arrivals <= most_arrivals;
-    return {args.tokens, args.layout,          int(rows - margin(rows)),
-            most(rows),  most(found.arrivals), has_held};
-  }
-};
-
-// Allocates it, or cuts it down if it was allocated for an estimate.
-template <class Allocate>
-void provide(Tensor& tensor, const Shape& shape, Allocate allocate) {
-  tensor = tensor ? Tensor(tensor.object().attr("resize_")(shape.to_tuple())) : allocate(shape);
-}
 
 class Layer {
  public:

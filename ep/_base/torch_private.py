@@ -73,6 +73,12 @@ def is_in_function() -> bool:
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """Its `apply` without the preparations for torch.func, which visit every argument."""
+    apply: Callable[..., Any] = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    return apply
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 

@@ -83,11 +83,12 @@ class Op:
             return output if results is None else output[:results]
 
         methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-        self._function: Any = type(f"ep_{self._name}", (torch.autograd.Function,), methods)
+        function = type(f"ep_{self._name}", (torch.autograd.Function,), methods)
+        self._apply = torch_private.bare_apply(function)
 
     def __call__(self, *inputs: Any) -> Any:
         if is_compiling() or torch_private.dispatch_modes():
             return self.overload(*inputs)
         if torch_private.is_transformed():
             refuse_transforms()
-        return self._function.apply(*inputs) if torch.is_grad_enabled() else self.kernel(*inputs)
+        return self._apply(*inputs) if torch.is_grad_enabled() else self.kernel(*inputs)
