@@ -90,7 +90,7 @@ def test_wrong_results_are_found(run_broken):
 @pytest.mark.skipif(ON_GPU, reason="a rank that is killed can fault all who share the GPU")
 def test_it_goes_on_after_a_hang_an_error_and_a_crash(run_broken, monkeypatch):
     def impatient(ranks, step):
-        monkeypatch.setattr(runner, "CASE_SECONDS", 2 if step == "padded layout" else 180)
+        monkeypatch.setattr(runner, "CASE_SECONDS", 6 if step == "padded layout" else 180)
         return take_step(ranks, step)
 
     take_step = runner._take_step

@@ -91,7 +91,8 @@ class Cluster::Rank {
     const std::vector<Origin> rows = layout == Layout::kRank ? tokens : work.slots_on(rank_);
     const DispatchArgs sent = dispatch(work, layout, int(rows.size()), int(tokens.size()));
     if (outcome_.status == Status::kOk) {
-      for (int row = 0; row < std::ssize(rows); ++row) run_experts(work, sent, row, rows[row]);
+      const int count = std::min<int>(rows.size(), sent.capacity.rows);
+      for (int row = 0; row < count; ++row) run_experts(work, sent, row, rows[row]);
       combine(work, sent);
     }
     if (const auto failure = endpoint->failure()) outcome_.blamed = failure->ranks;
@@ -128,7 +129,12 @@ class Cluster::Rank {
     args.counts = memory.take<int32_t>(experts).data();
     args.rank_counts = memory.take<int32_t>(shape_.ranks()).data();
     if (!args.by_rank()) args.offsets = memory.take<int32_t>(experts + 1).data();
-    endpoint->plan(args, 0, never);
+    if (endpoint->plan(args, 0, never) == Status::kOk) {
+      // As a real host does, although damaged counts may have changed the sizes.
+      const PlanReport report = endpoint->plan_report();
+      expect(report.rows == rows && report.arrivals == arrivals);
+      rows = report.rows, arrivals = report.arrivals;
+    }
 
     args.fresh_plan = true;
     args.capacity = {1, 0, rows, arrivals};

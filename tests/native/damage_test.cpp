@@ -140,6 +140,7 @@ const Damages kOfHandshakes{
 };
 
 const Damages kOfCounts{
+    {"a plan that overflows", header_field(offsetof(Header, status), int(Status::kOverflow))},
     {"a negative count", [](auto& it) { it.counts()[2] = -1; }},
     {"more slots than the tokens have", [](auto& it) { ++it.counts()[2]; }},
     {"counts whose sum overflows", [](auto& it) { it.counts()[2] = it.counts()[3] = INT32_MAX; }},

@@ -145,6 +145,8 @@ class HeaderRelay {
     const auto* const flags = reinterpret_cast<const uint8_t*>(&header.call.weighted);
     const Capacity& capacity = header.capacity;
     const Space& space = header.space;
+    // A plan would go ahead after that status, with rows that it has not laid out.
+    if (header.call.phase == Phase::kPlan && header.status == Status::kOverflow) return false;
     return within(header.call.phase, Phase::kCombineEnd) &&
            within(header.call.layout, Layout::kPadded) && (flags[0] | flags[1]) <= 1 &&
            within(header.status, Status::kRefused) &&
