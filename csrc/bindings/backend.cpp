@@ -55,7 +55,8 @@ void bind_reports(nb::module_& module) {
   nb::enum_<Layout>(module, "Layout")
       .value("EXPERT", Layout::kExpert)
       .value("RANK", Layout::kRank)
-      .value("PADDED", Layout::kPadded);
+      .value("PADDED", Layout::kPadded)
+      .value("INDEXED", Layout::kIndexed);
   nb::enum_<Status>(module, "Status")
       .value("OK", Status::kOk)
       .value("OVERFLOW", Status::kOverflow)

@@ -18,6 +18,7 @@ namespace {
 constexpr int64_t kWorthAWait = 4 << 20;
 
 Layout layout_of(std::string_view name) {
+  if (name == "indexed") return Layout::kIndexed;
   return name == "rank" ? Layout::kRank : name == "padded" ? Layout::kPadded : Layout::kExpert;
 }
 
@@ -56,7 +57,11 @@ class Layer {
     return table_words() + int64_t(plan + tokens * top_k_ * sizeof(Slot)) / 4;
   }
 
-  // The options have been checked, and a static call has both of its bounds.
+  // Such a dispatch gives no rows. See transfer.h.
+  bool overlaps(uint32_t fp8) const { return fp8 == 0 && !can_overflow(); }
+
+  // The options have been checked, and a static call has both of its bounds. In indexed layout, the
+  // index takes the place of the ids.
   nb::tuple dispatch(nb::handle given_x, nb::handle given_ids, nb::handle given_weights,
                      nb::handle given_scales, std::string_view layout, int align, bool is_static,
                      std::optional<int> max_tokens, std::optional<int> capacity, uint32_t fp8) {
@@ -67,6 +72,7 @@ class Layer {
       args.layer = number_;
       args.layout = layout_of(layout);
       args.is_static = is_static;
+      args.overlaps = args.layout == Layout::kIndexed && overlaps(fp8);
       args.weighted = !given_weights.is_none();
       args.capacity = {align, capacity.value_or(0), 0, 0};
       Sent sent;
@@ -113,9 +119,9 @@ class Layer {
       if (comm_.device.is_gpu()) nb::setattr(plan.object(), "_ep_stream", nb::int_(stream));
       Shape tie{args.tokens};
       for (size_t dim = 0; dim < got.rows.size(); ++dim) tie.push_back(got.rows[dim]);
-      return nb::make_tuple(got.x, got.scales, got.weights, got.ids, plan, got.arrivals,
-                            Tensor::empty(tie.with(0), Scalar::kFloat32, comm_.device),
-                            host_counts);
+      return nb::make_tuple(
+          got.x, got.scales, got.weights, got.index ? got.index : got.ids, plan, got.arrivals,
+          Tensor::empty(tie.with(0), Scalar::kFloat32, comm_.device), host_counts);
     });
   }
 
@@ -133,6 +139,7 @@ class Layer {
       Tensor weights, partners;
       const nb::object problem = attempt([&] {
         got.rows = follow(args, route, stream);
+        args.overlaps = args.layout == Layout::kIndexed && overlaps(fp8);
         const auto check = [&] {
           self.attr("checks").attr("payload")(given_x, args.tokens, given_scales, fp8);
         };
@@ -150,7 +157,7 @@ class Layer {
       args.partners = partners.data();
       args.received_weights = got.weights.data<float>();
       transfer(&Endpoint::dispatch, args, stream, "redispatch", [&] {
-        if (!args.is_posted()) return offer_result(args, got);
+        if (!args.weighs_rows()) return offer_result(args, got);
         // Across nodes the rows wait at their receivers, and otherwise at their senders.
         offer_scratch(args, 0, (spans_nodes_ ? args.capacity.arrivals : args.tokens) * row_bytes_);
       });
@@ -159,17 +166,20 @@ class Layer {
   }
 
   // Sums `y`, returns `values` to their slots, or both. Only the first takes `weights`. The sums
-  // go to `given_out` if the kernels can write there.
+  // go to `given_out` if the kernels can write there. `ends_overlap` follows an overlapped
+  // dispatch: a transfer has sent `y` already, and with nothing to return the ranks only meet.
   nb::tuple combine(const Route& route, nb::handle given_y, nb::handle given_weights,
-                    nb::handle given_bias, nb::handle given_values, nb::handle given_out) {
+                    nb::handle given_bias, nb::handle given_values, nb::handle given_out,
+                    bool ends_overlap) {
     return comm_.run("ep.combine", [&] {
       const Stream stream = comm_.stream(route.is_static);
       const nb::object self = nb::find(this);
       CombineArgs args;
       args.returns_values = !given_values.is_none();
-      args.sums_rows = !args.returns_values || !given_y.is_none();
+      args.overlaps = ends_overlap;
+      args.sums_rows = !given_y.is_none() || !(args.returns_values || ends_overlap);
       args.weighted = !given_weights.is_none();
-      args.payload = args.returns_values + !args.sums_rows;
+      args.payload = args.returns_values + 2 * !args.sums_rows;
       Tensor y, weights, bias, out, slots;
       const nb::object problem = attempt([&] {
         const Shape rows = follow(args, route, stream), tokens{args.tokens, hidden_};
@@ -181,18 +191,22 @@ class Layer {
         };
         const Inputs inputs{self, comm_.device, check};
         if (args.sums_rows) {
-          y = inputs.take(given_y, rows.with(hidden_), dtype_, true);
+          if (!ends_overlap) y = inputs.take(given_y, rows.with(hidden_), dtype_, true);
           weights = inputs.optional(given_weights, rows, Scalar::kFloat32);
           bias = inputs.optional(given_bias, tokens, dtype_, true);
           out = Tensor::if_plain(given_out);
           if (!out.is(tokens, dtype_, comm_.device) || !is_ready(out, true, false)) {
             out = Tensor::empty(tokens, dtype_, comm_.device);
           }
-          args.rows = route.is_static ? static_rows(args, y) : comm_.locate(y);
+          if (!ends_overlap) args.rows = route.is_static ? static_rows(args, y) : comm_.locate(y);
         }
         if (args.returns_values) {
-          const Shape shape = args.by_rank() ? rows.with(top_k_) : rows;
+          const bool has_parts = args.layout == Layout::kIndexed;
+          const Shape shape = args.by_rank() ? rows.with(top_k_)
+                              : has_parts    ? Shape{kAny, rows[0]}
+                                             : rows;
           weights = inputs.take(given_values, shape, Scalar::kFloat32);
+          if (has_parts) args.value_parts = int32_t(weights.size(0));
           slots = Tensor::empty({args.tokens, top_k_}, Scalar::kFloat32, comm_.device);
         }
       });
@@ -251,7 +265,7 @@ class Layer {
   };
   struct Received {
     Shape rows;
-    Tensor x, scales, weights, ids, arrivals;
+    Tensor x, scales, weights, ids, index, arrivals;
   };
 
   bool can_overflow() const { return spans_nodes_ || exact_; }
@@ -306,7 +320,7 @@ class Layer {
       args.only_launches = true;
       launch(&Endpoint::plan, args, stream);
       args.fresh_plan = true;
-      if (last.is_steady && last.tokens == args.tokens && last.layout == args.layout) {
+      if (last.serves(args)) {
         args.least_rows = last.least_rows;
         args.most_rows = std::min(last.most_rows, capacity.value_or(INT32_MAX));
         const nb::object problem = attempt([&] {
@@ -325,7 +339,7 @@ class Layer {
     if (can_overflow() && report.most_tokens > most_tokens_) {
       self.attr("raise_budget")(most_tokens_ = report.most_tokens);
     }
-    if (!spans_nodes_) estimate_ = last.after(report, args, row_bytes_, experts_);
+    if (!spans_nodes_) estimate_ = last.after(report, args, row_bytes_, experts_, ranks_);
     if (!args.suits(report.matrix_rows, report.arrivals)) got = {}, is_launched = false;
     args.most_rows = -1;
     args.only_launches = false;
@@ -390,6 +404,8 @@ class Layer {
 
   // Peers store into the result, unless this rank fetches the rows.
   void allocate_rows(DispatchArgs& args, Received& got, Fp8Format fp8, Stream stream) const {
+    if (args.overlaps) return;
+    const Shape rows = args.layout == Layout::kIndexed ? Shape{args.capacity.arrivals} : got.rows;
     const auto for_peers = [&](Scalar dtype, int itemsize) {
       return [=, this, &args](const Shape& shape) {
         return args.is_posted() ? Tensor::empty(shape, dtype, comm_.device)
@@ -397,19 +413,19 @@ class Layer {
       };
     };
     provide(
-        got.x, got.rows.with(hidden_),
+        got.x, rows.with(hidden_),
         fp8.code != 0 ? for_peers(fp8_dtype_, 1) : for_peers(dtype_, element_bytes(DType(dtype_))));
     args.rows = {got.x.data()};
     if (fp8.code == 0) return;
     const int64_t words = fp8.received_words(hidden_);
-    const Shape sizes = got.rows.with(words);
+    const Shape sizes = rows.with(words);
     if (fp8.by_column()) {
       const int64_t step = round_up<int64_t>(got.rows.back(), 4);  // as TMA needs
       const Shape strides = got.rows.size() == 1 ? Shape{1, step} : Shape{step * words, 1, step};
       got.scales = got.scales ? Tensor(got.scales.object().attr("as_strided_")(sizes.to_tuple(),
                                                                                strides.to_tuple()))
                               : Tensor::empty(sizes, strides, fp8.scale_dtype(), comm_.device);
-    } else if (args.by_rank()) {  // senders can store them in place
+    } else if (args.delivers_once()) {  // senders can store them in place
       provide(got.scales, sizes, for_peers(Scalar::kFloat32, 4));
     } else {
       provide_plain(got.scales, sizes, Scalar::kFloat32);
@@ -423,6 +439,8 @@ class Layer {
     got.rows = args.layout == Layout::kPadded ? Shape{experts_, matrix_rows} : Shape{matrix_rows};
     const int64_t rows = got.rows.product();
     if (rows >= INT32_MAX) nb::find(this).attr("settings").attr("checked_rows")(rows);
+    args.capacity = {args.capacity.align, args.is_static ? matrix_rows : 0, int32_t(rows),
+                     arrivals};
     allocate_rows(args, got, fp8, stream);
     const Shape slots = args.by_rank() ? got.rows.with(top_k_) : got.rows;
     if (args.weighted) provide_plain(got.weights, slots, Scalar::kFloat32);
@@ -431,19 +449,29 @@ class Layer {
     args.received_weights = got.weights.data<float>();
     args.received_ids = got.ids.data<int64_t>();
     args.arrivals = got.arrivals.data<int32_t>();
-    args.capacity = {args.capacity.align, args.is_static ? matrix_rows : 0, int32_t(rows),
-                     arrivals};
+    if (args.layout != Layout::kIndexed) return;
+    provide_plain(got.index, got.rows, Scalar::kInt32);
+    args.index = got.index.data<int32_t>();
   }
 
   // Says where peers are to store: in the result if they can see it, or else in the scratch.
   void offer_result(DispatchArgs& args, const Received& got) {
+    if (args.overlaps) return offer_posting(args);
     args.rows = comm_.locate(got.x);
-    if (got.scales && args.by_rank() && !args.scales.by_column) {
+    if (got.scales && args.delivers_once() && !args.scales.by_column) {
       args.result_scales = comm_.locate(got.scales).address;
     }
     const int64_t arrivals = args.capacity.arrivals;
     offer_scratch(args, metadata_size(arrivals, args.scales.words),
                   args.rows.visible() ? 0 : arrivals * hidden_ * got.x.itemsize());
+  }
+
+  // Room for the posted rows and the sums, which a static scratch has in its two copies.
+  void offer_posting(DispatchArgs& args) {
+    const int64_t metadata = metadata_size(args.capacity.arrivals, 0);
+    const int64_t posted = args.tokens * row_bytes_, sums = std::min(ranks_, top_k_) * posted;
+    const bool has_copies = metadata + sums <= reservation.copy_bytes();
+    offer_scratch(args, metadata, has_copies ? sums : posted + sums);
   }
 
   void offer_scratch(TransferArgs& args, int64_t metadata, int64_t staging,
@@ -545,11 +573,12 @@ void bind_calls(nb::module_& module) {
       .def(
           "combine",
           [](Layer& self, const RouteParts& route, nb::handle y, nb::handle weights,
-             nb::handle bias, nb::handle values, nb::handle out) {
-            return self.combine(std::make_from_tuple<Route>(route), y, weights, bias, values, out);
+             nb::handle bias, nb::handle values, nb::handle out, bool ends_overlap) {
+            return self.combine(std::make_from_tuple<Route>(route), y, weights, bias, values, out,
+                                ends_overlap);
           },
           arg("route"), arg("y").none(), arg("weights") = nb::none(), arg("bias") = nb::none(),
-          arg("values") = nb::none(), arg("out") = nb::none())
+          arg("values") = nb::none(), arg("out") = nb::none(), arg("ends_overlap") = false)
       .def("empty", &Layer::empty)
       .def("send_refusal", &Layer::send_refusal, arg("phase"), arg("cause"), arg("static"),
            arg("plan").none());

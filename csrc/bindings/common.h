@@ -27,6 +27,7 @@ void bind_dispatch_layout(nb::module_&);
 void bind_fabric(nb::module_&);
 void bind_gemm(nb::module_&);
 void bind_router(nb::module_&);
+void bind_transfer(nb::module_&);
 void bind_wgmma(nb::module_&);
 
 inline std::string_view view_of(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }

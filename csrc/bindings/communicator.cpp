@@ -94,6 +94,8 @@ void bind_communicator(nb::module_& module) {
       .def_rw("is_usable", &Communicator::is_usable)
       .def_rw("warns_of_chunks", &Communicator::warns_of_chunks)
       .def_rw("smallest_visible_bytes", &Communicator::smallest_visible_bytes)
+      .def_rw("transfer_sms", &Communicator::transfer_sms)
+      .def_rw("link_rate", &Communicator::link_rate)
       .def("is_capturing", &Communicator::is_capturing)
       .def("is_visible",
            [](const Communicator& self, const Tensor& it) { return self.locate(it).visible(); })

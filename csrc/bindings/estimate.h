@@ -14,9 +14,28 @@ struct Estimate {
   Layout layout = Layout::kExpert;
   int least_rows = 0, most_rows = 0, most_arrivals = 0;
   bool is_steady = false;  // the estimate before this one has held
+  bool overlaps = false;
 
-  Estimate after(const PlanReport& found, const DispatchArgs& args, int64_t row_bytes,
-                 int experts) const {
+  bool serves(const DispatchArgs& args) const {
+    return is_steady && layout == args.layout && overlaps == args.overlaps &&
+           (overlaps || tokens == args.tokens);
+  }
+
+  Estimate after(const PlanReport& found, const DispatchArgs& args, int64_t row_bytes, int experts,
+                 int ranks) const {
+    if (args.overlaps) {  // only tables are allocated, so there is room for the next layer's skew
+      const auto twice = [](int64_t size, int64_t most) {
+        return int(std::min(2 * size + 64, most));
+      };
+      const int64_t all_tokens = std::max<int64_t>(int64_t{ranks} * args.tokens, found.arrivals);
+      return {args.tokens,
+              args.layout,
+              0,
+              twice(found.matrix_rows, INT32_MAX - 1),
+              twice(found.arrivals, all_tokens),
+              true,
+              true};
+    }
     // A twentieth either way; small batches vary more, and can afford to.
     const int64_t matrices = args.layout == Layout::kPadded ? std::max(experts, 1) : 1;
     const int64_t spare = (256 << 10) / (row_bytes * matrices);

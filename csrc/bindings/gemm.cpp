@@ -18,7 +18,9 @@ struct Names {
              activation = intern("activation"), preactivation = intern("preactivation"),
              backward = intern("backward"), values = intern("values"), scales = intern("scales"),
              kind = intern("kind"), interleaved = intern("interleaved"), alpha = intern("alpha"),
-             limit = intern("limit");
+             limit = intern("limit"), x_index = intern("x_index"),
+             grad_index = intern("grad_index"), weighting = intern("weighting"),
+             transfer = intern("transfer"), sms = intern("sms");
 };
 
 // Never destroyed, since Python may have ended by then. A static's guard could deadlock on the GIL.
@@ -42,7 +44,7 @@ nb::object key_of(nb::handle problem) {
   constexpr uintptr_t kAlignment = 16;  // bytes; no built-in engine asks for more
   const Gemm gemm(problem);
   const auto counts = gemm.host_counts();
-  const int64_t rows = counts ? std::reduce(counts->begin(), counts->end()) : gemm.x.size(0);
+  const int64_t rows = counts ? std::reduce(counts->begin(), counts->end()) : gemm.rows;
   if (rows == 0 || gemm.experts == 0 || gemm.outputs == 0 || gemm.inputs == 0) return nb::none();
 
   std::vector<int64_t> rest;
@@ -75,8 +77,13 @@ Gemm::Gemm(nb::handle problem) : groups(nb::borrow<nb::tuple>(problem.attr(names
   const Names& name = names();
   std::tie(x, x_scales) = read_operand(problem.attr(name.x));
   out = Tensor(problem.attr(name.out));
+  x_index = Tensor(problem.attr(name.x_index));
+  transfer = problem.attr(name.transfer);
+  sms = nb::cast<std::optional<int>>(problem.attr(name.sms)).value_or(0);
+  rows = (x_index ? x_index : x).size(0);
   if (problem.type().is(name.weight_gradient)) {
     grad = Tensor(problem.attr(name.grad));
+    grad_index = Tensor(problem.attr(name.grad_index));
   } else {
     std::tie(weights, weight_scales) = read_operand(problem.attr(name.weights));
     bias = Tensor(problem.attr(name.bias));
@@ -87,6 +94,9 @@ Gemm::Gemm(nb::handle problem) : groups(nb::borrow<nb::tuple>(problem.attr(names
       backward = nb::cast<bool>(problem.attr(name.backward));
       alpha = nb::cast<float>(own.attr(name.alpha));
       limit = nb::cast<float>(own.attr(name.limit));
+    }
+    if (const nb::object parts = problem.attr(name.weighting); !parts.is_none()) {
+      row_weights = Tensor(parts[0]), activated = Tensor(parts[1]), dots = Tensor(parts[2]);
     }
   }
   const Tensor& stack = grad ? out : weights;
@@ -103,10 +113,10 @@ void bind_gemm(nb::module_& module) {
              "The plan cache's key. None for a GEMM without experts, rows, inputs or outputs.");
   module.def(
       "empty_rows",
-      [](const Tensor& like, int64_t columns) {
-        return Tensor::empty({like.size(0), columns}, like.dtype(), like.device());
+      [](const Tensor& like, int64_t rows, int64_t columns) {
+        return Tensor::empty({rows, columns}, like.dtype(), like.device());
       },
-      "As many rows as `like` has, in half the time of `new_empty`.");
+      "As `like.new_empty`, in half the time.");
   bind_lt(module);
 }
 

@@ -20,6 +20,7 @@ NB_MODULE(_core, module) {
   bindings::bind_code_object(module);
   bindings::bind_backend(module);
   bindings::bind_communicator(module);
+  bindings::bind_transfer(module);
   bindings::bind_calls(module);
   bindings::bind_dispatch_layout(module);
   bindings::bind_fabric(module);

@@ -1,4 +1,4 @@
-// The router's two calls. ep/moe/router.py describes their arguments.
+// The router's calls. ep/moe/router.py describes their arguments.
 #include "fused/router.h"
 
 #include <nanobind/stl/tuple.h>
@@ -75,6 +75,25 @@ class Call {
 
 struct Router {
   Launch* launch;
+  decltype(ep_launch_logits)* launch_logits;
+
+  // None unless the batch is small, and lies as the kernel needs it.
+  Tensor small_logits(nb::handle given_x, nb::handle given_weight) const {
+    constexpr int64_t kMostTokens = 256, kMostLogits = 1 << 17;
+    const Tensor x = Tensor::if_plain(given_x), weight = Tensor::if_plain(given_weight);
+    if (!x || !weight || x.itemsize() != 2 || x.dtype() != weight.dtype()) return {};
+    const int64_t tokens = x.size(0), experts = weight.size(0), row_bytes = 2 * x.size(1);
+    if (tokens == 0 || tokens > kMostTokens || tokens * experts > kMostLogits ||
+        row_bytes % router::kLogitsStepBytes != 0 || !x.is_contiguous() ||
+        !weight.is_contiguous() || (uintptr_t(x.data()) | uintptr_t(weight.data())) % 16 != 0) {
+      return {};
+    }
+    const Device device = x.device();
+    const Tensor logits = Tensor::empty({tokens, experts}, Scalar::kFloat32, device);
+    const router::LogitsArgs args{x.data(),     weight.data(),  logits.data<float>(), int(tokens),
+                                  int(experts), int(row_bytes), DType(x.dtype())};
+    return launch_logits(args, device.gpu, device.current_stream()) ? logits : Tensor();
+  }
 
   std::tuple<Tensor, Tensor, Tensor, Tensor> forward(const Tensor& logits, const Options& options,
                                                      int64_t sets, const Tensor& bias,
@@ -148,8 +167,12 @@ void bind_router(nb::module_& module) {
   nb::class_<Router>(module, "Router")
       .def("__init__",
            [](Router* self, const std::string& path) {
-             new (self) Router{load_function<Launch>(path, "ep_launch_router")};
+             new (self) Router{load_function<Launch>(path, "ep_launch_router"),
+                               load_function<decltype(ep_launch_logits)>(path, "ep_launch_logits")};
            })
+      .def("small_logits", &Router::small_logits,
+           nb::sig("def small_logits(self, x: torch.Tensor, weight: torch.Tensor, /) -> "
+                   "torch.Tensor | None"))
       .def("forward", &Router::forward, arg(), arg(), arg(), arg().none(), arg().none(),
            arg().none(), arg().none(), arg().none(), arg().none())
       .def("backward", &Router::backward, arg(), arg(), arg(), arg(), arg().none(), arg().none(),

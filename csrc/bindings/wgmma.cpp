@@ -1,6 +1,7 @@
 #include <nanobind/stl/tuple.h>
 
 #include "bindings/gemm.h"
+#include "bindings/transfer.h"
 #include "gemm/wgmma/problem.h"
 
 namespace ep::bindings {
@@ -25,7 +26,7 @@ wgmma::Problem problem_of(const Gemm& gemm) {
   wgmma::Problem problem{.form = form_of(gemm),
                          .dtype = DType(gemm.out.dtype()),
                          .experts = int32_t(gemm.experts),
-                         .rows = int32_t(gemm.grad ? gemm.x.size(0) : gemm.out.size(0)),
+                         .rows = int32_t(gemm.rows),
                          .inputs = int32_t(gemm.inputs),
                          .outputs = int32_t(gemm.outputs),
                          .offsets = gemm.offsets().data<const int32_t>(),
@@ -35,9 +36,20 @@ wgmma::Problem problem_of(const Gemm& gemm) {
                          .bias = operand_of(gemm.bias, 0),
                          .preactivation = operand_of(gemm.preactivation, 0),
                          .x_scales = operand_of(gemm.x_scales, 0),
-                         .weight_scales = operand_of(gemm.weight_scales, 1)};
+                         .weight_scales = operand_of(gemm.weight_scales, 1),
+                         .row_weights = gemm.row_weights.data<const float>(),
+                         .activated = operand_of(gemm.activated, 0),
+                         .dots = operand_of(gemm.dots, 0)};
+  problem.x.index = gemm.x_index.data<const int32_t>();
+  if (!gemm.transfer.is_none()) {
+    problem.transfer = nb::cast<const Transfer&>(gemm.transfer).args;
+    const char* const rows = problem.transfer.rows;
+    problem.transfer.signals_per_row =
+        !gemm.grad && (rows == gemm.x.data() || rows == gemm.out.data());
+  }
   if (gemm.is_weight_gradient()) {
     problem.weights = std::exchange(problem.x, operand_of(gemm.grad, 0));
+    problem.x.index = gemm.grad_index.data<const int32_t>();
     std::swap(problem.inputs, problem.outputs);
   }
   if (gemm.x_scales) problem.x_scales.other_stride = gemm.x_scales.stride_bytes(1);
@@ -55,7 +67,7 @@ void run(wgmma::Engine& engine, nb::handle object, int tile_rows, int stages, in
   const Device device = gemm.out.device();
   const Stream stream = device.current_stream();
   const nb::gil_scoped_release no_gil;
-  engine.run(problem, {tile_rows, stages, cluster}, device.gpu, stream);
+  engine.run(problem, {tile_rows, stages, cluster, gemm.sms}, device.gpu, stream);
 }
 
 auto tiles_of(nb::handle problem) {
@@ -73,6 +85,7 @@ auto tiles_of(nb::handle problem) {
 void bind_wgmma(nb::module_& module) {
   module.def("wgmma_tiles", &tiles_of, "A GEMM's tiles, highest first, and the stages that fit.");
   module.attr("WGMMA_MOST_STAGES") = wgmma::kMostStages;
+  module.attr("WGMMA_MOST_TRANSFER_SLOTS") = wgmma::kMostTransferSlots;
   nb::class_<wgmma::Engine>(module, "WgmmaEngine").def("run", &run);
   module.def("create_wgmma_engine", [](const std::string& path) {
     using Create = decltype(ep_create_wgmma_engine);

@@ -5,6 +5,24 @@
 #include "fused/select_experts.h"
 #include "platform/launch.h"
 
+#ifdef EP_PLATFORM_CUDA
+#include "fused/logits.h"
+
+bool ep_launch_logits(const ep::router::LogitsArgs& args, int device, ep::Stream stream) {
+  using namespace ep;
+  using router::kLogitsTile, router::Logits;
+  if (std::min({__CUDA_ARCH_LIST__}) < 800) return false;
+  const platform::LaunchConfig config{
+      device, stream, ceil_div(args.tokens, kLogitsTile) * ceil_div(args.experts, kLogitsTile),
+      router::kBlockWarps * kLogitsTile * kLogitsTile * sizeof(float)};
+  args.dtype == DType::kBFloat16 ? platform::launch<Logits<BFloat16>>(config, args)
+                                 : platform::launch<Logits<Float16>>(config, args);
+  return true;
+}
+#else
+bool ep_launch_logits(const ep::router::LogitsArgs&, int, ep::Stream) { return false; }
+#endif
+
 void ep_launch_router(ep::router::Kernel kernel, const ep::router::Args& args, int blocks,
                       int device, ep::Stream stream) {
   using namespace ep::router;

@@ -65,6 +65,19 @@ struct Args {
   }
 };
 
+inline constexpr int kLogitsTile = 32;       // tokens and experts
+inline constexpr int kLogitsStepBytes = 64;  // rows are a multiple of this
+
+struct LogitsArgs {
+  const char* x;       // [tokens, hidden], of 16 bits
+  const char* weight;  // [experts, hidden], of the same type
+  float* logits;
+  int tokens;
+  int experts;
+  int row_bytes;
+  DType dtype;
+};
+
 enum class Kernel {
   kSelectExperts,
   kLosses,         // from the tiles' sums; it stops at `rank_sums` if there are any
@@ -76,3 +89,5 @@ enum class Kernel {
 
 extern "C" EP_EXPORT void ep_launch_router(ep::router::Kernel, const ep::router::Args&, int blocks,
                                            int device, ep::Stream);
+// False on a platform that has no such kernel.
+extern "C" EP_EXPORT bool ep_launch_logits(const ep::router::LogitsArgs&, int device, ep::Stream);

@@ -131,6 +131,7 @@ struct Fetch {
 
   EP_DEVICE bool settle(const Found& found, Job&) const {
     arrivals.record(found.origin);
+    if (args.overlaps) return false;
     if (found.origin.source != context.rank)
       platform::atomic_count(context.state->traffic.dispatched, 1);
     return true;
@@ -186,8 +187,12 @@ struct CollectKernel {
     }
     const Rounds rounds(team, context);
     const Status status = status_of(context, args);
-    if (kPayload == Payload::kWeighted && is_reporter(team, args))
+    if ((kPayload == Payload::kWeighted || args.overlaps) && is_reporter(team, args))
       report_status(team, context, status);
+    if (args.overlaps) {
+      reset_transfers(team, *context.state);
+      if (args.along_route) return;
+    }
     if (status == Status::kOk) {
       mark_surplus(team, context, args, args.plan->rows);
       const Fetch<Arrivals, kPayload, kRowBytes, T> fetch{team, context, args, arrivals};

@@ -105,7 +105,7 @@ struct Sum {
       return kExact ? packed_row(context, token, k) : token.place(context, slot);
     };
     Term term{in_place ? context.row(peer.rows, slot.row)
-              : landed ? context.row(context.self().staging,
+              : landed ? context.row(args.overlaps ? context.state->landed : context.self().staging,
                                      landing_row(context, token.number, k, slot.rank))
                        : context.row(peer.staging, staged_row())};
     if (kExact && args.weighted) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "protocol/calls.h"
+#include "protocol/row_transfer.h"
 
 namespace ep {
 
@@ -51,7 +52,7 @@ struct Flags {
 
 // A peer's header for the running kernel, with its addresses resolved.
 struct Peer {
-  char* rows;  // null when they are not visible from here
+  char* rows;  // null when they are not visible from here; in an overlapped call, where sums land
   char* staging;
   char* metadata;
   Address scales;
@@ -67,6 +68,14 @@ struct Taken {
   int32_t staged_rows;  // that an exact combine has asked for
 };
 
+inline constexpr int kReadyCounters = 256;
+
+struct TransferCounters {
+  uint32_t ready[kReadyCounters];
+  uint32_t taken[32];  // batches of rows, for each chunk
+  static_assert(kMostChunks <= 32);
+};
+
 // Private to a rank, and zero at first.
 struct State {
   uint64_t epoch;
@@ -78,7 +87,10 @@ struct State {
   uint32_t finished_blocks;
   bool any_rows_visible;
   Progress last_handshake;
+  char* landed;  // the sums of the last overlapped call
   Peer peers[kMaxRanks];
+  alignas(128) TransferCounters transfers[2];  // by direction
+  uint64_t link_is_free_at;
 };
 
 struct ExpertLocation {
@@ -174,7 +186,7 @@ struct Context {
 
   // Whether a combine's rows are stored on their sources, rather than fetched.
   EP_ANYWHERE bool lands(const CombineArgs& args) const {
-    return args.is_static && !spans_nodes && !in_chunk;
+    return (args.is_static || args.overlaps) && !spans_nodes && !in_chunk;
   }
 
   // Other exchanges' scratch holds any routing within its budget.

@@ -78,7 +78,7 @@ class Handshake {
       header.capacity = args_.capacity;
       if (context_.can_overflow()) header.space = args_.space;
       header.refusal = refusal;
-      header.rows = args_.rows.address;
+      header.rows = names_landing() ? landing().address : args_.rows.address;
       header.scales = args_.result_scales;
       header.staging = scratch().staging.address;
       header.metadata = scratch().metadata.address;
@@ -126,7 +126,7 @@ class Handshake {
                            char* const staging = context_.resolve(peer, header.staging);
                            char* const metadata = context_.resolve(peer, header.metadata);
                            state.peers[peer].rows =
-                               peer == context_.rank ? args_.rows.pointer : rows;
+                               peer == context_.rank && !args_.overlaps ? args_.rows.pointer : rows;
                            state.peers[peer].staging = staging;
                            state.peers[peer].metadata = metadata;
                            state.peers[peer].scales = header.scales;
@@ -138,6 +138,7 @@ class Handshake {
     state.status = status;
     state.any_rows_visible = visible;
     state.taken = {};
+    if (names_landing()) state.landed = landing().pointer;
     state.last_handshake.phase = phase_;
     // Unlike a load and a store, this does not wait for memory.
     if (opens_call(phase_, previous_)) platform::atomic_count(state.last_handshake.call, 1);
@@ -150,6 +151,11 @@ class Handshake {
   }
 
  private:
+  EP_DEVICE bool names_landing() const { return args_.overlaps && phase_ != Phase::kCombineStart; }
+  EP_DEVICE Buffer landing() const {
+    return args_.scratch.landing(epoch_, int64_t{args_.tokens} * context_.row_bytes);
+  }
+
   EP_DEVICE bool makes_other_call(int peer) const {
     const Call own = header_of(context_.rank).call;
     const Call call = header_of(peer).call;

@@ -6,6 +6,8 @@
 #include <type_traits>
 
 #include "kernels/plan.h"
+#include "kernels/ready_counters.h"
+#include "kernels/send.h"
 
 namespace ep {
 
@@ -40,7 +42,7 @@ EP_DEVICE void post_rows(const Team& team, const Context& context, const Dispatc
   const uint32_t pieces = ceil_div(context.row_bytes, bytes);
   const int blocks = team.blocks() - first_block;
   const uint32_t first = team.warp_in_block() * blocks + team.block() - first_block;
-  each(first, args.tokens * pieces, blocks * platform::kBlockWarps, [&](uint32_t item) {
+  each(first, args.tokens * pieces, blocks * team.block_warps(), [&](uint32_t item) {
     const int64_t token = item / pieces;
     const int begin = int(item % pieces) * bytes;
     const Range range{begin, smaller(begin + bytes, context.row_bytes)};
@@ -124,6 +126,28 @@ struct PostKernel {
       PostedMetadata{context, context.resolve(slot.rank, metadata.address)}.tokens_from(
           context.rank)[number] = token;
     });
+  }
+};
+
+// For `DispatchKernel`, in an overlapped call: only the metadata travels, and the rows are posted.
+struct MetadataTransfer {
+  static constexpr bool kScaled = false;
+  static constexpr int kRowBytes = 0;
+
+  const Team& team;
+  const Context& context;
+  const DispatchArgs& args;
+
+  EP_DEVICE static Context specialize(const Context& context, const DispatchArgs&) {
+    return context.specialized<0>();
+  }
+
+  EP_DEVICE void run() const {
+    reset_transfers(team, *context.state);
+    each(team.warp(), args.tokens, team.warps(), [&](int token) {
+      send_metadata<false>(team, context, args, Token::own(context, args, token));
+    });
+    post_rows<void>(team, context, args, context.self().staging, 0);
   }
 };
 

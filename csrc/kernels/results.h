@@ -18,7 +18,7 @@ EP_DEVICE void prefetch_route(const Team& team, const Context& context, const Tr
 // The row of an arrival's slot k, or -1. In rank layout slot 0 stands for the arrival's one row.
 template <class Field>
 EP_DEVICE int row_of_slot(const TransferArgs& args, int arrival, int k, Field field) {
-  if (args.by_rank()) return k == 0 ? arrival : -1;
+  if (args.delivers_once()) return k == 0 ? arrival : -1;
   return field(k);
 }
 
@@ -30,8 +30,9 @@ EP_DEVICE void store_slot(const Context& context, const DispatchArgs& args, int 
     const int64_t index = int64_t{arrival} * context.top_k + k;
     args.received_ids[index] = entry.value;
     if (args.weighted) args.received_weights[index] = entry.weight;
-  } else if (args.weighted && entry.value >= 0) {
-    args.received_weights[entry.value] = entry.weight;
+  } else if (entry.value >= 0) {
+    if (args.weighted) args.received_weights[entry.value] = entry.weight;
+    if (args.index != nullptr) args.index[entry.value] = arrival;
   }
 }
 
@@ -129,6 +130,7 @@ EP_DEVICE void mark_surplus(const Team& team, const Context& context, const Disp
   each_in_grid(team, args.capacity.rows * width - first, [&](int64_t index) {
     if (args.received_weights != nullptr) args.received_weights[first + index] = 0.0f;
     if (args.received_ids != nullptr) args.received_ids[first + index] = -1;
+    if (args.index != nullptr) args.index[first + index] = 0;
   });
 }
 
@@ -137,7 +139,8 @@ EP_DEVICE void void_result(const Team& team, const Context& context, const Dispa
   mark_surplus(team, context, args, 0);
   if (args.along_route) {
     const bool has_rows = args.rows.pointer != nullptr && !args.has_void_route();
-    each(team.warp(), has_rows ? args.plan->rows : 0, team.warps(),
+    const int rows = !has_rows ? 0 : args.delivers_once() ? args.plan->arrivals : args.plan->rows;
+    each(team.warp(), rows, team.warps(),
          [&](int row) { fill_result_row(team, context, args, row, kNaNByte); });
   } else if (args.rank_counts != nullptr) {  // or else this rank raises
     const int experts = context.local_experts;

@@ -24,10 +24,11 @@ EP_DEVICE char* scales_of(const Context& context, const DispatchArgs& args, char
 }
 
 // Null when the slot needs no store from the sender.
-EP_DEVICE char* destination(const Context& context, const Slot& slot) {
-  if (slot.row < 0 || (slot.arrival < 0 && slot.rank != context.rank)) return nullptr;
+EP_DEVICE char* destination(const Context& context, const DispatchArgs& args, const Slot& slot) {
+  const int row = args.layout == Layout::kIndexed ? slot.arrival : slot.row;
+  if (row < 0 || (slot.arrival < 0 && slot.rank != context.rank)) return nullptr;
   const Peer& peer = context.state->peers[slot.rank];
-  return peer.rows != nullptr ? context.row(peer.rows, slot.row)
+  return peer.rows != nullptr ? context.row(peer.rows, row)
                               : context.row(peer.staging, slot.arrival);
 }
 
@@ -39,7 +40,7 @@ EP_DEVICE char* place_of_scales(const Context& context, const DispatchArgs& args
   if (peer.scales == kNoAddress)
     return scales_of(context, args, peer.metadata, token.place(context, slot));
   return context.resolve(slot.rank, peer.scales) +
-         int64_t{slot.row} * args.scales.words * sizeof(float);
+         int64_t{slot.arrival} * args.scales.words * sizeof(float);
 }
 
 // The three that follow are for one warp. In a chunk the metadata's place tells its token, so it
@@ -111,7 +112,7 @@ struct NodeTransfer {
       const Team warp = kScaled ? team.anew() : team;
       const Token token = Token::own(context, args, piece.index);
       const RowList rows(warp, context, [&](int k) {
-        char* const row = destination(context, token.slots[k]);
+        char* const row = destination(context, args, token.slots[k]);
         crossings += piece.is_first() && row != nullptr && token.slots[k].rank != context.rank;
         return row;
       });

@@ -6,6 +6,7 @@
 #include "kernels/combine.h"
 #include "kernels/dispatch.h"
 #include "kernels/plan.h"
+#include "kernels/row_mover.h"
 #include "kernels/table.h"
 
 namespace ep {
@@ -18,6 +19,7 @@ KernelSet make_kernels() {
           .plan = kernel_of<PlanKernel<kRanks>>(),
           .send = kernel_of<DispatchKernel<NodeTransfer<kRanks, kRowBytes>>>(),
           .send_scaled = kernel_of<DispatchKernel<NodeTransfer<0, 0, T>>>(),
+          .send_metadata = kernel_of<DispatchKernel<MetadataTransfer>>(),
           .post = kernel_of<PostKernel<kRanks>>(),
           .post_scaled = kernel_of<PostKernel<0, T>>(),
           .post_again = kernel_of<RepostKernel<T>>(),
@@ -25,6 +27,7 @@ KernelSet make_kernels() {
           .collect_scaled = kernel_of<CollectKernel<PostedArrivals, Payload::kAny>>(),
           .collect_again = kernel_of<CollectKernel<KnownArrivals, Payload::kAny>>(),
           .collect_weighted = kernel_of<CollectKernel<KnownArrivals, Payload::kWeighted, 0, T>>(),
+          .move_rows = kernel_of<RowTransferKernel<T>>(),
           .combine = {kernel_of<StageKernel<T, kRowBytes>>(),
                       kernel_of<CombineKernel<kRanks, T, kHidden>>()},
           .exact_combine = {kernel_of<StageKernel<void, 0>>(),

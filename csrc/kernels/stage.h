@@ -13,10 +13,8 @@
 
 namespace ep {
 
-// The row of a source's scratch where a static call puts what `rank` has for slot k of a token.
 EP_DEVICE int64_t landing_row(const Context& context, int64_t token, int k, int rank) {
-  return lands_by_slot(context.ranks, context.top_k, context.exact) ? token * context.top_k + k
-                                                                    : token * context.ranks + rank;
+  return landing_row(context.ranks, context.top_k, context.exact, token, k, rank);
 }
 
 // An exact exchange packs the rows that it stages, wherever there is room. Each arrival's first row
@@ -43,14 +41,19 @@ EP_DEVICE void stage_values(const Team& team, const Context& context, const Comb
   const uint32_t step = team.threads();
   each(uint32_t(team.thread()), count, kBatch * step, [&](uint32_t first) {
     float batch[kBatch];
+    int rows[kBatch];
     EP_UNROLL
     for (int i = 0; i < kBatch; ++i) {
       const uint32_t index = smaller(first + i * step, count - 1);
-      const int row = args.by_rank()
-                          ? index
-                          : context.fields(args, index / context.top_k)[index % context.top_k];
-      batch[i] = row >= 0 ? args.weights[row] : 0.0f;
+      rows[i] = args.by_rank() ? index
+                               : context.fields(args, index / context.top_k)[index % context.top_k];
+      batch[i] = rows[i] >= 0 ? args.weights[rows[i]] : 0.0f;
     }
+    each(1, args.value_parts, 1, [&](int part) {
+      const float* const more = args.weights + int64_t{part} * args.capacity.rows;
+      EP_UNROLL
+      for (int i = 0; i < kBatch; ++i) batch[i] += rows[i] >= 0 ? more[rows[i]] : 0.0f;
+    });
     EP_UNROLL
     for (int i = 0; i < kBatch; ++i) {
       const uint32_t index = first + i * step;

@@ -26,13 +26,14 @@ struct CombineSteps {
   CombineStep chunks{};
 };
 
-// Several nodes have no one-pass protocol, and leave its kernels empty. One node leaves empty the
+// Several nodes leave the kernels of one-pass and overlapped calls empty. One node leaves empty the
 // chunks of calls that cannot overflow.
 struct KernelSet {
   KernelShape shape;
   DispatchStep plan;
   DispatchStep send;
   DispatchStep send_scaled;
+  DispatchStep send_metadata{};
   DispatchStep post{};
   DispatchStep post_scaled{};
   DispatchStep post_again;
@@ -41,6 +42,7 @@ struct KernelSet {
   DispatchStep collect_again{};
   DispatchStep collect_weighted;
   DispatchStep chunks{};
+  platform::Kernel<RowTransfer> move_rows{};
   CombineSteps combine;
   CombineSteps exact_combine;
 };

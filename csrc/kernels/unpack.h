@@ -12,7 +12,11 @@ struct Unpacker {
   // Whole grid, before the tokens come. Surplus rows between experts must not pass for marked.
   EP_DEVICE static void prepare(const Team& team, const Context& context,
                                 const DispatchArgs& args) {
-    if (!context.spans_nodes || !args.is_static) return;
+    if (!context.spans_nodes) return;
+    // A faulty source may leave rows out, and the GEMMs would follow whatever their index holds.
+    each_in_grid(team, args.index != nullptr ? args.plan->rows : 0,
+                 [&](int row) { args.index[row] = 0; });
+    if (!args.is_static) return;
     mark_surplus(team, context, args, args.plan->rows);
     if (!kScaled || !args.scales.by_column || args.layout != Layout::kPadded) return;
     each_in_grid(team, args.plan->rows, [&](int row) { *ScaleRow(args, row).first = 0; });
@@ -27,7 +31,8 @@ struct Unpacker {
     } else if (kScaled && args.result_scales == kNoAddress) {
       unpack_scales(team, context, args);
     }
-    if (!args.by_rank() || !args.rows.visible()) spread_arrivals(team, context, args);
+    if (!args.overlaps && (!args.delivers_once() || !args.rows.visible()))
+      spread_arrivals(team, context, args);
     if (!transposes) return;
     team.sync_grid();
     transpose_scales(team, context, args);
@@ -91,7 +96,7 @@ struct Unpacker {
   template <class Step>
   EP_DEVICE static void each_row(const Context& context, const DispatchArgs& args, int arrival,
                                  Step step) {
-    each(0, args.by_rank() ? 1 : context.top_k, 1, [&](int k) {
+    each(0, args.delivers_once() ? 1 : context.top_k, 1, [&](int k) {
       const int row = row_of(context, args, context.self().metadata, arrival, k);
       if (row >= 0) step(row);
     });

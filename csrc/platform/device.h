@@ -3,6 +3,7 @@
 //   kLanes, LaneMask                the warp, with count_lanes and highest_lane
 //   Team                            a thread's place in the grid, syncs, votes, and `pause`
 //   load_acquire, store_release     flags, at system scope
+//   check_in, checked_in            counters that order the accesses within a device
 //   atomic_add, atomic_count, atomic_increment, atomic_max, atomic_take, advance_from, ticks
 //   touch, admit_next_kernel, ring  hints, which a platform may ignore
 //   copy_row, sum_rows, fill_row    one warp moves one row, or a range of it

@@ -84,6 +84,11 @@ struct Scratch {
     const int64_t offset = epoch % 2 == 0 ? 0 : copy_bytes;
     return {metadata.advanced(offset), staging.advanced(offset)};
   }
+  // Where an overlapped call's sums land: in the next epoch's copy, or else after the posted rows.
+  EP_ANYWHERE Buffer landing(uint64_t epoch, int64_t posted_bytes) const {
+    if (!staging.visible()) return {};
+    return of_epoch(epoch + 1).staging.advanced(copy_bytes == 0 ? posted_bytes : 0);
+  }
 };
 
 // What a rank's scratch holds in a call. The endpoint works it out.
@@ -100,6 +105,9 @@ struct TransferArgs {
   Layout layout = Layout::kExpert;
   bool weighted = false;
   bool is_static = false;
+  // A `RowTransfer` moves the rows, after a dispatch has posted them and before a combine adds
+  // them.
+  bool overlaps = false;
   uint16_t layer = 0;
   uint32_t payload = 0;
   int32_t tokens = 0;
@@ -117,6 +125,8 @@ struct TransferArgs {
   Space space;
 
   EP_ANYWHERE bool by_rank() const { return layout == Layout::kRank; }
+  // Whether a dispatch's result has one row for each arrival.
+  EP_ANYWHERE bool delivers_once() const { return by_rank() || layout == Layout::kIndexed; }
   // All ranks know that of a route, so a call along it needs no peer.
   EP_ANYWHERE bool has_void_route() const { return plan != nullptr && plan->status != Status::kOk; }
 };
@@ -151,6 +161,7 @@ struct DispatchArgs : TransferArgs {
   int32_t* rank_counts = nullptr;  // [R]
   float* received_weights = nullptr;
   int64_t* received_ids = nullptr;
+  int32_t* index = nullptr;
   // A weighted redispatch puts each row's product with this one's in `received_weights`.
   const char* partners = nullptr;
 
@@ -163,18 +174,19 @@ struct DispatchArgs : TransferArgs {
   }
   EP_ANYWHERE bool weighs_rows() const { return along_route && weighted; }
   // Whether receivers fetch the rows from the sender's scratch.
-  EP_ANYWHERE bool is_posted() const { return is_static || weighs_rows(); }
+  EP_ANYWHERE bool is_posted() const { return is_static || overlaps || weighs_rows(); }
 };
 
 struct CombineArgs : TransferArgs {
   bool sums_rows = true;
   bool returns_values = false;  // `weights` is shaped like a batch's, and goes to `values`
+  int32_t value_parts = 1;      // how many such tensors there are to add up
   const char* bias = nullptr;   // [T, H]
   char* out = nullptr;          // [T, H]
   float* values = nullptr;      // [T, K]
 
   EP_ANYWHERE bool stages_rows(bool exact) const {
-    return sums_rows && (!rows.visible() || (!exact && (!by_rank() || weighted)));
+    return sums_rows && !overlaps && (!rows.visible() || (!exact && (!by_rank() || weighted)));
   }
   EP_ANYWHERE bool stages_values(bool exact) const { return returns_values || (exact && weighted); }
 };

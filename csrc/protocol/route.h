@@ -6,7 +6,9 @@
 
 namespace ep {
 
-enum class Layout : int32_t { kExpert, kRank, kPadded };
+// kIndexed is for `Experts`. Rows arrive in rank layout, but all tables are those of the expert
+// layout, and an index gives each of its rows' arrival.
+enum class Layout : int32_t { kExpert, kRank, kPadded, kIndexed };
 
 // Ordered by precedence: the status of a call is the highest that any rank gives.
 enum class Status : int32_t {
@@ -91,6 +93,12 @@ EP_ANYWHERE constexpr int64_t posted_metadata_bytes(int64_t max_tokens, int top_
 // Whether a static combine's rows land by slot or by rank. The first needs K rows a token.
 EP_ANYWHERE constexpr bool lands_by_slot(int ranks, int top_k, bool exact) {
   return exact || top_k < ranks;
+}
+
+// The row of a source's scratch that takes what `rank` has for slot k of a token.
+EP_ANYWHERE constexpr int64_t landing_row(int ranks, int top_k, bool exact, int64_t token, int k,
+                                          int rank) {
+  return lands_by_slot(ranks, top_k, exact) ? token * top_k + k : token * ranks + rank;
 }
 
 }  // namespace ep

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "protocol/calls.h"
+#include "protocol/row_transfer.h"
 #include "transport/port.h"
 
 namespace ep {
@@ -89,6 +90,11 @@ class Endpoint {
   virtual Status wait_for_plan(InterruptCheck) = 0;
   virtual Status wait(InterruptCheck) = 0;
   virtual void synchronize(InterruptCheck) = 0;
+
+  // For overlapped calls. The caller adds the direction and the tensors, and has a GEMM move the
+  // rows or launches a kernel for that. `link_rate` is in bytes a second; 0 leaves links unpaced.
+  virtual RowTransfer row_transfer(int layer, double link_rate) const = 0;
+  virtual void move_rows(const RowTransfer&, int blocks, Stream, InterruptCheck) = 0;
 
   virtual PlanReport plan_report() const = 0;
   virtual const int32_t* counts() const = 0;  // [L], from the same plan

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <chrono>
+#include <cmath>
 #include <deque>
 #include <map>
 #include <thread>
@@ -73,6 +74,7 @@ class PlatformEndpoint final : public Endpoint {
   explicit PlatformEndpoint(const EndpointConfig& config)
       : config_(config),
         blocks_(config.blocks),
+        ticks_per_second_(platform::ticks_per_second(config.device)),
         most_columns_(most_experts(config) + config.ranks),
         flags_(platform::create_segment(config.device, Flags::bytes(config.ranks, most_columns_),
                                         SegmentUse::kFlags)),
@@ -118,7 +120,7 @@ class PlatformEndpoint final : public Endpoint {
     layer.locations.write(0, placement.locations);
     layer.first_expert.write(0, placement.first_expert);
     const auto tallies = tallies_.try_emplace(columns, device, tally_entries(columns)).first;
-    const double ticks = config_.timeout_seconds * platform::ticks_per_second(device);
+    const double ticks = config_.timeout_seconds * ticks_per_second_;
     layer.context = {.layer = int(layers_.size()),
                      .rank = config_.rank,
                      .ranks = ranks,
@@ -150,13 +152,14 @@ class PlatformEndpoint final : public Endpoint {
                      .spans_nodes = nodes > 1};
     // Loading a kernel later could wait for one that is itself waiting for a peer.
     for (const DispatchStep& step :
-         {kernels.plan, kernels.send, kernels.send_scaled, kernels.post, kernels.post_scaled,
-          kernels.post_again, kernels.collect, kernels.collect_scaled, kernels.collect_again,
-          kernels.collect_weighted, kernels.chunks}) {
+         {kernels.plan, kernels.send, kernels.send_scaled, kernels.send_metadata, kernels.post,
+          kernels.post_scaled, kernels.post_again, kernels.collect, kernels.collect_scaled,
+          kernels.collect_again, kernels.collect_weighted, kernels.chunks}) {
       queue_.load(step);
     }
     for (const CombineStep& step : {layer.combine.stage, layer.combine.sum, layer.combine.chunks})
       queue_.load(step);
+    queue_.load(kernels.move_rows);
     layers_.push_back(std::move(layer));
     return int(layers_.size()) - 1;
   }
@@ -212,6 +215,28 @@ class PlatformEndpoint final : public Endpoint {
 
   void synchronize(InterruptCheck interrupt) override {
     wait_until([this] { return queue_.idle(); }, interrupt);
+  }
+
+  RowTransfer row_transfer(int layer, double link_rate) const override {
+    const Context& context = layers_.at(layer).context;
+    RowTransfer transfer{.state = context.state,
+                         .layer = layer,
+                         .rank = context.rank,
+                         .ranks = context.ranks,
+                         .top_k = context.top_k,
+                         .row_bytes = context.row_bytes};
+    if (link_rate > 0) {
+      transfer.link_ticks = uint32_t(std::ceil(context.row_bytes / link_rate * ticks_per_second_));
+    }
+    return transfer;
+  }
+
+  void move_rows(const RowTransfer& transfer, int blocks, Stream stream,
+                 InterruptCheck interrupt) override {
+    const platform::Queue::Call call(queue_, stream, interrupt);
+    queue_.launch(layers_.at(transfer.layer).kernels.move_rows, transfer,
+                  std::clamp(blocks, 1, blocks_));
+    queue_.end_call();
   }
 
   PlanReport plan_report() const override {
@@ -286,7 +311,7 @@ class PlatformEndpoint final : public Endpoint {
     } else {
       launch.shares = planned_shares(context_, args, plan_blocks(context_, args, blocks_));
     }
-    const int blocks = second_kernel_blocks(args);
+    const int blocks = args.overlaps && args.along_route ? 1 : second_kernel_blocks(args);
     const int least = args.weighs_rows() ? kLeastWeightedArrivals : kLeastArrivals;
     launch.shares.round_size = round_size(context_, args.capacity.arrivals, blocks, least);
     queue_.launch(transfer_kernel(args), launch, blocks);
@@ -343,6 +368,7 @@ class PlatformEndpoint final : public Endpoint {
   }
 
   DispatchStep transfer_kernel(const DispatchArgs& args) const {
+    if (args.overlaps && !args.is_static && !args.along_route) return layer_->kernels.send_metadata;
     if (!args.is_posted())
       return args.scales.words != 0 ? layer_->kernels.send_scaled : layer_->kernels.send;
     if (!args.along_route)
@@ -388,6 +414,7 @@ class PlatformEndpoint final : public Endpoint {
 
   const EndpointConfig config_;
   const int blocks_;
+  const double ticks_per_second_;
   const int most_columns_;
   std::shared_ptr<Segment> flags_;
   std::map<size_t, std::shared_ptr<Segment>> mapped_;

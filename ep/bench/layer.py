@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+import ep
 from ep.bench import grouped_mm
 from ep.bench.bench import VARIANTS, Bench, arithmetic_rate, copy_rate
 from ep.testing import machine
@@ -37,14 +38,45 @@ def measure_layer(bench: Bench) -> None:
         return experts.forward(*bench.inputs[variant], **options)
 
     seconds = bench.time(layer, static=bench.static)
-    some = slice(None, None, max(workload.tokens // _CHECKED_TOKENS, 1))
-    expected = workload.reference(*(tensor[some] for tensor in bench.inputs[0]))
-    error = max(gather(relative_error(bench.as_timed(layer)(0)[some], expected)))
-    bench.record(("ep", "expert", "layer"), seconds, floor, error, layer)
+    bench.record(("ep", "expert", "layer"), seconds, floor, forward_error(bench, layer), layer)
+    if not bench.static:
+        bench.report["layer"] = {"kept_megabytes": kept_bytes(bench, experts) / 1e6}
+
+
+def forward_error(bench: Bench, layer: Callable[[int], Tensor]) -> float:
+    some = slice(None, None, max(bench.workload.tokens // _CHECKED_TOKENS, 1))
+    expected = bench.workload.reference(*(tensor[some] for tensor in bench.inputs[0]))
+    return max(gather(relative_error(bench.as_timed(layer)(0)[some], expected)))
+
+
+def kept_bytes(bench: Bench, experts: ep.Experts) -> int:
+    """The most that any rank keeps for the backward pass, in whole storages."""
+    storages: dict[int, int] = {}
+
+    def note(tensor: Tensor) -> Tensor:
+        if not isinstance(tensor, torch.nn.Parameter):
+            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor.detach()
+
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda kept: kept):
+        experts(*bench.inputs[0])
+    return max(gather(sum(storages.values())))
+
+
+def both_passes(
+    bench: Bench, experts: ep.Experts, layer: Callable[..., Tensor], variant: int
+) -> tuple[Tensor, ...]:
+    """The result, and the gradients of the inputs and of the experts' parameters."""
+    x, ids, weights = bench.inputs[variant]
+    x, weights = x.detach().requires_grad_(), weights.detach().requires_grad_()
+    with torch.enable_grad():
+        out = layer(x, ids, weights)
+    grad = bench.inputs[(variant + 1) % VARIANTS].x
+    return out.detach(), *torch.autograd.grad(out, (x, weights, *experts.parameters()), grad)
 
 
 def measure_training(bench: Bench) -> None:
-    """Both contenders have the same exchange and parameters, and give all gradients."""
+    """Both contenders have the same communicator and parameters, and give all gradients."""
     workload, exchange = bench.workload, bench.exchange
     obstacle = grouped_mm.obstacle(workload, bench.device)
     if not all(gather(min(len(exchange.dispatch(*inputs).x) for inputs in bench.inputs))):
@@ -62,16 +94,8 @@ def measure_training(bench: Bench) -> None:
         y = grouped_mm.feed_forward(batch.x, batch.offsets, parameters, workload.model.activation)
         return exchange.combine(y, batch.route, weights=batch.weights)
 
-    def both_passes(layer: Callable[..., Tensor], variant: int) -> tuple[Tensor, ...]:
-        x, ids, weights = bench.inputs[variant]
-        x, weights = x.detach().requires_grad_(), weights.detach().requires_grad_()
-        with torch.enable_grad():
-            out = layer(x, ids, weights)
-        grad = bench.inputs[(variant + 1) % VARIANTS].x
-        return out.detach(), *torch.autograd.grad(out, (x, weights, *parameters.values()), grad)
-
-    steps = {"ep": functools.partial(both_passes, experts)}
-    steps["torch"] = functools.partial(both_passes, with_torch)
+    steps = {"ep": functools.partial(both_passes, bench, experts, experts)}
+    steps["torch"] = functools.partial(both_passes, bench, experts, with_torch)
     bench.step("the layer's gradients")
     idle = exchange.dispatch(*bench.inputs[0]).counts == 0
     error = max(gather(_difference(steps["ep"](0), steps["torch"](0), idle)))

@@ -11,6 +11,7 @@ from ep.bench import exchange, ffn, host, layer
 from ep.bench.all_to_all import measure_all_to_all
 from ep.bench.bench import DECODE_TOKENS, Bench, Report, Step, copy_rate
 from ep.bench.deepep import measure_deepep
+from ep.bench.scale_model import measure_scale_model
 from ep.testing import machine
 from ep.testing.workload import Workload
 
@@ -39,10 +40,13 @@ class Suite:
     static: bool | None
     local_experts: int | None  # for `ffn`, as is `rows`
     rows: int | None
+    scale_model: bool = False  # in place of the parts
 
     def run(self, group: ep.Group, step: Step) -> Report:
-        left_out = SLOW_ON_CPU if group.device.type == "cpu" and not self.only else ()
-        parts = [part for part in PARTS if part in (self.only or PARTS) and part not in left_out]
+        known = {"scale model": measure_scale_model} if self.scale_model else PARTS
+        is_slow = group.device.type == "cpu" and not self.only and not self.scale_model
+        left_out = SLOW_ON_CPU if is_slow else ()
+        parts = [part for part in known if part in (self.only or known) and part not in left_out]
         tiny = dataclasses.replace(host.WORKLOAD, dtype=self.workload.dtype)
         main = tiny if parts == ["host"] else self.workload
         static = main.tokens <= DECODE_TOKENS if self.static is None else self.static
@@ -60,10 +64,12 @@ class Suite:
             with workload.exchange(
                 group, num_sms=self.sms, max_tokens=most, exact=part == "exact"
             ) as own:
-                PARTS[part](Bench(workload, own, step, static, report), *more)
+                known[part](Bench(workload, own, step, static, report), *more)
                 if workload is main:
                     report["machine"] = machine.summary(group, own)
                     scratch = machine.scratch_bytes(own)
                     report["scratch_bytes"] = max(scratch, report.get("scratch_bytes", 0))
-        checked = report["measurements"] + ([report["host"]] if "host" in report else [])
+        checked = report["measurements"] + [
+            report[p] for p in ("host", "scale_model") if p in report
+        ]
         return report | {"right": all(row["error"] <= row["tolerance"] for row in checked)}

@@ -71,11 +71,15 @@ class Communicator(_core.Communicator):
         self.failure: PeerError | None = None
         self.is_closed = False
         self._proxy: fabric.Proxy | None = None
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
         self._owner = os.getpid()
         gpu = -1 if self.device.type == "cpu" else self.device.index
-        super().__init__(self.endpoint, gpu, self._lock, table.spans, table.unshared, table.retired)
+        super().__init__(self.endpoint, gpu, self.lock, table.spans, table.unshared, table.retired)
         self.smallest_visible_bytes = 0 if gpu < 0 else _SMALLEST_VISIBLE_BYTES
+        self.gemm_sms: int | None = None  # only a benchmark limits them, to model a smaller GPU
+        if gpu >= 0:
+            total = torch.cuda.get_device_properties(gpu).multi_processor_count
+            self.transfer_sms = max(min(total // group._ranks_on_device // 8, num_sms), 1)
 
     def connect(self, phase: str) -> None:
         forget = None
@@ -96,18 +100,18 @@ class Communicator(_core.Communicator):
         return number
 
     def __enter__(self) -> Self:
-        self._lock.acquire()
+        self.lock.acquire()
         try:
             self.check()
         except BaseException:
-            self._lock.release()
+            self.lock.release()
             raise
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is not None:
             self.left_call(error)
-        self._lock.release()
+        self.lock.release()
 
     def left_call(self, error: BaseException) -> None:
         # Any other `Error` was raised by all ranks together, which leaves them in step.
@@ -232,7 +236,7 @@ class Communicator(_core.Communicator):
     def close(self) -> None:
         if os.getpid() != self._owner:  # a forked worker must not end its parent's exchange
             return
-        with self._lock, contextlib.ExitStack() as closing:
+        with self.lock, contextlib.ExitStack() as closing:
             if self.is_closed:
                 return
             self.is_closed, self.is_usable = True, False

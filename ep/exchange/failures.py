@@ -14,7 +14,7 @@ PHASE_NAMES = {
     Phase.COMBINE_START: "combine",
     Phase.COMBINE_END: "the end of combine",
 }
-_COMBINE_PAYLOADS = ("rows", "rows and weights", "weights")
+_COMBINE_PAYLOADS = ("rows", "rows and weights", "nothing", "weights")
 
 
 def explain_cause(cause: Cause, value: int, limit: int, settings: Settings) -> InputError:
@@ -75,7 +75,9 @@ def describe_progress(failure: _core.Failure, ranks: int, spans_nodes: bool) -> 
 
 
 def _describe_call(call: _core.Call) -> str:
-    details = [f"{call.layout.name.lower()} layout", "weights" if call.weighted else "no weights"]
+    layout = f"{call.layout.name.lower()} layout"
+    details = ["for Experts" if call.layout is _core.Layout.INDEXED else layout]
+    details.append("weights" if call.weighted else "no weights")
     if call.is_static:
         details.append("static")
     if call.layer:

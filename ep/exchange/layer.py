@@ -15,7 +15,7 @@ from torch import Tensor
 from ep import _core
 from ep._base import streams, torch_private
 from ep._base.errors import Error, InputError
-from ep._core import Cause, Phase, Status
+from ep._core import Cause, Direction, Phase, Status, Transfer
 from ep.exchange import budget, switch
 from ep.exchange.checks import Checks
 from ep.exchange.communicator import Communicator
@@ -43,7 +43,7 @@ def find_layer(name: str) -> "Layer":
 class Layer(_core.Layer):
     def __init__(self, communicator: Communicator, number: int, settings: Settings) -> None:
         rank, device = communicator.group.rank, communicator.device
-        self.communicator, self.settings = communicator, settings
+        self.communicator, self.number, self.settings = communicator, number, settings
         self.checks = checks = Checks(settings, device, settings.placement.count(rank))
         super().__init__(
             communicator,
@@ -65,6 +65,13 @@ class Layer(_core.Layer):
         # The name holds all that decides an op's shapes, because compile caches are keyed by it.
         self.name = f"{next(_numbers)}:{settings.fingerprint()}:{checks.local_experts}"
         _by_name[self.name] = self
+
+    def transfer(
+        self, direction: Direction, tables: tuple[Tensor, Tensor, Tensor], weights: Tensor | None
+    ) -> Transfer:
+        """After an overlapped dispatch. `tables` are its offsets, its arrivals and its index."""
+        dtype = self.settings.dtype
+        return Transfer(self.communicator, self.number, direction, *tables, weights, dtype)
 
     def refuse(
         self,

@@ -59,7 +59,9 @@ def row_bucket(rows: int, experts: int) -> int:
 class Engine(Protocol):
     """Engines see no GEMM without experts, rows, inputs or outputs.
 
-    The methods that have a body here suit an engine without traits to choose among.
+    The methods that have a body here suit an engine without traits to choose among. An engine may
+    also have `fusions`, a set of "index", "weighting" and "transfer". With the first, its offsets
+    need not start at 0. `plan` and `candidates` never see any of them.
     """
 
     name: str

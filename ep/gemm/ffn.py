@@ -2,20 +2,23 @@
 
 With L experts, hidden size H and intermediate size I, the up projection has weights [L, 2I, H], or
 [L, I, H] if the activation has no gate, and the down projection [L, H, I]. Weights may be
-transposed views. Surplus rows are as in `ep.gemm.problems`.
+transposed views. Surplus rows, indices and transfers are as in `ep.gemm.problems`.
 """
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ep._core import empty_rows
+from ep._core import Transfer, empty_rows
 from ep.gemm import plans
 from ep.gemm.activations import Activation
-from ep.gemm.problems import GroupedGemm, Groups, WeightGradient, Weights
+from ep.gemm.problems import DOT_COLUMNS, GroupedGemm, Groups, WeightGradient, Weighting, Weights
 from ep.gemm.quantized import Fp8Rows
 from ep.gemm.unfused import sum_rows
+
+_NARROWEST = 8  # columns that every engine takes
 
 
 class Network(NamedTuple):
@@ -26,74 +29,106 @@ class Network(NamedTuple):
     down_bias: Tensor | None = None
 
 
-class Wanted(NamedTuple):
-    """Which parameters need a gradient."""
-
-    up: bool
-    down: bool
-    up_bias: bool
-    down_bias: bool
-
-
 def feed_forward(
     x: Tensor | Fp8Rows,
     network: Network,
     groups: Groups,
     out: Tensor,
     *,
+    index: Tensor | None = None,
+    transfers: tuple[Transfer | None, Transfer | None] = (None, None),
     keep_preactivation: bool = False,
     engine: str | None = None,
-) -> tuple[Tensor | None, Tensor]:
-    """Fills `out`. Gives the preactivation, if it is kept, and the activation's result."""
-    up, down, activation, up_bias, down_bias = network
-    inner = empty_rows(out, down.shape[2])
-    kept = empty_rows(out, up.shape[1]) if keep_preactivation else None
-    plans.run(GroupedGemm(x, usable(up), groups, inner, up_bias, activation, kept), engine)
-    plans.run(GroupedGemm(inner, usable(down), groups, out, down_bias), engine)
-    return kept, inner
+    sms: int | None = None,
+) -> Tensor | None:
+    """Fills `out`, and gives the preactivation if it is kept. `transfers` move `x` and `out`."""
+    (up, down, activation, up_bias, down_bias), rows = network, out.shape[0]
+    inner = empty_rows(out, rows, down.shape[2])
+    kept = empty_rows(out, rows, up.shape[1]) if keep_preactivation else None
+    first = x, usable(up), groups, inner, up_bias, activation, kept
+    plans.run(GroupedGemm(*first, x_index=index, transfer=transfers[0], sms=sms), engine)
+    second = inner, usable(down), groups, out, down_bias
+    plans.run(GroupedGemm(*second, transfer=transfers[1], sms=sms), engine)
+    return kept
 
 
-def feed_forward_gradients(
-    grad: Tensor,
-    x: Tensor | None,
-    preactivation: Tensor | None,
-    inner: Tensor | None,
-    network: Network,
-    groups: Groups,
-    for_x: Tensor | None,
-    wanted: Wanted,
-    *,
-    engine: str | None = None,
-) -> tuple[Tensor | None, ...]:
-    """Fills `for_x`, if it is given, and gives the parameters' gradients in `wanted`'s order.
+@dataclass(slots=True)
+class Backward:
+    """The steps of a backward pass, between which the caller has its exchanges.
 
-    Only the up projection's weights need `x`, and only the down projection's need `inner`. The
-    preactivation is needed unless all that is wanted belongs to the down projection.
+    The rows `x` and the result's gradient, `grad`, have the `index`. That gradient lacks the
+    routing `weights`, so the second GEMM's input and result need not have been kept.
     """
-    up, down, activation, *_ = network
-    assert isinstance(up, Tensor) and isinstance(down, Tensor)
-    for_up = for_down = for_up_bias = for_down_bias = None
-    if wanted.down:
-        assert inner is not None
-        for_down = weight_gradient(grad, inner, down, groups, engine)
-    if wanted.down_bias:
-        for_down_bias = bias_gradient(grad, groups)
-    if for_x is not None or wanted.up or wanted.up_bias:
-        assert preactivation is not None
-        before = empty_rows(preactivation, preactivation.shape[1])
-        weights = usable(down.mT)
-        plans.run(
-            GroupedGemm(grad, weights, groups, before, None, activation, preactivation, True),
-            engine,
-        )
-        if wanted.up:
-            assert x is not None
-            for_up = weight_gradient(before, x, up, groups, engine)
-        if wanted.up_bias:
-            for_up_bias = bias_gradient(before, groups)
-        if for_x is not None:
-            plans.run(GroupedGemm(before, usable(up.mT), groups, for_x), engine)
-    return for_up, for_down, for_up_bias, for_down_bias
+
+    up: Tensor
+    down: Tensor
+    activation: Activation
+    groups: Groups
+    index: Tensor | None = None
+    weights: Tensor | None = None
+    engine: str | None = None
+    sms: int | None = None
+
+    def recompute(self, x: Tensor, up_bias: Tensor | None) -> Tensor:
+        """The preactivation."""
+        out = empty_rows(x, len(x if self.index is None else self.index), self.up.shape[1])
+        operands = x, usable(self.up), self.groups, out, up_bias
+        plans.run(GroupedGemm(*operands, x_index=self.index, sms=self.sms), self.engine)
+        return out
+
+    def through_down(
+        self,
+        grad: Tensor,
+        preactivation: Tensor,
+        down_bias: Tensor | None,
+        *,
+        for_down: bool,
+        for_weights: bool,
+        transfer: Transfer | None = None,
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """The preactivation's gradient, what `of_down` needs, and the routing weights' in parts."""
+        (rows, width), inputs = preactivation.shape, self.down.shape[2]
+        out, parts = empty_rows(grad, rows, width), -(-inputs // DOT_COLUMNS)
+        activated = empty_rows(grad, rows, inputs) if for_down else None
+        dots = own = None
+        if for_weights:
+            assert self.weights is not None
+            dots = empty_rows(self.weights, parts + (down_bias is not None), rows)
+            own = dots if down_bias is None else dots[:parts]
+        gemm = grad, usable(self.down.mT), self.groups, out, None, self.activation, preactivation
+        is_plain = self.weights is None and not for_down
+        weighting = None if is_plain else Weighting(self.weights, activated, own)
+        plans.run(GroupedGemm(*gemm, True, self.index, weighting, transfer, self.sms), self.engine)
+        if dots is not None and down_bias is not None:
+            biases = down_bias[:, None].repeat(1, _NARROWEST, 1)
+            products = empty_rows(grad, rows, _NARROWEST)
+            plans.run(
+                GroupedGemm(grad, biases, self.groups, products, x_index=self.index, sms=self.sms)
+            )
+            dots[parts] = products[:, 0]
+        return out, activated, dots
+
+    def through_up(self, before: Tensor, out: Tensor, transfer: Transfer | None = None) -> None:
+        """Fills `out` with the rows' gradient. `before` is that of the preactivation."""
+        gemm = before, usable(self.up.mT), self.groups, out
+        plans.run(GroupedGemm(*gemm, transfer=transfer, sms=self.sms), self.engine)
+
+    def of_up(self, before: Tensor, x: Tensor, transfer: Transfer | None = None) -> Tensor:
+        options = (None, self.index), transfer, self.sms
+        return weight_gradient(before, x, self.up, self.groups, self.engine, *options)
+
+    def of_down(self, grad: Tensor, activated: Tensor, transfer: Transfer | None = None) -> Tensor:
+        options = (self.index, None), transfer, self.sms
+        return weight_gradient(grad, activated, self.down, self.groups, self.engine, *options)
+
+    def of_down_bias(self, grad: Tensor, rows: int) -> Tensor:
+        """A weighted sum of gathered rows is a weight gradient."""
+        factors = grad.new_ones((rows, _NARROWEST))
+        if self.weights is not None:
+            factors.copy_(self.weights[:, None])
+        out = grad.new_empty((len(self.down), _NARROWEST, grad.shape[1]))
+        plans.run(WeightGradient(factors, grad, self.groups, out, x_index=self.index, sms=self.sms))
+        return out[:, 0].clone(memory_format=torch.contiguous_format)
 
 
 def usable(weights: Weights) -> Weights:
@@ -114,13 +149,20 @@ def empty_weight_gradient(weights: Tensor) -> Tensor:
 
 
 def weight_gradient(
-    grad: Tensor, x: Tensor, weights: Tensor, groups: Groups, engine: str | None
+    grad: Tensor,
+    x: Tensor,
+    weights: Tensor,
+    groups: Groups,
+    engine: str | None,
+    indices: tuple[Tensor | None, Tensor | None] = (None, None),
+    transfer: Transfer | None = None,
+    sms: int | None = None,
 ) -> Tensor:
     out = empty_weight_gradient(weights)
     if out.stride(2) == 1:
-        plans.run(WeightGradient(grad, x, groups, out), engine)
+        plans.run(WeightGradient(grad, x, groups, out, *indices, transfer, sms), engine)
     else:
-        plans.run(WeightGradient(x, grad, groups, out.mT), engine)
+        plans.run(WeightGradient(x, grad, groups, out.mT, *indices[::-1], transfer, sms), engine)
     return out
 
 

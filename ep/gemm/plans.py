@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass
 
 from ep._core import gemm_key
-from ep.gemm import lt
+from ep.gemm import fusions, lt
 from ep.gemm.engine import Engine, Traits
 from ep.gemm.planning import machine, plan_file, registry, settings, store, tuner
 from ep.gemm.planning.registry import Plan as Plan
@@ -25,7 +25,7 @@ _counts = dict.fromkeys(("hits", "misses", "timings"), 0)
 def run(problem: Gemm, engine: str | None = None) -> None:
     """On the current stream."""
     plan = choose(problem, engine)
-    plan.engine.run(problem, plan.traits)
+    fusions.run(plan.engine, plan.traits, problem)
 
 
 def choose(problem: Gemm, engine: str | None = None, requested: Traits | None = None) -> Plan:
@@ -41,7 +41,11 @@ def choose(problem: Gemm, engine: str | None = None, requested: Traits | None = 
     if (plan := _cached(key)) is not None:
         return plan
     with settings.lock:
-        return _cached(key) or _make(problem, key, _forced(engine), requested or Traits())
+        if (plan := _cached(key)) is not None:
+            return plan
+        forced = _forced(engine)
+        plain = fusions.stand_in(problem, is_run=settings.is_tuning())
+        return _make(plain, key, forced, requested or Traits())
 
 
 def _cached(key: _Key) -> Plan | None:

@@ -4,6 +4,9 @@ Rows are grouped by expert. Those from `offsets[L]` on are surplus: they may hol
 reach a result, and are not written. Sums are in f32, without TF32, and deterministic. A matrix has
 a last stride of 1 and any leading stride, unless its comment says otherwise. All floating-point
 operands that are not quantised have `out`'s dtype.
+
+An index, a weighting and a transfer reach only an engine that lists them in its `fusions`. The plan
+cache does them for any other.
 """
 
 from collections.abc import Iterable, Sequence
@@ -13,10 +16,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ep._core import Transfer
 from ep.gemm.activations import Activation
 from ep.gemm.quantized import Fp8Rows, Fp8Weights, Int4Weights
 
 Weights = Tensor | Fp8Weights | Int4Weights
+DOT_COLUMNS = 128
 
 
 class Groups(NamedTuple):
@@ -30,6 +35,18 @@ class Groups(NamedTuple):
     def counts(self) -> Sequence[int]:
         """Waits for the device, unless the host has them."""
         return self.offsets.diff().tolist() if self.host_counts is None else self.host_counts
+
+
+class Weighting(NamedTuple):
+    """Lets a backward GEMM start from a gradient that lacks the routing weights.
+
+    With `a = activation(preactivation)`, its `out` is then the gradient for `weights * p`. Any of
+    these may be None.
+    """
+
+    weights: Tensor | None  # f32 [rows]
+    activated: Tensor | None  # gets `weights * a`
+    dots: Tensor | None  # f32 [ceil(outputs / DOT_COLUMNS), rows]; they add up to `(p * a).sum(1)`
 
 
 @dataclass(slots=True)
@@ -51,6 +68,17 @@ class GroupedGemm:
     activation: Activation | None = None
     preactivation: Tensor | None = None
     backward: bool = False
+    # int32 [rows]: where in `x`, which is then contiguous, each row lies. Surplus ones are valid.
+    x_index: Tensor | None = None
+    weighting: Weighting | None = None
+    # Its rows move meanwhile. They may be `x`, if that has an index, or `out`, or neither.
+    transfer: Transfer | None = None
+    sms: int | None = None  # the most that a grouped engine takes
+
+    def bare(self, out: Tensor) -> "GroupedGemm":
+        """The GEMM whose result is `p`."""
+        operands = self.x, self.weights, self.groups, out, self.bias
+        return GroupedGemm(*operands, x_index=self.x_index, sms=self.sms)
 
     @property
     def transposed(self) -> bool:
@@ -82,6 +110,11 @@ class WeightGradient:
     x: Tensor  # [rows, inputs]
     groups: Groups
     out: Tensor  # [L, outputs, inputs]
+    # As in `GroupedGemm`. At most one operand has an index, and neither is the transfer's rows.
+    grad_index: Tensor | None = None
+    x_index: Tensor | None = None
+    transfer: Transfer | None = None
+    sms: int | None = None
 
     kind = "weight_gradient"
 

@@ -16,7 +16,7 @@ def without_activation(problem: Gemm) -> Gemm:
     sums = problem.preactivation
     if sums is None or problem.backward:
         sums = problem.out.new_empty((len(problem.out), problem.shape[1]))
-    return GroupedGemm(problem.x, problem.weights, problem.groups, sums, problem.bias)
+    return problem.bare(sums)
 
 
 def run(problem: Gemm, multiply: Callable[[Gemm], None]) -> None:
@@ -35,6 +35,25 @@ def run(problem: Gemm, multiply: Callable[[Gemm], None]) -> None:
         problem.out[real] = activation.gradient(problem.preactivation[real], plain.out[real])
     else:
         problem.out[real] = activation(plain.out[real])
+
+
+def weigh_gradient(sums: Tensor, problem: GroupedGemm) -> None:
+    """Makes the results of a backward GEMM with a weighting, from those of the bare GEMM."""
+    activation, kept = problem.activation, problem.preactivation
+    assert activation is not None and kept is not None and problem.weighting is not None
+    if takes_triton(problem.groups):
+        from ep.gemm.portable import passes
+
+        passes.weigh_gradient(sums, problem)
+        return
+    (weights, activated, dots), real = problem.weighting, slice(sum(problem.groups.counts()))
+    grad, factors = sums[real].float(), 1 if weights is None else weights[real, None]
+    problem.out[real] = activation.gradient(kept[real], grad * factors)
+    values = activation(kept[real].float())
+    if activated is not None:
+        activated[real] = values * factors
+    if dots is not None:
+        dots[0, real], dots[1:, real] = (grad * values).sum(1), 0
 
 
 def sum_rows(grad: Tensor, groups: Groups, out: Tensor) -> None:

@@ -30,6 +30,11 @@ def takes_fp8_rows(weights: Tensor, rows: Tensor, code: int) -> bool:
     return weights.dtype is rows.dtype and format.block == FP8_BLOCK and not format.packed
 
 
+def scales_by_row(code: int) -> int:
+    """The format that gives the same values, with scales that an index can find."""
+    return code and fp8.format_of(code)._replace(scale_layout="row").code()
+
+
 def weights_operand(values: Tensor, scales: Tensor | None) -> Weights:
     if scales is None:
         return values

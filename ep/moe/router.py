@@ -1,4 +1,4 @@
-"""The router as an op: a GEMM of torch's, and one call for the kernels of csrc/fused.
+"""The router as an op: a GEMM, and one call for the kernels of csrc/fused.
 
 The arguments have been checked.
 
@@ -78,6 +78,8 @@ def _per_token(rows: Tensor, like: Tensor) -> Tensor:
 
 def _logits(rows: Tensor, weight: Tensor) -> Tensor:
     """Products of 16-bit values are exact in f32, so tensor cores lose nothing of them."""
+    if rows.is_cuda and (logits := load_router(rows.device).small_logits(rows, weight)) is not None:
+        return logits
     dtype = rows.dtype
     sums_in_f32 = dtype is torch.bfloat16 or (
         dtype is torch.float16 and not torch.backends.cuda.matmul.allow_fp16_accumulation

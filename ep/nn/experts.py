@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from ep._base.errors import InputError
+from ep._base.errors import InputError, require_bool
 from ep._core import Phase
 from ep.exchange.batch import Batch
 from ep.exchange.checks import Options
@@ -42,6 +42,8 @@ class Experts(ExpertWeights):
         quantize: tokens travel to the experts as FP8, as in `Exchange.dispatch`.
         weight_format, weight_group: smaller weights for inference, as from `quantize_weights`.
         engine: forces a GEMM engine, such as "lt" or "grouped".
+        recompute_dispatch: keeps the input for the backward pass, in place of the larger rows that
+            arrived, and sends it again there.
     """
 
     def __init__(
@@ -55,6 +57,7 @@ class Experts(ExpertWeights):
         weight_format: str | None = None,
         weight_group: int = DEFAULT_GROUP,
         engine: str | None = None,
+        recompute_dispatch: bool = False,
         device: arguments.Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -74,6 +77,8 @@ class Experts(ExpertWeights):
             raise InputError(f"weight_group is {weight_group!r}, but there is no weight_format")
         super().__init__(exchange, size, up_projection(function, size), bias, stored, device, dtype)
         self.activation, self.quantize, self.engine = function, quantize, engine
+        self.recompute_dispatch = require_bool("recompute_dispatch", recompute_dispatch)
+        _require_fused(function, recompute_dispatch)
 
     def forward(
         self,
@@ -103,6 +108,8 @@ class Experts(ExpertWeights):
         forked = shared is not None and not is_compiling() and exchange._side_stream.fork()
         try:
             up, down, bias = self._projection(0), self._projection(1), None
+            if self.recompute_dispatch:
+                _require_fused(self.activation, True)
             if shared is not None:
                 x = exchange._checks.dispatch(x, topk_idx, topk_weights, None, options.fp8)
                 unchanged = Pending(None, (x, topk_idx, topk_weights) if forked else ())
@@ -112,7 +119,8 @@ class Experts(ExpertWeights):
         except Exception as error:
             exchange._layer.refuse(Phase.PLAN, error, options.static)
         inputs = x, topk_idx, topk_weights, bias
-        out = run_experts(exchange, inputs, up, down, self.activation, self.engine, options, forked)
+        how = self.activation, self.engine, options, forked, self.recompute_dispatch
+        out = run_experts(exchange, inputs, up, down, *how)
         self._require_master_weights(out)
         return out
 
@@ -134,6 +142,14 @@ class Experts(ExpertWeights):
         )
 
 
+def _require_fused(activation: Function, recompute_dispatch: bool) -> None:
+    if recompute_dispatch and type(activation) is not Activation:
+        raise InputError(
+            f"recompute_dispatch is True, but the activation is {activation!r}; it must be one that"
+            " the GEMMs fuse. Use activation checkpointing around a function of your own"
+        )
+
+
 def run_experts(
     exchange: Exchange,
     inputs: tuple[Tensor, Tensor, Tensor | None, Tensor | None],
@@ -143,12 +159,14 @@ def run_experts(
     engine: str | None,
     options: Options,
     forked: bool = False,
+    recompute_dispatch: bool = False,
 ) -> Tensor:
     """As `ep.moe.experts.run`, for any activation."""
     x, ids, weights, bias = inputs
     if type(activation) is Activation:  # a subclass may compute something else
         inputs = exchange._traceable(x, ids, weights, None, options), ids, weights, bias
-        return fused.run(exchange, inputs, up, down, activation, engine, options, forked)
+        how = activation, engine, options, forked, recompute_dispatch
+        return fused.run(exchange, inputs, up, down, *how)
     sent = x, ids, weights, None, options
     batch = (
         exchange._side_stream.join(exchange._dispatch, sent)

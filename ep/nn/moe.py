@@ -39,6 +39,7 @@ class MoE(nn.Module):
         weight_format: str | None = None,
         weight_group: int = DEFAULT_GROUP,
         engine: str | None = None,
+        recompute_dispatch: bool = False,
         device: arguments.Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -56,6 +57,7 @@ class MoE(nn.Module):
             weight_format=weight_format,
             weight_group=weight_group,
             engine=engine,
+            recompute_dispatch=recompute_dispatch,
             device=device,
             dtype=dtype,
         )

@@ -17,6 +17,7 @@ from ep.testing.routing import Routing
 
 # Relative to the result's norm. A layer rounds about five times on its way.
 _TOLERANCES = {torch.bfloat16: 1e-2, torch.float16: 2e-3, torch.float32: 1e-5}
+_LOGITS_SPREAD = 0.8
 _INPUT_SEEDS = 1 << 20  # above the experts' seeds
 
 
@@ -34,6 +35,7 @@ class Workload:
     name: str = "custom"
     recording: tuple[Path, Routing] | None = None  # without one, routing is uniform
     max_nodes: int | None = None  # that a token of uniform routing goes to
+    skew: float | None = None  # what the logits of rank 0's experts gain, if they are uneven
 
     @property
     def tolerance(self) -> float:
@@ -54,12 +56,13 @@ class Workload:
         return self.weight_bytes + ranks * per_rank
 
     def summary(self) -> dict[str, Any]:
+        drawn = "uniform" if self.skew is None else f"skewed by {self.skew}"
         return {
             "model": self.name,
             **self.model._asdict(),
             "tokens_per_rank": self.tokens,
             "dtype": str(self.dtype).removeprefix("torch."),
-            "routing": self.recording[0].name if self.recording else "uniform",
+            "routing": self.recording[0].name if self.recording else drawn,
             "max_nodes": self.max_nodes,
         }
 
@@ -85,6 +88,12 @@ class Workload:
             ids, weights = (torch.from_numpy(part[chosen]) for part in self.recording[1])
             return ids.to(random.device), weights.to(random.device)
         scores = torch.rand(self.tokens, self.model.experts, generator=random, device=random.device)
+        if self.skew is not None:  # Gumbel noise on logits that all ranks share
+            logits = torch.randn(self.model.experts, generator=torch.Generator().manual_seed(0))
+            is_hot = torch.tensor(self.placement(len(nodes))) == 0
+            scores = (_LOGITS_SPREAD * logits + self.skew * is_hot).to(scores) - (
+                -scores.log()
+            ).log()
         if (
             self.max_nodes is not None
             and len(experts := self.experts_by_node(nodes)) > self.max_nodes

@@ -84,7 +84,11 @@ def test_phases_are_ranges_in_the_profiler(group):
             step()
         return [event.name for event in profile.events() if event.name.startswith("ep.")]
 
-    assert set(ranges_of(lambda: experts(trip.x, trip.ids, trip.weights).sum().backward())) == {
+    def step():
+        experts(trip.x, trip.ids, trip.weights).sum().backward()
+        exchange.dispatch(trip.x.repeat(30, 1), trip.ids.repeat(30, 1))  # for which memory grows
+
+    assert set(ranges_of(step)) == {
         *("ep.dispatch", "ep.dispatch.plan", "ep.dispatch.transfer", "ep.share_memory"),
         *("ep.experts", "ep.combine", "ep.combine.backward", "ep.redispatch"),
         *("ep.experts.backward", "ep.dispatch.backward"),

@@ -9,14 +9,17 @@ or write is NaN: surplus rows, the gaps that leading strides leave, and a row ar
 
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
+from ep.gemm import fusions
 from ep.gemm.activations import Activation
 from ep.gemm.engine import Traits
-from ep.gemm.problems import GroupedGemm, Groups, WeightGradient
+from ep.gemm.problems import DOT_COLUMNS, GroupedGemm, Groups, WeightGradient, Weighting
 from ep.gemm.quantized import FP8_BLOCK, Fp8Rows, Fp8Weights, Int4Weights
+
+WEIGHTINGS = [("weights", "activated", "dots"), ("activated",), ("weights", "dots")]
 
 
 @dataclass(frozen=True)
@@ -28,12 +31,14 @@ class Case:
     dtype: torch.dtype = torch.bfloat16
     on_host: bool = False  # whether the GEMM has its counts on the host
     gap: int = 0  # elements from the end of a row to the next, in all but quantised weights
+    index: str | None = None  # the operand that has one: "x" or "grad"
     weight_gradient: bool = False  # if so, nothing below counts
     transposed: bool = False
     bias: bool = False
     activation: Activation | None = None
     keep: bool = False  # the preactivation
     backward: bool = False
+    weighting: tuple[str, ...] = ()  # which of its parts a backward GEMM has
     weights: str | None = None  # "fp8" or "int4"
     group: int = 128  # of int4 weights
     fp8_rows: str | None = None  # the scales' layout: "row" or "column"
@@ -51,8 +56,14 @@ def check(engine, device, case, requested=None):
     if callable(engine):
         engine(operands.problem)
     else:
-        engine.run(operands.problem, engine.plan(operands.problem, requested or Traits()))
+        plain = fusions.stand_in(operands.problem, is_run=False)
+        fusions.run(engine, engine.plan(plain, requested or Traits()), operands.problem)
     operands.verify()
+
+
+def indexed(case):
+    """That case, with an index on each operand that can have one."""
+    return [replace(case, index=name) for name in ("x", "grad")[: 1 + case.weight_gradient]]
 
 
 def groups_of(counts, device, on_host=False):
@@ -70,6 +81,9 @@ class Operands:
         self._row_operands = []  # each with a function that draws its real rows
         self._results = {}  # each with its margins
         groups = groups_of(case.counts, device, case.on_host)
+        # An operand with an index has half as many rows, and then one for the surplus.
+        self._sources = self._rows // 2 + 2
+        self._index = torch.empty(self._rows, dtype=torch.int32, device=device)
         build = self._weight_gradient if case.weight_gradient else self._grouped_gemm
         self.problem = build(groups)
         self.refill(case.counts)
@@ -78,16 +92,24 @@ class Operands:
         self._counts, real = counts, sum(counts)
         assert real <= self._rows
         self.problem.groups.offsets.copy_(groups_of(counts, self._device).offsets)
-        for operand, draw in self._row_operands:
+        for operand, draw, is_gathered in self._row_operands:
             values = draw(*operand.shape)
-            values[real:] = torch.nan
+            values[-1 if is_gathered else real :] = torch.nan
             operand.copy_(values)
+        if self.case.index:
+            self._index.copy_(self._draw(0, self._sources - 1, (self._rows,)))
+            self._index[real:] = self._sources - 1
         for whole in self._results.values():
             whole.fill_(torch.nan)
 
     def verify(self):
         expect = self._expected_weights if self.case.weight_gradient else self._expected_rows
-        for name, (values, tolerance) in expect().items():
+        expected = expect()
+        if "dots" in expected:
+            (values, tolerance), dots = expected.pop("dots"), self.problem.weighting.dots
+            assert ((dots[:, : len(values)].sum(0) - values).abs() <= tolerance).all(), self.case
+            assert dots[:, len(values) :].isnan().all(), self.case
+        for name, (values, tolerance) in expected.items():
             whole = self._results[name]
             found, rest = self._inner(whole, values.shape[-2:]).double(), whole.clone()
             self._inner(rest, values.shape[-2:]).fill_(torch.nan)
@@ -105,9 +127,10 @@ class Operands:
 
     def _weight_gradient(self, groups):
         case = self.case
-        grad, x = (self._row_operand(n, self._integers) for n in (case.outputs, case.inputs))
+        grad = self._row_operand(case.outputs, self._integers, is_gathered=case.index == "grad")
+        x = self._row_operand(case.inputs, self._integers, is_gathered=case.index == "x")
         out = self._result("out", len(case.counts), case.outputs, case.inputs)
-        return WeightGradient(grad, x, groups, out)
+        return WeightGradient(grad, x, groups, out, self._index_of("grad"), self._index_of("x"))
 
     def _grouped_gemm(self, groups):
         case, activation = self.case, self.case.activation
@@ -122,22 +145,44 @@ class Operands:
         if case.bias:
             bias = self._integers(len(case.counts), case.outputs).to(case.dtype)
         out = self._result("out", self._rows, width)
-        return GroupedGemm(
-            self._x(), self._weights(), groups, out, bias, activation, kept, case.backward
-        )
+        operands = self._x(), self._weights(), groups, out, bias, activation, kept, case.backward
+        return GroupedGemm(*operands, self._index_of("x"), self._weighting())
+
+    def _index_of(self, operand):
+        return self._index if self.case.index == operand else None
+
+    def _rows_of(self, name, rows):
+        operand = getattr(self.problem, name)
+        if self.case.index != name:
+            return _wide(operand[rows])
+        return _wide(operand)[self._index[rows].long()]
+
+    def _weighting(self):
+        case, weights, activated, dots = self.case, None, None, None
+        if "weights" in case.weighting:
+            weights = torch.empty(self._rows, device=self._device)
+            self._row_operands.append((weights, self._powers, False))
+        if "activated" in case.weighting:
+            activated = self._result("activated", self._rows, case.outputs)
+        if "dots" in case.weighting:
+            shape = math.ceil(case.outputs / DOT_COLUMNS), self._rows
+            dots = self._results["dots"] = torch.empty(shape, device=self._device)
+        return Weighting(weights, activated, dots) if case.weighting else None
 
     def _x(self):
-        case = self.case
+        case, is_gathered = self.case, self.case.index == "x"
         if case.fp8_rows is None:
-            return self._row_operand(case.inputs, self._integers)
-        shape = (self._rows, math.ceil(case.inputs / FP8_BLOCK))
+            return self._row_operand(case.inputs, self._integers, is_gathered=is_gathered)
+        shape = (self._sources if is_gathered else self._rows, math.ceil(case.inputs / FP8_BLOCK))
         if case.fp8_rows == "row":
             scales = torch.empty(shape, device=self._device)
         else:
             scales = torch.empty(shape[1], shape[0] + -shape[0] % 4, device=self._device)
-            scales = scales.T[: self._rows]
-        self._row_operands.append((scales, self._powers))
-        return Fp8Rows(self._row_operand(case.inputs, self._integers, case.fp8), scales)
+            scales = scales.T[: shape[0]]
+        self._row_operands.append((scales, self._powers, is_gathered))
+        return Fp8Rows(
+            self._row_operand(case.inputs, self._integers, case.fp8, is_gathered), scales
+        )
 
     def _weights(self):
         case = self.case
@@ -162,7 +207,7 @@ class Operands:
         problem = self.problem
         values = torch.empty(problem.out.shape, dtype=torch.float64, device=self._device)
         for expert, rows in self._spans():
-            values[expert] = problem.grad[rows].double().T @ problem.x[rows].double()
+            values[expert] = self._rows_of("grad", rows).T @ self._rows_of("x", rows)
         return {"out": (self._rounded(values), 0)}
 
     def _expected_rows(self):
@@ -170,7 +215,7 @@ class Operands:
         sums = torch.empty(real, case.outputs, dtype=torch.float64, device=self._device)
         for expert, rows in self._spans():
             if rows.stop > rows.start:
-                sums[rows] = _wide(problem.x[rows]) @ _wide(problem.weights[expert]).T
+                sums[rows] = self._rows_of("x", rows) @ _wide(problem.weights[expert]).T
                 sums[rows] += problem.bias[expert] if case.bias else 0
         sums, activation = self._rounded(sums), case.activation
         if activation is None:
@@ -178,15 +223,25 @@ class Operands:
         before = problem.preactivation[:real].double() if case.backward else sums
         gate, up = activation.halves(before) if activation.gated else (before, before)
         size = (1 + gate.abs()) * (1 + up.abs())
+        expected, eps = {}, torch.finfo(case.dtype).eps
         if case.backward:
+            weights = problem.weighting.weights[:real, None] if "weights" in case.weighting else 1
+            activated = activation(before)
+            if "dots" in case.weighting:
+                terms = sums * activated
+                bound = (case.slack * size * sums.abs() + 2**-20 * terms.abs()).sum(1)
+                expected["dots"] = terms.sum(1), bound
+            if "activated" in case.weighting:
+                bound = eps / 2 * activated.abs() + case.slack * size
+                expected["activated"] = activated * weights, bound * weights
+            sums = sums * weights
             values = activation.gradient(before, sums)
             size, each = torch.empty_like(values), size * (1 + sums.abs())
             for half in activation.halves(size) if activation.gated else [size]:
                 half.copy_(each)
         else:
             values = activation(before)
-        rounding = torch.finfo(case.dtype).eps / 2 * values.abs()
-        expected = {"out": (values, rounding + case.slack * size)}
+        expected["out"] = values, eps / 2 * values.abs() + case.slack * size
         if "preactivation" in self._results:
             expected["preactivation"] = (sums, 0)
         return expected
@@ -207,9 +262,15 @@ class Operands:
     def _inner(whole, sizes):
         return whole[..., 1 : 1 + sizes[0], : sizes[1]]
 
-    def _row_operand(self, width, draw, dtype=None):
-        operand = self._inner(self._guarded(self._rows, width, dtype=dtype), (self._rows, width))
-        self._row_operands.append((operand, draw))
+    def _row_operand(self, width, draw, dtype=None, is_gathered=False):
+        if is_gathered:
+            options = {"dtype": dtype or self.case.dtype, "device": self._device}
+            operand = torch.empty(self._sources, width, **options)
+        else:
+            operand = self._inner(
+                self._guarded(self._rows, width, dtype=dtype), (self._rows, width)
+            )
+        self._row_operands.append((operand, draw, is_gathered))
         return operand
 
     def _result(self, name, *shape):

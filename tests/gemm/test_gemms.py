@@ -1,8 +1,10 @@
 """The experts' GEMMs and gradients through the plan cache, on each engine."""
 
+import functools
+
 import pytest
 import torch
-from cases import Case, check, groups_of
+from cases import WEIGHTINGS, Case, check, groups_of, indexed
 from exact_gemms import ALIGNED, FORMS, ODD, ROUTINGS, Layer, check_gemms, each_engine
 from support.environment import ON_GPU, gpu_only
 from support.pool import on_ranks
@@ -53,6 +55,22 @@ def test_no_experts_or_no_rows(group, engine, on_host):
 def test_an_activation_of_biases_alone(group, options):
     case = Case(inputs=0, bias=True, activation=Activation("swiglu"), **options)
     check(plans.run, group.device, case)
+
+
+@each_engine
+@on_ranks(1)
+def test_every_engine_takes_an_index_and_a_weighting(group, engine, on_host):
+    common = functools.partial(Case, (40, 0, 1, 17), on_host=on_host)
+    swiglu = Activation("swiglu")
+    cases = [
+        *indexed(common(activation=swiglu, keep=True, bias=True)),
+        *indexed(common(weight_gradient=True)),
+        *indexed(
+            common(activation=swiglu, backward=True, transposed=True, weighting=WEIGHTINGS[0])
+        ),
+    ]
+    for case in cases:
+        check(functools.partial(plans.run, engine=engine), group.device, case)
 
 
 @each_engine

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from cases import Case, Operands, check, groups_of
+from cases import WEIGHTINGS, Case, Operands, check, groups_of, indexed
 from pretending import FNUZ, HOPPER, MI300, interpret
 from support import job
 from support.environment import cpu_only
@@ -65,6 +65,18 @@ def test_few_and_many_rows(interpreter, form, hardware):
 def test_odd_sizes(interpreter, form, dtype):
     inputs = 137 if form.get("weights") == "fp8" else 37
     interpreter(check_cases, [replace(ODD, **{"inputs": inputs, **form}, dtype=dtype)])
+
+
+@each_form
+def test_gathered_rows(interpreter, form):
+    interpreter(check_cases, indexed(Case((70, 0, 1, 17), **form)))
+    interpreter(check_cases, indexed(Case((70, 17), **form)), Traits(split_k=2))
+
+
+@pytest.mark.parametrize("activation", [SWIGLU, CLAMPED, Activation("relu2")], ids=lambda a: a.kind)
+def test_weightings(interpreter, activation):
+    common = Case(activation=activation, backward=True, transposed=True)
+    interpreter(check_cases, [replace(common, weighting=parts) for parts in WEIGHTINGS])
 
 
 @each_form

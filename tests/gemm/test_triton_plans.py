@@ -7,14 +7,14 @@ from unittest import mock
 
 import pytest
 import torch
-from cases import Case, Operands
+from cases import WEIGHTINGS, Case, Operands
 from pretending import FN, FNUZ, GPUS, HOPPER, MI300, only_compile
 from support import job
 from support.environment import cpu_only
 from support.pool import on_ranks
 
 import ep
-from ep.gemm import portable
+from ep.gemm import fusions, portable
 from ep.gemm.activations import Activation
 from ep.gemm.engine import Traits, Unsupported
 from ep.gemm.portable import engine as engine_module
@@ -182,6 +182,20 @@ def test_passes_compile(group, gpu):
     ENGINE.run(problem, ENGINE.plan(problem, Traits(split_k=3)))
     sum_rows(problem.preactivation, problem.groups, problem.bias)
     assert [kernel.name for kernel in compiled] == ["grouped_gemm", "_finish_rows", "_sum_rows"]
+
+
+@cpu_only
+@pytest.mark.parametrize("gpu", GPUS)
+@on_ranks(1)
+def test_indices_and_weightings_compile_and_fit(group, gpu):
+    compiled, hardware = only_compile(gpu), GPUS[gpu]
+    weighted = FORMS["backward"] | {"weighting": WEIGHTINGS[0], "index": "x"}
+    for form in (weighted, *({"weight_gradient": True, "index": name} for name in ("x", "grad"))):
+        problem = problem_of(512, hardware=hardware, **form)
+        fusions.run(ENGINE, ENGINE.plan(fusions.stand_in(problem, False), Traits()), problem)
+    names = [kernel.name for kernel in compiled]
+    assert names == ["grouped_gemm", "_weigh_gradient", "weight_gradient", "weight_gradient"]
+    assert all(kernel.metadata.shared <= hardware.shared_bytes for kernel in compiled)
 
 
 @cpu_only

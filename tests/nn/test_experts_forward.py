@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from layer_steps import make_layer
+from layer_steps import make_layer, plain_swiglu
 from support import job
 from support.layers import ACTIVATIONS, assert_near, feed_forward
 from support.pool import on_ranks
@@ -137,7 +137,8 @@ def test_a_failure_between_the_two_calls_raises_on_all(group):
         ({"device": "meta"}, "gate_up_proj is on meta"),
     ]
     for options, text in failures:
-        faulty = ep.Experts(exchange, 48, **options) if group.rank == 1 else experts
+        sound = {"activation": plain_swiglu} if "activation" in options else {}
+        faulty = ep.Experts(exchange, 48, **options if group.rank == 1 else sound)
         with pytest.raises(ep.Error, match=f"on rank 1: {text}"):
             call(faulty, inputs)
         check_layer(experts, weights, case)

@@ -128,10 +128,10 @@ def test_only_what_the_backward_pass_needs_is_kept(group):
             experts(x, ids, None)
         return sorted(t.shape[1] for t in saved if t.dim() == 2 and t.dtype is exchange.dtype)
 
-    assert kept_widths() == [INTERMEDIATE, exchange.hidden, 2 * INTERMEDIATE]
-    experts.gate_up_proj.requires_grad_(False)
-    assert kept_widths() == [INTERMEDIATE, 2 * INTERMEDIATE]
+    assert kept_widths() == [exchange.hidden, 2 * INTERMEDIATE]
     experts.down_proj.requires_grad_(False)
+    assert kept_widths() == [exchange.hidden, 2 * INTERMEDIATE]
+    experts.gate_up_proj.requires_grad_(False)
     assert kept_widths() == [2 * INTERMEDIATE]
     with torch.no_grad():
         experts(x, ids, None)

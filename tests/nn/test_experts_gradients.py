@@ -154,7 +154,7 @@ def test_activation_checkpointing(group, reentrant):
 @both_paths
 @on_ranks(2)
 def test_rows_for_a_combine_are_made_where_peers_can_read_them(group, activation):
-    exchange = make_exchange(group)
+    exchange = make_exchange(group, exact=True)  # or the fused layer's sums would be sent
     step = ExpertsStep(*make_layer(exchange, activation=activation), make_case(exchange, 20))
     layer, visible = exchange._layer, []
     exchange._communicator.smallest_visible_bytes, combine = 0, layer.combine

@@ -7,13 +7,14 @@ import pytest
 import torch
 from layer_steps import normal
 from support import emulation, job
-from support.environment import ON_GPU
+from support.environment import ON_GPU, PLATFORM, gpu_only
 from support.layers import assert_near_overall, balance_loss, leaf, route
 from support.pool import on_ranks
 from support.trips import assert_same, make_exchange
 
 import ep
 from ep import _core
+from ep._base.backends import load_router
 
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
 BALANCE, Z = 0.5, 0.25
@@ -187,3 +188,18 @@ def test_a_replaced_load_is_checked(group):
     router.load = router.load[:8]
     with pytest.raises(ep.InputError, match=r"load must be .* 16 torch\.int64 values"):
         router(normal((3, 32), 2).to(group.device))
+
+
+@gpu_only
+@pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
+@on_ranks(1)
+def test_the_logits_of_small_batches(group, dtype):
+    kernels = load_router(group.device)
+    for tokens, experts, hidden in [(1, 3, 32), (8, 128, 2048), (33, 75, 96), (256, 256, 7168)]:
+        x = (normal((tokens, hidden), 0) * 2).round().to(group.device, dtype)
+        weight = (normal((experts, hidden), 1) * 2).round().to(group.device, dtype)
+        logits = kernels.small_logits(x, weight)
+        if PLATFORM == "cuda" and torch.cuda.get_device_capability() >= (8, 0):
+            assert_same(logits, (x.double() @ weight.double().T).float())
+    for other in (x.repeat(2, 1), x.float(), x.T.contiguous().T):
+        assert kernels.small_logits(other, weight) is None

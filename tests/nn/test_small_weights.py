@@ -51,7 +51,7 @@ def test_forward(group, weight_format, name):
         ("fp8", True),
         (ep.FP8(scale_layout="column", pow2=True), True),
         (ep.FP8(block=64), False),
-        (ep.FP8(scale_layout="ue8m0"), False),
+        (ep.FP8(scale_layout="ue8m0"), True),
     ],
     ids=["row", "column", "block", "ue8m0"],
 )

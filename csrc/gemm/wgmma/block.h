@@ -2,7 +2,8 @@
 //
 //   1 for the producer   draws tiles, and copies their operands into a ring of stages
 //   8 for the main loop  sum a tile in registers, round it, and leave it in shared memory
-//   3 for the epilogue   apply the activation to that tile, and store it
+//   3 for the epilogue   apply the activation to that tile, and store it; between tiles they
+//                        move the rows of an overlapped dispatch or combine
 //
 // A tile is 128 columns of the sums for some of an expert's rows. The weights are wgmma's A and the
 // rows its B, since B may have any height: an expert's rows are padded to 16, not to 128.
@@ -54,8 +55,10 @@ struct Params {
   }
 };
 
+inline constexpr int kMoverBytes = kMostTransferSlots * kMoverSlotBytes;
+
 // The start of a block's shared memory.
-struct alignas(kSharedStorageBytes) SharedStorage {
+struct alignas(1024) SharedStorage {
   platform::Barrier full[kMostStages];
   platform::Barrier empty[kMostStages];  // by all blocks of the cluster
   platform::Barrier epilogue_full;
@@ -64,6 +67,7 @@ struct alignas(kSharedStorageBytes) SharedStorage {
   uint64_t drawn[kMostStages + 4];
   Tile starting[kMostStages];  // valid where a tile's first step lies
   Tile finished;
+  alignas(8) char movers[kEpilogueWarps][kMoverBytes];
 };
 static_assert(sizeof(SharedStorage) == kSharedStorageBytes);
 

@@ -55,6 +55,7 @@ class RowMaps {
  public:
   void fill(Params& params) {
     const Problem& problem = params.problem;
+    if (problem.x.index != nullptr) return;
     const int highest =
         problem.form == Form::kWeightGradient ? 1 : smaller(problem.rows, params.traits.tile_rows);
     const Key key{problem.x.data, problem.x.row_stride, problem.inputs,
@@ -90,6 +91,9 @@ Params params_of(const Problem& problem, Traits traits) {
   params.tile_step = paired ? kHalfColumns : kTileColumns;
   params.half_step = paired ? params.columns : kHalfColumns;
   params.column_tiles = ceil_div(params.columns, params.tile_step * traits.cluster);
+  if (problem.has_counters(Direction::kCombine)) {
+    params.problem.transfer.signals_per_row = params.column_tiles * traits.cluster * kEpilogueWarps;
+  }
   params.tile_rows = Divisor(traits.tile_rows);
   params.band_tiles = Divisor(kBand * params.column_tiles);
   return params;
@@ -112,8 +116,9 @@ class HopperEngine final : public Engine {
     const void* const entry = problem.dtype == DType::kBFloat16 ? entry_of<BFloat16>(problem.form)
                                                                 : entry_of<Float16>(problem.form);
     Params params = params_of(problem, traits);
-    const int sms = prepare(device, entry, stream, params);
-    const int64_t clusters = smaller<int64_t>(most_tiles(params), sms / traits.cluster);
+    const int all = prepare(device, entry, stream, params);
+    const int sms = traits.sms != 0 ? smaller(traits.sms, all) : all;
+    const int64_t clusters = smaller<int64_t>(most_tiles(params), larger(sms / traits.cluster, 1));
     platform::launch_clusters({entry, int(clusters), traits.cluster, kThreads, kSharedBytes},
                               &params, stream);
   }

@@ -4,8 +4,18 @@
 
 #include "gemm/wgmma/activations.h"
 #include "gemm/wgmma/block.h"
+#include "kernels/row_mover.h"
 
 namespace ep::wgmma {
+
+// Or until none is left. A sum waits only for tiles that running blocks have drawn, or that this
+// one will draw.
+template <class T, class Condition>
+EP_DEVICE void move_rows_until(RowMover<T>& mover, Condition has_other_work) {
+  while (!mover.is_done() && !has_other_work()) {
+    if (!mover.step()) platform::sleep_briefly();
+  }
+}
 
 template <Form kForm, class T>
 class Epilogue {
@@ -18,13 +28,24 @@ class Epilogue {
         thread_(thread) {}
 
   EP_DEVICE void run() {
+    const Team team;
+    RowMover<T> mover(team, problem_.transfer, shared_.movers[thread_ / 32],
+                      gridDim.x * kEpilogueWarps);
+    bool has_tiles = true;
     for (uint32_t parity = 0;; parity ^= 1) {
+      move_rows_until(mover, [&] {
+        return has_tiles && any_lane(team, shared_.epilogue_full.has_ended(parity));
+      });
+      if (!has_tiles) return;
       shared_.epilogue_full.await(parity);
       tile_ = shared_.finished;
-      if (tile_.rows == 0) return;
+      has_tiles = tile_.rows != 0;
+      if (!has_tiles) continue;
       finish<kForm == Form::kWeightGradient ? ActivationKind::kNone : ActivationKind{}>();
       platform::warp_barrier();
       if (thread_ % 32 == 0) shared_.epilogue_empty.arrive();
+      if (problem_.has_counters(Direction::kCombine))
+        mover.counters().signal(tile_.first_row, tile_.first_row + tile_.rows);
     }
   }
 
@@ -37,6 +58,17 @@ class Epilogue {
   struct VectorPair {
     Vector first;
     Vector second;
+  };
+
+  // What the backward pass reads of a row, and what it makes of that.
+  struct Row {
+    VectorPair pieces;
+    float weight;
+  };
+  struct Gradients {
+    VectorPair pieces;
+    Vector activated;
+    float dot;
   };
 
   template <ActivationKind kKind>
@@ -99,64 +131,86 @@ class Epilogue {
     }
   }
 
-  // So few threads hide the memory's latency only by loading a batch of rows ahead.
+  // So few threads hide the memory's latency only by loading a batch of rows ahead. All of them
+  // stay to the end, since a row's dot product is added up across its threads.
   template <ActivationKind kKind>
   EP_DEVICE void differentiate() const {
     constexpr bool kGated = kKind != ActivationKind::kRelu2;
     constexpr int kAhead = 4;
     constexpr int kRowStep = kEpilogueThreads / kPieces;
+    if (tile_.first_column >= params_.columns) return;
     const int piece = thread_ % kPieces;
-    const int column = tile_.first_column + 8 * piece;
-    if (column >= params_.columns) return;
+    const bool has_column = tile_.first_column + 8 * piece < params_.columns;
+    const int column = tile_.first_column + (has_column ? 8 * piece : 0);
     const int wide_column = problem_.activation.interleaved ? 2 * column : column;
     const char* const kept = at(problem_.preactivation, wide_column);
     char* const out = at(problem_.out, wide_column);
+    char* const activated = at(problem_.activated, column);
+    const Operand& dots = problem_.dots;
+    float* const own_dots =
+        reinterpret_cast<float*>(dots.data + tile_.first_column / kTileColumns * dots.row_stride) +
+        tile_.first_row;
     const int apart = bytes_apart(problem_.outputs);
-    VectorPair coming[kAhead];
+    const auto row_of = [&](int first, int i) { return first + thread_ / kPieces + i * kRowStep; };
+    Row coming[kAhead];
     const auto fetch = [&](int first) {
       EP_UNROLL
       for (int i = 0; i < kAhead; ++i) {
-        const int row = smaller(first + i * kRowStep, tile_.rows - 1);
+        const int row = smaller(row_of(first, i), tile_.rows - 1);
         const char* const from = kept + row * problem_.preactivation.row_stride;
-        coming[i] = {platform::load_vector(from),
-                     kGated ? platform::load_vector(from + apart) : Vector{}};
+        const float* const weights = problem_.row_weights;
+        coming[i] = {
+            {platform::load_vector(from), kGated ? platform::load_vector(from + apart) : Vector{}},
+            weights != nullptr ? weights[tile_.first_row + row] : 1.0f};
       }
     };
-    fetch(thread_ / kPieces);
+    fetch(0);
     EP_NO_UNROLL
-    for (int first = thread_ / kPieces; first < tile_.rows; first += kAhead * kRowStep) {
-      VectorPair inputs[kAhead];
+    for (int first = 0; first < tile_.rows; first += kAhead * kRowStep) {
+      Row inputs[kAhead];
       EP_UNROLL
-      for (int i = 0; i < kAhead; ++i) inputs[i] = deinterleaved(coming[i]);
+      for (int i = 0; i < kAhead; ++i)
+        inputs[i] = {deinterleaved(coming[i].pieces), coming[i].weight};
       fetch(first + kAhead * kRowStep);
       EP_UNROLL
       for (int i = 0; i < kAhead; ++i) {
-        const int row = smaller(first + i * kRowStep, tile_.rows - 1);
-        const VectorPair result = interleaved(gradients<kKind>(inputs[i], sums(row, piece)));
-        if (row == first + i * kRowStep)
-          store<kGated>(out + row * problem_.out.row_stride, apart, result);
+        const int row = smaller(row_of(first, i), tile_.rows - 1);
+        const bool is_real = has_column && row == row_of(first, i);
+        const Gradients result = gradients<kKind>(inputs[i], sums(row, piece));
+        if (is_real)
+          store<kGated>(out + row * problem_.out.row_stride, apart, interleaved(result.pieces));
+        if (is_real && problem_.activated.data != nullptr)
+          platform::store_vector(activated + row * problem_.activated.row_stride, result.activated);
+        float dot = has_column ? result.dot : 0;
+        EP_UNROLL
+        for (int distance = 1; distance < kPieces; distance *= 2) dot += Team{}.swap(dot, distance);
+        if (is_real && piece == 0 && dots.data != nullptr) own_dots[row] = dot;
       }
     }
   }
 
   template <ActivationKind kKind>
-  EP_DEVICE VectorPair gradients(const VectorPair& inputs, const Vector& of_result) const {
-    VectorPair result;
+  EP_DEVICE Gradients gradients(const Row& row, const Vector& of_result) const {
+    Gradients result{};
     EP_UNROLL
     for (int word = 0; word < 4; ++word) {
-      float gate[2], up[2], grad[2];
-      platform::unpack(T{}, inputs.first.words[word], gate);
-      platform::unpack(T{}, inputs.second.words[word], up);
+      float gate[2], up[2], grad[2], value[2];
+      platform::unpack(T{}, row.pieces.first.words[word], gate);
+      platform::unpack(T{}, row.pieces.second.words[word], up);
       platform::unpack(T{}, of_result.words[word], grad);
       EP_UNROLL
       for (int i = 0; i < 2; ++i) {
         const Point from_gate = of_gate<kKind>(problem_.activation, gate[i]);
         const Point from_up = of_up<kKind>(problem_.activation, up[i]);
-        gate[i] = grad[i] * from_up.value * from_gate.slope;
-        up[i] = grad[i] * from_gate.value * from_up.slope;
+        const float activated = from_gate.value * from_up.value, weighted = grad[i] * row.weight;
+        result.dot = fmaf(grad[i], activated, result.dot);
+        value[i] = activated * row.weight;
+        gate[i] = weighted * from_up.value * from_gate.slope;
+        up[i] = weighted * from_gate.value * from_up.slope;
       }
-      result.first.words[word] = platform::pack(T{}, gate);
-      result.second.words[word] = platform::pack(T{}, up);
+      result.pieces.first.words[word] = platform::pack(T{}, gate);
+      result.pieces.second.words[word] = platform::pack(T{}, up);
+      result.activated.words[word] = platform::pack(T{}, value);
     }
     return result;
   }

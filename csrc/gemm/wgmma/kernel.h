@@ -18,7 +18,7 @@ __global__ __launch_bounds__(kThreads, 1) void grouped_gemm(EP_PARAMETERS Params
   const int warp = platform::warp_shuffle(thread / 32, 0);  // so the compiler sees it is uniform
 
   if (thread < kMostStages) {
-    shared.full[thread].initialize(Producer<kForm>::kArrivals);
+    shared.full[thread].initialize(Producer<kForm>::arrivals(params.problem));
     shared.empty[thread].initialize(kMainLoopWarps * params.traits.cluster);
   }
   if (thread < sizeof(shared.drawn) / 8) shared.drawn[thread] = 0;
@@ -32,6 +32,12 @@ __global__ __launch_bounds__(kThreads, 1) void grouped_gemm(EP_PARAMETERS Params
 
   if (warp < kMainLoopWarps) {
     MainLoop<kForm, T>(params, shared, warp, lane).run();
+    if (params.problem.transfer.state != nullptr) {  // the tile of sums is free now
+      const Team team;
+      char* const own = reinterpret_cast<char*>(&shared + 1) + warp * kMoverBytes;
+      RowMover<T> mover(team, params.problem.transfer, own, gridDim.x * kEpilogueWarps);
+      move_rows_until(mover, [] { return false; });
+    }
   } else if (warp == kMainLoopWarps) {
     Producer<kForm>(params, shared, lane).run();
   } else {

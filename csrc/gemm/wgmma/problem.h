@@ -1,7 +1,7 @@
 // What the wgmma engine is asked to compute. ep/gemm/problems.py gives the meaning.
 #pragma once
 
-#include "types.h"
+#include "protocol/row_transfer.h"
 
 namespace ep::wgmma {
 
@@ -31,7 +31,8 @@ struct Activation {
 struct Operand {
   char* data = nullptr;
   int64_t row_stride = 0;
-  int64_t other_stride = 0;  // between experts; for the rows' scales, between columns
+  int64_t other_stride = 0;        // between experts; for the rows' scales, between columns
+  const int32_t* index = nullptr;  // of x or of a weight gradient's `weights`: where each row lies
 };
 
 struct Problem {
@@ -45,19 +46,32 @@ struct Problem {
   Operand x{}, weights{}, out{}, bias{}, preactivation{}, x_scales{}, weight_scales{};
   int32_t group = 0;  // int4 weights to a scale
   Activation activation{};
+  // Any of these may be given in a backward GEMM.
+  const float* row_weights = nullptr;
+  Operand activated{}, dots{};
+  // The epilogue's warps move its rows in their spare time. If it has `signals_per_row`, they are
+  // this GEMM's x or its result.
+  RowTransfer transfer{};
+
+  EP_ANYWHERE bool gathers() const { return x.index != nullptr || weights.index != nullptr; }
+  EP_ANYWHERE bool has_counters(Direction direction) const {
+    return transfer.signals_per_row != 0 && transfer.direction == direction;
+  }
 };
 
 struct Traits {
   int32_t tile_rows = 0;  // at most; a multiple of `row_unit`
   int32_t stages = 0;     // at most
   int32_t cluster = 0;    // 1 or 2
+  int32_t sms = 0;        // at most, or 0 for all
 };
 
 inline constexpr int kTileColumns = 128;
 inline constexpr int kMostStages = 12;
 inline constexpr int kSharedBytes = 227 << 10;
-inline constexpr int kSharedStorageBytes = 1 << 10;
-inline constexpr int kScaleBytes = 2 << 10;  // of a stage
+inline constexpr int kSharedStorageBytes = 2 << 10;
+inline constexpr int kMostTransferSlots = 32;  // top-k
+inline constexpr int kScaleBytes = 2 << 10;    // of a stage
 
 EP_ANYWHERE constexpr bool is_quantized(Form form) { return form >= Form::kFp8Weights; }
 

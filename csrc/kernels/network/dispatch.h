@@ -114,7 +114,7 @@ struct NetworkTransfer {
       if (slot.arrival < 0) return nullptr;
       if (!args.rows.visible()) return context.row(context.self().staging, slot.arrival);
     }
-    return destination(context, slot);
+    return destination(context, args, slot);
   }
 };
 

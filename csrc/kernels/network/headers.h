@@ -148,7 +148,7 @@ class HeaderRelay {
     // A plan would go ahead after that status, with rows that it has not laid out.
     if (header.call.phase == Phase::kPlan && header.status == Status::kOverflow) return false;
     return within(header.call.phase, Phase::kCombineEnd) &&
-           within(header.call.layout, Layout::kPadded) && (flags[0] | flags[1]) <= 1 &&
+           within(header.call.layout, Layout::kIndexed) && (flags[0] | flags[1]) <= 1 &&
            within(header.status, Status::kRefused) &&
            within(header.refusal.cause, Cause::kArrivals) && capacity.align >= 1 &&
            capacity.align <= kMaxAlign &&

@@ -94,7 +94,7 @@ struct Barrier {
                  : "r"(address()), "r"(bytes)
                  : "memory");
   }
-  EP_DEVICE void arrive_after_word_copies() {
+  EP_DEVICE void arrive_after_lane_copies() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];"
                  :
                  : "r"(address())
@@ -108,6 +108,16 @@ struct Barrier {
         :
         : "r"(address()), "r"(parity)
         : "memory");
+  }
+  EP_DEVICE bool has_ended(uint32_t parity) {
+    uint32_t ended;
+    asm volatile(
+        "{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2;"
+        " selp.u32 %0, 1, 0, p;}"
+        : "=r"(ended)
+        : "r"(address()), "r"(parity)
+        : "memory");
+    return ended;
   }
   EP_DEVICE uint32_t address() const { return shared_address(this); }
 };
@@ -146,6 +156,13 @@ EP_DEVICE void load_box(const TensorMap& map, Corner at, uint32_t to, Barrier& b
       : "memory");
 }
 
+EP_DEVICE void prefetch_box(const TensorMap& map, Corner at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];"
+               :
+               : "l"(&map), "r"(at.column), "r"(at.row), "r"(at.matrix)
+               : "memory");
+}
+
 // Into the same place of each block in the mask, and counted on each one's barrier.
 EP_DEVICE void load_box_for_blocks(const TensorMap& map, Corner at, uint32_t to, Barrier& barrier,
                                    uint16_t blocks) {
@@ -165,6 +182,21 @@ EP_DEVICE void copy_word_async(const void* from, bool real, uint32_t to) {
                : "r"(to), "l"(from), "r"(real ? 4 : 0)
                : "memory");
 }
+
+EP_DEVICE void copy_vector_async(const void* from, bool real, uint32_t to) {
+  asm volatile(
+      "{.reg .pred p; setp.eq.b32 p, %2, 0; cp.async.cg.shared.global.L2::256B [%0], [%1], 16, p;}"
+      :
+      : "r"(to), "l"(from), "r"(int{real})
+      : "memory");
+}
+
+// Lets wgmma see what those copies have written.
+EP_DEVICE void fence_lane_copies() {
+  asm volatile("fence.proxy.async.shared::cta;" : : : "memory");
+}
+
+EP_DEVICE void sleep_briefly() { __nanosleep(200); }
 
 template <class T>
 EP_DEVICE T& shared_at(uint32_t address) {

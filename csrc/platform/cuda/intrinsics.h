@@ -27,9 +27,9 @@ EP_DEVICE unsigned opaque(unsigned value) {
 // release or acquire together cover the whole grid's accesses.
 EP_DEVICE void grid_barrier() { cooperative_groups::this_grid().sync(); }
 
-// Counts a block in, after its accesses.
-EP_DEVICE void check_in(uint32_t& counter) {
-  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" : : "l"(&counter) : "memory");
+// Adds to a counter, after the thread's accesses and those that it has synced with.
+EP_DEVICE void check_in(uint32_t& counter, uint32_t count = 1) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], %1;" : : "l"(&counter), "r"(count) : "memory");
 }
 
 EP_DEVICE uint32_t checked_in(uint32_t& counter) {
@@ -177,6 +177,19 @@ EP_DEVICE uint32_t pack(Float16, const float (&values)[2]) {
   return pair.x | uint32_t{pair.y} << 16;
 }
 EP_DEVICE float rounded(Float16, float value) { return __half2float(__float2half_rn(value)); }
+
+// sums [16, 8] += a [16, 16] * b [8, 16]^T, in the fragments of `mma`. From sm_80 on.
+#define EP_MULTIPLY_16X8X16(T, name)                                           \
+  EP_DEVICE void multiply_16x8x16(T, float (&sums)[4], const uint32_t (&a)[4], \
+                                  const uint32_t (&b)[2]) {                    \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." name "." name                 \
+        ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));   \
+  }
+EP_MULTIPLY_16X8X16(BFloat16, "bf16")
+EP_MULTIPLY_16X8X16(Float16, "f16")
+#undef EP_MULTIPLY_16X8X16
 
 using Fp8 = E4m3;
 

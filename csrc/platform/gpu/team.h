@@ -85,6 +85,10 @@ EP_DEVICE int32_t atomic_take(int32_t& counter, int32_t count) {
   return atomicAdd(&counter, count);
 }
 
+EP_DEVICE uint64_t atomic_take(uint64_t& counter, uint64_t count) {
+  return atomicAdd(reinterpret_cast<unsigned long long*>(&counter), count);
+}
+
 // Adds one if the counter has that value.
 EP_DEVICE bool advance_from(uint64_t& counter, uint64_t value) {
   return atomicCAS(reinterpret_cast<unsigned long long*>(&counter), value, value + 1) == value;
@@ -94,6 +98,9 @@ EP_DEVICE bool advance_from(uint64_t& counter, uint64_t value) {
 EP_DEVICE void ring(int) {}
 
 EP_DEVICE void atomic_max(int32_t& word, int32_t value) { atomicMax(&word, value); }
+EP_DEVICE void atomic_max(uint64_t& word, uint64_t value) {
+  atomicMax(reinterpret_cast<unsigned long long*>(&word), static_cast<unsigned long long>(value));
+}
 
 template <class Body>
 __global__ __launch_bounds__(kBlockThreads,

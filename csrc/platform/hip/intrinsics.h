@@ -43,10 +43,10 @@ EP_DEVICE void grid_barrier() {
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "");
 }
 
-// Counts a block in, after its accesses.
-EP_DEVICE void check_in(uint32_t& counter) {
+// Adds to a counter, after the thread's accesses and those that it has synced with.
+EP_DEVICE void check_in(uint32_t& counter, uint32_t count = 1) {
   release_fence();
-  __hip_atomic_fetch_add(&counter, 1, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_SYSTEM);
+  __hip_atomic_fetch_add(&counter, count, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_SYSTEM);
 }
 
 EP_DEVICE uint32_t checked_in(uint32_t& counter) {

@@ -75,6 +75,14 @@ inline void store_release(uint64_t& flag, uint64_t value) {
   std::atomic_ref(flag).store(value, std::memory_order_release);
 }
 
+inline void check_in(uint32_t& counter, uint32_t count) {
+  std::atomic_ref(counter).fetch_add(count, std::memory_order_release);
+}
+
+inline uint32_t checked_in(uint32_t& counter) {
+  return std::atomic_ref(counter).load(std::memory_order_acquire);
+}
+
 inline void atomic_count(uint64_t& counter, uint64_t value) {
   std::atomic_ref(counter).fetch_add(value, std::memory_order_relaxed);
 }
@@ -88,7 +96,8 @@ inline uint32_t atomic_increment(uint32_t& counter) {
 }
 
 // Gives the counter's old value.
-inline int32_t atomic_take(int32_t& counter, int32_t count) {
+template <class T>
+T atomic_take(T& counter, std::type_identity_t<T> count) {
   return std::atomic_ref(counter).fetch_add(count, std::memory_order_relaxed);
 }
 
@@ -99,9 +108,10 @@ inline bool advance_from(uint64_t& counter, uint64_t value) {
 
 inline void ring(int doorbell) { eventfd_write(doorbell, 1); }
 
-inline void atomic_max(int32_t& word, int32_t value) {
+template <class T>
+void atomic_max(T& word, std::type_identity_t<T> value) {
   const std::atomic_ref shared(word);
-  int32_t seen = shared.load(std::memory_order_relaxed);
+  T seen = shared.load(std::memory_order_relaxed);
   while (seen < value && !shared.compare_exchange_weak(seen, value, std::memory_order_relaxed)) {
   }
 }

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from ep.gemm import ffn, plans
 from ep.gemm.engine import Engine, Traits, Unsupported, row_bucket
@@ -84,16 +85,20 @@ class Layer:
         plans.register_engine(recorder.name, recorder)
         with plans.tuning(False):
             out = maker.empty(*x.shape)
-            kept, inner = ffn.feed_forward(
+            kept = ffn.feed_forward(
                 x, network, groups, out, keep_preactivation=call.training, engine=recorder.name
             )
             if call.training:
-                assert isinstance(x, torch.Tensor)
+                up, down, activation, *_ = network
+                assert isinstance(x, Tensor) and isinstance(up, Tensor) and isinstance(down, Tensor)
+                assert kept is not None
                 grad = maker.matrix(call.rows, hidden, surplus=call.surplus)
-                for_x, wanted = maker.empty(*x.shape), ffn.Wanted(True, True, False, False)
-                ffn.feed_forward_gradients(
-                    grad, x, kept, inner, network, groups, for_x, wanted, engine=recorder.name
-                )
+                inner = maker.matrix(call.rows, down.shape[2], surplus=call.surplus)
+                steps = ffn.Backward(up, down, activation, groups, engine=recorder.name)
+                steps.of_down(grad, inner)
+                before = steps.through_down(grad, kept, None, for_down=False, for_weights=False)[0]
+                steps.of_up(before, x)
+                steps.through_up(before, maker.empty(*x.shape))
         gemms, recorder.gemms = recorder.gemms, None
         return gemms or []
 

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Iterator
 
 import ep
-from ep.bench import ffn, host
+from ep.bench import ffn, host, scale_model
 from ep.bench.bench import DECODE_TOKENS, Report
 from ep.bench.layer import TRAINING
 from ep.bench.suite import PARTS, SLOW_ON_CPU, Suite
@@ -38,8 +38,18 @@ _FINDINGS = {
         "training",
         "speed_over_torch",
     ): "Training is {:.2f} times as fast as with torch's grouped_mm.",
+    ("layer", "kept_megabytes"): "A rank keeps {:,.0f} MB of it for the backward pass.",
     ("overlap", "hidden"): "With async_op, {:.0%} of a dispatch hides behind a GEMM.",
 }
+_MODEL_ANSWER = (
+    "In the scale model the layer's forward pass takes {forward:,.0f} µs, and its experts alone"
+    " {forward_alone:,.0f}; with the backward pass, {backward:,.0f} and {backward_alone:,.0f}."
+)
+_MODEL_LEGEND = """\
+This is a model of a node, not a node. On a GPU, each rank's kernels keep to {} SMs.
+A rank's rows cross at no more than {:g} GB/s; "link" is the highest rate of a transfer alone.
+Times are in µs. "Busiest" is that rank's rows over the mean. "MB kept" is the most that a rank
+keeps for the backward pass, and the next two columns are both passes with recompute_dispatch."""
 _LEGEND = """\
 A floor is the least time that this machine needs for the work: for a dispatch or a combine, to
 move its bytes at the copy rate, {:,.1f} GB/s read plus written; for experts, to multiply at the
@@ -55,7 +65,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     common.add_common(parser, "one for each of several GPUs, 8 on one GPU, 2 on the CPU")
     add, share = parser.add_argument, f"(default: as on one of {ffn.RANKS} ranks)"
     text = f"{', '.join(PARTS)} (default: all, but on the CPU not {', '.join(SLOW_ON_CPU)})"
-    add("--only", nargs="+", choices=PARTS, metavar="PART", help=text)
+    choice = parser.add_mutually_exclusive_group().add_argument
+    choice("--only", nargs="+", choices=PARTS, metavar="PART", help=text)
+    text = "the layer with few SMs and a slow link for each rank (default --model: qwen3-30b)"
+    choice("--scale-model", action="store_true", help=text)
     add("--local-experts", type=whole_number, help=f"for ffn {share}")
     add("--rows", type=whole_number, help=f"for ffn, an expert's mean {share}")
     text = f"calls without a host sync, in a graph on a GPU (default: up to {DECODE_TOKENS} tokens)"
@@ -65,11 +78,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def start(options: argparse.Namespace) -> int:
     device, sizes = common.device_of(options), (options.local_experts, options.rows)
     model, tokens, ranks = ("deepseek-v3", 4096, 8) if device == "cuda" else ("qwen3-30b", 2048, 2)
-    if any(sizes) and "ffn" not in (options.only or (PARTS if device == "cuda" else ())):
+    sms, static, parts = options.sms, options.static, PARTS if device == "cuda" else ()
+    if options.scale_model:
+        if static:
+            raise ep.InputError("--scale-model times eager calls; leave --static out")
+        model, static, parts = "qwen3-30b", False, ()
+        sms = sms or (scale_model.SMS if device == "cuda" else None)
+    if any(sizes) and "ffn" not in (options.only or parts):
         raise ep.InputError("--local-experts and --rows are for the part ffn; add --only ffn")
+    if options.scale_model and options.plot:
+        raise ep.InputError("--scale-model has no chart; leave --plot out")
     plots.require_format(options.plot)
     workload = common.workload_of(options, model, tokens)
-    suite = Suite(workload, options.only, options.sms, options.static, *sizes)
+    suite = Suite(workload, options.only, sms, static, *sizes, options.scale_model)
     job = common.job(options, suite.run, _show, plots.plot_bench)
     return run_on_ranks(job, device, options.ranks, common.default_ranks(device, ranks))
 
@@ -87,6 +108,8 @@ def _answers(report: Report) -> Iterator[str]:
     for (part, key), text in _FINDINGS.items():
         if key in report.get(part, ()):
             yield text.format(report[part][key])
+    if model := report.get("scale_model"):
+        yield _MODEL_ANSWER.format_map(model["routings"][0]["microseconds"])
     if eager := report.get("host"):
         yield (
             f"An eager MoE call with almost no work: {eager['microseconds']['MoE']:,.0f} µs,"
@@ -99,6 +122,8 @@ def _show(report: Report) -> None:
     say(*_answers(report), "\n" + describe_run(report))
     if report["measurements"]:
         _show_measurements(report)
+    if modelled := report.get("scale_model"):
+        _show_scale_model(modelled)
     if eager := report.get("host"):
         times, units, model = eager["microseconds"], eager["units"], host.WORKLOAD.model
         columns: Columns = {
@@ -116,6 +141,24 @@ def _show(report: Report) -> None:
         for batch, time in eager["router_microseconds"].items():
             say(f"The router of {host.ROUTER_MODEL} on the device, {batch}: {time:,.1f} µs")
     say(*not_measured(report))
+
+
+def _show_scale_model(model: Report) -> None:
+    columns: Columns = {
+        "routing": "{routing}",
+        "busiest": "{busiest_over_mean:.2f}",
+        "forward": "{microseconds[forward]:,.0f}",
+        "experts alone": "{microseconds[forward_alone]:,.0f}",
+        "with backward": "{microseconds[backward]:,.0f}",
+        "alone": "{microseconds[backward_alone]:,.0f}",
+        "MB kept": lambda row: f"{row['kept_bytes']['kept'] / 1e6:,.0f}",
+        "sending again": "{microseconds[recomputing]:,.0f}",
+        "MB": lambda row: f"{row['kept_bytes']['recomputing'] / 1e6:,.0f}",
+        "link, GB/s": lambda row: f"{row['bytes_per_second'] / 1e9:.1f}",
+        "error": "{error:.0e}",
+    }
+    limits = model["sms"], model["link_bytes_per_second"] / 1e9
+    say(table(model["routings"], columns), _MODEL_LEGEND.format(*limits))
 
 
 def _show_measurements(report: Report) -> None:

@@ -41,6 +41,7 @@ class _DegenerateEngine(Engine):
     """For GEMMs without experts, rows, inputs or outputs, which no other engine need know of."""
 
     name = "none"
+    fusions = frozenset({"index", "weighting", "transfer"})  # without rows they mean nothing
 
     def run(self, problem: Gemm, traits: Traits) -> None:
         out, (experts, outputs, inputs) = problem.out, problem.shape

@@ -31,6 +31,7 @@ _MOST_SUMS = 256  # for a thread; more cannot stay in registers
 
 class TritonEngine:
     name = _NAME
+    fusions = frozenset({"index"})
 
     def plan(self, problem: Gemm, requested: Traits) -> Traits:
         return self._completions(problem, requested)[0]

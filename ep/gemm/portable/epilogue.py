@@ -63,6 +63,35 @@ def finish(
 
 
 @triton.jit
+def differentiate(
+    grad: tl.tensor,  # f32, of the activation's result
+    columns: tl.tensor,
+    width: tl.tensor,
+    real: tl.tensor,
+    out: tl.tensor,  # the rows' starts
+    kept: tl.tensor,
+    alpha: tl.tensor,
+    limit: tl.tensor,
+    KIND: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+) -> tl.tensor:
+    """Stores the preactivation's gradient, and gives the activation's result in f32."""
+    dtype = out.dtype.element_ty
+    gates = 2 * columns if INTERLEAVED else columns
+    gate = tl.load(kept + gates, real, 0.0).to(tl.float32)
+    if KIND == "relu2":
+        result, for_gate = _relu(gate) * _relu(gate), 2 * _relu(gate) * grad
+    else:
+        ups = gates + (1 if INTERLEAVED else width)
+        up = tl.load(kept + ups, real, 0.0).to(tl.float32)
+        result = _of_gate(gate, alpha, limit, KIND)[0] * _of_up(up, limit, KIND)
+        for_gate, for_up = _gated_gradient(gate, up, grad, alpha, limit, KIND)
+        tl.store(out + ups, for_up.to(dtype), real)
+    tl.store(out + gates, for_gate.to(dtype), real)
+    return result
+
+
+@triton.jit
 def _pairs(values: tl.tensor, INTERLEAVED: tl.constexpr) -> tl.tensor:
     HEIGHT: tl.constexpr = values.shape[0]
     PAIRS: tl.constexpr = values.shape[1] // 2

@@ -29,7 +29,7 @@ def run(problem: Gemm, traits: Traits, hardware: Hardware) -> None:
             else:
                 shape = (problem.out.shape[0], parts * problem.shape[1])
                 sums = problem.out.new_empty(shape, dtype=torch.float32)
-                plain = GroupedGemm(problem.x, problem.weights, problem.groups, sums, problem.bias)
+                plain = problem.bare(sums)
                 _run_grouped_gemm(plain, form, traits, hardware)
                 passes.finish_rows(sums, parts, problem)
     except OutOfResources as error:  # a plan can only estimate what the compiler will take
@@ -50,9 +50,11 @@ def _run_weight_gradient(
     if parts > 1:
         sums = out.new_empty((experts * parts, height, width), dtype=torch.float32)
     jobs = experts * parts * -(-height // tile.height) * -(-width // tile.width)
-    weight_gradient[_grid(jobs, tile, form, traits, hardware)](
+    weight_gradient[_grid(jobs, tile, form, traits, hardware, problem.sms)](
         grad,
         x,
+        problem.grad_index,
+        problem.x_index,
         sums,
         problem.groups.offsets,
         experts,
@@ -83,9 +85,10 @@ def _run_grouped_gemm(problem: GroupedGemm, form: Form, traits: Traits, hardware
         x_scale_strides = x_scales.stride(0), x_scales.stride(1)
     epilogue = passes.epilogue_of(problem)
     most_jobs = (out.shape[0] // tile.height + experts) * -(-outputs // tile.width) * parts
-    grouped_gemm[_grid(most_jobs, tile, form, traits, hardware)](
+    grouped_gemm[_grid(most_jobs, tile, form, traits, hardware, problem.sms)](
         x,
         x_scales,
+        problem.x_index,
         weights,
         scales,
         problem.bias,
@@ -127,9 +130,11 @@ def _int4_options(weights: Weights, tile: Tile, hardware: Hardware) -> tuple[int
     return group, loads, hardware.nvidia and scales.element_size() == 2 and is_even
 
 
-def _grid(jobs: int, tile: Tile, form: Form, traits: Traits, hardware: Hardware) -> tuple[int]:
+def _grid(
+    jobs: int, tile: Tile, form: Form, traits: Traits, hardware: Hardware, sms: int | None
+) -> tuple[int]:
     if traits.scheduler == "persistent":
-        return (min(jobs, hardware.sms * occupancy(tile, form, hardware)),)
+        return (min(jobs, (sms or hardware.sms) * occupancy(tile, form, hardware)),)
     return (jobs,)
 
 

@@ -7,10 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ep.gemm.portable.epilogue import finish
+from ep.gemm.portable.epilogue import differentiate, finish
 from ep.gemm.portable.hardware import hardware_of
 from ep.gemm.portable.tiling import outputs_of, span
-from ep.gemm.problems import GroupedGemm
+from ep.gemm.problems import DOT_COLUMNS, GroupedGemm
 
 _SUM_TILE = 64
 _HEIGHT, _WIDTH = 8, 256
@@ -63,6 +63,28 @@ def finish_rows(sums: Tensor, parts: int, problem: GroupedGemm) -> None:
         )
 
 
+def weigh_gradient(sums: Tensor, problem: GroupedGemm) -> None:
+    kept, out, offsets = problem.preactivation, problem.out, problem.groups.offsets
+    hardware = hardware_of(out.device)
+    assert kept is not None and problem.weighting is not None and hardware is not None
+    _, activated, dots = problem.weighting
+    most_tiles = -(-out.shape[0] // _HEIGHT) * -(-sums.shape[1] // DOT_COLUMNS)
+    with torch.cuda.device_of(out):
+        _weigh_gradient[(min(most_tiles, hardware.sms * _PROGRAMS_EACH),)](
+            sums,
+            out,
+            kept,
+            *problem.weighting,
+            offsets,
+            offsets.shape[0] - 1,
+            sums.shape[1],
+            *(0 if each is None else each.stride(0) for each in (sums, out, kept, activated, dots)),
+            *epilogue_of(problem)[:4],
+            _HEIGHT,
+            DOT_COLUMNS,
+        )
+
+
 def sum_rows(grad: Tensor, offsets: Tensor, out: Tensor) -> None:
     experts, width = out.shape
     with torch.cuda.device_of(out):
@@ -92,12 +114,13 @@ def _finish_rows(
     WIDTH: tl.constexpr,
     PARTS: tl.constexpr,
 ) -> None:
-    count = tl.load(offsets + experts)
+    start, end = tl.load(offsets), tl.load(offsets + experts)
     outputs = 2 * width if HALVES else width
     column_tiles = tl.cdiv(outputs, WIDTH)
-    for tile in range(tl.program_id(0), tl.cdiv(count, HEIGHT) * column_tiles, tl.num_programs(0)):
-        rows = span(tile // column_tiles, HEIGHT)[:, None]
-        real_rows, rows = rows < count, rows.to(tl.int64)
+    tiles = tl.cdiv(end - start, HEIGHT) * column_tiles
+    for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
+        rows = start + span(tile // column_tiles, HEIGHT)[:, None]
+        real_rows, rows = rows < end, rows.to(tl.int64)
         column_tile = tile % column_tiles
         columns, real_columns = outputs_of(column_tile, width, WIDTH, HALVES)
         real = real_rows & real_columns[None, :]
@@ -118,6 +141,49 @@ def _finish_rows(
             INTERLEAVED,
             BACKWARD,
         )
+
+
+@triton.jit(do_not_specialize=["offsets", "experts", "weights", "dots", "dots_stride"])
+def _weigh_gradient(
+    sums: tl.tensor,
+    out: tl.tensor,
+    kept: tl.tensor,
+    weights: tl.tensor,  # or None, as are activated and dots
+    activated: tl.tensor,
+    dots: tl.tensor,
+    offsets: tl.tensor,
+    experts: tl.tensor,
+    width: tl.tensor,
+    sums_stride: tl.tensor,
+    out_stride: tl.tensor,
+    kept_stride: tl.tensor,
+    activated_stride: tl.tensor,
+    dots_stride: tl.tensor,
+    alpha: tl.tensor,
+    limit: tl.tensor,
+    KIND: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    start, end = tl.load(offsets), tl.load(offsets + experts)
+    parts = tl.cdiv(width, WIDTH)
+    for tile in range(tl.program_id(0), tl.cdiv(end - start, HEIGHT) * parts, tl.num_programs(0)):
+        rows = (start + span(tile // parts, HEIGHT)[:, None]).to(tl.int64)
+        columns = span(tile % parts, WIDTH)[None, :]
+        real = (rows < end) & (columns < width)
+        grad = tl.load(sums + rows * sums_stride + columns, real, 0.0).to(tl.float32)
+        factors = 1.0 if weights is None else tl.load(weights + rows, rows < end)
+        own_out, own_kept = out + rows * out_stride, kept + rows * kept_stride
+        values = differentiate(
+            grad * factors, columns, width, real, own_out, own_kept, alpha, limit, KIND, INTERLEAVED
+        )
+        if activated is not None:
+            weighted = (values * factors).to(activated.dtype.element_ty)
+            tl.store(activated + rows * activated_stride + columns, weighted, real)
+        if dots is not None:
+            own_dots = dots + tl.cast(tile % parts, tl.int64) * dots_stride + rows
+            tl.store(own_dots, tl.sum(grad * values, 1)[:, None], rows < end)
 
 
 @triton.jit(do_not_specialize=["offsets"])
