@@ -51,5 +51,7 @@ check_safeguards() {
 must_hold giving-up node.pml -DGIVING_UP
 must_hold gateways network.pml
 must_hold staging_buffers network.pml -DONE_LINK
+must_hold transfer transfer.pml
+check_safeguards transfer
 check_safeguards network
 wait $!

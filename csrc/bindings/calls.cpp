@@ -279,6 +279,8 @@ class Layer {
   template <class Args>
   Status launch(Status (Endpoint::*call)(const Args&, Stream, InterruptCheck), const Args& args,
                 Stream stream) const {
+    const bool clears = std::is_same_v<Args, DispatchArgs> && args.layout == Layout::kIndexed;
+    comm_.transfers_left = clears ? kMostTransfers : 0;
     Status status;
     interruptibly([&] { status = (comm_.endpoint().*call)(args, stream, signal_raised); });
     return status;

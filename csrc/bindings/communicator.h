@@ -115,8 +115,9 @@ class Communicator {
   bool is_usable = true;
   bool warns_of_chunks = true;
   int64_t smallest_visible_bytes = 0;
-  int transfer_sms = 1;  // of a kernel that moves rows beside a GEMM
-  double link_rate = 0;  // bytes a second. Only a benchmark sets it, to model a slow link.
+  int transfers_left = 0;  // that may follow the last call
+  int transfer_sms = 1;    // of a kernel that moves rows beside a GEMM
+  double link_rate = 0;    // bytes a second. Only a benchmark sets it, to model a slow link.
 
  private:
   struct Lock {

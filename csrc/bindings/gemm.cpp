@@ -18,8 +18,7 @@ struct Names {
              activation = intern("activation"), preactivation = intern("preactivation"),
              backward = intern("backward"), values = intern("values"), scales = intern("scales"),
              kind = intern("kind"), interleaved = intern("interleaved"), alpha = intern("alpha"),
-             limit = intern("limit"), x_index = intern("x_index"),
-             grad_index = intern("grad_index"), weighting = intern("weighting"),
+             limit = intern("limit"), weighting = intern("weighting"),
              transfer = intern("transfer"), sms = intern("sms");
 };
 
@@ -44,7 +43,7 @@ nb::object key_of(nb::handle problem) {
   constexpr uintptr_t kAlignment = 16;  // bytes; no built-in engine asks for more
   const Gemm gemm(problem);
   const auto counts = gemm.host_counts();
-  const int64_t rows = counts ? std::reduce(counts->begin(), counts->end()) : gemm.rows;
+  const int64_t rows = counts ? std::reduce(counts->begin(), counts->end()) : gemm.x.size(0);
   if (rows == 0 || gemm.experts == 0 || gemm.outputs == 0 || gemm.inputs == 0) return nb::none();
 
   std::vector<int64_t> rest;
@@ -77,13 +76,10 @@ Gemm::Gemm(nb::handle problem) : groups(nb::borrow<nb::tuple>(problem.attr(names
   const Names& name = names();
   std::tie(x, x_scales) = read_operand(problem.attr(name.x));
   out = Tensor(problem.attr(name.out));
-  x_index = Tensor(problem.attr(name.x_index));
   transfer = problem.attr(name.transfer);
   sms = nb::cast<std::optional<int>>(problem.attr(name.sms)).value_or(0);
-  rows = (x_index ? x_index : x).size(0);
   if (problem.type().is(name.weight_gradient)) {
     grad = Tensor(problem.attr(name.grad));
-    grad_index = Tensor(problem.attr(name.grad_index));
   } else {
     std::tie(weights, weight_scales) = read_operand(problem.attr(name.weights));
     bias = Tensor(problem.attr(name.bias));

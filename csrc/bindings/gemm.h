@@ -15,12 +15,12 @@ struct Gemm {
   std::optional<std::vector<int64_t>> host_counts() const;
 
   Tensor grad, x, x_scales, weights, weight_scales, out, bias, preactivation;
-  Tensor x_index, grad_index, row_weights, activated, dots;
+  Tensor row_weights, activated, dots;
   nb::tuple groups;
   nb::object transfer;
-  int sms;                                 // or 0
-  int64_t rows, experts, outputs, inputs;  // surplus included
-  int activation = -1;                     // its place in KINDS
+  int sms;  // or 0
+  int64_t experts, outputs, inputs;
+  int activation = -1;  // its place in KINDS
   bool interleaved = false;
   bool backward = false;
   float alpha = 0;

@@ -3,21 +3,25 @@
 namespace ep::bindings {
 
 Transfer::Transfer(nb::object communicator, int layer, Direction direction, const Tensor& offsets,
-                   const Tensor& arrivals, const Tensor& index, const Tensor& weights,
-                   nb::handle dtype)
-    : communicator_(communicator), tables_{offsets, arrivals, index, weights} {
+                   const Tensor& arrivals, const Tensor& index, const Tensor& rows,
+                   const Tensor& received, const Tensor& weights)
+    : rows(rows), communicator_(communicator), held_{offsets, arrivals, index, received, weights} {
+  for (const Tensor& tensor : held_) {  // a saved-tensor hook may have given back anything
+    if (tensor && (!tensor.is_contiguous() || tensor.device() != rows.device()))
+      throw nb::value_error("a saved tensor has come back with other strides or on another device");
+  }
   auto& comm = nb::cast<Communicator&>(communicator);
   if (!comm.is_usable) communicator.attr("check")();
   sms = comm.transfer_sms;
   args = comm.endpoint().row_transfer(layer, comm.link_rate);
+  if (comm.transfers_left == 0) throw std::logic_error("a transfer must follow its dispatch");
+  args.number = --comm.transfers_left;
   args.direction = direction;
   args.row_count = offsets.data<int32_t>() + offsets.size(0) - 1;
   args.arrivals = arrivals.data<int32_t>();
   args.index = index.data<int32_t>();
   args.weights = weights.data<float>();
-  const int64_t count = (direction == Direction::kDispatch ? arrivals : index).size(0);
-  const Scalar scalar = scalar_of(dtype);
-  rows = Tensor::empty({count, args.row_bytes / element_bytes(DType(scalar))}, scalar, comm.device);
+  args.received = received.data();
   args.rows = rows.data();
 }
 
@@ -38,15 +42,16 @@ void bind_transfer(nb::module_& module) {
   using nb::arg;
   nb::enum_<Direction>(module, "Direction")
       .value("DISPATCH", Direction::kDispatch)
-      .value("COMBINE", Direction::kCombine);
+      .value("COMBINE", Direction::kCombine)
+      .value("EXPAND", Direction::kExpand);
   nb::class_<Transfer>(module, "Transfer")
       .def(nb::init<nb::object, int, Direction, const Tensor&, const Tensor&, const Tensor&,
-                    const Tensor&, nb::handle>(),
-           arg(), arg(), arg(), arg(), arg(), arg(), arg().none(), arg())
+                    const Tensor&, const Tensor&, const Tensor&>(),
+           arg(), arg(), arg(), arg(), arg(), arg(), arg(), arg().none(), arg().none())
       .def("run", &Transfer::run, arg("chunk") = 0, arg("chunks") = 1, arg("beside") = false)
       .def_ro("rows", &Transfer::rows)
       .def_ro("sms", &Transfer::sms)
-      .def_prop_ro("top_k", [](const Transfer& self) { return self.args.top_k; });
+      .def_prop_ro("direction", [](const Transfer& self) { return self.args.direction; });
 }
 
 }  // namespace ep::bindings

@@ -1,5 +1,5 @@
-// The rows of an overlapped dispatch or combine. A GEMM that is given one moves them, by itself or
-// through `run`. No other call may come between that dispatch and its combine.
+// A `RowTransfer` with its tensors. A GEMM that is given one moves the rows, by itself or through
+// `run`. That must happen once, between its dispatch and the next call.
 #pragma once
 
 #include "bindings/communicator.h"
@@ -8,9 +8,9 @@ namespace ep::bindings {
 
 class Transfer {
  public:
-  // It allocates `rows`: those that a dispatch fills, or those that a GEMM fills for a combine.
   Transfer(nb::object communicator, int layer, Direction, const Tensor& offsets,
-           const Tensor& arrivals, const Tensor& index, const Tensor& weights, nb::handle dtype);
+           const Tensor& arrivals, const Tensor& index, const Tensor& rows, const Tensor& received,
+           const Tensor& weights);
 
   // On the current stream. A kernel that runs `beside` a GEMM takes few SMs.
   void run(int chunk, int chunks, bool beside);
@@ -21,7 +21,7 @@ class Transfer {
 
  private:
   nb::object communicator_;
-  std::array<Tensor, 4> tables_;
+  std::array<Tensor, 5> held_;
 };
 
 }  // namespace ep::bindings

@@ -26,7 +26,7 @@ wgmma::Problem problem_of(const Gemm& gemm) {
   wgmma::Problem problem{.form = form_of(gemm),
                          .dtype = DType(gemm.out.dtype()),
                          .experts = int32_t(gemm.experts),
-                         .rows = int32_t(gemm.rows),
+                         .rows = int32_t(gemm.grad ? gemm.x.size(0) : gemm.out.size(0)),
                          .inputs = int32_t(gemm.inputs),
                          .outputs = int32_t(gemm.outputs),
                          .offsets = gemm.offsets().data<const int32_t>(),
@@ -40,16 +40,13 @@ wgmma::Problem problem_of(const Gemm& gemm) {
                          .row_weights = gemm.row_weights.data<const float>(),
                          .activated = operand_of(gemm.activated, 0),
                          .dots = operand_of(gemm.dots, 0)};
-  problem.x.index = gemm.x_index.data<const int32_t>();
   if (!gemm.transfer.is_none()) {
-    problem.transfer = nb::cast<const Transfer&>(gemm.transfer).args;
-    const char* const rows = problem.transfer.rows;
-    problem.transfer.signals_per_row =
-        !gemm.grad && (rows == gemm.x.data() || rows == gemm.out.data());
+    RowTransfer& transfer = problem.transfer = nb::cast<const Transfer&>(gemm.transfer).args;
+    const Tensor& own = transfer.direction == Direction::kCombine ? gemm.out : gemm.x;
+    transfer.signals_per_row = !gemm.grad && transfer.rows == own.data();
   }
   if (gemm.is_weight_gradient()) {
     problem.weights = std::exchange(problem.x, operand_of(gemm.grad, 0));
-    problem.x.index = gemm.grad_index.data<const int32_t>();
     std::swap(problem.inputs, problem.outputs);
   }
   if (gemm.x_scales) problem.x_scales.other_stride = gemm.x_scales.stride_bytes(1);
@@ -85,7 +82,6 @@ auto tiles_of(nb::handle problem) {
 void bind_wgmma(nb::module_& module) {
   module.def("wgmma_tiles", &tiles_of, "A GEMM's tiles, highest first, and the stages that fit.");
   module.attr("WGMMA_MOST_STAGES") = wgmma::kMostStages;
-  module.attr("WGMMA_MOST_TRANSFER_SLOTS") = wgmma::kMostTransferSlots;
   nb::class_<wgmma::Engine>(module, "WgmmaEngine").def("run", &run);
   module.def("create_wgmma_engine", [](const std::string& path) {
     using Create = decltype(ep_create_wgmma_engine);

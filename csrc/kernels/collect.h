@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/post.h"
+#include "kernels/ready_counters.h"
 #include "kernels/results.h"
 #include "kernels/rounds.h"
 
@@ -189,10 +190,8 @@ struct CollectKernel {
     const Status status = status_of(context, args);
     if ((kPayload == Payload::kWeighted || args.overlaps) && is_reporter(team, args))
       report_status(team, context, status);
-    if (args.overlaps) {
-      reset_transfers(team, *context.state);
-      if (args.along_route) return;
-    }
+    if (args.layout == Layout::kIndexed) reset_transfers(team, *context.state);
+    if (args.overlaps && args.along_route) return;
     if (status == Status::kOk) {
       mark_surplus(team, context, args, args.plan->rows);
       const Fetch<Arrivals, kPayload, kRowBytes, T> fetch{team, context, args, arrivals};

@@ -70,10 +70,10 @@ struct Taken {
 
 inline constexpr int kReadyCounters = 256;
 
-struct TransferCounters {
+struct alignas(128) TransferCounters {
   uint32_t ready[kReadyCounters];
-  uint32_t taken[32];  // batches of rows, for each chunk
-  static_assert(kMostChunks <= 32);
+  uint32_t taken[kMostChunks];  // batches of rows
+  uint32_t clusters;            // of a GEMM, that have started
 };
 
 // Private to a rank, and zero at first.
@@ -89,7 +89,7 @@ struct State {
   Progress last_handshake;
   char* landed;  // the sums of the last overlapped call
   Peer peers[kMaxRanks];
-  alignas(128) TransferCounters transfers[2];  // by direction
+  TransferCounters transfers[kMostTransfers];
   uint64_t link_is_free_at;
 };
 

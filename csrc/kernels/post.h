@@ -6,7 +6,6 @@
 #include <type_traits>
 
 #include "kernels/plan.h"
-#include "kernels/ready_counters.h"
 #include "kernels/send.h"
 
 namespace ep {
@@ -143,7 +142,6 @@ struct MetadataTransfer {
   }
 
   EP_DEVICE void run() const {
-    reset_transfers(team, *context.state);
     each(team.warp(), args.tokens, team.warps(), [&](int token) {
       send_metadata<false>(team, context, args, Token::own(context, args, token));
     });

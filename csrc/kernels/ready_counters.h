@@ -29,6 +29,11 @@ class ReadyCounters {
          [&](int block) { platform::check_in(counter(block), rows_in(block, first, end)); });
   }
 
+  // It needs no deadline, since only this rank's running warps signal, and they wait for no peer.
+  EP_DEVICE void await(int end) {
+    while (!are_ready(end)) platform::sleep_briefly();
+  }
+
   // Whether all rows before `end` are. It does not wait.
   EP_DEVICE bool are_ready(int end) {
     const int needed = ((end - 1) >> shift_) + 1;
@@ -46,7 +51,7 @@ class ReadyCounters {
 
  private:
   EP_DEVICE uint32_t& counter(int block) const {
-    return transfer_.state->transfers[int(transfer_.direction)].ready[block];
+    return transfer_.state->transfers[transfer_.number].ready[block];
   }
   EP_DEVICE uint32_t rows_in(int block, int first, int end) const {
     const int start = block << shift_;

@@ -1,4 +1,4 @@
-// Moves the rows of an overlapped call. It runs on the spare warps of a GEMM, or as a kernel.
+// Moves the rows of a `RowTransfer`, within a GEMM or as a kernel of its own.
 //
 // It waits for no peer: the dispatch's handshake has made the sources' rows readable, and their
 // scratch writable, until the combine's. Which warp moves a row has no effect on any result.
@@ -9,171 +9,219 @@
 
 namespace ep {
 
-// One of `warps` warps. Its `memory` has kMoverSlotBytes for each slot.
+EP_ANYWHERE constexpr int mover_list_bytes(int top_k) { return round_up(12 * top_k + 20, 8); }
+
+// What is known of one arrival, in `mover_list_bytes` of a warp's own memory.
+struct MoverList {
+  char* memory;
+  int top_k;
+
+  // Where it comes from or goes to.
+  EP_DEVICE char*& far() const { return *reinterpret_cast<char**>(memory); }
+  // Its rows here, in the order of its slots. A dispatch may add the one in rank layout.
+  EP_DEVICE char** rows() const { return &far() + 1; }
+  EP_DEVICE int& count() const { return *reinterpret_cast<int*>(rows() + top_k + 1); }
+  EP_DEVICE float* weights() const { return reinterpret_cast<float*>(&count() + 1); }
+};
+
+struct RowCopy {
+  const char* source = nullptr;
+  char* const* destinations = nullptr;
+  int count = 0;
+  float weight = 1;
+};
+
+// How a warp moves rows when it has few registers. Sums have the bits that `Stage` gives them.
 template <class T>
+struct OneAtATime {
+  static constexpr int kRows = 1;
+
+  template <bool kWeighted>
+  EP_DEVICE static void copy(const Team& team, const RowCopy (&copies)[kRows], int bytes) {
+    static_assert(!kWeighted);
+    const RowCopy& only = copies[0];
+    platform::copy_row<0>(team, only.source, only.destinations, only.count, {0, bytes});
+  }
+
+  EP_DEVICE static void sum(const Team& team, const MoverList& list, int bytes) {
+    constexpr int kUsualRows = 4;
+    platform::sum_rows<T, kUsualRows, false>(team, list.far(), list.rows(), list.weights(), true,
+                                             list.count(), {0, bytes});
+  }
+};
+
+// One of `warps` warps.
+template <class T, class Moves = OneAtATime<T>>
 class RowMover {
  public:
-  EP_DEVICE RowMover(const Team& team, const RowTransfer& transfer, char* memory, int warps)
-      : team_(team),
-        transfer_(transfer),
-        counters_(team, transfer),
-        terms_(reinterpret_cast<char**>(memory)),
-        begin_(int(int64_t{counters_.rows()} * transfer.chunk / transfer.chunks)),
-        end_(int(int64_t{counters_.rows()} * (transfer.chunk + 1) / transfer.chunks)),
-        batch_(larger(smaller((end_ - begin_) / (4 * warps), kLargestBatch), 1)),
-        first_(begin_ < end_ ? kNoBatch : end_) {}
+  EP_DEVICE RowMover(const Team& team, const RowTransfer& transfer, char* memory, int bytes)
+      : team_(team), transfer_(transfer), memory_(memory), bytes_(bytes) {}
 
-  EP_DEVICE bool is_done() const { return first_ >= end_; }
-  EP_DEVICE const ReadyCounters& counters() const { return counters_; }
-
-  // Moves at most one row, and never waits for another warp. False if its rows are not ready.
-  EP_DEVICE bool step() {
-    if (first_ == kNoBatch) take_batch();
-    if (is_done()) return true;
-    const int end = first_ + smaller(batch_, end_ - first_);
+  EP_DEVICE void run(int warps) const {
+    ReadyCounters counters(team_, transfer_);
+    const auto bound = [&](int chunk) {
+      return int(int64_t{counters.rows()} * chunk / transfer_.chunks);
+    };
+    const int begin = bound(transfer_.chunk), rows = bound(transfer_.chunk + 1) - begin;
+    // Rows are looked up in batches. Large ones would hold up the first tiles, and end unevenly.
+    const int most = smaller(bytes_ / mover_list_bytes(transfer_.top_k), smaller(kLanes, 16));
+    const int size = smaller(larger(rows / (16 * warps), smaller(rows / warps + 1, 4)), most);
     const bool has_counters = transfer_.signals_per_row != 0;
-    if (pending_ == 0) {
-      if (has_counters && !fetches() && !counters_.are_ready(end)) return false;
-      look_up(end);
+    while (rows > 0) {
+      const int64_t taken = int64_t{take_batch()} * size;
+      if (taken >= rows) return;
+      const int first = begin + int(taken), end = first + smaller(size, rows - int(taken));
+      if (has_counters && sums()) counters.await(end);
+      move(first, end);
+      if (has_counters && !sums()) counters.signal(first, end);
     }
-    if (pending_ != 0) {
-      const int lane = platform::highest_lane(pending_);
-      pending_ ^= LaneMask{1} << lane;
-      move(lane);
-    }
-    if (pending_ != 0) return true;
-    if (has_counters && fetches()) counters_.signal(first_, end);
-    first_ = kNoBatch;
-    return true;
   }
 
  private:
-  static constexpr int kNoBatch = -1;
-  // Rows that are looked up at once. With more, the first tiles would wait for longer.
-  static constexpr int kLargestBatch = smaller(kLanes, 8);
+  // What a lane has found for its row.
+  struct Found {
+    int rows = 0;  // in its list, or 0 if another row moves the arrival
+    bool crosses = false;
+  };
 
-  EP_DEVICE bool fetches() const { return transfer_.direction == Direction::kDispatch; }
+  EP_DEVICE bool sums() const { return transfer_.direction == Direction::kCombine; }
   EP_DEVICE State& state() const { return *transfer_.state; }
-  EP_DEVICE const int32_t* fields(int arrival) const {
-    return transfer_.arrivals + int64_t{arrival} * arrival_fields(transfer_.top_k);
-  }
   EP_DEVICE char* row(char* first, int64_t index) const {
     return first + index * transfer_.row_bytes;
   }
-
-  EP_DEVICE void take_batch() {
-    uint32_t& taken = state().transfers[int(transfer_.direction)].taken[transfer_.chunk];
-    const int number =
-        team_.shuffle(team_.lane() == 0 ? int(platform::atomic_increment(taken)) : 0, 0);
-    first_ = int(smaller<int64_t>(begin_ + int64_t{number} * batch_, end_));
+  EP_DEVICE MoverList list_of(int lane) const {
+    return {memory_ + lane * mover_list_bytes(transfer_.top_k), transfer_.top_k};
+  }
+  EP_DEVICE static int take_lowest(LaneMask& lanes) {
+    const LaneMask lowest = lanes & -lanes;
+    lanes ^= lowest;
+    return platform::highest_lane(lowest);
   }
 
-  // A lane for each row. After a failure the peers' addresses mean nothing.
-  EP_DEVICE void look_up(int end) {
-    const int own = first_ + smaller(team_.lane(), end - 1 - first_), top_k = transfer_.top_k;
-    const bool has_failed = state().status != Status::kOk;
-    arrival_ = transfer_.index[own];
-    const int32_t* const slots = fields(arrival_);
-    const int token = slots[top_k], source = slots[top_k + 1];
-    bool moves = team_.lane() < end - first_ && (fetches() || !has_failed);
-    EP_UNROLL_BY_8
-    for (int k = 0; k < top_k; ++k) {
-      moves &= fetches() ? uint32_t(slots[k]) >= uint32_t(own) : slots[k] <= own;
+  EP_DEVICE int take_batch() const {
+    uint32_t& taken = state().transfers[transfer_.number].taken[transfer_.chunk];
+    return team_.shuffle(team_.lane() == 0 ? int(platform::atomic_increment(taken)) : 0, 0);
+  }
+
+  EP_DEVICE void move(int first, int end) const {
+    // After a failure the peers' addresses mean nothing.
+    const bool has_failed =
+        transfer_.direction != Direction::kExpand && state().status != Status::kOk;
+    team_.sync_warp();  // the last lists may still be in use
+    const Found found =
+        team_.lane() < end - first ? look_up(first + team_.lane(), has_failed) : Found{};
+    team_.sync_warp();
+    const LaneMask crossing = team_.ballot(found.crosses);
+    if (team_.lane() == 0 && crossing != 0) {
+      Traffic& traffic = state().traffic;
+      platform::atomic_count(sums() ? traffic.combined : traffic.dispatched,
+                             platform::count_lanes(crossing));
     }
-    const Peer& peer = state().peers[source];
+    const uint64_t due = transfer_.link_ticks != 0 && team_.lane() == 0 && crossing != 0
+                             ? reserve_link(platform::count_lanes(crossing))
+                             : 0;
+    const LaneMask all = team_.ballot(found.rows != 0);
     if (has_failed) {
-      far_row_ = nullptr;
-    } else if (fetches()) {
-      far_row_ = row(peer.staging, token);
+      if (!sums()) fill_with_nan(all);
+    } else if (!sums()) {
+      copy<false>(all);
     } else {
-      int last = top_k - 1;
-      while (slots[last] < 0) --last;
-      far_row_ =
-          row(peer.rows, landing_row(transfer_.ranks, top_k, false, token, last, transfer_.rank));
-    }
-    pending_ = team_.ballot(moves);
-    crossing_ = team_.ballot(moves && !has_failed && source != transfer_.rank);
-    if (team_.lane() != 0 || crossing_ == 0) return;
-    Traffic& traffic = state().traffic;
-    platform::atomic_count(fetches() ? traffic.dispatched : traffic.combined,
-                           platform::count_lanes(crossing_));
-  }
-
-  EP_DEVICE void move(int lane) const {
-    const auto bits = reinterpret_cast<uint64_t>(far_row_);
-    const auto half = [&](int shift) {
-      return uint64_t{uint32_t(team_.shuffle(int(bits >> shift), lane))} << shift;
-    };
-    char* const far = reinterpret_cast<char*>(half(0) | half(32));
-    const int arrival = team_.shuffle(arrival_, lane);
-    const uint64_t due = transfer_.link_ticks != 0 && crossing_ >> lane & 1 ? reserve_link() : 0;
-    char* const near = row(transfer_.rows, arrival);
-    if (!fetches()) {
-      sum_into(far, arrival);
-    } else if (far != nullptr) {
-      platform::copy_row<0>(team_, far, &near, 1, {0, transfer_.row_bytes});
-    } else {
-      platform::fill_row(team_, near, transfer_.row_bytes, kNaNByte);
-    }
-    if (transfer_.link_ticks == 0) return;
-    while (due != 0 && platform::ticks() < due) continue;
-    team_.sync_warp();
-  }
-
-  // In the order of the slots, as `Stage` adds them.
-  EP_DEVICE void sum_into(char* to, int arrival) const {
-    constexpr int kUsualRows = 4;
-    auto* const weights = reinterpret_cast<float*>(terms_ + transfer_.top_k);
-    int count = 0;
-    team_.sync_warp();  // the last list may still be in use
-    each(0, transfer_.top_k, kLanes, [&](int first) {
-      const int k = first + team_.lane();
-      const int own = k < transfer_.top_k ? fields(arrival)[k] : -1;
-      const LaneMask lanes = team_.ballot(own >= 0);
-      if (const int place = count + count_before(team_, lanes); own >= 0) {
-        terms_[place] = row(transfer_.rows, own);
-        weights[place] = transfer_.weights != nullptr ? transfer_.weights[own] : 1.0f;
+      LaneMask others = all;
+      if constexpr (Moves::kRows > 1) {
+        others = team_.ballot(found.rows > 1);
+        copy<true>(all ^ others);
       }
-      count += platform::count_lanes(lanes);
-    });
-    team_.sync_warp();
-    platform::sum_rows<T, kUsualRows, false>(team_, to, terms_, weights, true, count,
-                                             {0, transfer_.row_bytes});
+      while (others != 0) Moves::sum(team_, list_of(take_lowest(others)), transfer_.row_bytes);
+    }
+    while (due != 0 && platform::ticks() < due) platform::sleep_briefly();
   }
 
-  // A modelled link takes one row after another. Gives the first lane the time when it is through.
-  EP_DEVICE uint64_t reserve_link() const {
-    if (team_.lane() != 0) return 0;
+  // With weights, each is the sum of a lone row.
+  template <bool kWeighted>
+  EP_DEVICE void copy(LaneMask lanes) const {
+    while (lanes != 0) {
+      RowCopy copies[Moves::kRows];
+      EP_UNROLL
+      for (RowCopy& copy : copies) {
+        if (lanes == 0) break;
+        const MoverList list = list_of(take_lowest(lanes));
+        copy = kWeighted ? RowCopy{list.rows()[0], &list.far(), 1, list.weights()[0]}
+                         : RowCopy{list.far(), list.rows(), list.count()};
+      }
+      Moves::template copy<kWeighted>(team_, copies, transfer_.row_bytes);
+    }
+  }
+
+  EP_DEVICE void fill_with_nan(LaneMask lanes) const {
+    while (lanes != 0) {
+      const MoverList list = list_of(take_lowest(lanes));
+      each(0, list.count(), 1, [&](int i) {
+        platform::fill_row(team_, list.rows()[i], transfer_.row_bytes, kNaNByte);
+      });
+    }
+  }
+
+  EP_DEVICE Found look_up(int own, bool has_failed) const {
+    constexpr int kAtOnce = 8;  // loads in flight
+    const int top_k = transfer_.top_k, arrival = transfer_.index[own];
+    const int32_t* const fields = transfer_.arrivals + int64_t{arrival} * arrival_fields(top_k);
+    const int token = fields[top_k], source = fields[top_k + 1];
+    const MoverList list = list_of(team_.lane());
+    int count = 0, last_slot = 0;
+    bool moves = true;
+    each(0, top_k, kAtOnce, [&](int first) {
+      int rows[kAtOnce];
+      float weights[kAtOnce];
+      EP_UNROLL
+      for (int i = 0; i < kAtOnce; ++i) rows[i] = first + i < top_k ? fields[first + i] : -1;
+      EP_UNROLL
+      for (int i = 0; i < kAtOnce; ++i)
+        weights[i] = rows[i] >= 0 && transfer_.weights != nullptr ? transfer_.weights[rows[i]] : 1;
+      EP_UNROLL
+      for (int i = 0; i < kAtOnce; ++i) {
+        if (rows[i] < 0) continue;
+        moves &= sums() ? rows[i] <= own : rows[i] >= own;
+        list.weights()[count] = weights[i];
+        list.rows()[count++] = row(transfer_.rows, rows[i]);
+        last_slot = first + i;
+      }
+    });
+    if (!moves) return {};
+    const bool is_local = transfer_.direction == Direction::kExpand;
+    if (transfer_.received != nullptr)
+      (is_local ? list.far() : list.rows()[count++]) = row(transfer_.received, arrival);
+    list.count() = count;
+    if (is_local || has_failed) return {count};
+    const Peer& peer = state().peers[source];
+    const int64_t landing =
+        landing_row(transfer_.ranks, top_k, false, token, last_slot, transfer_.rank);
+    list.far() = sums() ? row(peer.rows, landing) : row(peer.staging, token);
+    return {count, source != transfer_.rank};
+  }
+
+  // A modelled link takes one row after another. Gives the time when these are through.
+  EP_DEVICE uint64_t reserve_link(int rows) const {
+    const uint64_t ticks = uint64_t{transfer_.link_ticks} * rows;
     platform::atomic_max(state().link_is_free_at, platform::ticks());
-    return platform::atomic_take(state().link_is_free_at, uint64_t{transfer_.link_ticks}) +
-           transfer_.link_ticks;
+    return platform::atomic_take(state().link_is_free_at, ticks) + ticks;
   }
 
   const Team& team_;
   const RowTransfer& transfer_;
-  ReadyCounters counters_;
-  char** const terms_;
-  const int begin_;
-  const int end_;
-  const int batch_;
-  int first_;  // of the batch that this warp has taken
-  LaneMask pending_ = 0;
-  LaneMask crossing_ = 0;
-  // Of the lane's row.
-  int arrival_ = 0;
-  char* far_row_ = nullptr;
+  char* const memory_;
+  const int bytes_;
 };
 
 template <class T>
 struct RowTransferKernel {
   using Params = RowTransfer;
   static constexpr bool kSyncsGrid = false;
-  static constexpr int kWarpBytes = kMaxTopK * kMoverSlotBytes;
-  static_assert(platform::kBlockWarps * kWarpBytes <= kBlockBytes);
+  static constexpr int kWarpBytes = kBlockBytes / platform::kBlockWarps;
+  static_assert(kWarpBytes >= mover_list_bytes(kMaxTopK) && kWarpBytes % 8 == 0);
 
   EP_DEVICE static void run(const Team& team, const Params& transfer) {
     char* const memory = team.block_memory() + team.warp_in_block() * kWarpBytes;
-    for (RowMover<T> mover(team, transfer, memory, team.warps()); !mover.is_done();) mover.step();
+    RowMover<T>(team, transfer, memory, kWarpBytes).run(team.warps());
   }
 };
 

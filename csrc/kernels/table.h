@@ -42,7 +42,7 @@ struct KernelSet {
   DispatchStep collect_again{};
   DispatchStep collect_weighted;
   DispatchStep chunks{};
-  platform::Kernel<RowTransfer> move_rows{};
+  platform::Kernel<RowTransfer> move_rows;
   CombineSteps combine;
   CombineSteps exact_combine;
 };

@@ -13,7 +13,7 @@ struct Unpacker {
   EP_DEVICE static void prepare(const Team& team, const Context& context,
                                 const DispatchArgs& args) {
     if (!context.spans_nodes) return;
-    // A faulty source may leave rows out, and the GEMMs would follow whatever their index holds.
+    // A faulty source may leave rows out, and a transfer would follow whatever their index holds.
     each_in_grid(team, args.index != nullptr ? args.plan->rows : 0,
                  [&](int row) { args.index[row] = 0; });
     if (!args.is_static) return;

@@ -5,7 +5,7 @@
 //   load_acquire, store_release     flags, at system scope
 //   check_in, checked_in            counters that order the accesses within a device
 //   atomic_add, atomic_count, atomic_increment, atomic_max, atomic_take, advance_from, ticks
-//   touch, admit_next_kernel, ring  hints, which a platform may ignore
+//   touch, admit_next_kernel, ring  hints, which a platform may ignore, as is sleep_briefly
 //   copy_row, sum_rows, fill_row    one warp moves one row, or a range of it
 //   cast_row, weigh_row             the same, with a cast to FP8 or with combine's gradients
 //   kernel_of<Body>()               the launchable form of `Body::run(team, params)`

@@ -5,13 +5,11 @@
 #define EP_DEVICE __attribute__((device, always_inline)) inline
 #define EP_ANYWHERE __attribute__((host, device)) inline
 #define EP_UNROLL _Pragma("unroll")
-#define EP_UNROLL_BY_8 _Pragma("unroll 8")
 #define EP_NO_UNROLL _Pragma("unroll 1")
 #else
 #define EP_DEVICE inline
 #define EP_ANYWHERE inline
 #define EP_UNROLL
-#define EP_UNROLL_BY_8
 #define EP_NO_UNROLL
 #endif
 

@@ -1,4 +1,5 @@
-// The rows of an overlapped call, which move between its dispatch's kernels and its combine's.
+// Moves rows into or out of the expert layout, between the kernels of a call's dispatch and those
+// of its combine.
 #pragma once
 
 #include "types.h"
@@ -10,16 +11,18 @@ struct State;
 enum class Direction : int32_t {
   kDispatch,  // fetches each arrival from its source's scratch
   kCombine,   // stores each arrival's sum in its source's scratch
+  kExpand,    // copies each arrival from the rank layout
 };
 
 inline constexpr int kMostChunks = 8;
-inline constexpr int kMoverSlotBytes = sizeof(char*) + sizeof(float);
+inline constexpr int kMostTransfers = 3;  // after one dispatch
 
-// Both directions go through the expert layout's rows in order, as the GEMMs do. An arrival comes
+// All directions go through the expert layout's rows in order, as the GEMMs do. An arrival comes
 // with its first row, and goes back with its last.
 struct RowTransfer {
   State* state = nullptr;  // null if there is nothing to move
   Direction direction = Direction::kDispatch;
+  int32_t number = 0;  // among those after its dispatch, which has cleared their counters
   int32_t layer = 0;
   int32_t rank = 0;
   int32_t ranks = 0;
@@ -29,10 +32,11 @@ struct RowTransfer {
   const int32_t* index = nullptr;  // each row's arrival
   const int32_t* arrivals = nullptr;
   const float* weights = nullptr;  // of the rows that are summed, or null
-  char* rows = nullptr;            // in rank layout for a dispatch, and else in expert layout
+  char* rows = nullptr;            // in expert layout
+  char* received = nullptr;        // in rank layout; a dispatch fills it too, unless it is null
   int32_t chunk = 0;
   int32_t chunks = 1;
-  // What a row adds to its ready counter: a dispatch adds 1, and a combine waits for all that its
+  // What a row adds to its ready counter: a transfer adds 1, and a combine waits for all that its
   // GEMM adds. With 0 the stream orders the transfer, and there are no counters.
   uint32_t signals_per_row = 0;
   uint32_t link_ticks = 0;  // that a row takes to cross, if links are being modelled

@@ -7,6 +7,7 @@ rank's grids keep to an eighth of an H100, and its transfers to an eighth of NVL
 import dataclasses
 import functools
 import statistics
+from typing import Any
 
 import torch
 
@@ -104,16 +105,15 @@ def _link_rate(bench: Bench) -> float:
     exchange, own = bench.exchange, bench.exchange._layer
 
     def rates(variant: int) -> list[float]:
-        options = "indexed", 1, False, None, None, 0
-        *_, index, plan, arrivals, tie, counts = own.dispatch(
-            *bench.inputs[variant], None, *options
-        )
+        sent: Any = *bench.inputs[variant], None, "indexed", 1, False, None, None, 0
+        *_, index, plan, arrivals, tie, counts = own.dispatch(*sent)
         tables = groups_of(own, plan, counts).offsets, arrivals, index
         size = int((arrivals[:, -1] != exchange.group.rank).sum()) * bench.workload.row_bytes
-        transfers = (own.transfer(direction, tables, None) for direction in Direction)
+        rows, directions = own.rows(len(index)), (Direction.DISPATCH, Direction.COMBINE)
+        transfers = (own.transfer(direction, tables, rows) for direction in directions)
         found = [size / timing.elapsed(bench.device, transfer.run) for transfer in transfers]
         own.combine((plan, arrivals, tie, "indexed", False), None, ends_overlap=True)
         return found
 
     by_direction = zip(*map(rates, range(VARIANTS)), strict=True)
-    return max(gather(max(map(statistics.median, by_direction))))
+    return float(max(gather(max(map(statistics.median, by_direction)))))

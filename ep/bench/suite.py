@@ -12,6 +12,7 @@ from ep.bench.all_to_all import measure_all_to_all
 from ep.bench.bench import DECODE_TOKENS, Bench, Report, Step, copy_rate
 from ep.bench.deepep import measure_deepep
 from ep.bench.scale_model import measure_scale_model
+from ep.bench.training_step import measure_training_step
 from ep.testing import machine
 from ep.testing.workload import Workload
 
@@ -26,10 +27,11 @@ PARTS: dict[str, Callable[..., None]] = {
     "ffn": ffn.measure_ffn,
     "layer": layer.measure_layer,
     "training": layer.measure_training,
+    "transformers": measure_training_step,
     "deepep": measure_deepep,
     "torch": measure_all_to_all,
 }
-SLOW_ON_CPU = ("host", "ffn", "training")
+SLOW_ON_CPU = ("host", "ffn", "training", "transformers")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,6 +72,6 @@ class Suite:
                     scratch = machine.scratch_bytes(own)
                     report["scratch_bytes"] = max(scratch, report.get("scratch_bytes", 0))
         checked = report["measurements"] + [
-            report[p] for p in ("host", "scale_model") if p in report
+            report[p] for p in ("host", "scale_model", "training_step") if p in report
         ]
         return report | {"right": all(row["error"] <= row["tolerance"] for row in checked)}

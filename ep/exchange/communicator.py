@@ -77,9 +77,12 @@ class Communicator(_core.Communicator):
         super().__init__(self.endpoint, gpu, self.lock, table.spans, table.unshared, table.retired)
         self.smallest_visible_bytes = 0 if gpu < 0 else _SMALLEST_VISIBLE_BYTES
         self.gemm_sms: int | None = None  # only a benchmark limits them, to model a smaller GPU
+        self.shared_gemm_sms: int | None = None
         if gpu >= 0:
-            total = torch.cuda.get_device_properties(gpu).multi_processor_count
-            self.transfer_sms = max(min(total // group._ranks_on_device // 8, num_sms), 1)
+            share = torch.cuda.get_device_properties(gpu).multi_processor_count
+            share //= group._ranks_on_device
+            self.transfer_sms = max(min(share // 4, num_sms), 1)
+            self.shared_gemm_sms = max(2 * share, 2) if group._ranks_on_device > 2 else None
 
     def connect(self, phase: str) -> None:
         forget = None

@@ -27,6 +27,7 @@ _CALL_NAMES = {
     Phase.REDISPATCH: "redispatch",
     Phase.COMBINE_START: "combine",
 }
+_FEW_ROWS = 128  # of an expert; so few take no longer than the reading of its weights
 _PEERS_KNOW = "_ep_peers_know"  # marks an error, so that it is not sent to them twice
 _numbers = itertools.count()
 _by_name: "weakref.WeakValueDictionary[str, Layer]" = weakref.WeakValueDictionary()
@@ -56,6 +57,7 @@ class Layer(_core.Layer):
             settings.dtype,
             checks.fp8_dtype,
         )
+        self._no_rows = torch.empty(0, dtype=settings.dtype, device=device)
         self.kernel = switch.choose_kernel(communicator.platform, settings)
         self.budget = budget.budget(settings, settings.max_tokens or 0)
         if settings.max_tokens is not None:
@@ -67,11 +69,28 @@ class Layer(_core.Layer):
         _by_name[self.name] = self
 
     def transfer(
-        self, direction: Direction, tables: tuple[Tensor, Tensor, Tensor], weights: Tensor | None
+        self,
+        direction: Direction,
+        tables: tuple[Tensor, Tensor, Tensor],
+        rows: Tensor,
+        received: Tensor | None = None,
+        weights: Tensor | None = None,
     ) -> Transfer:
-        """After an overlapped dispatch. `tables` are its offsets, its arrivals and its index."""
-        dtype = self.settings.dtype
-        return Transfer(self.communicator, self.number, direction, *tables, weights, dtype)
+        """After a dispatch in indexed layout, whose offsets, arrivals and index are the `tables`.
+
+        `rows` are in expert layout, and `received` in rank layout.
+        """
+        return Transfer(self.communicator, self.number, direction, *tables, rows, received, weights)
+
+    def gemm_sms(self, tokens: int) -> int | None:
+        """Ranks that share a GPU run small GEMMs side by side, so their starts and ends overlap."""
+        communicator, settings = self.communicator, self.settings
+        is_small = tokens * settings.ranks * settings.top_k <= _FEW_ROWS * settings.num_experts
+        return communicator.gemm_sms or (communicator.shared_gemm_sms if is_small else None)
+
+    def rows(self, count: int) -> Tensor:
+        """Uninitialised, in torch's own memory."""
+        return _core.empty_rows(self._no_rows, count, self.settings.hidden)
 
     def refuse(
         self,

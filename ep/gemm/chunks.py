@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ep._base import streams
-from ep._core import Transfer
+from ep._core import Direction, Transfer
 from ep.gemm.problems import Gemm, GroupedGemm, Groups, Weighting
 
 CHUNKS = 4
@@ -25,10 +25,14 @@ def run(problem: Gemm, multiply: Callable[[Gemm], None], takes_any_offsets: bool
     transfer = problem.transfer
     assert transfer is not None
     problem = dataclasses.replace(problem, transfer=None)
-    fetches, returns = transfer.rows is problem.x, transfer.rows is problem.out
+    sends = transfer.direction is Direction.COMBINE
+    is_own = isinstance(problem, GroupedGemm) and transfer.rows is (
+        problem.out if sends else problem.x
+    )
+    fetches, returns = is_own and not sends, is_own and sends
     counts = problem.groups.host_counts
     can_split = takes_any_offsets if counts is None else sum(counts) >= CHUNKS
-    if transfer.rows.nbytes < LEAST_BYTES or ((fetches or returns) and not can_split):
+    if transfer.rows.nbytes < LEAST_BYTES or (is_own and not can_split):
         if not returns:
             transfer.run()
         multiply(problem)
@@ -39,7 +43,7 @@ def run(problem: Gemm, multiply: Callable[[Gemm], None], takes_any_offsets: bool
     second = _SecondStream(transfer)
     problem.sms = second.spare_sms(problem.sms)
     with contextlib.closing(second):
-        if not (fetches or returns):
+        if not is_own:
             second.start(0, 1)
             multiply(problem)
             return
@@ -121,10 +125,9 @@ def _sliced(problem: GroupedGemm, rows: slice, groups: Groups) -> GroupedGemm:
         weighting = Weighting(part(weighting.weights), part(weighting.activated), dots)
     return dataclasses.replace(
         problem,
-        x=problem.x[rows] if problem.x_index is None else problem.x,
+        x=problem.x[rows],
         groups=groups,
         out=problem.out[rows],
         preactivation=part(problem.preactivation),
-        x_index=part(problem.x_index),
         weighting=weighting,
     )

@@ -59,9 +59,9 @@ def row_bucket(rows: int, experts: int) -> int:
 class Engine(Protocol):
     """Engines see no GEMM without experts, rows, inputs or outputs.
 
-    The methods that have a body here suit an engine without traits to choose among. An engine may
-    also have `fusions`, a set of "index", "weighting" and "transfer". With the first, its offsets
-    need not start at 0. `plan` and `candidates` never see any of them.
+    The methods that have a body here suit an engine without traits to choose among. An engine that
+    sets `is_fused` gets weightings and transfers to run, though never to plan. One that sets
+    `takes_any_offsets` gets offsets that do not start at 0.
     """
 
     name: str

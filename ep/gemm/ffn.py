@@ -2,7 +2,7 @@
 
 With L experts, hidden size H and intermediate size I, the up projection has weights [L, 2I, H], or
 [L, I, H] if the activation has no gate, and the down projection [L, H, I]. Weights may be
-transposed views. Surplus rows, indices and transfers are as in `ep.gemm.problems`.
+transposed views. Surplus rows and transfers are as in `ep.gemm.problems`.
 """
 
 from dataclasses import dataclass
@@ -35,18 +35,20 @@ def feed_forward(
     groups: Groups,
     out: Tensor,
     *,
-    index: Tensor | None = None,
     transfers: tuple[Transfer | None, Transfer | None] = (None, None),
     keep_preactivation: bool = False,
     engine: str | None = None,
     sms: int | None = None,
 ) -> Tensor | None:
-    """Fills `out`, and gives the preactivation if it is kept. `transfers` move `x` and `out`."""
+    """Fills `out`, and gives the preactivation if it is kept.
+
+    `transfers` bring `x` and send `out`, which may be one tensor.
+    """
     (up, down, activation, up_bias, down_bias), rows = network, out.shape[0]
     inner = empty_rows(out, rows, down.shape[2])
     kept = empty_rows(out, rows, up.shape[1]) if keep_preactivation else None
     first = x, usable(up), groups, inner, up_bias, activation, kept
-    plans.run(GroupedGemm(*first, x_index=index, transfer=transfers[0], sms=sms), engine)
+    plans.run(GroupedGemm(*first, transfer=transfers[0], sms=sms), engine)
     second = inner, usable(down), groups, out, down_bias
     plans.run(GroupedGemm(*second, transfer=transfers[1], sms=sms), engine)
     return kept
@@ -56,24 +58,24 @@ def feed_forward(
 class Backward:
     """The steps of a backward pass, between which the caller has its exchanges.
 
-    The rows `x` and the result's gradient, `grad`, have the `index`. That gradient lacks the
-    routing `weights`, so the second GEMM's input and result need not have been kept.
+    `grad` is the result's gradient without the routing `weights`, so the second GEMM's input and
+    result need not have been kept.
     """
 
     up: Tensor
     down: Tensor
     activation: Activation
     groups: Groups
-    index: Tensor | None = None
     weights: Tensor | None = None
     engine: str | None = None
     sms: int | None = None
+    bias_engine: str | None = None  # a layer's own engine need not take such narrow GEMMs
 
-    def recompute(self, x: Tensor, up_bias: Tensor | None) -> Tensor:
+    def recompute(self, x: Tensor, up_bias: Tensor | None, transfer: Transfer) -> Tensor:
         """The preactivation."""
-        out = empty_rows(x, len(x if self.index is None else self.index), self.up.shape[1])
+        out = empty_rows(x, x.shape[0], self.up.shape[1])
         operands = x, usable(self.up), self.groups, out, up_bias
-        plans.run(GroupedGemm(*operands, x_index=self.index, sms=self.sms), self.engine)
+        plans.run(GroupedGemm(*operands, transfer=transfer, sms=self.sms), self.engine)
         return out
 
     def through_down(
@@ -98,15 +100,18 @@ class Backward:
         gemm = grad, usable(self.down.mT), self.groups, out, None, self.activation, preactivation
         is_plain = self.weights is None and not for_down
         weighting = None if is_plain else Weighting(self.weights, activated, own)
-        plans.run(GroupedGemm(*gemm, True, self.index, weighting, transfer, self.sms), self.engine)
+        plans.run(GroupedGemm(*gemm, True, weighting, transfer, self.sms), self.engine)
         if dots is not None and down_bias is not None:
-            biases = down_bias[:, None].repeat(1, _NARROWEST, 1)
-            products = empty_rows(grad, rows, _NARROWEST)
-            plans.run(
-                GroupedGemm(grad, biases, self.groups, products, x_index=self.index, sms=self.sms)
-            )
-            dots[parts] = products[:, 0]
+            dots[parts] = self.dots_with_bias(grad, down_bias)
         return out, activated, dots
+
+    def dots_with_bias(self, grad: Tensor, down_bias: Tensor) -> Tensor:
+        biases, out = (
+            down_bias[:, None].repeat(1, _NARROWEST, 1),
+            empty_rows(grad, len(grad), _NARROWEST),
+        )
+        plans.run(GroupedGemm(grad, biases, self.groups, out, sms=self.sms), self.bias_engine)
+        return out[:, 0]
 
     def through_up(self, before: Tensor, out: Tensor, transfer: Transfer | None = None) -> None:
         """Fills `out` with the rows' gradient. `before` is that of the preactivation."""
@@ -114,20 +119,19 @@ class Backward:
         plans.run(GroupedGemm(*gemm, transfer=transfer, sms=self.sms), self.engine)
 
     def of_up(self, before: Tensor, x: Tensor, transfer: Transfer | None = None) -> Tensor:
-        options = (None, self.index), transfer, self.sms
-        return weight_gradient(before, x, self.up, self.groups, self.engine, *options)
+        return weight_gradient(before, x, self.up, self.groups, self.engine, transfer, self.sms)
 
     def of_down(self, grad: Tensor, activated: Tensor, transfer: Transfer | None = None) -> Tensor:
-        options = (self.index, None), transfer, self.sms
-        return weight_gradient(grad, activated, self.down, self.groups, self.engine, *options)
+        options = self.engine, transfer, self.sms
+        return weight_gradient(grad, activated, self.down, self.groups, *options)
 
-    def of_down_bias(self, grad: Tensor, rows: int) -> Tensor:
-        """A weighted sum of gathered rows is a weight gradient."""
-        factors = grad.new_ones((rows, _NARROWEST))
-        if self.weights is not None:
-            factors.copy_(self.weights[:, None])
+    def of_down_bias(self, grad: Tensor) -> Tensor:
+        if self.weights is None:
+            return bias_gradient(grad, self.groups)
+        # A weighted sum of rows is a weight gradient.
+        factors = grad.new_empty((len(grad), _NARROWEST)).copy_(self.weights[:, None])
         out = grad.new_empty((len(self.down), _NARROWEST, grad.shape[1]))
-        plans.run(WeightGradient(factors, grad, self.groups, out, x_index=self.index, sms=self.sms))
+        plans.run(WeightGradient(factors, grad, self.groups, out, sms=self.sms), self.bias_engine)
         return out[:, 0].clone(memory_format=torch.contiguous_format)
 
 
@@ -154,15 +158,14 @@ def weight_gradient(
     weights: Tensor,
     groups: Groups,
     engine: str | None,
-    indices: tuple[Tensor | None, Tensor | None] = (None, None),
     transfer: Transfer | None = None,
     sms: int | None = None,
 ) -> Tensor:
     out = empty_weight_gradient(weights)
     if out.stride(2) == 1:
-        plans.run(WeightGradient(grad, x, groups, out, *indices, transfer, sms), engine)
+        plans.run(WeightGradient(grad, x, groups, out, transfer, sms), engine)
     else:
-        plans.run(WeightGradient(x, grad, groups, out.mT, *indices[::-1], transfer, sms), engine)
+        plans.run(WeightGradient(x, grad, groups, out.mT, transfer, sms), engine)
     return out
 
 

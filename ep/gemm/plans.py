@@ -41,11 +41,8 @@ def choose(problem: Gemm, engine: str | None = None, requested: Traits | None = 
     if (plan := _cached(key)) is not None:
         return plan
     with settings.lock:
-        if (plan := _cached(key)) is not None:
-            return plan
-        forced = _forced(engine)
-        plain = fusions.stand_in(problem, is_run=settings.is_tuning())
-        return _make(plain, key, forced, requested or Traits())
+        plain = fusions.without(problem)
+        return _cached(key) or _make(plain, key, _forced(engine), requested or Traits())
 
 
 def _cached(key: _Key) -> Plan | None:

@@ -5,8 +5,7 @@ reach a result, and are not written. Sums are in f32, without TF32, and determin
 a last stride of 1 and any leading stride, unless its comment says otherwise. All floating-point
 operands that are not quantised have `out`'s dtype.
 
-An index, a weighting and a transfer reach only an engine that lists them in its `fusions`. The plan
-cache does them for any other.
+A weighting and a transfer reach only an engine that `is_fused`. See `ep.gemm.fusions`.
 """
 
 from collections.abc import Iterable, Sequence
@@ -68,17 +67,14 @@ class GroupedGemm:
     activation: Activation | None = None
     preactivation: Tensor | None = None
     backward: bool = False
-    # int32 [rows]: where in `x`, which is then contiguous, each row lies. Surplus ones are valid.
-    x_index: Tensor | None = None
     weighting: Weighting | None = None
-    # Its rows move meanwhile. They may be `x`, if that has an index, or `out`, or neither.
+    # Its rows move meanwhile. It may bring `x`, send `out`, or concern neither.
     transfer: Transfer | None = None
     sms: int | None = None  # the most that a grouped engine takes
 
     def bare(self, out: Tensor) -> "GroupedGemm":
         """The GEMM whose result is `p`."""
-        operands = self.x, self.weights, self.groups, out, self.bias
-        return GroupedGemm(*operands, x_index=self.x_index, sms=self.sms)
+        return GroupedGemm(self.x, self.weights, self.groups, out, self.bias, sms=self.sms)
 
     @property
     def transposed(self) -> bool:
@@ -110,10 +106,7 @@ class WeightGradient:
     x: Tensor  # [rows, inputs]
     groups: Groups
     out: Tensor  # [L, outputs, inputs]
-    # As in `GroupedGemm`. At most one operand has an index, and neither is the transfer's rows.
-    grad_index: Tensor | None = None
-    x_index: Tensor | None = None
-    transfer: Transfer | None = None
+    transfer: Transfer | None = None  # of other rows
     sms: int | None = None
 
     kind = "weight_gradient"

@@ -25,7 +25,7 @@ _FEWEST_STAGES = 2
 
 class WgmmaEngine:
     name = "wgmma"
-    fusions = frozenset({"index", "weighting", "transfer"})
+    is_fused = True
 
     def plan(self, problem: Gemm, requested: Traits) -> Traits:
         for lack in _lacks(problem):
@@ -58,10 +58,8 @@ class WgmmaEngine:
 
     def run(self, problem: Gemm, traits: Traits) -> None:
         assert traits.tile and traits.stages and traits.cluster
-        index = problem.x_index if isinstance(problem, GroupedGemm) else problem.grad_index
-        cluster = traits.cluster if index is None else 1  # blocks cannot share what they gather
         try:
-            backends.load_wgmma_engine().run(problem, traits.tile[0], traits.stages, cluster)
+            backends.load_wgmma_engine().run(problem, traits.tile[0], traits.stages, traits.cluster)
         except RuntimeError as error:
             shape = list(problem.out.shape)
             raise Error(f"the wgmma engine, for a result of {shape}: {error}") from error

@@ -1,8 +1,12 @@
-"""The order of the exchanges and the GEMMs in the experts' backward pass.
+"""The order of the exchanges and the GEMMs in the experts' backward pass. Each hides a transfer:
 
-The result's gradient arrives under the first GEMM. The rows' gradient goes back under a weight
-gradient, which no peer waits for. If the layer kept its input in place of its rows, those arrive
-again under the other weight gradient.
+GEMM                    with the rows kept              with the input kept
+through down            the result's gradient arrives   the same
+down's weight gradient  the kept rows are expanded      (later) the rows arrive again
+through up                                              the rows' gradient goes back
+up's weight gradient    the rows' gradient goes back    (last)
+
+Two buffers in expert layout serve all of them.
 """
 
 from dataclasses import dataclass
@@ -12,12 +16,11 @@ from torch import Tensor
 
 from ep._base.profiling import in_range, profiled
 from ep._core import Direction, Phase, Transfer
-from ep.exchange import fp8
 from ep.exchange.layer import Layer
 from ep.gemm import ffn
+from ep.moe import operands
 
 _Gradients = tuple[Tensor | None, ...]
-_Rows = tuple[Tensor, Transfer | None]  # with the transfer that has yet to move them
 
 
 class Wanted(NamedTuple):
@@ -28,10 +31,20 @@ class Wanted(NamedTuple):
     down_bias: bool
 
 
-class _Operands(NamedTuple):
-    """Of the parameters' gradients."""
+class Kept(NamedTuple):
+    index: Tensor
+    x: Tensor | None  # the layer's input, if it is to be sent again
+    fp8: int  # the format in which it travels
+    received: Tensor | None
+    preactivation: Tensor | None
+    up_bias: Tensor | None
+    down_bias: Tensor | None
 
-    grad: Tensor  # of the result
+
+class _Partial(NamedTuple):
+    """What the first GEMM leaves for the weight gradients."""
+
+    grad: Tensor  # of the result, in expert layout
     before: Tensor  # the preactivation's gradient
     activated: Tensor | None
 
@@ -41,107 +54,123 @@ class BackwardPass:
     layer: Layer
     route: Any
     steps: ffn.Backward
+    kept: Kept
     wanted: Wanted
+    overlaps: bool = False
+    # The results.
+    dots: Tensor | None = None
+    up: Tensor | None = None
+    down: Tensor | None = None
+    up_bias: Tensor | None = None
+    down_bias: Tensor | None = None
 
-    def run(
-        self,
-        grad: Tensor,
-        preactivation: Tensor,
-        down_bias: Tensor | None,
-        rows: Tensor | None,
-        x: Tensor | None,
-        code: int,
-    ) -> tuple[_Gradients, _Gradients]:
-        """Those of the tokens and their weights, and those of the parameters. Collective.
-
-        With `x`, the rows are sent again, in the FP8 format `code` if that is not 0.
-        """
-        layer, wanted, side_stream = self.layer, self.wanted, self.layer.communicator.side_stream
+    def run(self, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        """Gives the gradients of the tokens and of their weights. Collective."""
+        layer, x = self.layer, self.kept.x
         arrived = in_range("combine.backward", layer.redispatch)(self.route, grad)[0]
-        overlaps, hides = arrived is None, x is None and (wanted.up or wanted.down)
+        self.overlaps, forked = arrived is None, False
         try:
-            operands, (y, leaving), dots = self._of_rows(arrived, preactivation, down_bias, hides)
-            forked = hides and not overlaps and side_stream.fork()
             if x is None:
-                of_network = self._of_network(operands, rows, leaving)
+                y, forked = self._with_kept_rows(arrived)
+            else:
+                partial, y = self._without_rows(arrived)
         except Exception as error:
             self._refuse(error)
         # With nothing to return the ranks only meet, and so all hear of an error.
-        sent = self.route, y, None, None, dots, None, overlaps or y is None
+        sent = self.route, y, None, None, self.dots, None, self.overlaps or y is None
         combine = in_range("dispatch.backward", layer.combine)
-        of_tokens = side_stream.join(combine, sent) if forked else combine(*sent)
-        if x is not None:
-            of_network = self._with_rows_sent_again(operands, x, code)
-        return of_tokens, of_network
-
-    @profiled("experts.backward")
-    def _of_rows(
-        self, arrived: Tensor | None, preactivation: Tensor, down_bias: Tensor | None, hides: bool
-    ) -> tuple[_Operands, _Rows | tuple[None, None], Tensor | None]:
-        """If a weight gradient `hides` the combine, its transfer is left for that."""
-        steps, wanted, (grad, arriving) = self.steps, self.wanted, self._arriving(arrived)
-        before, activated, dots = steps.through_down(
-            grad,
-            preactivation,
-            down_bias,
-            for_down=wanted.down,
-            for_weights=wanted.tokens and steps.weights is not None,
-            transfer=arriving,
+        of_tokens: tuple[Tensor | None, Tensor | None] = (
+            layer.communicator.side_stream.join(combine, sent) if forked else combine(*sent)
         )
-        operands = _Operands(grad, before, activated)
-        if not wanted.tokens:
-            return operands, (None, None), None
-        leaving = None if arriving is None else self._transfer(Direction.COMBINE)
-        y = self.layer.empty(len(before), self.route[4]) if leaving is None else leaving.rows
-        steps.through_up(before, y, None if hides else leaving)
-        return operands, (y, leaving if hides else None), dots
+        if x is not None:
+            self._send_rows_again(x, partial, y)
+        return of_tokens
 
     @profiled("experts.backward")
-    def _of_network(
-        self, operands: _Operands, rows: Tensor | None, transfer: Transfer | None
-    ) -> _Gradients:
-        """One of the weight gradients takes the transfer: the longer one, unless it needs it."""
-        steps, wanted, (grad, before, activated) = self.steps, self.wanted, operands
-        brings_rows = transfer is not None and transfer.rows is rows
-        first, second = (transfer, None) if brings_rows or not wanted.up else (None, transfer)
-        for_up = for_down = None
-        if activated is not None:
-            for_down = steps.of_down(grad, activated, first)
-        elif first is not None:
-            first.run()
+    def _with_kept_rows(self, arrived: Tensor | None) -> tuple[Tensor | None, bool]:
+        """Gives the rows' gradient, and whether the side stream may send that."""
+        steps, kept, wanted = self.steps, self.kept, self.wanted
+        preactivation, rows, expanding = kept.preactivation, None, None
+        if wanted.up or preactivation is None:
+            rows = self.layer.rows(kept.index.shape[0])
+            expanding = self._transfer(Direction.EXPAND, rows, kept.received)
+            if preactivation is None:
+                preactivation, expanding = steps.recompute(rows, kept.up_bias, expanding), None
+        partial = self._through_down(arrived, preactivation, self._visible_rows())
+        self._of_down(partial, expanding)
+        y, leaving, forked = partial.grad if wanted.tokens else None, None, False
+        if y is not None:
+            leaving = self._transfer(Direction.COMBINE, y) if self.overlaps else None
+            steps.through_up(partial.before, y, None if wanted.up else leaving)
+            forked = wanted.up and not self.overlaps and self.layer.communicator.side_stream.fork()
         if wanted.up:
             assert rows is not None
-            for_up = steps.of_up(before, rows, second)
-        return (
-            for_up,
-            for_down,
-            ffn.bias_gradient(before, steps.groups) if wanted.up_bias else None,
-            steps.of_down_bias(grad, len(before)) if wanted.down_bias else None,
-        )
+            self.up = steps.of_up(partial.before, rows, leaving)
+        return y, forked
 
-    def _with_rows_sent_again(self, operands: _Operands, x: Tensor, code: int) -> _Gradients:
+    @profiled("experts.backward")
+    def _without_rows(self, arrived: Tensor | None) -> tuple[_Partial, Tensor | None]:
+        assert self.kept.preactivation is not None
+        rows, y = self.layer.rows(self.kept.index.shape[0]), None
+        partial = self._through_down(arrived, self.kept.preactivation, rows)
+        if self.wanted.tokens:
+            y = self._visible_rows()
+            leaving = self._transfer(Direction.COMBINE, y) if self.overlaps else None
+            self.steps.through_up(partial.before, y, leaving)
+        return partial, y
+
+    def _send_rows_again(self, x: Tensor, partial: _Partial, spare: Tensor | None) -> None:
         """Even for frozen weights, since those may differ between ranks."""
-        layer, dtype = self.layer, operands.grad.dtype
+        layer, code, dtype = self.layer, self.kept.fp8, partial.grad.dtype
         arrived, scales, _ = layer.redispatch(self.route, x.to(dtype), None, code)
         try:
-            if code:
-                arrived = fp8.dequantize(arrived, scales, fp8.format_of(code).block, dtype)
-            of_network = self._of_network(operands, *self._arriving(arrived))
+            rows = layer.rows(len(partial.grad)) if spare is None else spare
+            arriving = self._arriving(rows, operands.dequantized(arrived, scales, code, dtype))
+            in_range("experts.backward", self._of_down)(partial, arriving)
+            if self.wanted.up:
+                self.up = in_range("experts.backward", self.steps.of_up)(partial.before, rows)
         except Exception as error:
             self._refuse(error)
         layer.combine(self.route, None, ends_overlap=True)
-        return of_network
 
-    def _arriving(self, arrived: Tensor | None) -> _Rows:
-        if arrived is not None:
-            return arrived, None
-        transfer = self._transfer(Direction.DISPATCH)
-        return transfer.rows, transfer
+    def _through_down(
+        self, arrived: Tensor | None, preactivation: Tensor, grad: Tensor
+    ) -> _Partial:
+        steps, wanted = self.steps, self.wanted
+        before, activated, self.dots = steps.through_down(
+            grad,
+            preactivation,
+            self.kept.down_bias,
+            for_down=wanted.down,
+            for_weights=wanted.tokens and steps.weights is not None,
+            transfer=self._arriving(grad, arrived),
+        )
+        if wanted.up_bias:
+            self.up_bias = ffn.bias_gradient(before, steps.groups)
+        if wanted.down_bias:
+            self.down_bias = steps.of_down_bias(grad)
+        return _Partial(grad, before, activated)
 
-    def _transfer(self, direction: Direction) -> Transfer:
-        assert self.steps.index is not None
-        tables = self.steps.groups.offsets, self.route[1], self.steps.index
-        return self.layer.transfer(direction, tables, None)
+    def _of_down(self, partial: _Partial, transfer: Transfer | None) -> None:
+        if partial.activated is not None:
+            self.down = self.steps.of_down(partial.grad, partial.activated, transfer)
+        elif transfer is not None:
+            transfer.run()
+
+    def _visible_rows(self) -> Tensor:
+        """Peers read them in place, unless a transfer sends them."""
+        count = self.kept.index.shape[0]
+        return self.layer.rows(count) if self.overlaps else self.layer.empty(count, self.route[4])
+
+    def _arriving(self, rows: Tensor, arrived: Tensor | None) -> Transfer:
+        direction = Direction.DISPATCH if arrived is None else Direction.EXPAND
+        return self._transfer(direction, rows, arrived)
+
+    def _transfer(
+        self, direction: Direction, rows: Tensor, received: Tensor | None = None
+    ) -> Transfer:
+        tables = self.steps.groups.offsets, self.route[1], self.kept.index
+        return self.layer.transfer(direction, tables, rows, received)
 
     def _refuse(self, error: Exception) -> NoReturn:
         self.layer.refuse(Phase.COMBINE_START, error, self.route[4], self.route[0])

@@ -1,7 +1,7 @@
 """The experts as one op: dispatch, two GEMMs with the activation between them, and combine.
 
-Rows arrive once for each token, and the GEMMs gather them by an index. Where the exchange can
-overlap, its dispatch and combine only meet the peers, and the rows move while the GEMMs run.
+A token arrives once, and a transfer copies it to its experts' rows while the first GEMM runs. Where
+the exchange can overlap, its dispatch and combine only meet the peers, and transfers do the rest.
 """
 
 import functools
@@ -13,7 +13,7 @@ from torch import Tensor
 from ep._base import torch_private
 from ep._base.profiling import in_range
 from ep._core import Direction, Phase
-from ep.exchange import fp8, gradients, ops
+from ep.exchange import gradients, ops
 from ep.exchange.checks import Options
 from ep.exchange.exchange import Exchange
 from ep.exchange.layer import find_layer
@@ -22,7 +22,7 @@ from ep.gemm import ffn
 from ep.gemm.activations import Activation
 from ep.gemm.quantized import Fp8Rows
 from ep.moe import operands
-from ep.moe.backward import BackwardPass, Wanted
+from ep.moe.backward import BackwardPass, Kept, Wanted
 from ep.moe.operands import Projection, weights_operand
 
 _Results = tuple[Tensor | None, ...]
@@ -85,46 +85,49 @@ def _forward(
     engine, keep, forked, static, max_tokens, capacity, code, exchange = rest[4:]
     layer = find_layer(exchange)
     communicator = layer.communicator
-    sent: Any = x, ids, weights, None, _LAYOUT, 1, static, max_tokens, capacity, code
+    stays_fp8 = code != 0 and operands.takes_fp8_rows(up, layer.checks.fp8_dtype, code)
+    layout, keeps_rows = "expert" if stays_fp8 else _LAYOUT, keep & _ROWS and up_scales is None
+    sent: Any = x, ids, weights, None, layout, 1, static, max_tokens, capacity, code
     with communicator.lock:
         got = (
             communicator.side_stream.join(layer.dispatch, sent) if forked else layer.dispatch(*sent)
         )
-        rows, scales, row_weights, index, plan, arrivals, tie, host_counts = got
-        overlaps, arriving, leaving = rows is None, None, None
+        received, scales, row_weights, index, plan, arrivals, tie, host_counts = got
+        overlaps, count, arriving, leaving = received is None, tie.shape[1], None, None
         try:
             groups = operands.groups_of(layer, plan, host_counts)
+            tables = groups.offsets, arrivals, index
+            rows: Tensor | Fp8Rows
+            rows = y = layer.rows(count) if overlaps else layer.empty(count, static)
             if overlaps:
-                tables = groups.offsets, arrivals, index
-                arriving = layer.transfer(Direction.DISPATCH, tables, None)
-                leaving = layer.transfer(Direction.COMBINE, tables, row_weights)
-                rows, y = arriving.rows, leaving.rows
+                received = layer.rows(arrivals.shape[0]) if keeps_rows else None
+                arriving = layer.transfer(Direction.DISPATCH, tables, y, received)
+                leaving = layer.transfer(Direction.COMBINE, tables, y, None, row_weights)
+            elif stays_fp8:
+                rows = Fp8Rows(received, scales)
+                index = plan.new_empty(count) if keep else None  # only for the op's sake
             else:
-                y = layer.empty(index.shape[0], static)
-            if code and operands.takes_fp8_rows(up, rows, code):
-                rows = Fp8Rows(rows, scales)
-            elif code:
-                rows = fp8.dequantize(rows, scales, fp8.format_of(code).block, y.dtype)
+                received = operands.dequantized(received, scales, code, y.dtype)
+                arriving = layer.transfer(Direction.EXPAND, tables, y, received)
             projections = weights_operand(up, up_scales), weights_operand(down, down_scales)
             preactivation = in_range("experts", ffn.feed_forward)(
                 rows,
                 ffn.Network(*projections, _activation(*rest[:4]), up_bias, down_bias),
                 groups,
                 y,
-                index=index,
                 transfers=(arriving, leaving),
                 keep_preactivation=keep >= _PREACTIVATION,
                 engine=engine,
-                sms=communicator.gemm_sms,
+                sms=layer.gemm_sms(tie.shape[0]),
             )
         except Exception as error:
             layer.refuse(Phase.COMBINE_START, error, static, plan)
-        route, factors = (plan, arrivals, tie, _LAYOUT, static), None if overlaps else row_weights
+        route, factors = (plan, arrivals, tie, layout, static), None if overlaps else row_weights
         out, _ = layer.combine(route, y, factors, bias, None, None, overlaps)
     if keep == _NOTHING:
         return out, *(None,) * 8
-    rows = rows if keep != _PREACTIVATION and up_scales is None else None
-    return out, plan, arrivals, tie, host_counts, row_weights, index, rows, preactivation
+    kept = index, received if keeps_rows else None, preactivation
+    return out, plan, arrivals, tie, host_counts, row_weights, *kept
 
 
 def _fake_forward(x: Tensor, ids: Tensor, weights: Tensor | None, *rest: Any) -> _Results:
@@ -132,8 +135,10 @@ def _fake_forward(x: Tensor, ids: Tensor, weights: Tensor | None, *rest: Any) ->
     out = x.new_empty(x.shape)
     if keep == _NOTHING:
         return out, *(None,) * 8
-    got = ops.fake_received(layer, x, weights is not None, Options("expert", 1, *rest[15:18], 0))
-    count, keeps_rows = got.x.shape[0], keep != _PREACTIVATION and up_scales is None
+    static, max_tokens, capacity = rest[15:18]
+    options = Options("expert", 1, static, max_tokens, capacity, 0)
+    got = ops.fake_received(layer, x, weights is not None, options)
+    count, keeps_rows = got.x.shape[0], keep & _ROWS and up_scales is None
     return (
         *(out, got.plan, got.arrivals, got.tie, got.host_counts, got.weights),
         x.new_empty(count, dtype=torch.int32),
@@ -172,17 +177,16 @@ def _backward(
     with layer.communicator.lock:
         try:
             operands.require_trainable(up, grad)
-            groups, sms = operands.groups_of(layer, plan, host_counts), layer.communicator.gemm_sms
+            groups, sms = operands.groups_of(layer, plan, host_counts), layer.gemm_sms(len(grad))
             activation = _activation(*rest[:4])
-            steps = ffn.Backward(up, down, activation, groups, index, row_weights, engine, sms)
-            if preactivation is None:
-                assert rows is not None
-                preactivation = steps.recompute(rows, up_bias)
+            steps = ffn.Backward(up, down, activation, groups, row_weights, engine, sms)
         except Exception as error:
             layer.refuse(Phase.REDISPATCH, error, static, plan)
-        schedule = BackwardPass(layer, rest[7:-1], steps, wanted)
-        of_tokens, of_network = schedule.run(grad, preactivation, down_bias, rows, x, code)
-    return *of_tokens, tie.new_empty(0) if wanted.tokens else None, *of_network
+        kept = Kept(index, x, code, rows, preactivation, up_bias, down_bias)
+        made = BackwardPass(layer, rest[7:-1], steps, kept, wanted)
+        of_tokens = made.run(grad)
+    for_anchor = tie.new_empty(0) if wanted.tokens else None
+    return *of_tokens, for_anchor, made.up, made.down, made.up_bias, made.down_bias
 
 
 def _fake_backward(

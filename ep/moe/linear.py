@@ -25,7 +25,7 @@ _BATCH = "Tensor plan, Tensor? host_counts, bool last, str? engine, str exchange
 def first(batch: Batch, up: Projection, engine: str | None) -> Tensor:
     route = batch.route
     stays_fp8 = batch.scales is not None and operands.takes_fp8_rows(
-        up.weights, batch.x, batch._fp8
+        up.weights, batch.x.dtype, batch._fp8
     )
     rows = (
         (batch.x, batch.scales, batch._stand_in) if stays_fp8 else (batch.dequantize(), None, None)

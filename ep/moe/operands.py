@@ -24,15 +24,21 @@ def groups_of(layer: Layer, plan: Tensor, host_counts: Tensor | None) -> Groups:
     return Groups(offsets, None if host_counts is None else host_counts.tolist())
 
 
-def takes_fp8_rows(weights: Tensor, rows: Tensor, code: int) -> bool:
-    """Whether the first GEMM takes such rows as they arrived."""
+def takes_fp8_rows(weights: Tensor, rows: torch.dtype | None, code: int) -> bool:
+    """Whether the first GEMM takes such rows as they arrive."""
     format = fp8.format_of(code)
-    return weights.dtype is rows.dtype and format.block == FP8_BLOCK and not format.packed
+    return weights.dtype is rows and format.block == FP8_BLOCK and not format.packed
 
 
 def scales_by_row(code: int) -> int:
-    """The format that gives the same values, with scales that an index can find."""
+    """The format that gives the same values, with the scales by row."""
     return code and fp8.format_of(code)._replace(scale_layout="row").code()
+
+
+def dequantized(rows: Tensor, scales: Tensor | None, code: int, dtype: torch.dtype) -> Tensor:
+    if scales is None:
+        return rows
+    return fp8.dequantize(rows, scales, fp8.format_of(code).block, dtype).contiguous()
 
 
 def weights_operand(values: Tensor, scales: Tensor | None) -> Weights:

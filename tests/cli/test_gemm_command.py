@@ -267,13 +267,13 @@ def followed_plans(monkeypatch, static, tokens=16, **options):
 def test_a_layer_follows_the_plans_that_were_tuned_for_it(gemm, monkeypatch, tmp_path, static):
     path = tmp_path / "my plans.json"
     report = gemm("--model tiny --tokens 16 --repeats 1 --tune --plans", path)
-    assert report["right"] and report["newly_tuned"] == 2 * 7
+    assert report["right"] and report["newly_tuned"] == 2 * 9
     assert gemm("--model tiny --tokens 16 --repeats 1 --tune --plans", path)["newly_tuned"] == 0
 
     assert not any(plan.tuned for plan in followed_plans(monkeypatch, static))
     monkeypatch.setenv("EP_GEMM_PLANS", str(path))
     plans.clear()
-    assert [plan.tuned for plan in followed_plans(monkeypatch, static)] == [True] * 8
+    assert [plan.tuned for plan in followed_plans(monkeypatch, static)] == [True] * 10
     assert not any(plan.tuned for plan in followed_plans(monkeypatch, static, tokens=64))
 
 

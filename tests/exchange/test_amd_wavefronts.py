@@ -22,6 +22,7 @@ import test_static_shapes
 import torch
 from support import emulation, job, reference, topology
 from support.chains import ALL_LAYOUTS
+from support.layers import assert_near_overall
 from support.pool import nodes_pool
 from support.trips import DTYPES, Trip, assert_same, make_case, make_exchange
 
@@ -248,6 +249,25 @@ OTHERS = {
         "dispatch",
     ),
 }
+
+
+def layer_steps(group, top_k, hidden):
+    """The layer's transfers, against the bits that separate calls give."""
+    exchange = make_exchange(group, top_k=top_k, hidden=hidden, max_tokens=20, num_sms=1)
+    experts, trip = ep.Experts(exchange, 8), Trip(exchange, make_case(exchange, [20, 7]))
+    x = trip.x.detach().requires_grad_()
+    found = [experts(x, trip.ids, trip.weights, static=static) for static in (False, True)]
+    experts.activation = experts.activation.__call__  # which is not fused
+    expected = experts(x, trip.ids, trip.weights)
+    for_x = torch.autograd.grad(expected, x, trip.x)[0]
+    for out in found:
+        assert_same(out, expected)
+        assert_near_overall(torch.autograd.grad(out, x, trip.x)[0], for_x.double(), exchange.dtype)
+
+
+@pytest.mark.parametrize(("top_k", "hidden"), [(3, 520), (70, 33)])
+def test_the_overlapped_layer(run, top_k, hidden):
+    run(2, layer_steps, top_k, hidden)
 
 
 @pytest.mark.parametrize("name", OTHERS)

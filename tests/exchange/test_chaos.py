@@ -1,6 +1,6 @@
 """Kills or stops a random CPU rank at a random moment. The others check every value and go on.
 
-EP_TEST_CHAOS  the number of runs, or a range of seeds such as 100-149. The default is 8.
+EP_TEST_CHAOS  the number of runs, or a range of seeds such as 100-149. The default is 9.
 """
 
 import collections
@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pytest
+import torch
 from support import crowd
 from support.crowd import Crowd, note
 from support.trips import LAYOUTS, Trip, make_case
@@ -23,7 +24,7 @@ from ep.comm import launchers
 from ep.comm.bootstrap import StoreGather
 from ep.comm.channel import LIVENESS_CHECK_SECONDS
 
-PHASES = ("init", "set-up", "growth", "planned", "static", "backward", "close", "shrink")
+PHASES = ("init", "set-up", "growth", "planned", "static", "backward", "layer", "close", "shrink")
 TOPOLOGIES = {"": (2, 3, 4, 5), "2x2": (4,), "0,1,1,2,0": (2, 3, 5)}
 # A kill must be noticed long before the timeout. A stop is noticed by nothing else.
 TIMEOUTS = {signal.SIGKILL: 10 * crowd.LIMIT, signal.SIGSTOP: 5.0}
@@ -52,7 +53,7 @@ def draw(seed):
 
 
 def seeds():
-    first, _, last = os.environ.get("EP_TEST_CHAOS", "8").partition("-")
+    first, _, last = os.environ.get("EP_TEST_CHAOS", "9").partition("-")
     return range(int(first), int(last) + 1) if last else range(int(first))
 
 
@@ -143,8 +144,21 @@ class Life:
             with self.phase("backward"):
                 gradients.check_gradients()
             note("checked", 1)
+            self.train(exchange, trip(20, 40))
             with self.phase("close"):
                 exchange.close()
+
+    def train(self, exchange, trip):
+        """Every step of the overlapped layer that returns must give the first one's bits."""
+        experts, results = ep.Experts(exchange, 16), []
+        x, weights = trip.x.detach().requires_grad_(), trip.weights
+        with self.phase("layer"):
+            for static, experts.recompute_dispatch in itertools.product((False, True), repeat=2):
+                out = experts(x, trip.ids, weights, static=static)
+                found = out, *torch.autograd.grad(out, (x, *experts.parameters()), out.detach())
+                exchange.check()
+                results.append(found)
+                assert all(map(torch.equal, found, results[0]))
 
     def round_trips(self, name, trip):
         """The values are checked afterwards, so that the phase is spent in the calls."""

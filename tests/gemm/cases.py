@@ -9,7 +9,7 @@ or write is NaN: surplus rows, the gaps that leading strides leave, and a row ar
 
 import itertools
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 
@@ -31,7 +31,6 @@ class Case:
     dtype: torch.dtype = torch.bfloat16
     on_host: bool = False  # whether the GEMM has its counts on the host
     gap: int = 0  # elements from the end of a row to the next, in all but quantised weights
-    index: str | None = None  # the operand that has one: "x" or "grad"
     weight_gradient: bool = False  # if so, nothing below counts
     transposed: bool = False
     bias: bool = False
@@ -56,14 +55,9 @@ def check(engine, device, case, requested=None):
     if callable(engine):
         engine(operands.problem)
     else:
-        plain = fusions.stand_in(operands.problem, is_run=False)
+        plain = fusions.without(operands.problem)
         fusions.run(engine, engine.plan(plain, requested or Traits()), operands.problem)
     operands.verify()
-
-
-def indexed(case):
-    """That case, with an index on each operand that can have one."""
-    return [replace(case, index=name) for name in ("x", "grad")[: 1 + case.weight_gradient]]
 
 
 def groups_of(counts, device, on_host=False):
@@ -81,9 +75,6 @@ class Operands:
         self._row_operands = []  # each with a function that draws its real rows
         self._results = {}  # each with its margins
         groups = groups_of(case.counts, device, case.on_host)
-        # An operand with an index has half as many rows, and then one for the surplus.
-        self._sources = self._rows // 2 + 2
-        self._index = torch.empty(self._rows, dtype=torch.int32, device=device)
         build = self._weight_gradient if case.weight_gradient else self._grouped_gemm
         self.problem = build(groups)
         self.refill(case.counts)
@@ -92,13 +83,10 @@ class Operands:
         self._counts, real = counts, sum(counts)
         assert real <= self._rows
         self.problem.groups.offsets.copy_(groups_of(counts, self._device).offsets)
-        for operand, draw, is_gathered in self._row_operands:
+        for operand, draw in self._row_operands:
             values = draw(*operand.shape)
-            values[-1 if is_gathered else real :] = torch.nan
+            values[real:] = torch.nan
             operand.copy_(values)
-        if self.case.index:
-            self._index.copy_(self._draw(0, self._sources - 1, (self._rows,)))
-            self._index[real:] = self._sources - 1
         for whole in self._results.values():
             whole.fill_(torch.nan)
 
@@ -127,10 +115,9 @@ class Operands:
 
     def _weight_gradient(self, groups):
         case = self.case
-        grad = self._row_operand(case.outputs, self._integers, is_gathered=case.index == "grad")
-        x = self._row_operand(case.inputs, self._integers, is_gathered=case.index == "x")
+        grad, x = (self._row_operand(n, self._integers) for n in (case.outputs, case.inputs))
         out = self._result("out", len(case.counts), case.outputs, case.inputs)
-        return WeightGradient(grad, x, groups, out, self._index_of("grad"), self._index_of("x"))
+        return WeightGradient(grad, x, groups, out)
 
     def _grouped_gemm(self, groups):
         case, activation = self.case, self.case.activation
@@ -146,22 +133,13 @@ class Operands:
             bias = self._integers(len(case.counts), case.outputs).to(case.dtype)
         out = self._result("out", self._rows, width)
         operands = self._x(), self._weights(), groups, out, bias, activation, kept, case.backward
-        return GroupedGemm(*operands, self._index_of("x"), self._weighting())
-
-    def _index_of(self, operand):
-        return self._index if self.case.index == operand else None
-
-    def _rows_of(self, name, rows):
-        operand = getattr(self.problem, name)
-        if self.case.index != name:
-            return _wide(operand[rows])
-        return _wide(operand)[self._index[rows].long()]
+        return GroupedGemm(*operands, self._weighting())
 
     def _weighting(self):
         case, weights, activated, dots = self.case, None, None, None
         if "weights" in case.weighting:
             weights = torch.empty(self._rows, device=self._device)
-            self._row_operands.append((weights, self._powers, False))
+            self._row_operands.append((weights, self._powers))
         if "activated" in case.weighting:
             activated = self._result("activated", self._rows, case.outputs)
         if "dots" in case.weighting:
@@ -170,19 +148,17 @@ class Operands:
         return Weighting(weights, activated, dots) if case.weighting else None
 
     def _x(self):
-        case, is_gathered = self.case, self.case.index == "x"
+        case = self.case
         if case.fp8_rows is None:
-            return self._row_operand(case.inputs, self._integers, is_gathered=is_gathered)
-        shape = (self._sources if is_gathered else self._rows, math.ceil(case.inputs / FP8_BLOCK))
+            return self._row_operand(case.inputs, self._integers)
+        shape = (self._rows, math.ceil(case.inputs / FP8_BLOCK))
         if case.fp8_rows == "row":
             scales = torch.empty(shape, device=self._device)
         else:
             scales = torch.empty(shape[1], shape[0] + -shape[0] % 4, device=self._device)
-            scales = scales.T[: shape[0]]
-        self._row_operands.append((scales, self._powers, is_gathered))
-        return Fp8Rows(
-            self._row_operand(case.inputs, self._integers, case.fp8, is_gathered), scales
-        )
+            scales = scales.T[: self._rows]
+        self._row_operands.append((scales, self._powers))
+        return Fp8Rows(self._row_operand(case.inputs, self._integers, case.fp8), scales)
 
     def _weights(self):
         case = self.case
@@ -207,7 +183,7 @@ class Operands:
         problem = self.problem
         values = torch.empty(problem.out.shape, dtype=torch.float64, device=self._device)
         for expert, rows in self._spans():
-            values[expert] = self._rows_of("grad", rows).T @ self._rows_of("x", rows)
+            values[expert] = problem.grad[rows].double().T @ problem.x[rows].double()
         return {"out": (self._rounded(values), 0)}
 
     def _expected_rows(self):
@@ -215,7 +191,7 @@ class Operands:
         sums = torch.empty(real, case.outputs, dtype=torch.float64, device=self._device)
         for expert, rows in self._spans():
             if rows.stop > rows.start:
-                sums[rows] = self._rows_of("x", rows) @ _wide(problem.weights[expert]).T
+                sums[rows] = _wide(problem.x[rows]) @ _wide(problem.weights[expert]).T
                 sums[rows] += problem.bias[expert] if case.bias else 0
         sums, activation = self._rounded(sums), case.activation
         if activation is None:
@@ -262,15 +238,9 @@ class Operands:
     def _inner(whole, sizes):
         return whole[..., 1 : 1 + sizes[0], : sizes[1]]
 
-    def _row_operand(self, width, draw, dtype=None, is_gathered=False):
-        if is_gathered:
-            options = {"dtype": dtype or self.case.dtype, "device": self._device}
-            operand = torch.empty(self._sources, width, **options)
-        else:
-            operand = self._inner(
-                self._guarded(self._rows, width, dtype=dtype), (self._rows, width)
-            )
-        self._row_operands.append((operand, draw, is_gathered))
+    def _row_operand(self, width, draw, dtype=None):
+        operand = self._inner(self._guarded(self._rows, width, dtype=dtype), (self._rows, width))
+        self._row_operands.append((operand, draw))
         return operand
 
     def _result(self, name, *shape):

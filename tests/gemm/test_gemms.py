@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import torch
-from cases import WEIGHTINGS, Case, check, groups_of, indexed
+from cases import WEIGHTINGS, Case, check, groups_of
 from exact_gemms import ALIGNED, FORMS, ODD, ROUTINGS, Layer, check_gemms, each_engine
 from support.environment import ON_GPU, gpu_only
 from support.pool import on_ranks
@@ -59,17 +59,10 @@ def test_an_activation_of_biases_alone(group, options):
 
 @each_engine
 @on_ranks(1)
-def test_every_engine_takes_an_index_and_a_weighting(group, engine, on_host):
-    common = functools.partial(Case, (40, 0, 1, 17), on_host=on_host)
-    swiglu = Activation("swiglu")
-    cases = [
-        *indexed(common(activation=swiglu, keep=True, bias=True)),
-        *indexed(common(weight_gradient=True)),
-        *indexed(
-            common(activation=swiglu, backward=True, transposed=True, weighting=WEIGHTINGS[0])
-        ),
-    ]
-    for case in cases:
+def test_every_engine_takes_a_weighting(group, engine, on_host):
+    common = {"activation": Activation("swiglu"), "backward": True, "transposed": True}
+    for parts in WEIGHTINGS[: 1 if ON_GPU else None]:
+        case = Case((40, 0, 1, 17), on_host=on_host, weighting=parts, **common)
         check(functools.partial(plans.run, engine=engine), group.device, case)
 
 

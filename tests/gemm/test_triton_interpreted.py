@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from cases import WEIGHTINGS, Case, Operands, check, groups_of, indexed
+from cases import WEIGHTINGS, Case, Operands, check, groups_of
 from pretending import FNUZ, HOPPER, MI300, interpret
 from support import job
 from support.environment import cpu_only
@@ -65,12 +65,6 @@ def test_few_and_many_rows(interpreter, form, hardware):
 def test_odd_sizes(interpreter, form, dtype):
     inputs = 137 if form.get("weights") == "fp8" else 37
     interpreter(check_cases, [replace(ODD, **{"inputs": inputs, **form}, dtype=dtype)])
-
-
-@each_form
-def test_gathered_rows(interpreter, form):
-    interpreter(check_cases, indexed(Case((70, 0, 1, 17), **form)))
-    interpreter(check_cases, indexed(Case((70, 17), **form)), Traits(split_k=2))
 
 
 @pytest.mark.parametrize("activation", [SWIGLU, CLAMPED, Activation("relu2")], ids=lambda a: a.kind)

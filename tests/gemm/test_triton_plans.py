@@ -14,7 +14,7 @@ from support.environment import cpu_only
 from support.pool import on_ranks
 
 import ep
-from ep.gemm import fusions, portable
+from ep.gemm import portable, unfused
 from ep.gemm.activations import Activation
 from ep.gemm.engine import Traits, Unsupported
 from ep.gemm.portable import engine as engine_module
@@ -182,20 +182,9 @@ def test_passes_compile(group, gpu):
     ENGINE.run(problem, ENGINE.plan(problem, Traits(split_k=3)))
     sum_rows(problem.preactivation, problem.groups, problem.bias)
     assert [kernel.name for kernel in compiled] == ["grouped_gemm", "_finish_rows", "_sum_rows"]
-
-
-@cpu_only
-@pytest.mark.parametrize("gpu", GPUS)
-@on_ranks(1)
-def test_indices_and_weightings_compile_and_fit(group, gpu):
-    compiled, hardware = only_compile(gpu), GPUS[gpu]
-    weighted = FORMS["backward"] | {"weighting": WEIGHTINGS[0], "index": "x"}
-    for form in (weighted, *({"weight_gradient": True, "index": name} for name in ("x", "grad"))):
-        problem = problem_of(512, hardware=hardware, **form)
-        fusions.run(ENGINE, ENGINE.plan(fusions.stand_in(problem, False), Traits()), problem)
-    names = [kernel.name for kernel in compiled]
-    assert names == ["grouped_gemm", "_weigh_gradient", "weight_gradient", "weight_gradient"]
-    assert all(kernel.metadata.shared <= hardware.shared_bytes for kernel in compiled)
+    problem = problem_of(**FORMS["backward"], weighting=WEIGHTINGS[0])
+    unfused.weigh_gradient(problem.weighting.activated.clone(), problem)
+    assert compiled[-1].name == "_weigh_gradient"
 
 
 @cpu_only

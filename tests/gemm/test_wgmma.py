@@ -5,7 +5,7 @@ import itertools
 
 import pytest
 import torch
-from cases import WEIGHTINGS, Case, Operands, check, indexed
+from cases import WEIGHTINGS, Case, Operands, check
 from support.environment import ON_GPU
 from support.pool import on_ranks
 
@@ -50,25 +50,6 @@ def test_every_height(group, form):
 @hopper_only
 @each_form
 @on_ranks(1)
-def test_gathered_rows(group, form):
-    for case in indexed(FORMS[form]):
-        for counts, dtype in ((EVERY_HEIGHT, torch.bfloat16), ((0, 1, 0, 17), torch.float16)):
-            check(ENGINE, group.device, dataclasses.replace(case, counts=counts, dtype=dtype))
-        check(ENGINE, group.device, dataclasses.replace(case, counts=(700, 33)), Traits(stages=2))
-
-
-@hopper_only
-@pytest.mark.parametrize("activation", ACTIVATIONS, ids=lambda a: f"{a.kind}-{a.interleaved}")
-@on_ranks(1)
-def test_weightings(group, activation):
-    common = Case((0, 1, 300, 17, 130), activation=activation, backward=True, transposed=True)
-    for weighting, index in zip(WEIGHTINGS, ("x", None, None), strict=True):
-        check(ENGINE, group.device, dataclasses.replace(common, weighting=weighting, index=index))
-
-
-@hopper_only
-@each_form
-@on_ranks(1)
 def test_counts(group, form):
     """With hundreds of experts, blocks take many tiles each and look past 32 experts."""
     many = tuple(
@@ -98,8 +79,7 @@ def test_sizes_around_a_tile(group, sizes):
         case = dataclasses.replace(
             FORMS[form], counts=(70, 0, 3), inputs=sizes[0], outputs=sizes[1]
         )
-        for each in (case, *indexed(case)):
-            check(ENGINE, group.device, each)
+        check(ENGINE, group.device, case)
 
 
 @hopper_only
@@ -107,8 +87,14 @@ def test_sizes_around_a_tile(group, sizes):
 @on_ranks(1)
 def test_activations(group, activation):
     common = {"counts": (0, 1, 300, 17, 130), "activation": activation}
+    weighted = [{"backward": True, "weighting": parts} for parts in WEIGHTINGS]
     for dtype, transposed in ((torch.bfloat16, False), (torch.float16, True)):
-        for more in ({"bias": True}, {"keep": True, "gap": 8}, {"backward": True, "gap": 8}):
+        for more in (
+            {"bias": True},
+            {"keep": True, "gap": 8},
+            {"backward": True, "gap": 8},
+            *weighted,
+        ):
             check(ENGINE, group.device, Case(**common, **more, dtype=dtype, transposed=transposed))
     for form in ("fp8_weights", "fp8_by_column", "int4_64"):
         check(ENGINE, group.device, dataclasses.replace(FORMS[form], **common))

@@ -1,7 +1,8 @@
 /* The flags and buffers of one node, for three ranks and any endless sequence of calls.
  *
- * A step is one epoch: a handshake and what follows it. Any step may follow any other, and
- * any rank may object to it. That covers every call, relaunch and refusal.
+ * A step is one epoch: a handshake and what follows it. Any step may follow any other but
+ * an overlapped one, and any rank may object to it. That covers every call and refusal, and every
+ * relaunch but that of a `sum`.
  *
  * Data is the epoch that wrote it, and every read asserts that it finds its own. Epochs count
  * modulo 4. Once all ranks have left one, its data becomes OLD, as a lower number would be.
@@ -18,7 +19,7 @@ mtype = {
   wait_in_plan, wait_in_send, wait_in_post, wait_in_repost, wait_in_fetch, wait_in_stage,
   wait_in_land, wait_after_send, wait_after_fetch, wait_after_stage, wait_after_land,
   done_from_ranks_without_y, wait_of_ranks_without_y, taking_done_back,
-  second_header, second_counts, second_scratch
+  wait_in_overlap, wait_in_sum, landing_in_next_copy, second_header, second_counts, second_scratch
   /* end of safeguards */
 };
 mtype:step = {
@@ -28,7 +29,9 @@ mtype:step = {
   repost, /* RepostKernel and CollectKernel: a static redispatch */
   fetch,  /* the same with weights, in a call that is not static */
   stage,  /* StageKernel and CombineKernel */
-  land    /* the same in a static call */
+  land,   /* the same in a static call */
+  overlap, /* an overlapped dispatch or redispatch of either kind, and then its transfers */
+  sum      /* the combine that must follow it */
 };
 
 #ifndef OMIT
@@ -40,6 +43,7 @@ mtype:step = {
 #define EVERYONE 7
 #define OLD 4
 #define GROWN 2 /* the scratch that has one copy; 0 and 1 are the reserved one's */
+#define LANDING 3 /* the part of it that takes the sums of an overlapped call */
 #define all(condition) (condition(0) && condition(1) && condition(2))
 #define any(condition) (condition(0) || condition(1) || condition(2))
 #define each(action) action(0); action(1); action(2)
@@ -51,7 +55,7 @@ typedef Rank {
   Header header[2]; /* these three lie on every peer */
   byte counts[2] = OLD;
   byte done = OLD;
-  Buffer scratch[3];
+  Buffer scratch[4];
   Buffer rows /* a result, or y */
 };
 
@@ -65,8 +69,9 @@ byte finished[4];
 #define counts_of(r) ranks[r].counts[copy(second_counts)]
 #define reserved_of(r) ranks[r].scratch[copy(second_scratch)]
 #define scratch_of(r) ranks[r].scratch[(grown >> r & 1 -> GROWN : copy(second_scratch))]
+#define landing(r) (grown >> r & 1 -> LANDING : (now + has(landing_in_next_copy)) % 2)
 #define is(kind) (steps[now] == kind)
-#define is_static (is(post) || is(repost) || is(land))
+#define is_static (is(post) || is(repost) || is(land) || is(sum))
 
 #define has_arrived(r) (header_of(r).epoch == now)
 #define has_objected(r) header_of(r).objects
@@ -76,10 +81,12 @@ byte finished[4];
 #define has_staged(r) holds(scratch_of(r), 1 << r)
 #define has_y(r) (!(shows_y >> r & 1) || holds(ranks[r].rows, 1 << r))
 
-inline write(buffer) {
-  buffer.writers = (buffer.epoch == now -> buffer.writers : 0) | 1 << me;
-  buffer.epoch = now
+inline write_for(buffer, when) {
+  buffer.writers = (buffer.epoch == when -> buffer.writers : 0) | 1 << me;
+  buffer.epoch = when
 }
+inline write(buffer) { write_for(buffer, now) }
+inline write_sum(r) { write_for(ranks[r].scratch[landing(r)], (now + 1) % 4) }
 inline write_reserved(r) { write(reserved_of(r)) }
 inline write_result(r) { write(scratch_of(r)); write(ranks[r].rows) }
 inline wipe(buffer) { buffer.epoch = OLD; buffer.writers = 0 }
@@ -99,15 +106,17 @@ inline age(r) {
   if :: is_done(r) -> ranks[r].done = OLD :: else fi;
   if :: reserved_of(r).epoch == now -> wipe(reserved_of(r)) :: else fi;
   if :: ranks[r].scratch[GROWN].epoch == now -> wipe(ranks[r].scratch[GROWN]) :: else fi;
+  if :: ranks[r].scratch[LANDING].epoch == now -> wipe(ranks[r].scratch[LANDING]) :: else fi;
   if :: ranks[r].rows.epoch == now -> wipe(ranks[r].rows) :: else fi
 }
 
 /* All that a rank writes before it has heard from anyone. */
 inline prepare() {
   if :: steps[now] != 0
+     :: steps[now] == 0 && has_overlapped -> steps[now] = sum
      :: else -> if :: steps[now] = plan :: steps[now] = send :: steps[now] = post
                    :: steps[now] = repost :: steps[now] = fetch :: steps[now] = stage
-                   :: steps[now] = land fi
+                   :: steps[now] = land :: steps[now] = overlap fi
   fi;
   header_of(me).epoch = now;
   choose(header_of(me).objects, true);
@@ -118,7 +127,7 @@ inline prepare() {
   if :: header_of(me).shows_y -> write(ranks[me].rows) :: else fi;
   if :: header_of(me).objects
      :: else -> if :: is(post) || is(land) -> each(write_reserved) /* token numbers, or sums */
-                   :: is(repost) || is(fetch) || is(stage) -> write(scratch_of(me))
+                   :: is(repost) || is(fetch) || is(stage) || is(overlap) -> write(scratch_of(me))
                    :: else fi
   fi
 }
@@ -127,7 +136,8 @@ inline prepare() {
   (is(plan) && has(wait_in_plan) || is(send) && has(wait_in_send) || \
    is(post) && has(wait_in_post) || is(repost) && has(wait_in_repost) || \
    is(fetch) && has(wait_in_fetch) || is(stage) && has(wait_in_stage) || \
-   is(land) && has(wait_in_land))
+   is(land) && has(wait_in_land) || is(overlap) && has(wait_in_overlap) || \
+   is(sum) && has(wait_in_sum))
 
 #ifdef GIVING_UP
 #define or_give_up \
@@ -149,6 +159,8 @@ inline prepare() {
 active [RANKS] proctype rank() {
   byte now; /* its epoch */
   bool goes;
+  bool has_overlapped;
+  byte landed; /* which of its scratches has the sums */
   bool is_spoiled; /* it has read a y that was not there */
   byte grown, shows_y; /* a bit for each rank, as `State::peers` keeps them */
   do
@@ -186,13 +198,19 @@ active [RANKS] proctype rank() {
                              (shows_y >> me & 1 || has(wait_of_ranks_without_y)))
            :: else
         fi
+     :: goes && is(overlap) ->
+        d_step { assert(all(has_staged)); each(write_sum); landed = landing(me) }
+     :: d_step { goes && is(sum) -> assert(holds(ranks[me].scratch[landed], EVERYONE)) }
      :: !goes || is(plan)
      fi;
      d_step {
        assert(!is_spoiled);
        /* The program may now reuse its rows, and replace a scratch that has grown. */
        wipe(ranks[me].rows);
-       wipe(ranks[me].scratch[GROWN]);
+       has_overlapped = goes && is(overlap);
+       if :: has_overlapped
+          :: else -> wipe(ranks[me].scratch[GROWN]); wipe(ranks[me].scratch[LANDING]); landed = 0
+       fi;
        finished[now]++;
        if :: finished[now] == RANKS -> each(age); finished[now] = 0; steps[now] = 0 :: else fi;
        now = (now + 1) % 4;

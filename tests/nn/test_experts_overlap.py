@@ -47,7 +47,7 @@ def assert_all_same(found, expected):
         assert_same(*pair, f"result {number}")
 
 
-@pytest.mark.parametrize(("top_k", "exact"), [(2, False), (6, False), (40, False), (6, True)])
+@pytest.mark.parametrize(("top_k", "exact"), [(2, False), (6, False), (100, False), (6, True)])
 @on_ranks(1, 3)
 def test_the_bits_and_the_traffic_of_separate_calls(group, top_k, exact):
     exchange = make_exchange(group, top_k=top_k, exact=exact, max_tokens=300)

@@ -1,9 +1,11 @@
 """A training state's files: what comes back, and what a damaged one is told."""
 
+import gc
 import json
 import os
 import pickle
 import struct
+from unittest import mock
 
 import pytest
 import safetensors.torch
@@ -12,7 +14,8 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 
 import ep
-from ep.nn.checkpoint import load_safetensors, load_state, save_state, state_files
+from ep.comm.collectives import HostCollectives
+from ep.nn.checkpoint import folders, load_safetensors, load_state, save_state, state_files
 
 VALUES = {"step": 7, "betas": (0.9, 1e-8), "name": "é\n", "best": float("inf"), "none": None}
 VALUES |= {"nested": [{3: (1, [2])}, True], "pair": ({4: None}, 1)}
@@ -41,6 +44,20 @@ def folder(tmp_path):
 def tensor_file(folder):
     (path,) = folder.glob("*.safetensors")
     return path
+
+
+def test_a_group_that_is_dropped_during_a_save(tmp_path):
+    held = [ep.Group(HostCollectives(), "cpu")]
+
+    class Forgetful(nn.Linear):
+        def state_dict(self, *args, **options):
+            held.clear()
+            gc.collect()
+            return super().state_dict(*args, **options)
+
+    with mock.patch.object(folders, "widest_group", lambda: held[0]):
+        save_state({"model": Forgetful(3, 2)}, tmp_path)
+    assert not held and tensor_file(tmp_path)
 
 
 def test_a_state_comes_back_as_it_was(folder):

@@ -2,8 +2,7 @@
 //
 //   1 for the producer   draws tiles, and copies their operands into a ring of stages
 //   8 for the main loop  sum a tile in registers, round it, and leave it in shared memory
-//   3 for the epilogue   apply the activation to that tile, and store it; between tiles they
-//                        move the rows of an overlapped dispatch or combine
+//   3 for the epilogue   apply the activation to that tile, and store it
 //
 // A tile is 128 columns of the sums for some of an expert's rows. The weights are wgmma's A and the
 // rows its B, since B may have any height: an expert's rows are padded to 16, not to 128.
@@ -47,6 +46,7 @@ struct Params {
   int32_t tile_step;     // columns from one tile to the next
   int32_t half_step;     // and from a tile's first half to its second
   int32_t column_tiles;  // a cluster's neighbouring tiles count as one
+  int32_t mover_clusters;
   Divisor tile_rows;
   Divisor band_tiles;
 
@@ -55,10 +55,8 @@ struct Params {
   }
 };
 
-inline constexpr int kMoverBytes = kMostTransferSlots * kMoverSlotBytes;
-
 // The start of a block's shared memory.
-struct alignas(1024) SharedStorage {
+struct alignas(kSharedStorageBytes) SharedStorage {
   platform::Barrier full[kMostStages];
   platform::Barrier empty[kMostStages];  // by all blocks of the cluster
   platform::Barrier epilogue_full;
@@ -67,7 +65,7 @@ struct alignas(1024) SharedStorage {
   uint64_t drawn[kMostStages + 4];
   Tile starting[kMostStages];  // valid where a tile's first step lies
   Tile finished;
-  alignas(8) char movers[kEpilogueWarps][kMoverBytes];
+  uint32_t is_mover;  // valid in the cluster's first block
 };
 static_assert(sizeof(SharedStorage) == kSharedStorageBytes);
 

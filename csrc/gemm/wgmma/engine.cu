@@ -55,7 +55,6 @@ class RowMaps {
  public:
   void fill(Params& params) {
     const Problem& problem = params.problem;
-    if (problem.x.index != nullptr) return;
     const int highest =
         problem.form == Form::kWeightGradient ? 1 : smaller(problem.rows, params.traits.tile_rows);
     const Key key{problem.x.data, problem.x.row_stride, problem.inputs,
@@ -91,7 +90,7 @@ Params params_of(const Problem& problem, Traits traits) {
   params.tile_step = paired ? kHalfColumns : kTileColumns;
   params.half_step = paired ? params.columns : kHalfColumns;
   params.column_tiles = ceil_div(params.columns, params.tile_step * traits.cluster);
-  if (problem.has_counters(Direction::kCombine)) {
+  if (problem.signals_rows()) {
     params.problem.transfer.signals_per_row = params.column_tiles * traits.cluster * kEpilogueWarps;
   }
   params.tile_rows = Divisor(traits.tile_rows);
@@ -109,6 +108,13 @@ int64_t most_tiles(const Params& params) {
   return row_tiles * params.column_tiles;
 }
 
+// Enough for NVLink's rate. A row that comes is stored about twice, and one that goes only once.
+int count_movers(const Problem& problem, int clusters) {
+  const int movers =
+      larger(clusters / (problem.transfer.direction == Direction::kCombine ? 8 : 4), 1);
+  return problem.signals_rows() ? smaller(movers, clusters - 1) : movers;
+}
+
 class HopperEngine final : public Engine {
  public:
   void run(const Problem& problem, const Traits& traits, int device, Stream stream) override {
@@ -119,6 +125,7 @@ class HopperEngine final : public Engine {
     const int all = prepare(device, entry, stream, params);
     const int sms = traits.sms != 0 ? smaller(traits.sms, all) : all;
     const int64_t clusters = smaller<int64_t>(most_tiles(params), larger(sms / traits.cluster, 1));
+    params.mover_clusters = count_movers(problem, int(clusters));
     platform::launch_clusters({entry, int(clusters), traits.cluster, kThreads, kSharedBytes},
                               &params, stream);
   }

@@ -4,18 +4,9 @@
 
 #include "gemm/wgmma/activations.h"
 #include "gemm/wgmma/block.h"
-#include "kernels/row_mover.h"
+#include "kernels/ready_counters.h"
 
 namespace ep::wgmma {
-
-// Or until none is left. A sum waits only for tiles that running blocks have drawn, or that this
-// one will draw.
-template <class T, class Condition>
-EP_DEVICE void move_rows_until(RowMover<T>& mover, Condition has_other_work) {
-  while (!mover.is_done() && !has_other_work()) {
-    if (!mover.step()) platform::sleep_briefly();
-  }
-}
 
 template <Form kForm, class T>
 class Epilogue {
@@ -29,23 +20,15 @@ class Epilogue {
 
   EP_DEVICE void run() {
     const Team team;
-    RowMover<T> mover(team, problem_.transfer, shared_.movers[thread_ / 32],
-                      gridDim.x * kEpilogueWarps);
-    bool has_tiles = true;
+    const ReadyCounters counters(team, problem_.transfer);
     for (uint32_t parity = 0;; parity ^= 1) {
-      move_rows_until(mover, [&] {
-        return has_tiles && any_lane(team, shared_.epilogue_full.has_ended(parity));
-      });
-      if (!has_tiles) return;
       shared_.epilogue_full.await(parity);
       tile_ = shared_.finished;
-      has_tiles = tile_.rows != 0;
-      if (!has_tiles) continue;
+      if (tile_.rows == 0) return;
       finish<kForm == Form::kWeightGradient ? ActivationKind::kNone : ActivationKind{}>();
       platform::warp_barrier();
       if (thread_ % 32 == 0) shared_.epilogue_empty.arrive();
-      if (problem_.has_counters(Direction::kCombine))
-        mover.counters().signal(tile_.first_row, tile_.first_row + tile_.rows);
+      if (problem_.signals_rows()) counters.signal(tile_.first_row, tile_.first_row + tile_.rows);
     }
   }
 
@@ -136,7 +119,7 @@ class Epilogue {
   template <ActivationKind kKind>
   EP_DEVICE void differentiate() const {
     constexpr bool kGated = kKind != ActivationKind::kRelu2;
-    constexpr int kAhead = 4;
+    constexpr int kAhead = 3;
     constexpr int kRowStep = kEpilogueThreads / kPieces;
     if (tile_.first_column >= params_.columns) return;
     const int piece = thread_ % kPieces;

@@ -272,12 +272,7 @@ class MainLoop {
   EP_DEVICE int half() const { return warp_ / 4; }
   EP_DEVICE int own_column() const { return 16 * warp_ + lane_ / 4; }  // the other is 8 further
 
-  EP_DEVICE void await_stage() const {
-    shared_.full[state_.stage].await(state_.parity);
-#ifndef EP_NO_FENCE
-    if (params_.problem.gathers()) platform::fence_lane_copies();
-#endif
-  }
+  EP_DEVICE void await_stage() const { shared_.full[state_.stage].await(state_.parity); }
   EP_DEVICE void release(int stage) const {
     platform::warp_barrier();
     shared_.empty[stage].arrive_in_block(lane_, lane_ < params_.traits.cluster);

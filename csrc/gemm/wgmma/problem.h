@@ -31,8 +31,7 @@ struct Activation {
 struct Operand {
   char* data = nullptr;
   int64_t row_stride = 0;
-  int64_t other_stride = 0;        // between experts; for the rows' scales, between columns
-  const int32_t* index = nullptr;  // of x or of a weight gradient's `weights`: where each row lies
+  int64_t other_stride = 0;  // between experts; for the rows' scales, between columns
 };
 
 struct Problem {
@@ -49,14 +48,13 @@ struct Problem {
   // Any of these may be given in a backward GEMM.
   const float* row_weights = nullptr;
   Operand activated{}, dots{};
-  // The epilogue's warps move its rows in their spare time. If it has `signals_per_row`, they are
-  // this GEMM's x or its result.
+  // If it has `signals_per_row`, its rows are this GEMM's x or its result.
   RowTransfer transfer{};
 
-  EP_ANYWHERE bool gathers() const { return x.index != nullptr || weights.index != nullptr; }
-  EP_ANYWHERE bool has_counters(Direction direction) const {
-    return transfer.signals_per_row != 0 && transfer.direction == direction;
+  EP_ANYWHERE bool awaits_rows() const {
+    return transfer.signals_per_row != 0 && transfer.direction != Direction::kCombine;
   }
+  EP_ANYWHERE bool signals_rows() const { return transfer.signals_per_row != 0 && !awaits_rows(); }
 };
 
 struct Traits {
@@ -69,9 +67,8 @@ struct Traits {
 inline constexpr int kTileColumns = 128;
 inline constexpr int kMostStages = 12;
 inline constexpr int kSharedBytes = 227 << 10;
-inline constexpr int kSharedStorageBytes = 2 << 10;
-inline constexpr int kMostTransferSlots = 32;  // top-k
-inline constexpr int kScaleBytes = 2 << 10;    // of a stage
+inline constexpr int kSharedStorageBytes = 1 << 10;
+inline constexpr int kScaleBytes = 2 << 10;  // of a stage
 
 EP_ANYWHERE constexpr bool is_quantized(Form form) { return form >= Form::kFp8Weights; }
 

@@ -1,8 +1,8 @@
 // The warp that fills the stages. The blocks of a cluster have the same rows, and each fetches half
-// of them for both, unless they are gathered.
+// of them for both.
 #pragma once
 
-#include "gemm/wgmma/gather.h"
+#include "gemm/wgmma/tile_scheduler.h"
 #include "kernels/ready_counters.h"
 
 namespace ep::wgmma {
@@ -10,10 +10,8 @@ namespace ep::wgmma {
 template <Form kForm>
 class Producer {
  public:
-  // The bulk copies' announcement, and every lane that makes copies of its own.
-  EP_DEVICE static int arrivals(const Problem& problem) {
-    return is_quantized(kForm) || problem.gathers() ? 1 + 32 : 1;
-  }
+  // The bulk copies' announcement, and with scales every lane.
+  static constexpr int kArrivals = is_quantized(kForm) ? 1 + 32 : 1;
 
   EP_DEVICE Producer(const Params& params, SharedStorage& shared, int lane)
       : params_(params),
@@ -23,83 +21,66 @@ class Producer {
         scheduler_(params, shared, lane),
         buffers_(params, shared, lane) {}
 
-  EP_DEVICE void run() { params_.problem.gathers() ? load_tiles<true>() : load_tiles<false>(); }
-
- private:
-  template <bool kGathers>
-  EP_DEVICE void load_tiles() {
-    constexpr bool kLanesCopy = kGathers || is_quantized(kForm);
+  EP_DEVICE void run() {
     const Team team;
     ReadyCounters counters(team, params_.problem.transfer);
-    Gather<kForm> gather(params_, buffers_, lane_);
     for (;;) {
       const WorkTile work = scheduler_.next();
       const Tile& tile = work.tile;
-      if (kGathers && tile.rows != 0) {
-        gather.look_up(work, 0);
-        if (params_.problem.has_counters(Direction::kDispatch)) await_rows(counters, work);
-      }
+      if (params_.problem.awaits_rows() && tile.rows != 0) await_rows(counters, work);
       acquire_stage();
       if (lane_ == 0) shared_.starting[state_.stage] = tile;
       platform::warp_barrier();
       if (tile.rows == 0) break;
       for (int step = 0; step < tile.steps; ++step) {
-        if (step > 0) {
-          if (kGathers && gather.kSumsOverRows) gather.look_up(work, step);
-          acquire_stage();
-        }
-        if (platform::is_elected())
-          load_operands(work, step, !kGathers || gather.takes_x(), !kGathers || !gather.takes_x());
-        if (kGathers) gather.load(tile, step, state_.stage);
+        if (step > 0) acquire_stage();
+        if (platform::is_elected()) load_operands(work, step);
         if constexpr (kForm == Form::kInt4Weights) {
           load_int4_scales(tile, step);
         } else if constexpr (is_quantized(kForm)) {
           load_fp8_scales(tile, step);
         }
-        if (kLanesCopy) full().arrive_after_lane_copies();
+        if constexpr (is_quantized(kForm)) full().arrive_after_word_copies();
         state_.advance(buffers_.stages);
         scheduler_.prepare_next(step, tile.steps);
       }
     }
 
     if (lane_ == 0) full().arrive();
-    if (kLanesCopy) full().arrive();
+    if constexpr (is_quantized(kForm)) full().arrive();
   }
 
-  // The weights come into L2 while the rows travel. This block's own epilogue warps fetch rows
-  // until all have come, so the wait depends on no block that has yet to start.
-  EP_DEVICE void await_rows(ReadyCounters& counters, const WorkTile& work) const {
-    constexpr int kMostSteps = 16;
-    const Tile& tile = work.tile;
-    for (int step = 0; !counters.are_ready(tile.first_row + tile.rows); step += 4) {
-      const int own = step + lane_ / 2;
-      if (lane_ < 8 && own < smaller(tile.steps, kMostSteps)) {
-        const int column = tile.first_column + lane_ % 2 * params_.half_step;
-        platform::prefetch_box(params_.weights, weights_corner(work, own, column));
-      }
-      platform::sleep_briefly();
-    }
-  }
-
+ private:
   EP_DEVICE platform::Barrier& full() const { return shared_.full[state_.stage]; }
   EP_DEVICE void acquire_stage() const { shared_.empty[state_.stage].await(state_.parity ^ 1); }
 
+  // The tile's weights come into L2 while its rows travel.
+  EP_DEVICE void await_rows(ReadyCounters& counters, const WorkTile& work) const {
+    constexpr int kMostSteps = 16;
+    const Tile& tile = work.tile;
+    if (!counters.are_ready(tile.first_row + tile.rows)) {
+      const int column = tile.first_column + lane_ % 2 * params_.half_step;
+      if (lane_ / 2 < smaller(tile.steps, kMostSteps))
+        platform::prefetch_box(params_.weights, weights_corner(work, lane_ / 2, column));
+      counters.await(tile.first_row + tile.rows);
+    }
+    platform::fence_global_for_copies();
+  }
+
   // A bulk copy takes about 90 cycles to issue, whatever its size, so there are as few as can be.
-  EP_DEVICE void load_operands(const WorkTile& work, int step, bool weights, bool rows) const {
+  EP_DEVICE void load_operands(const WorkTile& work, int step) const {
     const Tile& tile = work.tile;
     const uint32_t height = round_up<uint32_t>(tile.rows, kRowUnit<kForm>);
-    full().arrive_announcing(weights * 2 * kHalfBytes +
-                             rows * kRowLines<kForm> * height * kLineBytes);
+    full().arrive_announcing(2 * kHalfBytes + kRowLines<kForm> * height * kLineBytes);
 
     const bool read_once = kForm != Form::kWeightGradient && work.count == tile.rows;
     const uint64_t policy = read_once ? platform::evict_first() : platform::evict_normally();
     EP_UNROLL
-    for (int half = 0; half < 2 && weights; ++half) {
+    for (int half = 0; half < 2; ++half) {
       const int column = tile.first_column + half * params_.half_step;
       platform::load_box(params_.weights, weights_corner(work, step, column),
                          buffers_.weights(state_.stage, half), full(), policy);
     }
-    if (!rows) return;
 
     constexpr bool kByPlane = kRowLines<kForm> > 1;
     const int each = box_rows(kForm, height);
@@ -151,13 +132,12 @@ class Producer {
     }
     if constexpr (kForm == Form::kFp8) {
       const Operand& scales = problem.x_scales;
-      const char* const first = scales.data + step * scales.other_stride;
+      const char* const first =
+          scales.data + step * scales.other_stride + (tile.first_row + lane_) * scales.row_stride;
       EP_UNROLL
       for (int row = 0; row < most_tile_rows(kForm); row += 32) {
         if (row + lane_ >= tile.rows) break;
-        const int own = tile.first_row + row + lane_;
-        const int place = problem.x.index != nullptr ? problem.x.index[own] : own;
-        platform::copy_word_async(first + place * scales.row_stride, true,
+        platform::copy_word_async(first + row * scales.row_stride, true,
                                   to + kRowScalesAt + 4 * (row + lane_));
       }
     }

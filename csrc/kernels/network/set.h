@@ -3,6 +3,7 @@
 
 #include "kernels/dispatch.h"
 #include "kernels/network/chunks.h"
+#include "kernels/row_mover.h"
 #include "kernels/table.h"
 
 namespace ep {
@@ -18,6 +19,7 @@ KernelSet make_network_kernels() {
       .post_again = kernel_of<RepostKernel<void, 0>>(),
       .collect_weighted = kernel_of<CollectKernel<StagedArrivals, Payload::kWeighted, 0, T>>(),
       .chunks = kernel_of<DispatchChunksKernel<T>>(),
+      .move_rows = kernel_of<RowTransferKernel<T>>(),
       .combine = {kernel_of<StageKernel<T, 0, 0>>(), kernel_of<NetworkCombineKernel<kNodes, T>>(),
                   kernel_of<CombineChunksKernel<T, NetworkChunk<T, false>>>()},
       .exact_combine = {kernel_of<StageKernel<void, 0, 0>>(),

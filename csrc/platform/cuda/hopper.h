@@ -61,6 +61,15 @@ EP_DEVICE void post_to_block(uint64_t& word, int block, uint64_t value) {
                : "memory");
 }
 
+EP_DEVICE uint32_t read_in_block(uint32_t& word, int block) {
+  uint32_t value;
+  asm volatile("ld.shared::cluster.u32 %0, [%1];"
+               : "=r"(value)
+               : "r"(address_in_block(shared_address(&word), block))
+               : "memory");
+  return value;
+}
+
 EP_DEVICE uint64_t read_posted(uint64_t& word) {
   uint64_t value;
   asm volatile("ld.relaxed.cluster.shared::cta.u64 %0, [%1];"
@@ -94,7 +103,7 @@ struct Barrier {
                  : "r"(address()), "r"(bytes)
                  : "memory");
   }
-  EP_DEVICE void arrive_after_lane_copies() {
+  EP_DEVICE void arrive_after_word_copies() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];"
                  :
                  : "r"(address())
@@ -108,16 +117,6 @@ struct Barrier {
         :
         : "r"(address()), "r"(parity)
         : "memory");
-  }
-  EP_DEVICE bool has_ended(uint32_t parity) {
-    uint32_t ended;
-    asm volatile(
-        "{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2;"
-        " selp.u32 %0, 1, 0, p;}"
-        : "=r"(ended)
-        : "r"(address()), "r"(parity)
-        : "memory");
-    return ended;
   }
   EP_DEVICE uint32_t address() const { return shared_address(this); }
 };
@@ -183,20 +182,13 @@ EP_DEVICE void copy_word_async(const void* from, bool real, uint32_t to) {
                : "memory");
 }
 
-EP_DEVICE void copy_vector_async(const void* from, bool real, uint32_t to) {
-  asm volatile(
-      "{.reg .pred p; setp.eq.b32 p, %2, 0; cp.async.cg.shared.global.L2::256B [%0], [%1], 16, p;}"
-      :
-      : "r"(to), "l"(from), "r"(int{real})
-      : "memory");
+// These order later bulk copies after the ordinary accesses that this thread has synced with.
+EP_DEVICE void fence_global_for_copies() {
+  asm volatile("fence.proxy.async.global;" : : : "memory");
 }
-
-// Lets wgmma see what those copies have written.
-EP_DEVICE void fence_lane_copies() {
+EP_DEVICE void fence_shared_for_copies() {
   asm volatile("fence.proxy.async.shared::cta;" : : : "memory");
 }
-
-EP_DEVICE void sleep_briefly() { __nanosleep(200); }
 
 template <class T>
 EP_DEVICE T& shared_at(uint32_t address) {
@@ -261,7 +253,11 @@ EP_DEVICE uint32_t fp8_pair_to_f16(uint16_t pair) {
   return wide;
 }
 
-EP_DEVICE float fast_exp(float value) { return __expf(value); }
+// `__expf` takes three more instructions, for results below 2^-126.
+EP_DEVICE float fast_exp(float value) {
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(value) : "f"(value * 1.44269504f));
+  return value;
+}
 EP_DEVICE float fast_reciprocal(float value) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
   return value;

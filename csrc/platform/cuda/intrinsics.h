@@ -90,6 +90,8 @@ EP_DEVICE void relax(uint32_t polls) {
   if (polls >= 4096) __nanosleep(500);
 }
 
+EP_DEVICE void sleep_briefly() { __nanosleep(250); }
+
 struct Vector {
   uint32_t words[4];
 };

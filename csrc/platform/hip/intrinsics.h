@@ -80,6 +80,8 @@ EP_DEVICE uint64_t ticks() { return wall_clock64(); }
 // Polling without a sleep can starve the fabric.
 EP_DEVICE void relax(uint32_t) { __builtin_amdgcn_s_sleep(2); }
 
+EP_DEVICE void sleep_briefly() { __builtin_amdgcn_s_sleep(8); }
+
 struct Vector {
   uint32_t words[4];
 };

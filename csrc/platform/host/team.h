@@ -6,6 +6,7 @@
 #include <atomic>
 #include <barrier>
 #include <chrono>
+#include <thread>
 
 #include "types.h"
 
@@ -118,6 +119,7 @@ void atomic_max(T& word, std::type_identity_t<T> value) {
 
 inline void touch(const void*) {}
 inline void admit_next_kernel() {}
+inline void sleep_briefly() { std::this_thread::yield(); }
 
 inline uint64_t ticks() {
   return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();

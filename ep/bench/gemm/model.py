@@ -98,6 +98,10 @@ class Layer:
                 steps.of_down(grad, inner)
                 before = steps.through_down(grad, kept, None, for_down=False, for_weights=False)[0]
                 steps.of_up(before, x)
+                if network.down_bias is not None:
+                    steps.weights, steps.bias_engine = grad[:, 0].float(), recorder.name
+                    steps.dots_with_bias(grad, network.down_bias)
+                    steps.of_down_bias(grad)
                 steps.through_up(before, maker.empty(*x.shape))
         gemms, recorder.gemms = recorder.gemms, None
         return gemms or []

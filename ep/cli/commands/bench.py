@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Iterator
 
 import ep
-from ep.bench import ffn, host, scale_model
+from ep.bench import ffn, host, scale_model, training_step
 from ep.bench.bench import DECODE_TOKENS, Report
 from ep.bench.layer import TRAINING
 from ep.bench.suite import PARTS, SLOW_ON_CPU, Suite
@@ -46,7 +46,7 @@ _MODEL_ANSWER = (
     " {forward_alone:,.0f}; with the backward pass, {backward:,.0f} and {backward_alone:,.0f}."
 )
 _MODEL_LEGEND = """\
-This is a model of a node, not a node. On a GPU, each rank's kernels keep to {} SMs.
+This is a model of a node, not a node. The most SMs (on the CPU, threads) of a rank: {}.
 A rank's rows cross at no more than {:g} GB/s; "link" is the highest rate of a transfer alone.
 Times are in µs. "Busiest" is that rank's rows over the mean. "MB kept" is the most that a rank
 keeps for the backward pass, and the next two columns are both passes with recompute_dispatch."""
@@ -110,6 +110,12 @@ def _answers(report: Report) -> Iterator[str]:
             yield text.format(report[part][key])
     if model := report.get("scale_model"):
         yield _MODEL_ANSWER.format_map(model["routings"][0]["microseconds"])
+    for row in report.get("training_step", {}).get("contenders", ()):
+        peak = f", and {row['peak_bytes'] / 1e9:,.1f} GB at most" if row["peak_bytes"] else ""
+        yield (
+            f"Training {training_step.BLOCKS} blocks through transformers, with the experts of"
+            f" {row['experts']}: {row['tokens_per_second']:,.0f} tokens a second{peak}."
+        )
     if eager := report.get("host"):
         yield (
             f"An eager MoE call with almost no work: {eager['microseconds']['MoE']:,.0f} µs,"

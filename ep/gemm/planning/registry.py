@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from ep import _core
 from ep._base.errors import Error, InputError
+from ep.gemm import fusions
 from ep.gemm.engine import Engine, Traits, Unsupported
 from ep.gemm.planning import settings
 from ep.gemm.problems import Gemm, WeightGradient
@@ -34,14 +35,14 @@ class Plan:
     def run(self, problem: Gemm) -> None:
         """For the GEMM that it was chosen for, or one that differs in its rows alone."""
         plan = DEGENERATE if _core.gemm_key(problem) is None else self
-        plan.engine.run(problem, plan.traits)
+        fusions.run(plan.engine, plan.traits, problem)
 
 
 class _DegenerateEngine(Engine):
     """For GEMMs without experts, rows, inputs or outputs, which no other engine need know of."""
 
     name = "none"
-    fusions = frozenset({"index", "weighting", "transfer"})  # without rows they mean nothing
+    is_fused = True  # without rows there is nothing to move or to weight
 
     def run(self, problem: Gemm, traits: Traits) -> None:
         out, (experts, outputs, inputs) = problem.out, problem.shape

@@ -31,7 +31,7 @@ _MOST_SUMS = 256  # for a thread; more cannot stay in registers
 
 class TritonEngine:
     name = _NAME
-    fusions = frozenset({"index"})
+    takes_any_offsets = True
 
     def plan(self, problem: Gemm, requested: Traits) -> Traits:
         return self._completions(problem, requested)[0]

@@ -9,14 +9,13 @@ import triton.language as tl
 
 from ep.gemm.portable.dequantize import dequantize_fp8, dequantize_int4
 from ep.gemm.portable.epilogue import finish
-from ep.gemm.portable.tiling import outputs_of, place, rows_in, share
+from ep.gemm.portable.tiling import outputs_of, place, share
 
 
 @triton.jit(do_not_specialize=["offsets", "experts", "x_scale_stride", "x_scale_step"])
 def grouped_gemm(
     x: tl.tensor,
-    x_scales: tl.tensor,  # or None, as are index, scales, bias and kept
-    index: tl.tensor,
+    x_scales: tl.tensor,  # or None, as are scales, bias and kept
     weights: tl.tensor,
     scales: tl.tensor,
     bias: tl.tensor,
@@ -72,14 +71,13 @@ def grouped_gemm(
         row_tile, column_tile = place(own_tile, tl.cdiv(end - start, HEIGHT), column_tiles)
         rows = start + row_tile * HEIGHT + tl.arange(0, HEIGHT)
         real_rows, rows = rows < end, rows.to(tl.int64)
-        sources = rows_in(index, rows, real_rows)
         columns, real_columns = outputs_of(column_tile, width, WIDTH, HALVES)
         first, last = share(part, depth, DEPTH, PARTS)
         if PARTS == 1:
             tl.assume(last > 0)  # or ptxas may wait after each wgmma
 
         terms = tl.arange(0, DEPTH)[None, :]
-        left = x + sources[:, None] * x_stride + terms
+        left = x + rows[:, None] * x_stride + terms
         right = weights + expert * expert_stride
         own = columns[:, None].to(tl.int64)
         if GROUP:
@@ -126,7 +124,7 @@ def grouped_gemm(
                 if x_scales is None:
                     partial = _dot(a, dequantize_fp8(b, a.dtype), None, SWAPPED)
                 else:
-                    places = sources * x_scale_stride + tl.cast(block, tl.int64) * x_scale_step
+                    places = rows * x_scale_stride + tl.cast(block, tl.int64) * x_scale_step
                     row_scales = tl.load(x_scales + places, mask=real_rows, other=0.0)
                     partial = _dot(a, b, None, SWAPPED) * _along(row_scales, SWAPPED)
                 column_scales = _load(own_scales + block, real_columns, PADDED)

@@ -53,8 +53,6 @@ def _run_weight_gradient(
     weight_gradient[_grid(jobs, tile, form, traits, hardware, problem.sms)](
         grad,
         x,
-        problem.grad_index,
-        problem.x_index,
         sums,
         problem.groups.offsets,
         experts,
@@ -88,7 +86,6 @@ def _run_grouped_gemm(problem: GroupedGemm, form: Form, traits: Traits, hardware
     grouped_gemm[_grid(most_jobs, tile, form, traits, hardware, problem.sms)](
         x,
         x_scales,
-        problem.x_index,
         weights,
         scales,
         problem.bias,

@@ -20,12 +20,6 @@ def span(tile: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def rows_in(index: tl.tensor, rows: tl.tensor, real: tl.tensor) -> tl.tensor:
-    """Where those rows lie in an operand that may have an index."""
-    return rows if index is None else tl.load(index + rows, mask=real, other=0).to(tl.int64)
-
-
-@triton.jit
 def outputs_of(
     tile: tl.tensor, width: tl.tensor, WIDTH: tl.constexpr, HALVES: tl.constexpr
 ) -> tl.tensor:

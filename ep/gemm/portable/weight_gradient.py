@@ -3,15 +3,13 @@
 import triton
 import triton.language as tl
 
-from ep.gemm.portable.tiling import place, rows_in, share, span
+from ep.gemm.portable.tiling import place, share, span
 
 
 @triton.jit(do_not_specialize=["offsets", "experts"])
 def weight_gradient(
     grad: tl.tensor,  # [rows, height]
     x: tl.tensor,  # [rows, width]
-    grad_index: tl.tensor,  # or None, as is x_index
-    x_index: tl.tensor,
     out: tl.tensor,  # [experts * PARTS, height, width]
     offsets: tl.tensor,
     experts: tl.tensor,
@@ -49,10 +47,6 @@ def weight_gradient(
         total = tl.zeros((HEIGHT, WIDTH), tl.float32)
         for step in range(first, last):
             real_terms = terms < count - step * DEPTH
-            if grad_index is not None:
-                left = grad + rows_in(grad_index, sources, real_terms)[None, :] * grad_stride + rows
-            if x_index is not None:
-                right = x + rows_in(x_index, sources, real_terms)[:, None] * x_stride + columns
             total = tl.dot(
                 tl.load(left, mask=real_terms[None, :] & real_rows, other=0.0),
                 tl.load(right, mask=real_terms[:, None] & real_columns, other=0.0),
@@ -61,7 +55,6 @@ def weight_gradient(
             )
             left += tl.cast(grad_stride, tl.int64) * DEPTH
             right += tl.cast(x_stride, tl.int64) * DEPTH
-            sources += DEPTH
 
         places = tl.cast(matrix, tl.int64) * matrix_stride + rows.to(tl.int64) * out_stride
         real = real_rows & real_columns if PADDED else None

@@ -13,7 +13,7 @@ import time
 import uuid
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
@@ -49,7 +49,12 @@ def ranks_of_job(process_group: dist.ProcessGroup | None = None) -> HostCollecti
 
 
 def ranks_of_group(group: Group) -> HostCollectives:
-    return group._channel.collectives("saving a checkpoint", _PEER_SECONDS)
+    """They hold the group, whose channel would close if it were collected during a save."""
+
+    def gather(own: Any) -> list[Any]:
+        return group._channel.collectives("saving a checkpoint", _PEER_SECONDS).gather(own)
+
+    return HostCollectives(group.rank, group.size, gather)
 
 
 def list_files(folder: Path) -> dict[str, Path]:

@@ -1,4 +1,5 @@
 // A player's calls.
+#include "gemm.h"
 #include "player.h"
 
 namespace ep::test {
@@ -39,7 +40,7 @@ void Player::dispatch(const Step& step) {
                                                             (experts + 1) * sizeof(Plan::Span)));
   args.counts = of_call_.take<int32_t>(experts);
   args.rank_counts = of_call_.take<int32_t>(shape_.ranks());
-  if (!args.by_rank()) args.offsets = of_call_.take<int32_t>(experts + 1);
+  if (!args.by_rank()) args.offsets = of_routes_.take<int32_t>(experts + 1);
 
   const Rows least(shape_, trip, rank_);
   Rows rows = least;
@@ -56,8 +57,9 @@ void Player::dispatch(const Step& step) {
   } else {
     status = dispatch_by_plan(step, args, rows);
   }
-  if (has_moved(step, status)) {
-    check_rows(step, args, rows);
+  const bool moved = has_moved(step, status), is_indexed = trip.layout == Layout::kIndexed;
+  if (moved) {
+    if (!is_indexed) check_rows(step, args, rows);
     check_routing(step, args, rows);
   } else if (!trip.is_static || endpoint->failure()) {
     return;
@@ -72,7 +74,8 @@ void Player::dispatch(const Step& step) {
   kept.arrivals = args.arrivals;
   kept.capacity = trip.is_static ? Capacity{1, 0, args.capacity.rows, args.capacity.arrivals}
                                  : Capacity{1, 0, rows.size(), rows.arrivals};
-  routes_.emplace(step.trip, Route{rows, kept});
+  routes_.emplace(step.trip, Route{rows, kept, args.offsets, args.index});
+  if (moved && is_indexed) run_experts(step, routes_.at(step.trip), args);
 }
 
 Status Player::dispatch_by_plan(const Step& step, DispatchArgs& args, const Rows& rows) {
@@ -128,11 +131,59 @@ void Player::redispatch(const Step& step, const Route& route) {
     }
   }
   if (!has_moved(step, launch(&Endpoint::dispatch, args))) return;
+  if (args.layout == Layout::kIndexed) return run_experts(step, route, args);
   check_rows(step, args, route.rows);
   for (int row = 0; args.received_weights != nullptr && row < args.capacity.rows; ++row) {
     const Origin from = row < count ? route.rows.origins[row] : Rows::kPadding;
     expect(args.received_weights[row] == (from.rank < 0 ? 0 : 3 * payloads.square(from)));
   }
+}
+
+// What follows a dispatch in indexed layout, up to the combine that ends an overlapped one.
+void Player::run_experts(const Step& step, const Route& route, const DispatchArgs& sent) {
+  const Payloads payloads(script_, step);
+  const int count = route.rows.size();
+  RowTransfer in = endpoint->row_transfer(0, dice_.one_in(4) ? 1e9 : 0);
+  in.row_count = route.offsets + shape_.experts_on(rank_);
+  in.index = route.index;
+  in.arrivals = route.args.arrivals;
+  RowTransfer out = sent.overlaps ? in : RowTransfer{};
+  in.direction = sent.overlaps ? Direction::kDispatch : Direction::kExpand;
+  in.rows = of_call_.take<char>(count * row_bytes_);
+  in.received = sent.overlaps && dice_.one_in(2)
+                    ? of_call_.take<char>(route.rows.arrivals * row_bytes_)
+                    : sent.rows.pointer;
+  out.direction = Direction::kCombine;
+  out.number = 1;
+  out.rows = of_call_.take<char>(count * row_bytes_);
+  out.weights = sent.received_weights;
+
+  const auto multiply = [&](int row) {
+    const Origin from = route.rows.origins[row];
+    expect(payloads.holds(in.rows + row * row_bytes_, from, 1));
+    expect(in.received == nullptr ||
+           payloads.holds(in.received + in.index[row] * row_bytes_, from, 1));
+    payloads.write(out.rows + row * row_bytes_, from, payloads.factor(from, rank_));
+  };
+  if (dice_.one_in(3)) {
+    in.chunks = out.chunks = 3;
+    for (; in.chunk < in.chunks; out.chunk = ++in.chunk) {
+      endpoint->move_rows(in, 2, 0, never);
+      for (int row = count * in.chunk / 3; row < count * (in.chunk + 1) / 3; ++row) multiply(row);
+      if (sent.overlaps) endpoint->move_rows(out, 2, 0, never);
+    }
+  } else {
+    (script_.dtype == DType::kFloat32 ? run_gemm<float> : run_gemm<BFloat16>)(in, out, multiply);
+  }
+  if (!sent.overlaps) return;
+
+  CombineArgs args{route.args};
+  args.overlaps = true;
+  args.out = of_call_.take<char>(args.tokens * row_bytes_);
+  args.scratch = args.is_static ? static_scratch() : scratch(args, 0, 0);
+  if (!has_moved(step, launch(&Endpoint::combine, args))) return;
+  for (Origin at{rank_, 0, 0}; at.token < args.tokens; ++at.token)
+    expect(payloads.holds(args.out + at.token * row_bytes_, at, payloads.combined_factor(at)));
 }
 
 void Player::combine(const Step& step, const Route& route) {

@@ -19,7 +19,8 @@ int64_t arena_bytes(const Script& script, int rank, int64_t row_bytes, int64_t r
   for (const Trip& trip : script.trips)
     rows = larger<int64_t>(rows, Rows(script.shape, trip, rank).size());
   rows += 16 * (script.shape.experts_on(rank) + 1);
-  return 4096 + (script.chunk() != 0 ? 4 * ration : 0) +
+  const int64_t posted = script.shape.most_tokens * (script.shape.ranks() + 1);
+  return 4096 + posted * row_bytes + (script.chunk() != 0 ? 4 * ration : 0) +
          rows * (3 * row_bytes + metadata_bytes(script.shape.top_k, script.shape.hidden));
 }
 
@@ -120,7 +121,10 @@ void Player::make_result(const Step& step, DispatchArgs& args, bool may_be_visib
   const int64_t rows = args.capacity.rows, arrivals = args.capacity.arrivals;
   const int64_t bytes = Payloads(script_, step).travelling_bytes();
   Scales& scales = args.scales;
-  args.rows = rows_buffer(rows * bytes, may_be_visible);
+  const bool is_indexed = args.layout == Layout::kIndexed;
+  args.overlaps = is_indexed && script_.config.nodes.empty() && !script_.config.exact;
+  if (!args.overlaps)
+    args.rows = rows_buffer((is_indexed ? arrivals : rows) * bytes, may_be_visible);
   const int matrices = args.layout == Layout::kPadded ? larger(shape_.experts_on(rank_), 1) : 1;
   const int64_t scale_rows =
       scales.by_column ? matrices * round_up(rows / matrices, int64_t{4}) : rows;
@@ -129,7 +133,14 @@ void Player::make_result(const Step& step, DispatchArgs& args, bool may_be_visib
                                       may_be_visible && args.by_rank() && !scales.by_column);
   scales.received = reinterpret_cast<uint32_t*>(received.pointer);
   args.result_scales = received.address;
-  if (may_be_visible) {
+  if (args.overlaps && !args.is_static) {
+    const int64_t metadata = round_up(arrivals * metadata_bytes(shape_.top_k, 0), int64_t{256});
+    const int64_t posted = args.tokens * bytes,
+                  sums = smaller(shape_.ranks(), shape_.top_k) * posted;
+    const bool has_copies =
+        script_.config.max_tokens != 0 && metadata + sums <= reservation_.copy_bytes();
+    args.scratch = scratch(args, metadata, has_copies ? sums : posted + sums);
+  } else if (may_be_visible) {
     args.scratch = scratch(args, arrivals * metadata_bytes(shape_.top_k, scales.words),
                            args.rows.visible() ? 0 : arrivals * bytes);
   }
@@ -137,6 +148,7 @@ void Player::make_result(const Step& step, DispatchArgs& args, bool may_be_visib
   const int64_t slots = rows * (args.by_rank() ? shape_.top_k : 1);
   args.arrivals = of_routes_.take<int32_t>(arrivals * arrival_fields(shape_.top_k));
   if (args.weighted) args.received_weights = of_call_.take<float>(slots);
+  if (is_indexed) args.index = of_routes_.take<int32_t>(rows);
   if (args.by_rank()) args.received_ids = of_call_.take<int64_t>(slots);
 }
 

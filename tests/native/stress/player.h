@@ -25,12 +25,15 @@ class Player {
   struct Route {
     Rows rows;
     TransferArgs args;
+    const int32_t* offsets;
+    const int32_t* index;
   };
 
   void dispatch(const Step&);
   Status dispatch_by_plan(const Step&, DispatchArgs&, const Rows&);
   void redispatch(const Step&, const Route&);
   void combine(const Step&, const Route&);
+  void run_experts(const Step&, const Route&, const DispatchArgs&);
   void refuse(const Step&, const Route*);
 
   void offer_rows(const Step&, DispatchArgs&);

@@ -41,10 +41,10 @@ EndpointConfig draw_config(Dice& dice, Setting setting, const Shape& shape) {
 }
 
 Trip draw_trip(Dice& dice, const Shape& shape, const EndpointConfig& config) {
-  Layout layout = dice.pick({Layout::kExpert, Layout::kRank, Layout::kPadded});
+  Layout layout = dice.pick({Layout::kExpert, Layout::kRank, Layout::kPadded, Layout::kIndexed});
   if (layout == Layout::kRank && config.exact) layout = Layout::kExpert;
   return {Workload(shape, dice.between(0, 1 << 30), dice.one_in(4)), layout,
-          layout == Layout::kRank ? 1 : dice.pick({1, 1, 3, 8}),
+          layout == Layout::kRank || layout == Layout::kIndexed ? 1 : dice.pick({1, 1, 3, 8}),
           config.max_tokens != 0 && dice.one_in(2)};
 }
 
@@ -109,6 +109,10 @@ Script::Script(Setting setting, int seed, Fault ending) : seed(seed) {
     step.trip = kind == Kind::kDispatch ? int(trips.size()) - 1
                                         : routes[dice.between(0, int(routes.size()) - 1)];
     Trip& trip = trips[step.trip];
+    if (trip.layout == Layout::kIndexed) {  // whose rows are never weighted on their way here
+      step.scales = {};
+      if (kind == Kind::kWeightedRedispatch) step.kind = Kind::kRedispatch, step.weighted = false;
+    }
     if (trip.fault != Fault::kNone) {  // a call along a void route meets nobody
       if (!ends) steps.push_back(step);
       is_owed &= ends || !step.takes_refusals;
