@@ -131,6 +131,7 @@ void bind_endpoint(nb::module_& module) {
       .def("attach", &Endpoint::attach, nb::arg("rank"), nb::arg("number"),
            nb::arg("segment").none())
       .def("port", &Endpoint::port)
+      .def("limit_blocks", &Endpoint::limit_blocks)
       .def("synchronize",
            [](Endpoint& self) { interruptibly([&] { self.synchronize(signal_raised); }); })
       .def("failure", &Endpoint::failure)

@@ -48,7 +48,8 @@ class Layer {
         row_bytes_(int64_t{hidden_} * element_bytes(DType(dtype_))) {}
 
   Reservation reservation;
-  int64_t budget = 0;  // for all scratch
+  int64_t budget = 0;           // for all scratch
+  int split_above = INT32_MAX;  // tokens, for a dispatch in halves
 
   // A route's `plan` holds the offsets, the counts, the ranks' counts, and then the kernels' Plan.
   int64_t table_words() const { return round_up(2 * experts_ + 1 + ranks_, 4); }
@@ -60,11 +61,15 @@ class Layer {
   // Such a dispatch gives no rows. See transfer.h.
   bool overlaps(uint32_t fp8) const { return fp8 == 0 && !can_overflow(); }
 
+  // After a first half: whether any rank has a second. All ranks find the same.
+  bool has_second_half() const { return comm_.endpoint().plan_report().most_tokens > split_above; }
+
   // The options have been checked, and a static call has both of its bounds. In indexed layout, the
-  // index takes the place of the ids.
+  // index takes the place of the ids. With `half`, 0 or 1, only those tokens are sent.
   nb::tuple dispatch(nb::handle given_x, nb::handle given_ids, nb::handle given_weights,
                      nb::handle given_scales, std::string_view layout, int align, bool is_static,
-                     std::optional<int> max_tokens, std::optional<int> capacity, uint32_t fp8) {
+                     std::optional<int> max_tokens, std::optional<int> capacity, uint32_t fp8,
+                     std::optional<int> half) {
     return comm_.run("ep.dispatch", [&] {
       const Stream stream = comm_.stream(is_static);
       const nb::object self = nb::find(this);
@@ -74,6 +79,8 @@ class Layer {
       args.is_static = is_static;
       args.overlaps = args.layout == Layout::kIndexed && overlaps(fp8);
       args.weighted = !given_weights.is_none();
+      choose_counters(args);
+      int64_t first_slot = 0;
       args.capacity = {align, capacity.value_or(0), 0, 0};
       Sent sent;
       Received got;
@@ -96,12 +103,13 @@ class Layer {
           args.status = Status::kRefused;
           args.refusal = {0, Cause::kTokens, args.tokens, *max_tokens};
         }
+        if (half) first_slot = take_half(args, *half) * top_k_;
         plan = Tensor::empty({plan_words(args.tokens)}, Scalar::kInt32, comm_.device);
         if (is_static) allocate(args, got, *capacity, ranks_ * *max_tokens, {fp8}, stream);
       });
       if (!problem.is_none()) self.attr("refuse")(Phase::kPlan, problem, is_static);
-      args.ids = ids.data();
-      args.weights = weights.data<float>();
+      args.ids = ids.data() + first_slot * ids.itemsize();
+      args.weights = weights ? weights.data<float>() + first_slot : nullptr;
       args.plan = plan_in(plan);
       args.offsets = args.by_rank() ? nullptr : plan.data<int32_t>();
       args.counts = plan.data<int32_t>() + experts_ + 1;
@@ -112,10 +120,11 @@ class Layer {
         args.scratch = reservation.for_static_call();
         launch(&Endpoint::dispatch, args, stream);
       } else {
-        plan_and_transfer(args, got, ids, capacity, {fp8}, stream);
+        plan_and_transfer(args, got, ids, first_slot, capacity, {fp8}, stream);
         host_counts = Tensor::empty({experts_}, Scalar::kInt32, Device{});
         std::copy_n(comm_.endpoint().counts(), experts_, host_counts.data<int32_t>());
       }
+      if (args.overlaps && !is_static) comm_.launch_flags.begin_call();
       if (comm_.device.is_gpu()) nb::setattr(plan.object(), "_ep_stream", nb::int_(stream));
       Shape tie{args.tokens};
       for (size_t dim = 0; dim < got.rows.size(); ++dim) tie.push_back(got.rows[dim]);
@@ -140,6 +149,7 @@ class Layer {
       const nb::object problem = attempt([&] {
         got.rows = follow(args, route, stream);
         args.overlaps = args.layout == Layout::kIndexed && overlaps(fp8);
+        choose_counters(args);
         const auto check = [&] {
           self.attr("checks").attr("payload")(given_x, args.tokens, given_scales, fp8);
         };
@@ -161,6 +171,7 @@ class Layer {
         // Across nodes the rows wait at their receivers, and otherwise at their senders.
         offer_scratch(args, 0, (spans_nodes_ ? args.capacity.arrivals : args.tokens) * row_bytes_);
       });
+      if (args.overlaps && !args.is_static) comm_.launch_flags.begin_call();
       return nb::make_tuple(got.x, got.scales, got.weights);
     });
   }
@@ -276,11 +287,27 @@ class Layer {
     return round_up(arrivals * metadata_bytes(top_k_, scale_words), int64_t{256});
   }
 
+  void choose_counters(DispatchArgs& args) const {
+    if (args.layout != Layout::kIndexed) return;
+    args.counter_set = comm_.counter_set = (comm_.counter_set + 1) % kCounterSets;
+  }
+
+  // Gives its first token. A small batch is all in the first half.
+  int64_t take_half(DispatchArgs& args, int half) const {
+    const int all = args.tokens, in_second = all > split_above ? all / 2 : 0;
+    const int64_t first = half == 0 ? 0 : all - in_second;
+    args.space.tokens = all;  // so that the plan tells the peers
+    args.tokens = half == 0 ? all - in_second : in_second;
+    args.x += first * args.x_stride;
+    return first;
+  }
+
   template <class Args>
   Status launch(Status (Endpoint::*call)(const Args&, Stream, InterruptCheck), const Args& args,
                 Stream stream) const {
     const bool clears = std::is_same_v<Args, DispatchArgs> && args.layout == Layout::kIndexed;
     comm_.transfers_left = clears ? kMostTransfers : 0;
+    comm_.launch_flags.end_call();
     Status status;
     interruptibly([&] { status = (comm_.endpoint().*call)(args, stream, signal_raised); });
     return status;
@@ -302,7 +329,10 @@ class Layer {
       args.status = refuses                        ? Status::kRefused
                     : comm_.has_changed_segments() ? Status::kShare
                                                    : Status::kOk;
-      const Status status = launch(call, args, stream);
+      args.only_launches = comm_.launch_flags.end_call() && std::is_same_v<Args, CombineArgs> &&
+                           args.overlaps && args.status == Status::kOk;
+      Status status = launch(call, args, stream);
+      if (args.only_launches) status = wait_for_launches(args.payload);
       if (status == Status::kOk) return;
       comm_.python().attr("settle")(status, phase, problem);
       args.in_chunks |= status == Status::kOverflow;
@@ -312,7 +342,7 @@ class Layer {
 
   // To allocate and launch only after the counts have come leaves a GPU idle for over 100 us. So
   // while sizes are steady, that is done for the last call's size, during the plan.
-  void plan_and_transfer(DispatchArgs& args, Received& got, const Tensor& ids,
+  void plan_and_transfer(DispatchArgs& args, Received& got, const Tensor& ids, int64_t first_slot,
                          std::optional<int> capacity, Fp8Format fp8, Stream stream) {
     const nb::object self = nb::find(this);
     const Estimate last = estimate_;
@@ -333,7 +363,9 @@ class Layer {
         if (is_launched) launch(&Endpoint::dispatch, args, stream);
       }
       if (const Status status = wait(&Endpoint::wait_for_plan); status != Status::kOk) {
-        self.attr("fail_plan")(status, ids, comm_.endpoint().plan_report().bad_slot);
+        std::optional<int64_t> bad_slot = comm_.endpoint().plan_report().bad_slot;
+        if (bad_slot) *bad_slot += first_slot;
+        self.attr("fail_plan")(status, ids, bad_slot);
       }
     }
     const ProfilerRange range("ep.dispatch.transfer");
@@ -365,6 +397,16 @@ class Layer {
       size_result();
       offer_result(args, got);
     });
+  }
+
+  Status wait_for_launches(uint32_t payload) const {
+    const LaunchFlags& flags = comm_.launch_flags;
+    flags.raise(payload);
+    Status status;
+    interruptibly([&] {
+      status = comm_.endpoint().wait_unless([&] { return flags.are_all_raised(); }, signal_raised);
+    });
+    return status;
   }
 
   Status wait(Status (Endpoint::*call)(InterruptCheck)) const {
@@ -550,6 +592,8 @@ void bind_calls(nb::module_& module) {
                     nb::handle>(),
            arg(), arg(), arg(), arg(), arg(), arg(), arg(), arg(), arg("fp8_dtype").none())
       .def_rw("budget", &Layer::budget)
+      .def_rw("split_above", &Layer::split_above)
+      .def("has_second_half", &Layer::has_second_half)
       .def("reserve",
            [](Layer& self, uintptr_t pointer, Address address, int64_t metadata, int64_t staging,
               int copies, bool is_rationed) {
@@ -562,7 +606,7 @@ void bind_calls(nb::module_& module) {
       .def("plan_words", &Layer::plan_words)
       .def("dispatch", &Layer::dispatch, arg("x").none(), arg("ids").none(), arg("weights").none(),
            arg("scales").none(), arg("layout"), arg("align"), arg("static"),
-           arg("max_tokens").none(), arg("capacity").none(), arg("fp8"))
+           arg("max_tokens").none(), arg("capacity").none(), arg("fp8"), arg("half") = nb::none())
       .def(
           "redispatch",
           [](Layer& self, const RouteParts& route, nb::handle x, nb::handle scales, uint32_t fp8,

@@ -34,6 +34,7 @@ void Communicator::release() {
   is_usable = false;
   endpoint_ = nullptr;
   endpoint_object_.reset();
+  launch_flags = {};
   spans_ = nb::list();
   unshared_ = retired_ = nb::dict();
 }
@@ -89,6 +90,7 @@ Scratch Communicator::scratch(const Reservation& reserved, int64_t budget, int64
 }
 
 void bind_communicator(nb::module_& module) {
+  module.attr("LAUNCH_FLAG_BYTES") = LaunchFlags::kFlagBytes;
   nb::class_<Communicator>(module, "Communicator")
       .def(nb::init<nb::object, int, nb::object, nb::list, nb::dict, nb::dict>())
       .def_rw("is_usable", &Communicator::is_usable)
@@ -96,6 +98,10 @@ void bind_communicator(nb::module_& module) {
       .def_rw("smallest_visible_bytes", &Communicator::smallest_visible_bytes)
       .def_rw("transfer_sms", &Communicator::transfer_sms)
       .def_rw("link_rate", &Communicator::link_rate)
+      .def("use_launch_flags",
+           [](Communicator& self, std::shared_ptr<Segment> memory, int rank, int ranks) {
+             self.launch_flags = {std::move(memory), rank, ranks};
+           })
       .def("is_capturing", &Communicator::is_capturing)
       .def("is_visible",
            [](const Communicator& self, const Tensor& it) { return self.locate(it).visible(); })

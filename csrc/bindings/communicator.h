@@ -2,6 +2,7 @@
 // memory, shares it with the peers, and words the errors. See ep/exchange/communicator.py.
 #pragma once
 
+#include "bindings/launch_flags.h"
 #include "bindings/tensor.h"
 #include "runtime/endpoint.h"
 
@@ -115,9 +116,11 @@ class Communicator {
   bool is_usable = true;
   bool warns_of_chunks = true;
   int64_t smallest_visible_bytes = 0;
-  int transfers_left = 0;  // that may follow the last call
-  int transfer_sms = 1;    // of a kernel that moves rows beside a GEMM
-  double link_rate = 0;    // bytes a second. Only a benchmark sets it, to model a slow link.
+  LaunchFlags launch_flags;
+  uint8_t counter_set = 0;  // of the last dispatch in indexed layout
+  int transfers_left = 0;   // that may follow the last call
+  int transfer_sms = 1;     // of a kernel that moves rows beside a GEMM
+  double link_rate = 0;     // bytes a second. Only a benchmark sets it, to model a slow link.
 
  private:
   struct Lock {

@@ -15,7 +15,7 @@ Transfer::Transfer(nb::object communicator, int layer, Direction direction, cons
   sms = comm.transfer_sms;
   args = comm.endpoint().row_transfer(layer, comm.link_rate);
   if (comm.transfers_left == 0) throw std::logic_error("a transfer must follow its dispatch");
-  args.number = --comm.transfers_left;
+  args.number = comm.counter_set * kMostTransfers + --comm.transfers_left;
   args.direction = direction;
   args.row_count = offsets.data<int32_t>() + offsets.size(0) - 1;
   args.arrivals = arrivals.data<int32_t>();

@@ -15,6 +15,7 @@ struct Logits {
   static constexpr int kGroups = kLogitsTile / 8;  // of rows, on either side
 
   EP_DEVICE static void run(const Team& team, const Params& args) {
+    platform::admit_next_kernel();
     const int tiles_across = ceil_div(args.experts, kLogitsTile);
     const int token = team.block() / tiles_across * kLogitsTile;
     const int expert = team.block() % tiles_across * kLogitsTile;

@@ -190,7 +190,7 @@ struct CollectKernel {
     const Status status = status_of(context, args);
     if ((kPayload == Payload::kWeighted || args.overlaps) && is_reporter(team, args))
       report_status(team, context, status);
-    if (args.layout == Layout::kIndexed) reset_transfers(team, *context.state);
+    if (args.layout == Layout::kIndexed) reset_transfers(team, *context.state, args.counter_set);
     if (args.overlaps && args.along_route) return;
     if (status == Status::kOk) {
       mark_surplus(team, context, args, args.plan->rows);

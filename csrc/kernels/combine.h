@@ -151,7 +151,7 @@ struct CombineKernel {
       if (args.returns_values) fetch_values(team, context, args);
       if (!signals || !is_last_warp(team, context)) return;
       end_combine(team, context, args);
-    } else if (args.is_static && !goes_ahead(status)) {
+    } else if ((args.is_static || args.only_launches) && !goes_ahead(status)) {
       fill_with_nan(team, context, args, team.warp(), team.warps());
     }
   }

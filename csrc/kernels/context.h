@@ -89,7 +89,7 @@ struct State {
   Progress last_handshake;
   char* landed;  // the sums of the last overlapped call
   Peer peers[kMaxRanks];
-  TransferCounters transfers[kMostTransfers];
+  TransferCounters transfers[kCounterSets * kMostTransfers];
   uint64_t link_is_free_at;
 };
 

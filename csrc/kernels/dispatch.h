@@ -18,7 +18,7 @@ struct DispatchKernel {
     const DispatchArgs& args = launch.args;
     const Context context = Transfer::specialize(launch.context, args);
     if (!context.spans_nodes && args.is_called_off()) return;
-    if (args.layout == Layout::kIndexed) reset_transfers(team, *context.state);
+    if (args.layout == Layout::kIndexed) reset_transfers(team, *context.state, args.counter_set);
     // Static calls come here only across nodes. Their plan's headers have named the buffers.
     const bool is_static = context.spans_nodes && args.is_static;
     // Along an old route the handshake has been made, by a kernel of one block.

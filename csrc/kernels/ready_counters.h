@@ -7,10 +7,11 @@
 namespace ep {
 
 // Whole block, in the kernel before the transfers.
-EP_DEVICE void reset_transfers(const Team& team, State& state) {
+EP_DEVICE void reset_transfers(const Team& team, State& state, int set) {
   if (team.block() != 0) return;
-  auto* const words = reinterpret_cast<uint32_t*>(state.transfers);
-  each_in_block(team, sizeof(state.transfers) / 4, [&](int word) { words[word] = 0; });
+  auto* const words = reinterpret_cast<uint32_t*>(state.transfers + set * kMostTransfers);
+  each_in_block(team, sizeof(state.transfers) / kCounterSets / 4,
+                [&](int word) { words[word] = 0; });
 }
 
 class ReadyCounters {

@@ -147,6 +147,7 @@ struct Scales {
 struct DispatchArgs : TransferArgs {
   bool along_route = false;  // a redispatch
   bool fresh_plan = false;   // the first launch after the plan kernel, whose last step it runs
+  uint8_t counter_set = 0;   // for the transfers that follow
   const char* x = nullptr;
   int64_t x_stride = 0;       // bytes
   const void* ids = nullptr;  // [T, K]

@@ -16,13 +16,15 @@ enum class Direction : int32_t {
 
 inline constexpr int kMostChunks = 8;
 inline constexpr int kMostTransfers = 3;  // after one dispatch
+// Dispatches take turns with the sets of counters, so one may run beside the last one's transfers.
+inline constexpr int kCounterSets = 2;
 
 // All directions go through the expert layout's rows in order, as the GEMMs do. An arrival comes
 // with its first row, and goes back with its last.
 struct RowTransfer {
   State* state = nullptr;  // null if there is nothing to move
   Direction direction = Direction::kDispatch;
-  int32_t number = 0;  // among those after its dispatch, which has cleared their counters
+  int32_t number = 0;  // of its counters, which its dispatch has cleared
   int32_t layer = 0;
   int32_t rank = 0;
   int32_t ranks = 0;

@@ -1,6 +1,7 @@
 // One rank's side of an exchange: its flags, its view of the peers' memory, and its launches.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -89,7 +90,11 @@ class Endpoint {
   // After `only_launches`: the status of the last plan, or of the last launch.
   virtual Status wait_for_plan(InterruptCheck) = 0;
   virtual Status wait(InterruptCheck) = 0;
+  // The same, but kOk as soon as the host knows in another way that the status will be that.
+  virtual Status wait_unless(const std::function<bool()>& is_known, InterruptCheck) = 0;
   virtual void synchronize(InterruptCheck) = 0;
+  // For the calls from now on, which are to run beside a GEMM.
+  virtual void limit_blocks(int most) = 0;
 
   // For overlapped calls. The caller adds the direction and the tensors, and has a GEMM move the
   // rows or launches a kernel for that. `link_rate` is in bytes a second; 0 leaves links unpaced.

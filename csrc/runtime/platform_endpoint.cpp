@@ -172,7 +172,7 @@ class PlatformEndpoint final : public Endpoint {
     const int blocks = plan_blocks(context_, args, blocks_);
     const platform::Queue::Call call(queue_, stream, interrupt);
     Launch<DispatchArgs> launch{context_, args, planned_shares(context_, args, blocks)};
-    launch.args.space.tokens = args.tokens;
+    launch.args.space.tokens = std::max(args.tokens, args.space.tokens);
     queue_.launch(layer_->kernels.plan, launch, blocks);
     return end_call(args, interrupt);
   }
@@ -213,9 +213,18 @@ class PlatformEndpoint final : public Endpoint {
     return status_after(sequence_, mailbox_.status, interrupt);
   }
 
+  Status wait_unless(const std::function<bool()>& is_known, InterruptCheck interrupt) override {
+    const auto is_reported = [&] { return load(mailbox_.sequence) >= sequence_; };
+    if (!wait_until([&] { return is_reported() || is_known(); }, interrupt))
+      return Status::kInterrupted;
+    return is_reported() ? wait(interrupt) : Status(load(mailbox_.failure));
+  }
+
   void synchronize(InterruptCheck interrupt) override {
     wait_until([this] { return queue_.idle(); }, interrupt);
   }
+
+  void limit_blocks(int most) override { blocks_ = std::clamp(most, 1, config_.blocks); }
 
   RowTransfer row_transfer(int layer, double link_rate) const override {
     const Context& context = layers_.at(layer).context;
@@ -413,7 +422,7 @@ class PlatformEndpoint final : public Endpoint {
   }
 
   const EndpointConfig config_;
-  const int blocks_;
+  int blocks_;
   const double ticks_per_second_;
   const int most_columns_;
   std::shared_ptr<Segment> flags_;

@@ -77,12 +77,13 @@ class Communicator(_core.Communicator):
         super().__init__(self.endpoint, gpu, self.lock, table.spans, table.unshared, table.retired)
         self.smallest_visible_bytes = 0 if gpu < 0 else _SMALLEST_VISIBLE_BYTES
         self.gemm_sms: int | None = None  # only a benchmark limits them, to model a smaller GPU
-        self.shared_gemm_sms: int | None = None
+        self.own_sms: int | None = None  # this rank's share of its GPU
+        self.call_sms = 1  # of a call that runs beside a GEMM
         if gpu >= 0:
             share = torch.cuda.get_device_properties(gpu).multi_processor_count
             share //= group._ranks_on_device
             self.transfer_sms = max(min(share // 4, num_sms), 1)
-            self.shared_gemm_sms = max(2 * share, 2) if group._ranks_on_device > 2 else None
+            self.own_sms, self.call_sms = max(share, 2), max(min(share // 6, num_sms), 1)
 
     def connect(self, phase: str) -> None:
         forget = None
@@ -93,6 +94,10 @@ class Communicator(_core.Communicator):
             addresses = [message.value for message in self.channel.all_gather(address, phase)]
             with self.channel.all_or_none(phase):
                 self._proxy.connect(addresses)
+        else:
+            ranks = self.group.size
+            flags = sharing.share_host_memory(self.channel, ranks * _core.LAUNCH_FLAG_BYTES, phase)
+            self.use_launch_flags(flags, self.group.rank, ranks)
         self.channel.watch(self.endpoint.mark_gone, forget, self.endpoint.failure)
 
     def add_layer(self, settings: Settings) -> int | None:

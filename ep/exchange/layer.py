@@ -28,6 +28,8 @@ _CALL_NAMES = {
     Phase.COMBINE_START: "combine",
 }
 _FEW_ROWS = 128  # of an expert; so few take no longer than the reading of its weights
+# A batch goes in halves only if each keeps the GEMMs and the link busy.
+_ROWS_TO_SPLIT, _BYTES_TO_SPLIT = 512, 4 << 20
 _PEERS_KNOW = "_ep_peers_know"  # marks an error, so that it is not sent to them twice
 _numbers = itertools.count()
 _by_name: "weakref.WeakValueDictionary[str, Layer]" = weakref.WeakValueDictionary()
@@ -63,6 +65,11 @@ class Layer(_core.Layer):
         if settings.max_tokens is not None:
             pointer, address, divided = communicator.reserve(budget.reservation(settings))
             self.reserve(pointer, address, *divided)
+        self.may_split = settings.node_count > 1 or settings.exact
+        if device.type != "cpu":  # which has no second stream
+            by_rows = _ROWS_TO_SPLIT * settings.num_experts // (settings.ranks * settings.top_k)
+            by_bytes = _BYTES_TO_SPLIT // (settings.hidden * settings.dtype.itemsize)
+            self.split_above = max(by_rows, by_bytes)
         self.known_options = functools.lru_cache(1024)(checks.options)
         # The name holds all that decides an op's shapes, because compile caches are keyed by it.
         self.name = f"{next(_numbers)}:{settings.fingerprint()}:{checks.local_experts}"
@@ -82,11 +89,14 @@ class Layer(_core.Layer):
         """
         return Transfer(self.communicator, self.number, direction, *tables, rows, received, weights)
 
-    def gemm_sms(self, tokens: int) -> int | None:
-        """Ranks that share a GPU run small GEMMs side by side, so their starts and ends overlap."""
+    def gemm_sms(self, tokens: int, beside_call: bool = False) -> int | None:
         communicator, settings = self.communicator, self.settings
+        share = communicator.gemm_sms or communicator.own_sms
+        if beside_call:
+            return share and max(share - communicator.call_sms, 1)
+        # Ranks that share a GPU run small GEMMs side by side, so their starts and ends overlap.
         is_small = tokens * settings.ranks * settings.top_k <= _FEW_ROWS * settings.num_experts
-        return communicator.gemm_sms or (communicator.shared_gemm_sms if is_small else None)
+        return share if is_small else communicator.gemm_sms
 
     def rows(self, count: int) -> Tensor:
         """Uninitialised, in torch's own memory."""

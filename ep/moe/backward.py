@@ -9,18 +9,21 @@ up's weight gradient    the rows' gradient goes back    (last)
 Two buffers in expert layout serve all of them.
 """
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ep._base.profiling import in_range, profiled
 from ep._core import Direction, Phase, Transfer
 from ep.exchange.layer import Layer
 from ep.gemm import ffn
-from ep.moe import operands
-
-_Gradients = tuple[Tensor | None, ...]
+from ep.moe import operands, schedule
+from ep.moe.forward import Kept
+from ep.moe.schedule import Call
 
 
 class Wanted(NamedTuple):
@@ -29,16 +32,6 @@ class Wanted(NamedTuple):
     down: bool
     up_bias: bool
     down_bias: bool
-
-
-class Kept(NamedTuple):
-    index: Tensor
-    x: Tensor | None  # the layer's input, if it is to be sent again
-    fp8: int  # the format in which it travels
-    received: Tensor | None
-    preactivation: Tensor | None
-    up_bias: Tensor | None
-    down_bias: Tensor | None
 
 
 class _Partial(NamedTuple):
@@ -51,67 +44,84 @@ class _Partial(NamedTuple):
 
 @dataclass(slots=True)
 class BackwardPass:
+    """Of a batch, or of a half."""
+
     layer: Layer
     route: Any
     steps: ffn.Backward
     kept: Kept
     wanted: Wanted
+    grad: Tensor
+    x: Tensor | None  # the layer's input, if it is to be sent again
+    fp8: int  # the format in which it travels
+    biases: tuple[Tensor | None, Tensor | None]
     overlaps: bool = False
-    # The results.
     dots: Tensor | None = None
+    # The gradients.
+    of_tokens: tuple[Tensor | None, Tensor | None] = (None, None)
     up: Tensor | None = None
     down: Tensor | None = None
     up_bias: Tensor | None = None
     down_bias: Tensor | None = None
 
-    def run(self, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        """Gives the gradients of the tokens and of their weights. Collective."""
-        layer, x = self.layer, self.kept.x
-        arrived = in_range("combine.backward", layer.redispatch)(self.route, grad)[0]
-        self.overlaps, forked = arrived is None, False
-        try:
-            if x is None:
-                y, forked = self._with_kept_rows(arrived)
-            else:
-                partial, y = self._without_rows(arrived)
-        except Exception as error:
-            self._refuse(error)
+    def first_call(self) -> Call:
+        redispatch = in_range("combine.backward", self.layer.redispatch)
+        return Call(redispatch, (self.route, self.grad), Phase.REDISPATCH, self.kept.plan)
+
+    def from_first_call(self) -> schedule.Pass:
+        yield from self.after_first_call((yield self.first_call())[0])
+
+    def after_first_call(self, arrived: Tensor | None) -> schedule.Pass:
+        self.overlaps, plan, beside = arrived is None, self.kept.plan, None
+        if self.x is None:
+            y, beside = self._with_kept_rows(arrived)
+        else:
+            partial, y = self._without_rows(arrived)
         # With nothing to return the ranks only meet, and so all hear of an error.
         sent = self.route, y, None, None, self.dots, None, self.overlaps or y is None
-        combine = in_range("dispatch.backward", layer.combine)
-        of_tokens: tuple[Tensor | None, Tensor | None] = (
-            layer.communicator.side_stream.join(combine, sent) if forked else combine(*sent)
-        )
-        if x is not None:
-            self._send_rows_again(x, partial, y)
-        return of_tokens
+        combine = in_range("dispatch.backward", self.layer.combine)
+        self.of_tokens = yield Call(combine, sent, Phase.COMBINE_START, plan, beside)
+        if self.x is not None:  # even for frozen weights, since those may differ between ranks
+            again = self.route, self.x, None, self.fp8
+            arrived, scales, _ = yield Call(self.layer.redispatch, again, Phase.REDISPATCH, plan)
+            self._with_new_rows(arrived, scales, partial, y)
+            meeting = self.route, None, None, None, None, None, True
+            yield Call(self.layer.combine, meeting, Phase.COMBINE_START, plan)
 
     @profiled("experts.backward")
-    def _with_kept_rows(self, arrived: Tensor | None) -> tuple[Tensor | None, bool]:
-        """Gives the rows' gradient, and whether the side stream may send that."""
+    def _with_kept_rows(
+        self, arrived: Tensor | None
+    ) -> tuple[Tensor | None, Callable[[], None] | None]:
+        """Gives the rows' gradient, and what is left to run beside the call that sends it."""
         steps, kept, wanted = self.steps, self.kept, self.wanted
         preactivation, rows, expanding = kept.preactivation, None, None
         if wanted.up or preactivation is None:
-            rows = self.layer.rows(kept.index.shape[0])
+            rows = self.layer.rows(kept.row_index.shape[0])
             expanding = self._transfer(Direction.EXPAND, rows, kept.received)
             if preactivation is None:
-                preactivation, expanding = steps.recompute(rows, kept.up_bias, expanding), None
+                preactivation, expanding = steps.recompute(rows, self.biases[0], expanding), None
         partial = self._through_down(arrived, preactivation, self._visible_rows())
         self._of_down(partial, expanding)
-        y, leaving, forked = partial.grad if wanted.tokens else None, None, False
+        y, leaving = partial.grad if wanted.tokens else None, None
         if y is not None:
             leaving = self._transfer(Direction.COMBINE, y) if self.overlaps else None
             steps.through_up(partial.before, y, None if wanted.up else leaving)
-            forked = wanted.up and not self.overlaps and self.layer.communicator.side_stream.fork()
         if wanted.up:
             assert rows is not None
+            if y is not None and leaving is None:
+                return y, functools.partial(self._of_up_beside_call, partial.before, rows)
             self.up = steps.of_up(partial.before, rows, leaving)
-        return y, forked
+        return y, None
+
+    @profiled("experts.backward")
+    def _of_up_beside_call(self, before: Tensor, rows: Tensor) -> None:
+        self.steps.sms = self.layer.gemm_sms(len(self.grad), beside_call=True)
+        self.up = self.steps.of_up(before, rows)
 
     @profiled("experts.backward")
     def _without_rows(self, arrived: Tensor | None) -> tuple[_Partial, Tensor | None]:
         assert self.kept.preactivation is not None
-        rows, y = self.layer.rows(self.kept.index.shape[0]), None
+        rows, y = self.layer.rows(self.kept.row_index.shape[0]), None
         partial = self._through_down(arrived, self.kept.preactivation, rows)
         if self.wanted.tokens:
             y = self._visible_rows()
@@ -119,19 +129,15 @@ class BackwardPass:
             self.steps.through_up(partial.before, y, leaving)
         return partial, y
 
-    def _send_rows_again(self, x: Tensor, partial: _Partial, spare: Tensor | None) -> None:
-        """Even for frozen weights, since those may differ between ranks."""
-        layer, code, dtype = self.layer, self.kept.fp8, partial.grad.dtype
-        arrived, scales, _ = layer.redispatch(self.route, x.to(dtype), None, code)
-        try:
-            rows = layer.rows(len(partial.grad)) if spare is None else spare
-            arriving = self._arriving(rows, operands.dequantized(arrived, scales, code, dtype))
-            in_range("experts.backward", self._of_down)(partial, arriving)
-            if self.wanted.up:
-                self.up = in_range("experts.backward", self.steps.of_up)(partial.before, rows)
-        except Exception as error:
-            self._refuse(error)
-        layer.combine(self.route, None, ends_overlap=True)
+    @profiled("experts.backward")
+    def _with_new_rows(
+        self, arrived: Any, scales: Tensor | None, partial: _Partial, spare: Tensor | None
+    ) -> None:
+        rows = self.layer.rows(len(partial.grad)) if spare is None else spare
+        arrived = operands.dequantized(arrived, scales, self.fp8, rows.dtype)
+        self._of_down(partial, self._arriving(rows, arrived))
+        if self.wanted.up:
+            self.up = self.steps.of_up(partial.before, rows)
 
     def _through_down(
         self, arrived: Tensor | None, preactivation: Tensor, grad: Tensor
@@ -140,7 +146,7 @@ class BackwardPass:
         before, activated, self.dots = steps.through_down(
             grad,
             preactivation,
-            self.kept.down_bias,
+            self.biases[1],
             for_down=wanted.down,
             for_weights=wanted.tokens and steps.weights is not None,
             transfer=self._arriving(grad, arrived),
@@ -159,7 +165,7 @@ class BackwardPass:
 
     def _visible_rows(self) -> Tensor:
         """Peers read them in place, unless a transfer sends them."""
-        count = self.kept.index.shape[0]
+        count = self.kept.row_index.shape[0]
         return self.layer.rows(count) if self.overlaps else self.layer.empty(count, self.route[4])
 
     def _arriving(self, rows: Tensor, arrived: Tensor | None) -> Transfer:
@@ -169,8 +175,23 @@ class BackwardPass:
     def _transfer(
         self, direction: Direction, rows: Tensor, received: Tensor | None = None
     ) -> Transfer:
-        tables = self.steps.groups.offsets, self.route[1], self.kept.index
+        tables = self.steps.groups.offsets, self.kept.arrivals, self.kept.row_index
         return self.layer.transfer(direction, tables, rows, received)
 
-    def _refuse(self, error: Exception) -> NoReturn:
-        self.layer.refuse(Phase.COMBINE_START, error, self.route[4], self.route[0])
+
+def run(first: BackwardPass, second: BackwardPass | None = None) -> tuple[Tensor | None, ...]:
+    """The gradients of the tokens and of their weights; then the parameters'. Collective."""
+    call = first.first_call()
+    steps = first.after_first_call(call.function(*call.arguments)[0])
+    if second is None:
+        schedule.run_whole(first.layer, steps, first.route[4], first.kept.plan)
+        return *first.of_tokens, first.up, first.down, first.up_bias, first.down_bias
+    schedule.run_halves(first.layer, steps, second.from_first_call())
+    of_tokens: Any = zip(first.of_tokens, second.of_tokens, strict=True)
+    of_parameters = (
+        (getattr(first, name), getattr(second, name)) for name in Wanted._fields if name != "tokens"
+    )
+    return (
+        *(None if pair[0] is None else torch.cat(pair) for pair in of_tokens),
+        *(None if own is None else own.add_(other) for own, other in of_parameters),
+    )

@@ -1,8 +1,4 @@
-"""The experts as one op: dispatch, two GEMMs with the activation between them, and combine.
-
-A token arrives once, and a transfer copies it to its experts' rows while the first GEMM runs. Where
-the exchange can overlap, its dispatch and combine only meet the peers, and transfers do the rest.
-"""
+"""The experts as one op, with one autograd node. `forward` and `backward` have its two passes."""
 
 import functools
 from typing import Any
@@ -11,8 +7,7 @@ import torch
 from torch import Tensor
 
 from ep._base import torch_private
-from ep._base.profiling import in_range
-from ep._core import Direction, Phase
+from ep._core import Phase
 from ep.exchange import gradients, ops
 from ep.exchange.checks import Options
 from ep.exchange.exchange import Exchange
@@ -20,18 +15,20 @@ from ep.exchange.layer import find_layer
 from ep.exchange.op import Op, is_watched, only_wanted
 from ep.gemm import ffn
 from ep.gemm.activations import Activation
-from ep.gemm.quantized import Fp8Rows
+from ep.moe import backward as backward_pass
 from ep.moe import operands
-from ep.moe.backward import BackwardPass, Kept, Wanted
-from ep.moe.operands import Projection, weights_operand
+from ep.moe.backward import BackwardPass, Wanted
+from ep.moe.forward import ForwardPass, Kept
+from ep.moe.operands import Projection
 
 _Results = tuple[Tensor | None, ...]
-_LAYOUT = "indexed"
 _NETWORK = "Tensor up, Tensor? up_bias, Tensor down, Tensor? down_bias"
 _GEMMS = "str kind, bool interleaved, float alpha, float limit, str? engine"
 _activation = functools.lru_cache(Activation)
 # What the op keeps for the backward pass, which makes the other of the two again.
 _NOTHING, _ROWS, _PREACTIVATION, _BOTH = range(4)
+_FIELDS = len(Kept._fields)
+_NO_HALF = (None,) * _FIELDS
 
 
 def run(
@@ -84,73 +81,65 @@ def _forward(
 ) -> _Results:
     engine, keep, forked, static, max_tokens, capacity, code, exchange = rest[4:]
     layer = find_layer(exchange)
-    communicator = layer.communicator
-    stays_fp8 = code != 0 and operands.takes_fp8_rows(up, layer.checks.fp8_dtype, code)
-    layout, keeps_rows = "expert" if stays_fp8 else _LAYOUT, keep & _ROWS and up_scales is None
-    sent: Any = x, ids, weights, None, layout, 1, static, max_tokens, capacity, code
-    with communicator.lock:
-        got = (
-            communicator.side_stream.join(layer.dispatch, sent) if forked else layer.dispatch(*sent)
-        )
-        received, scales, row_weights, index, plan, arrivals, tie, host_counts = got
-        overlaps, count, arriving, leaving = received is None, tie.shape[1], None, None
-        try:
-            groups = operands.groups_of(layer, plan, host_counts)
-            tables = groups.offsets, arrivals, index
-            rows: Tensor | Fp8Rows
-            rows = y = layer.rows(count) if overlaps else layer.empty(count, static)
-            if overlaps:
-                received = layer.rows(arrivals.shape[0]) if keeps_rows else None
-                arriving = layer.transfer(Direction.DISPATCH, tables, y, received)
-                leaving = layer.transfer(Direction.COMBINE, tables, y, None, row_weights)
-            elif stays_fp8:
-                rows = Fp8Rows(received, scales)
-                index = plan.new_empty(count) if keep else None  # only for the op's sake
-            else:
-                received = operands.dequantized(received, scales, code, y.dtype)
-                arriving = layer.transfer(Direction.EXPAND, tables, y, received)
-            projections = weights_operand(up, up_scales), weights_operand(down, down_scales)
-            preactivation = in_range("experts", ffn.feed_forward)(
-                rows,
-                ffn.Network(*projections, _activation(*rest[:4]), up_bias, down_bias),
-                groups,
-                y,
-                transfers=(arriving, leaving),
-                keep_preactivation=keep >= _PREACTIVATION,
-                engine=engine,
-                sms=layer.gemm_sms(tie.shape[0]),
-            )
-        except Exception as error:
-            layer.refuse(Phase.COMBINE_START, error, static, plan)
-        route, factors = (plan, arrivals, tie, layout, static), None if overlaps else row_weights
-        out, _ = layer.combine(route, y, factors, bias, None, None, overlaps)
+    projections = Projection(up, up_scales, up_bias), Projection(down, down_scales, down_bias)
+    keeps = bool(keep & _ROWS) and up_scales is None, keep >= _PREACTIVATION
+    made = ForwardPass(
+        layer, *projections, _activation(*rest[:4]), engine, code, static, capacity, *keeps
+    )
+    with layer.communicator.lock:
+        out = made.run((x, ids, weights), bias, max_tokens, forked)
     if keep == _NOTHING:
-        return out, *(None,) * 8
-    kept = index, received if keeps_rows else None, preactivation
-    return out, plan, arrivals, tie, host_counts, row_weights, *kept
+        return out, *_NO_HALF, *_NO_HALF
+    first = made.kept[0]
+    if static or not layer.may_split:
+        return out, *first, *_NO_HALF
+    return out, *first, *(made.kept[1] if made.halves > 1 else map(_emptied, first))
+
+
+def _emptied(tensor: Tensor | None) -> Tensor | None:
+    """A compiler has been promised a second half, before it was known whether there is one."""
+    return None if tensor is None else tensor.new_empty((0, *tensor.shape[1:]))
 
 
 def _fake_forward(x: Tensor, ids: Tensor, weights: Tensor | None, *rest: Any) -> _Results:
     up, up_scales, keep, layer = rest[2], rest[6], rest[13], find_layer(rest[-1])
     out = x.new_empty(x.shape)
     if keep == _NOTHING:
-        return out, *(None,) * 8
+        return out, *_NO_HALF, *_NO_HALF
     static, max_tokens, capacity = rest[15:18]
     options = Options("expert", 1, static, max_tokens, capacity, 0)
-    got = ops.fake_received(layer, x, weights is not None, options)
-    count, keeps_rows = got.x.shape[0], keep & _ROWS and up_scales is None
-    return (
-        *(out, got.plan, got.arrivals, got.tie, got.host_counts, got.weights),
-        x.new_empty(count, dtype=torch.int32),
-        x.new_empty((got.arrivals.shape[0], x.shape[1])) if keeps_rows else None,
-        x.new_empty((count, up.shape[1])) if keep >= _PREACTIVATION else None,
+
+    def kept() -> Kept:
+        got = ops.fake_received(layer, x, weights is not None, options)
+        count, keeps_rows = got.x.shape[0], keep & _ROWS and up_scales is None
+        return Kept(
+            *(got.plan, got.arrivals, got.tie, got.host_counts, got.weights),
+            x.new_empty(count, dtype=torch.int32),
+            x.new_empty((got.arrivals.shape[0], x.shape[1])) if keeps_rows else None,
+            x.new_empty((count, up.shape[1])) if keep >= _PREACTIVATION else None,
+        )
+
+    if static or not layer.may_split:
+        return out, *kept(), *_NO_HALF
+    return out, *_fake_half(kept()), *_fake_half(kept())
+
+
+def _fake_half(kept: Kept) -> Kept:
+    """Its tokens are not known, and it may be emptied."""
+    size = torch.library.get_ctx().new_dynamic_size
+    assert kept.host_counts is not None
+    return kept._replace(
+        plan=kept.plan.new_empty(size()),
+        tie=kept.tie.new_empty((size(), size(), 0)),
+        host_counts=kept.host_counts.new_empty(size()),
     )
 
 
 forward = Op(
     f"experts(Tensor x, Tensor ids, Tensor? weights, Tensor? bias, Tensor? anchor, {_NETWORK},"
     f" Tensor? up_scales, Tensor? down_scales, {_GEMMS}, int keep, bool forked, bool static,"
-    f" SymInt? max_tokens, SymInt? capacity, int fp8, str exchange) -> (Tensor{', Tensor?' * 8})",
+    f" SymInt? max_tokens, SymInt? capacity, int fp8, str exchange)"
+    f" -> (Tensor{', Tensor?' * 2 * _FIELDS})",
     _forward,
     _fake_forward,
     collective=True,
@@ -159,45 +148,54 @@ forward = Op(
 
 def _backward(
     grad: Tensor,
-    host_counts: Tensor | None,
-    row_weights: Tensor | None,
-    index: Tensor,
     x: Tensor | None,
-    rows: Tensor | None,
-    preactivation: Tensor | None,
+    kept: list[Any],
     up: Tensor,
     up_bias: Tensor | None,
     down: Tensor,
     down_bias: Tensor | None,
     *rest: Any,
 ) -> _Results:
-    """The gradients of the tokens, their weights and the anchor; then the parameters'."""
-    engine, code, wanted, plan, _, tie, _, static, exchange = rest[4:]
-    layer, wanted = find_layer(exchange), Wanted(*wanted)
+    """The gradients of the anchor, the tokens and their weights; then the parameters'."""
+    engine, code, wanted, static, exchange = rest[4:]
+    layer, wanted, halves = find_layer(exchange), Wanted(*wanted), _halves(kept)
+
+    def prepared(half: Kept, grad: Tensor, x: Tensor | None) -> BackwardPass:
+        groups = operands.groups_of(layer, half.plan, half.host_counts)
+        sms = layer.gemm_sms(len(grad), len(halves) > 1)
+        steps = ffn.Backward(up, down, _activation(*rest[:4]), groups, half.weights, engine, sms)
+        route = *half[:3], "indexed", static
+        return BackwardPass(layer, route, steps, half, wanted, grad, x, code, (up_bias, down_bias))
+
     with layer.communicator.lock:
         try:
             operands.require_trainable(up, grad)
-            groups, sms = operands.groups_of(layer, plan, host_counts), layer.gemm_sms(len(grad))
-            activation = _activation(*rest[:4])
-            steps = ffn.Backward(up, down, activation, groups, row_weights, engine, sms)
+            x = None if x is None else x.to(grad.dtype)
+            passes = list(map(prepared, halves, _split(grad, halves), _split(x, halves)))
         except Exception as error:
-            layer.refuse(Phase.REDISPATCH, error, static, plan)
-        kept = Kept(index, x, code, rows, preactivation, up_bias, down_bias)
-        made = BackwardPass(layer, rest[7:-1], steps, kept, wanted)
-        of_tokens = made.run(grad)
-    for_anchor = tie.new_empty(0) if wanted.tokens else None
-    return *of_tokens, for_anchor, made.up, made.down, made.up_bias, made.down_bias
+            layer.refuse(Phase.REDISPATCH, error, static, halves[0].plan)
+        gradients = backward_pass.run(*passes)
+    return halves[0].tie.new_empty(0) if wanted.tokens else None, *gradients
 
 
-def _fake_backward(
-    grad: Tensor, host_counts: Any, row_weights: Tensor | None, *rest: Any
-) -> _Results:
-    up, down, (for_tokens, *wanted), tie = rest[4], rest[6], rest[14], rest[17]
+def _halves(kept: list[Any]) -> list[Kept]:
+    first, second = Kept(*kept[:_FIELDS]), kept[_FIELDS:]
+    return [first, Kept(*second)] if second and len(second[0]) else [first]
+
+
+def _split(tokens: Tensor | None, halves: list[Kept]) -> Any:
+    if tokens is None or len(halves) == 1:
+        return tokens, tokens
+    return tokens.split([len(half.tie) for half in halves])
+
+
+def _fake_backward(grad: Tensor, x: Tensor | None, kept: list[Any], *rest: Any) -> _Results:
+    up, down, (for_tokens, *wanted), first = rest[0], rest[2], rest[10], Kept(*kept[:_FIELDS])
     slots = grad.shape[0], find_layer(rest[-1]).settings.top_k
     made = (
+        first.tie.new_empty(0),
         grad.new_empty(grad.shape),
-        None if row_weights is None else row_weights.new_empty(slots),
-        tie.new_empty(0),
+        None if first.weights is None else first.weights.new_empty(slots),
         *(ffn.empty_weight_gradient(weights) for weights in (up, down)),
         *(grad.new_empty(weights.shape[:2]) for weights in (up, down)),
     )
@@ -207,9 +205,8 @@ def _fake_backward(
 
 
 backward = Op(
-    "experts_backward(Tensor grad, Tensor? host_counts, Tensor? row_weights, Tensor index,"
-    f" Tensor? x, Tensor? rows, Tensor? preactivation, {_NETWORK}, {_GEMMS}, int fp8,"
-    f" bool[] wanted, {ops.ROUTE}) -> (Tensor?{', Tensor?' * 6})",
+    f"experts_backward(Tensor grad, Tensor? x, Tensor?[] kept, {_NETWORK}, {_GEMMS}, int fp8,"
+    f" bool[] wanted, bool static, str exchange) -> (Tensor?{', Tensor?' * 6})",
     _backward,
     _fake_backward,
     collective=True,
@@ -217,27 +214,28 @@ backward = Op(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: _Results) -> None:
-    _, plan, arrivals, tie, host_counts, row_weights, index, rows, preactivation = output
     keep, _, static, _, _, code, exchange = inputs[16:]
     ctx.is_tensor, ctx.gemms = [each is not None for each in inputs[:9]], (*inputs[11:16], code)
-    ctx.mark_non_differentiable(*[kept for kept in output[1:] if kept is not None])
+    ctx.tokens = inputs[0].shape[0]
+    kept = list(output[1 : 1 + _FIELDS] if output[1 + _FIELDS] is None else output[1:])
+    ctx.mark_non_differentiable(*[each for each in kept if each is not None])
+    if keep == _BOTH and not ctx.needs_input_grad[5]:  # frozen experts need not keep their rows
+        kept[Kept._fields.index("received") :: _FIELDS] = [None] * (len(kept) // _FIELDS)
     x = inputs[0] if keep == _PREACTIVATION else None
-    # Frozen experts need not keep their rows.
-    rows = rows if ctx.needs_input_grad[5] or preactivation is None else None
-    kept = host_counts, row_weights, index, x, rows, preactivation, *inputs[5:9]
-    gradients.save_route(ctx, (plan, arrivals, tie, _LAYOUT, static, exchange), *kept)
+    gradients.save_route(ctx, (*kept[:3], static, exchange), *kept[3:], x, *inputs[5:9])
 
 
 def _gradients(ctx: Any, grad: Tensor | None, *_: Any) -> _Results:
-    route, kept = gradients.saved_route(ctx)
-    grad = gradients.gradient_of_sums(ctx, grad, route[2])
+    *kept, x, up, up_bias, down, down_bias = ctx.saved_tensors
+    if grad is None:  # nothing has used the result on this rank
+        grad = up.new_zeros((ctx.tokens, ctx.layer.settings.hidden), dtype=ctx.layer.settings.dtype)
     # A zero-bubble schedule makes one pass for the tokens, and later one for the experts.
     now = torch_private.wanted_now(ctx, ctx.is_tensor)
     wanted = [now[0] or now[2] or now[4], now[5], now[7], now[6], now[8]]
     if not any(wanted):
         return only_wanted(ctx, None, None, None, grad)
-    x, weights, anchor, up, down, up_bias, down_bias = backward(
-        grad, *kept, *ctx.gemms, wanted, *route
+    anchor, x, weights, up, down, up_bias, down_bias = backward(
+        grad, x, kept, up, up_bias, down, down_bias, *ctx.gemms, wanted, *ctx.names
     )
     return only_wanted(ctx, x, None, weights, grad, anchor, up, up_bias, down, down_bias)
 

@@ -159,6 +159,28 @@ def test_training_is_not_called_static(command):
     assert "calls are static" not in shown
 
 
+def test_the_layer_in_the_scale_model(command):
+    arguments = ("--model", "granite-1b", "--hidden", 64, "--tokens", 200, "--ranks", 2)
+    report, shown, _ = command("bench", *arguments, "--dtype", FAST_TYPE, "--scale-model")
+    assert report["right"]
+    model = report["scale_model"]
+    for row in model["routings"]:
+        assert 0 < row["bytes_per_second"] <= 1.02 * model["link_bytes_per_second"]
+        assert 0 < row["kept_bytes"]["recomputing"] <= row["kept_bytes"]["kept"]
+        assert min(row["microseconds"].values()) > 0
+    assert "model" in shown
+
+
+def test_a_training_step_through_transformers(command):
+    pytest.importorskip("transformers")
+    arguments = ("--model", "granite-1b", "--hidden", 64, "--tokens", 8, "--dtype", FAST_TYPE)
+    report, _, _ = command("bench", *arguments, "--ranks", 1, "--only", "transformers")
+    assert report["right"]
+    rows = report["training_step"]["contenders"]
+    assert [row["experts"] for row in rows][:2] == ["grouped_mm", "ep"]
+    assert all(row["tokens_per_second"] > 0 for row in rows)
+
+
 def idle_with_int4():
     right = ffn.feed_forward
 

@@ -12,6 +12,7 @@ from support.layers import (
     make_weights,
     route,
 )
+from support.trips import assert_same
 
 import ep
 
@@ -108,6 +109,17 @@ class ExpertsStep:
         for name, value in (leaves | dict(self.experts.named_parameters(recurse=False))).items():
             if value is not None and value.requires_grad:
                 assert_near_overall(value.grad, self.expected[name], dtype, f"{name}'s gradient")
+
+
+def all_results(step, **options):
+    leaves = step.x, step.topk_weights, *step.experts.parameters()
+    out = step.experts(step.x, step.ids, step.topk_weights, **options)
+    return [out.detach(), *torch.autograd.grad(out, leaves, step.grad)]
+
+
+def assert_all_same(found, expected):
+    for number, pair in enumerate(zip(found, expected, strict=True)):
+        assert_same(*pair, f"result {number}")
 
 
 class MoEStep:

@@ -7,7 +7,14 @@ from unittest import mock
 
 import pytest
 import torch
-from layer_steps import INTERMEDIATE, ExpertsStep, make_layer, plain_swiglu
+from layer_steps import (
+    INTERMEDIATE,
+    ExpertsStep,
+    all_results,
+    assert_all_same,
+    make_layer,
+    plain_swiglu,
+)
 from support import job, topology
 from support.capture import capture
 from support.environment import ON_GPU, gpu_only
@@ -34,17 +41,6 @@ def in_three_calls(experts, x, ids, weights):
     groups, y = groups_of(exchange._layer, batch.route.plan, batch.route.host_counts), batch.x * 0
     ffn.feed_forward(batch.x, network, groups, y, engine=experts.engine)
     return exchange.combine(y, batch.route, weights=batch.weights)
-
-
-def all_results(step, **options):
-    leaves = step.x, step.topk_weights, *step.experts.parameters()
-    out = step.experts(step.x, step.ids, step.topk_weights, **options)
-    return [out.detach(), *torch.autograd.grad(out, leaves, step.grad)]
-
-
-def assert_all_same(found, expected):
-    for number, pair in enumerate(zip(found, expected, strict=True)):
-        assert_same(*pair, f"result {number}")
 
 
 @pytest.mark.parametrize(("top_k", "exact"), [(2, False), (6, False), (100, False), (6, True)])
@@ -148,7 +144,7 @@ def test_what_is_kept(group, static, again):
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t), lambda t: t):
         step.experts(step.x, step.ids, step.topk_weights, static=static)
     kept = [t for t in saved if t.dim() == 2 and t.dtype is exchange.dtype]
-    assert [t.shape for t in kept] == [
+    assert sorted(t.shape for t in kept) == [
         (40 if again else arrivals, exchange.hidden),
         (rows, 2 * INTERMEDIATE),
     ]
@@ -192,6 +188,53 @@ def test_whichever_gemm_fails_all_ranks_raise_and_go_on(group, failing, again):
     with mock.patch.object(plans, "run", faulty), pytest.raises(ep.Error, match="rank 1: Zero"):
         all_results(step)
     step.run()
+
+
+@gpu_only
+@on_ranks(2)
+def test_an_eager_call_returns_before_its_gemms_have_run(group):
+    exchange, ended, run = make_exchange(group), torch.cuda.Event(), plans.run
+    step = ExpertsStep(*make_layer(exchange), make_case(exchange, 20))
+    expected = all_results(step)[0]
+
+    def slow(*arguments):
+        torch.cuda._sleep(500_000_000)
+        ended.record()
+        run(*arguments)
+
+    with mock.patch.object(plans, "run", slow):
+        out = step.experts(step.x, step.ids, step.topk_weights)
+    assert not ended.query()
+    assert_same(out, expected)
+
+
+@gpu_only
+@on_ranks(2)
+def test_a_failure_after_the_call_has_returned_gives_nan(group):
+    exchange, run = make_exchange(group, timeout=1.0), plans.run
+    step = ExpertsStep(*make_layer(exchange), make_case(exchange, 20))
+    step.run()
+
+    def stuck(*arguments):
+        torch.cuda._sleep(1_500_000_000 * group.rank)
+        run(*arguments)
+
+    with mock.patch.object(plans, "run", stuck):
+        out = step.experts(step.x, step.ids, step.topk_weights)
+    if group.rank == 0:
+        assert out.isnan().all()
+        with pytest.raises(ep.PeerError, match="rank 1"):
+            exchange.check()
+    torch.cuda.synchronize()
+
+
+@on_ranks(2)
+def test_ranks_that_want_different_gradients_raise_at_once(group):
+    exchange = make_exchange(group)
+    step = ExpertsStep(*make_layer(exchange), make_case(exchange, 20))
+    out = step.experts(step.x, step.ids, step.topk_weights)
+    with pytest.raises(ep.PeerError):
+        torch.autograd.grad(out, step.experts.down_proj if group.rank else step.x, step.grad)
 
 
 @gpu_only

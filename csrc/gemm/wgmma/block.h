@@ -4,6 +4,8 @@
 //   8 for the main loop  sum a tile in registers, round it, and leave it in shared memory
 //   3 for the epilogue   apply the activation to that tile, and store it
 //
+// Before or after those, all of them may move rows between ranks. See movers.h.
+//
 // A tile is 128 columns of the sums for some of an expert's rows. The weights are wgmma's A and the
 // rows its B, since B may have any height: an expert's rows are padded to 16, not to 128.
 #pragma once

@@ -1,5 +1,6 @@
 """Lets the ranks of a node map each other's segments. Other nodes' ranks only vote."""
 
+import contextlib
 import os
 
 import torch
@@ -46,6 +47,24 @@ def share_segments(
     for number in table.retired:
         endpoint.attach(channel.rank, number, None)
     table.forget_retired()
+
+
+def share_host_memory(channel: Channel, size: int, phase: str) -> _core.Segment:
+    """Zeros that all ranks map. They must be on one node."""
+    backend, own = backends.load_backend("host"), None
+    with contextlib.ExitStack() as closing:
+        with channel.all_or_none(phase):
+            if channel.rank == 0:
+                own = (segment := backend.create_segment(0, size)).share()
+                closing.callback(os.close, own.descriptor)
+        first = channel.all_gather(own and own.size, phase, [own.descriptor] if own else ())[0]
+        for descriptor in first.descriptors:
+            closing.callback(os.close, descriptor)
+        with channel.all_or_none(phase):
+            if own is None:
+                handle = _core.SegmentHandle(first.value, next(iter(first.descriptors), -1), b"")
+                segment = backend.open_segment(0, handle)
+    return segment
 
 
 def _map_segments(

@@ -1,0 +1,128 @@
+"""The experts' forward pass: dispatch, two GEMMs with the activation between them, and combine.
+
+A token arrives once, and a transfer copies it to its experts' rows while the first GEMM runs. Where
+the exchange can overlap, its dispatch and combine only meet the peers, and transfers do the rest.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ep._base.profiling import in_range
+from ep._core import Cause, Direction, Phase
+from ep.exchange.layer import Layer
+from ep.gemm import ffn
+from ep.gemm.activations import Activation
+from ep.gemm.quantized import Fp8Rows
+from ep.moe import operands, schedule
+from ep.moe.operands import Projection, weights_operand
+from ep.moe.schedule import Call
+
+
+class Kept(NamedTuple):
+    """For the backward pass of a batch, or of a half."""
+
+    plan: Tensor
+    arrivals: Tensor
+    tie: Tensor
+    host_counts: Tensor | None
+    weights: Tensor | None
+    row_index: Tensor
+    received: Tensor | None
+    preactivation: Tensor | None
+
+
+@dataclass(slots=True)
+class ForwardPass:
+    layer: Layer
+    up: Projection
+    down: Projection
+    activation: Activation
+    engine: str | None
+    fp8: int  # the format in which the rows travel
+    static: bool
+    capacity: int | None
+    keeps_rows: bool
+    keeps_preactivation: bool
+    layout: str = "indexed"
+    halves: int = 1
+    kept: list[Kept] = field(default_factory=list)
+    sums: list[Tensor] = field(default_factory=list)
+
+    def run(
+        self,
+        inputs: tuple[Tensor, Tensor, Tensor | None],
+        bias: Tensor | None,
+        max_tokens: int | None,
+        forked: bool,
+    ) -> Tensor:
+        """Collective."""
+        layer, static, code = self.layer, self.static, self.fp8
+        if code != 0 and operands.takes_fp8_rows(self.up.weights, layer.checks.fp8_dtype, code):
+            self.layout = "expert"
+        may_split = layer.may_split and not static
+        capacity = None if may_split else self.capacity
+        sent: Any = *inputs, None, self.layout, 1, static, max_tokens, capacity, code
+        first = (*sent, 0) if may_split else sent
+        side_stream = layer.communicator.side_stream
+        got = side_stream.join(layer.dispatch, first) if forked else layer.dispatch(*first)
+        if not (may_split and layer.has_second_half()):
+            schedule.run_whole(layer, self._after_dispatch(got, bias), static, got[4])
+            return self.sums[0]
+        self.halves, tokens = 2, len(got[6])
+        biases = (None, None) if bias is None else (bias[:tokens], bias[tokens:])
+        second = self._from_dispatch((*sent, 1), biases[1])
+        schedule.run_halves(layer, self._after_dispatch(got, biases[0]), second)
+        return torch.cat(self.sums)
+
+    def _from_dispatch(self, sent: tuple[Any, ...], bias: Tensor | None) -> schedule.Pass:
+        got = yield Call(self.layer.dispatch, sent, Phase.PLAN, None)
+        yield from self._after_dispatch(got, bias)
+
+    def _after_dispatch(self, got: tuple[Any, ...], bias: Tensor | None) -> schedule.Pass:
+        received, scales, weights, index, plan, arrivals, tie, host_counts = got
+        layer, up, down, static = self.layer, self.up, self.down, self.static
+        overlaps, count, arriving, leaving = received is None, tie.shape[1], None, None
+        if self.capacity is not None and not static:
+            self._check_capacity(count, self.capacity)
+        groups = operands.groups_of(layer, plan, host_counts)
+        tables = groups.offsets, arrivals, index
+        rows: Tensor | Fp8Rows
+        rows = y = layer.rows(count) if overlaps else layer.empty(count, static)
+        if overlaps:
+            received = layer.rows(arrivals.shape[0]) if self.keeps_rows else None
+            arriving = layer.transfer(Direction.DISPATCH, tables, y, received)
+            leaving = layer.transfer(Direction.COMBINE, tables, y, None, weights)
+        elif self.layout == "expert":
+            rows, index = Fp8Rows(received, scales), plan.new_empty(count)  # for the op's sake
+        else:
+            received = operands.dequantized(received, scales, self.fp8, y.dtype)
+            arriving = layer.transfer(Direction.EXPAND, tables, y, received)
+        projections = (
+            weights_operand(up.weights, up.scales),
+            weights_operand(down.weights, down.scales),
+        )
+        preactivation = in_range("experts", ffn.feed_forward)(
+            rows,
+            ffn.Network(*projections, self.activation, up.bias, down.bias),
+            groups,
+            y,
+            transfers=(arriving, leaving),
+            keep_preactivation=self.keeps_preactivation,
+            engine=self.engine,
+            sms=layer.gemm_sms(tie.shape[0], self.halves > 1),
+        )
+        received = received if self.keeps_rows else None
+        self.kept.append(
+            Kept(plan, arrivals, tie, host_counts, weights, index, received, preactivation)
+        )
+        route = plan, arrivals, tie, self.layout, static
+        sent = route, y, None if overlaps else weights, bias, None, None, overlaps
+        self.sums.append((yield Call(layer.combine, sent, Phase.COMBINE_START, plan))[0])
+
+    def _check_capacity(self, count: int, capacity: int) -> None:
+        count += sum(len(half.row_index) for half in self.kept)
+        if count > capacity and len(self.kept) + 1 == self.halves:
+            self.layer.fail(Cause.ROWS, count, capacity)
