@@ -58,8 +58,12 @@ class Layer {
     return table_words() + int64_t(plan + tokens * top_k_ * sizeof(Slot)) / 4;
   }
 
-  // Such a dispatch gives no rows. See transfer.h.
-  bool overlaps(uint32_t fp8) const { return fp8 == 0 && !can_overflow(); }
+  // Such a dispatch gives no rows; see transfer.h. It copies more than a planned one, so that pays
+  // only behind a link. A static call makes those copies anyway.
+  bool overlaps(const DispatchArgs& args, uint32_t fp8) const {
+    return args.layout == Layout::kIndexed && fp8 == 0 && !can_overflow() &&
+           (comm_.has_links || args.is_static);
+  }
 
   // After a first half: whether any rank has a second. All ranks find the same.
   bool has_second_half() const { return comm_.endpoint().plan_report().most_tokens > split_above; }
@@ -77,7 +81,7 @@ class Layer {
       args.layer = number_;
       args.layout = layout_of(layout);
       args.is_static = is_static;
-      args.overlaps = args.layout == Layout::kIndexed && overlaps(fp8);
+      args.overlaps = overlaps(args, fp8);
       args.weighted = !given_weights.is_none();
       choose_counters(args);
       int64_t first_slot = 0;
@@ -148,7 +152,7 @@ class Layer {
       Tensor weights, partners;
       const nb::object problem = attempt([&] {
         got.rows = follow(args, route, stream);
-        args.overlaps = args.layout == Layout::kIndexed && overlaps(fp8);
+        args.overlaps = overlaps(args, fp8);
         choose_counters(args);
         const auto check = [&] {
           self.attr("checks").attr("payload")(given_x, args.tokens, given_scales, fp8);

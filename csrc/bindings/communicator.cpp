@@ -96,6 +96,7 @@ void bind_communicator(nb::module_& module) {
       .def_rw("is_usable", &Communicator::is_usable)
       .def_rw("warns_of_chunks", &Communicator::warns_of_chunks)
       .def_rw("smallest_visible_bytes", &Communicator::smallest_visible_bytes)
+      .def_rw("has_links", &Communicator::has_links)
       .def_rw("transfer_sms", &Communicator::transfer_sms)
       .def_rw("link_rate", &Communicator::link_rate)
       .def("use_launch_flags",

@@ -115,6 +115,7 @@ class Communicator {
   const Device device;
   bool is_usable = true;
   bool warns_of_chunks = true;
+  bool has_links = true;  // unless all ranks are on one GPU
   int64_t smallest_visible_bytes = 0;
   LaunchFlags launch_flags;
   uint8_t counter_set = 0;  // of the last dispatch in indexed layout

@@ -26,6 +26,7 @@ ROUTER_MODEL = "qwen3-30b"
 def measure_host(bench: Bench) -> None:
     bench.step("the host's time")
     exchange, workload, (x, ids, weights) = bench.exchange, bench.workload, bench.inputs[0]
+    exchange._communicator.has_links = True  # the host's work as on several GPUs
     torch.manual_seed(0)
     moe = ep.MoE(exchange, workload.model.intermediate)
     moe.experts = workload.experts(exchange)

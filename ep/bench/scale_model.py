@@ -33,7 +33,9 @@ def measure_scale_model(bench: Bench) -> None:
     needed = 2 * workload.layer_bytes(bench.group.size)
     if bench.skip("the scale model", machine.shortage(bench.group, needed)):
         return
-    exchange._communicator.gemm_sms, exchange._communicator.link_rate = exchange.num_sms, LINK_RATE
+    communicator = exchange._communicator
+    communicator.has_links, communicator.link_rate = True, LINK_RATE
+    communicator.gemm_sms = exchange.num_sms
     experts = workload.experts(exchange)
     experts.engine = "wgmma" if bench.device.type == "cuda" else None  # which keeps to its SMs
     rows = []

@@ -82,6 +82,7 @@ class Communicator(_core.Communicator):
         if gpu >= 0:
             share = torch.cuda.get_device_properties(gpu).multi_processor_count
             share //= group._ranks_on_device
+            self.has_links = group._ranks_on_device < group.size or first.node_count > 1
             self.transfer_sms = max(min(share // 4, num_sms), 1)
             self.own_sms, self.call_sms = max(share, 2), max(min(share // 6, num_sms), 1)
 

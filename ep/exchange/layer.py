@@ -65,7 +65,7 @@ class Layer(_core.Layer):
         if settings.max_tokens is not None:
             pointer, address, divided = communicator.reserve(budget.reservation(settings))
             self.reserve(pointer, address, *divided)
-        self.may_split = settings.node_count > 1 or settings.exact
+        self.may_split = settings.node_count > 1
         if device.type != "cpu":  # which has no second stream
             by_rows = _ROWS_TO_SPLIT * settings.num_experts // (settings.ranks * settings.top_k)
             by_bytes = _BYTES_TO_SPLIT // (settings.hidden * settings.dtype.itemsize)

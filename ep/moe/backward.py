@@ -108,7 +108,7 @@ class BackwardPass:
             steps.through_up(partial.before, y, None if wanted.up else leaving)
         if wanted.up:
             assert rows is not None
-            if y is not None and leaving is None:
+            if y is not None and leaving is None and self.layer.communicator.has_links:
                 return y, functools.partial(self._of_up_beside_call, partial.before, rows)
             self.up = steps.of_up(partial.before, rows, leaving)
         return y, None

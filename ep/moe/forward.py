@@ -60,8 +60,7 @@ class ForwardPass:
     ) -> Tensor:
         """Collective."""
         layer, static, code = self.layer, self.static, self.fp8
-        if code != 0 and operands.takes_fp8_rows(self.up.weights, layer.checks.fp8_dtype, code):
-            self.layout = "expert"
+        self.layout = self._choose_layout()
         may_split = layer.may_split and not static
         capacity = None if may_split else self.capacity
         sent: Any = *inputs, None, self.layout, 1, static, max_tokens, capacity, code
@@ -76,6 +75,15 @@ class ForwardPass:
         second = self._from_dispatch((*sent, 1), biases[1])
         schedule.run_halves(layer, self._after_dispatch(got, biases[0]), second)
         return torch.cat(self.sums)
+
+    def _choose_layout(self) -> str:
+        """The expert layout spares a copy, where the rank layout's rows would serve nothing."""
+        layer, trains = self.layer, self.keeps_rows or self.keeps_preactivation
+        if self.fp8 != 0:
+            is_direct = operands.takes_fp8_rows(self.up.weights, layer.checks.fp8_dtype, self.fp8)
+        else:
+            is_direct = not (layer.communicator.has_links or self.static or trains)
+        return "expert" if is_direct else "indexed"
 
     def _from_dispatch(self, sent: tuple[Any, ...], bias: Tensor | None) -> schedule.Pass:
         got = yield Call(self.layer.dispatch, sent, Phase.PLAN, None)
@@ -96,7 +104,8 @@ class ForwardPass:
             arriving = layer.transfer(Direction.DISPATCH, tables, y, received)
             leaving = layer.transfer(Direction.COMBINE, tables, y, None, weights)
         elif self.layout == "expert":
-            rows, index = Fp8Rows(received, scales), plan.new_empty(count)  # for the op's sake
+            rows = received if scales is None else Fp8Rows(received, scales)
+            index = plan.new_empty(count)  # for the op's sake
         else:
             received = operands.dequantized(received, scales, self.fp8, y.dtype)
             arriving = layer.transfer(Direction.EXPAND, tables, y, received)

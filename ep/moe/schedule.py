@@ -1,7 +1,7 @@
 """Runs a pass of the experts, which is a generator: it launches GEMMs, and yields each exchange.
 
-Between nodes, and in an exact exchange, a call moves its rows itself. A large batch then goes in
-two halves, and one half's call runs on the side stream while the other's GEMMs do.
+Between nodes a call moves its rows itself. A large batch then goes in two halves, and one half's
+call runs on the side stream while the other's GEMMs do.
 """
 
 from collections.abc import Callable, Generator

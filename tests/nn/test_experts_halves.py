@@ -1,4 +1,4 @@
-"""Where calls move their own rows, a large batch goes in halves that overlap each other's GEMMs."""
+"""Between nodes, a large batch goes in halves that overlap each other's GEMMs."""
 
 import functools
 from unittest import mock
@@ -23,14 +23,12 @@ import ep
 from ep.gemm import plans
 
 LIMIT = 10
-both_places = pytest.mark.parametrize("where", ["exact", "nodes"])
+both_sums = pytest.mark.parametrize("exact", [False, True], ids=["usual", "exact"])
 both_savings = pytest.mark.parametrize("again", [False, True], ids=["rows", "input"])
 
 
-def splitting(group, where="nodes", **settings):
-    if where == "nodes":
-        group = topology.regroup(group, f"2x{group.size // 2}")
-    exchange = make_exchange(group, exact=where == "exact", **settings)
+def splitting(group, **settings):
+    exchange = make_exchange(topology.regroup(group, f"2x{group.size // 2}"), **settings)
     exchange._layer.split_above = LIMIT
     return exchange
 
@@ -42,20 +40,20 @@ def count_gemms(call):
 
 
 @both_savings
-@both_places
+@both_sums
 @on_ranks(4)
-def test_all_ranks_split_if_any_batch_is_large(group, where, again):
-    exchange = splitting(group, where)
+def test_all_ranks_split_if_any_batch_is_large(group, exact, again):
+    exchange = splitting(group, exact=exact)
     layer = make_layer(exchange, recompute_dispatch=again)
     for tokens, halves in ([31, 0, 3, 20], 2), ([LIMIT, 0, 3, 7], 1), ([0, 0, 0, LIMIT + 1], 2):
         assert count_gemms(ExpertsStep(*layer, make_case(exchange, tokens)).run) == 6 * halves
 
 
 @pytest.mark.parametrize("quantize", [None, "fp8"])
-@both_places
+@both_sums
 @on_ranks(2)
-def test_only_the_parameters_gradients_show_the_split(group, where, quantize):
-    exchange = splitting(group, where, hidden=128)
+def test_only_the_parameters_gradients_show_the_split(group, exact, quantize):
+    exchange = splitting(group, exact=exact, hidden=128)
     layer = make_layer(exchange, bias=True, quantize=quantize)
     step = ExpertsStep(*layer, make_case(exchange, [45, 24]))
     halves, rows = all_results(step), sum(exchange.traffic())

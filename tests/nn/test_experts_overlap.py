@@ -34,6 +34,13 @@ both_kinds = pytest.mark.parametrize("static", [False, True], ids=["dynamic", "s
 both_savings = pytest.mark.parametrize("again", [False, True], ids=["rows", "input"])
 
 
+def with_links(group, **settings):
+    """Ranks on one GPU would not overlap their eager calls."""
+    exchange = make_exchange(group, **settings)
+    exchange._communicator.has_links = True
+    return exchange
+
+
 def in_three_calls(experts, x, ids, weights):
     exchange = experts.exchange
     batch = exchange.dispatch(x, ids, weights)
@@ -46,7 +53,7 @@ def in_three_calls(experts, x, ids, weights):
 @pytest.mark.parametrize(("top_k", "exact"), [(2, False), (6, False), (100, False), (6, True)])
 @on_ranks(1, 3)
 def test_the_bits_and_the_traffic_of_separate_calls(group, top_k, exact):
-    exchange = make_exchange(group, top_k=top_k, exact=exact, max_tokens=300)
+    exchange = with_links(group, top_k=top_k, exact=exact, max_tokens=300)
     experts, _ = make_layer(exchange)
     case = make_case(exchange, [300, 0, 41][: group.size])
     inputs = [part[group.rank].to(group.device) for part in (case.x, case.ids, case.weights)]
@@ -55,6 +62,19 @@ def test_the_bits_and_the_traffic_of_separate_calls(group, top_k, exact):
         for calls, static in enumerate((False, True, False, True), 2):
             assert_same(experts(*inputs, static=static), expected)
             assert sum(job.gather(sum(exchange.traffic()))) == calls * rows
+
+
+@both_savings
+@on_ranks(1, 3)
+def test_links_change_no_bit(group, again):
+    exchange = with_links(group)
+    case = make_case(exchange, [70, 0, 41][: group.size])
+    step = ExpertsStep(*make_layer(exchange, bias=True, recompute_dispatch=again), case)
+    expected = all_results(step)
+    exchange._communicator.has_links = False
+    assert_all_same(all_results(step), expected)
+    with torch.no_grad():
+        assert_same(step.experts(step.x, step.ids, step.topk_weights), expected[0])
 
 
 @on_ranks(2, 4)
@@ -68,7 +88,7 @@ def test_random_shapes_and_routings(group):
         options = {"bias": draw.random() < 0.5, "recompute_dispatch": draw.random() < 0.5}
         with job.noting(f"{settings}, {placement}, {tokens}, {options}"):
             most = draw.choice([None, 150])
-            exchange = make_exchange(group, **settings, placement=placement, max_tokens=most)
+            exchange = with_links(group, **settings, placement=placement, max_tokens=most)
             layer = make_layer(exchange, draw.choice([8, 136]), **options)
             case = make_case(exchange, tokens, seed=seed, skip=draw.choice([0, 0.5]))
             for static in (False, True)[: 2 if most else 1]:
@@ -79,7 +99,7 @@ def test_random_shapes_and_routings(group):
 @on_ranks(2)
 def test_many_tiles(group, again):
     """More rows than 256 counters have at their smallest, and than all warps take at once."""
-    exchange = make_exchange(group, num_experts=6, hidden=520, top_k=4, max_tokens=2500)
+    exchange = with_links(group, num_experts=6, hidden=520, top_k=4, max_tokens=2500)
     layer, case = make_layer(exchange, 264, recompute_dispatch=again), make_case(exchange, 2500)
     step = ExpertsStep(*layer, case)
     step.run()
@@ -93,7 +113,7 @@ def test_many_tiles(group, again):
 @pytest.mark.parametrize(("engine", "static"), OTHER_ENGINES)
 @on_ranks(2)
 def test_other_engines_overlap_in_chunks(group, engine, static, again):
-    exchange = make_exchange(group, max_tokens=70)
+    exchange = with_links(group, max_tokens=70)
     layer = make_layer(exchange, bias=not ON_GPU, engine=engine, recompute_dispatch=again)
     job.cleanup.enter_context(mock.patch.object(chunks, "LEAST_BYTES", 0))
     parts = job.cleanup.enter_context(mock.patch.object(chunks, "_parts", wraps=chunks._parts))
@@ -114,7 +134,7 @@ def test_other_engines_overlap_in_chunks(group, engine, static, again):
 def test_calls_that_move_their_own_rows(group, where, static, again):
     if where != "exact":
         group = topology.regroup(group, where)
-    exchange = make_exchange(group, exact=where == "exact", max_tokens=30)
+    exchange = with_links(group, exact=where == "exact", max_tokens=30)
     layer = make_layer(exchange, bias=True, recompute_dispatch=again)
     step = ExpertsStep(*layer, make_case(exchange, [30, 0, 3, 21]))
     step.run(static=static)
@@ -126,7 +146,7 @@ def test_calls_that_move_their_own_rows(group, where, static, again):
 @both_kinds
 @on_ranks(2)
 def test_fp8_rows_are_sent_again_as_they_were(group, static):
-    exchange = make_exchange(group, hidden=128, max_tokens=20)
+    exchange = with_links(group, hidden=128, max_tokens=20)
     step = ExpertsStep(*make_layer(exchange, quantize="fp8"), make_case(exchange, 20))
     expected = all_results(step, static=static)
     step.experts.recompute_dispatch = True
@@ -137,7 +157,7 @@ def test_fp8_rows_are_sent_again_as_they_were(group, static):
 @both_kinds
 @on_ranks(2)
 def test_what_is_kept(group, static, again):
-    exchange = make_exchange(group, top_k=8, max_tokens=50)
+    exchange = with_links(group, top_k=8, max_tokens=50)
     step = ExpertsStep(*make_layer(exchange, recompute_dispatch=again), make_case(exchange, 40))
     batch, saved = exchange.dispatch(step.x.detach(), step.ids), []
     arrivals, rows = (100, 800) if static else (int(batch.rank_counts.sum()), len(batch.x))
@@ -153,7 +173,7 @@ def test_what_is_kept(group, static, again):
 
 @on_ranks(3)
 def test_a_thousand_steps_with_random_delays_give_the_same_bits(group):
-    exchange = make_exchange(group, max_tokens=60)
+    exchange = with_links(group, max_tokens=60)
     layer, draw, run = make_layer(exchange), random.Random(group.rank), plans.run
     cases = [make_case(exchange, n, seed=sum(n)) for n in ([60, 0, 7], [3, 20, 44])]
     steps = [ExpertsStep(*layer, case) for case in cases]
@@ -176,7 +196,7 @@ def test_a_thousand_steps_with_random_delays_give_the_same_bits(group):
 @pytest.mark.parametrize("failing", range(6))
 @on_ranks(2)
 def test_whichever_gemm_fails_all_ranks_raise_and_go_on(group, failing, again):
-    exchange = make_exchange(group)
+    exchange = with_links(group)
     step = ExpertsStep(*make_layer(exchange, recompute_dispatch=again), make_case(exchange, 20))
     numbers, run = iter(range(6)), plans.run
 
@@ -193,7 +213,7 @@ def test_whichever_gemm_fails_all_ranks_raise_and_go_on(group, failing, again):
 @gpu_only
 @on_ranks(2)
 def test_an_eager_call_returns_before_its_gemms_have_run(group):
-    exchange, ended, run = make_exchange(group), torch.cuda.Event(), plans.run
+    exchange, ended, run = with_links(group), torch.cuda.Event(), plans.run
     step = ExpertsStep(*make_layer(exchange), make_case(exchange, 20))
     expected = all_results(step)[0]
 
@@ -211,7 +231,7 @@ def test_an_eager_call_returns_before_its_gemms_have_run(group):
 @gpu_only
 @on_ranks(2)
 def test_a_failure_after_the_call_has_returned_gives_nan(group):
-    exchange, run = make_exchange(group, timeout=1.0), plans.run
+    exchange, run = with_links(group, timeout=1.0), plans.run
     step = ExpertsStep(*make_layer(exchange), make_case(exchange, 20))
     step.run()
 
@@ -230,7 +250,7 @@ def test_a_failure_after_the_call_has_returned_gives_nan(group):
 
 @on_ranks(2)
 def test_ranks_that_want_different_gradients_raise_at_once(group):
-    exchange = make_exchange(group)
+    exchange = with_links(group)
     step = ExpertsStep(*make_layer(exchange), make_case(exchange, 20))
     out = step.experts(step.x, step.ids, step.topk_weights)
     with pytest.raises(ep.PeerError):
@@ -241,7 +261,7 @@ def test_ranks_that_want_different_gradients_raise_at_once(group):
 @both_savings
 @on_ranks(2)
 def test_a_captured_step_follows_its_routing(group, again):
-    exchange = make_exchange(group, max_tokens=200)
+    exchange = with_links(group, max_tokens=200)
     layer = make_layer(exchange, bias=True, recompute_dispatch=again)
     step, other = (ExpertsStep(*layer, make_case(exchange, 200, seed=seed)) for seed in (0, 1))
     replay = capture(functools.partial(all_results, step, static=True))
@@ -252,7 +272,7 @@ def test_a_captured_step_follows_its_routing(group, again):
 
 @on_ranks(1)
 def test_sending_again_needs_a_fused_activation(group):
-    exchange = make_exchange(group)
+    exchange = with_links(group)
     with pytest.raises(ep.InputError, match="recompute_dispatch is True, but the activation is"):
         ep.MoE(exchange, 8, activation=plain_swiglu, recompute_dispatch=True)
     with pytest.raises(ep.InputError, match="recompute_dispatch is 1; it must be True or False"):
