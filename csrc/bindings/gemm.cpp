@@ -17,8 +17,8 @@ struct Names {
              groups = intern("groups"), out = intern("out"), bias = intern("bias"),
              activation = intern("activation"), preactivation = intern("preactivation"),
              backward = intern("backward"), values = intern("values"), scales = intern("scales"),
-             kind = intern("kind"), interleaved = intern("interleaved"), alpha = intern("alpha"),
-             limit = intern("limit"), weighting = intern("weighting"),
+             kind = intern("kind"), interleaved = intern("interleaved"),
+             constants = intern("constants"), weighting = intern("weighting"),
              transfer = intern("transfer"), sms = intern("sms");
 };
 
@@ -88,8 +88,8 @@ Gemm::Gemm(nb::handle problem) : groups(nb::borrow<nb::tuple>(problem.attr(names
       activation = int(PySequence_Index(name.kinds.ptr(), own.attr(name.kind).ptr()));
       interleaved = nb::cast<bool>(own.attr(name.interleaved));
       backward = nb::cast<bool>(problem.attr(name.backward));
-      alpha = nb::cast<float>(own.attr(name.alpha));
-      limit = nb::cast<float>(own.attr(name.limit));
+      const nb::object constants = own.attr(name.constants);
+      alpha = nb::cast<float>(constants[0]), limit = nb::cast<float>(constants[1]);
     }
     if (const nb::object parts = problem.attr(name.weighting); !parts.is_none()) {
       row_weights = Tensor(parts[0]), activated = Tensor(parts[1]), dots = Tensor(parts[2]);

@@ -12,6 +12,7 @@ using wgmma::Form;
 Form form_of(const Gemm& gemm) {
   if (gemm.is_weight_gradient()) return Form::kWeightGradient;
   if (!gemm.weight_scales) return gemm.is_transposed() ? Form::kTransposed : Form::kPlain;
+  if (gemm.weight_scales.dtype() == Scalar::kUInt8) return Form::kMxfp4Weights;
   if (gemm.weights.dtype() == Scalar::kUInt8) return Form::kInt4Weights;
   return gemm.x_scales ? Form::kFp8 : Form::kFp8Weights;
 }
@@ -50,7 +51,7 @@ wgmma::Problem problem_of(const Gemm& gemm) {
     std::swap(problem.inputs, problem.outputs);
   }
   if (gemm.x_scales) problem.x_scales.other_stride = gemm.x_scales.stride_bytes(1);
-  if (problem.form == Form::kInt4Weights) problem.group = gemm.inputs / gemm.weight_scales.size(2);
+  if (has_nibbles(problem.form)) problem.group = gemm.inputs / gemm.weight_scales.size(2);
   if (gemm.activation >= 0) {
     problem.activation = {wgmma::ActivationKind(gemm.activation), gemm.interleaved, gemm.backward,
                           gemm.alpha, gemm.limit};

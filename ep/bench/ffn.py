@@ -114,6 +114,7 @@ class _Race:
             yield self._ours(f"{_FP8} and rows", Fp8Rows.quantize(self.x, fp8), small)
         if groups := [n for n in INT4_GROUPS if model.hidden % n == model.intermediate % n == 0]:
             yield self._ours(_INT4, self.x, self._copies(Types(self.dtype, "int4", max(groups))))
+            yield self._ours("FFN, MXFP4 weights", self.x, self._copies(Types(self.dtype, "mxfp4")))
         else:
             bench.skip(_INT4, f"they need sizes that are multiples of {min(INT4_GROUPS)}")
 

@@ -4,8 +4,8 @@ Every engine rounds the GEMM to its dtype, computes the activation in f32, and r
 """
 
 import math
-from dataclasses import dataclass
-from typing import cast
+from dataclasses import dataclass, field
+from typing import Self, cast
 
 import torch
 import torch.nn.functional as F
@@ -14,7 +14,12 @@ from torch import Tensor
 from ep._base.errors import InputError, require_bool
 
 # Kernels know them by their place here.
-KINDS = ("swiglu", "geglu", "geglu_tanh", "clamped_glu", "relu2")
+KINDS = ("swiglu", "geglu", "geglu_tanh", "clamped_glu", "clamped_swiglu", "situ", "relu2")
+_SETTINGS = {
+    "clamped_glu": ("alpha", "limit"),
+    "clamped_swiglu": ("limit",),
+    "situ": ("beta", "linear_beta"),
+}
 
 
 @dataclass(frozen=True)
@@ -25,13 +30,18 @@ class Activation:
         kind: one of `KINDS`.
         interleaved: gate and up take turns, column by column. Otherwise the gate's half is first.
         alpha, limit: of "clamped_glu", which is `g * sigmoid(alpha * g) * (u + 1)` with the gate
-            g at most `limit` and u within it.
+            g at most `limit` and u within it. "clamped_swiglu" is `silu(g) * u` with such a limit.
+        beta, linear_beta: of "situ", which is `cap(g, beta) * sigmoid(g) * cap(u, linear_beta)`,
+            where `cap(x, b)` is `b * tanh(x / b)`.
     """
 
     kind: str
     interleaved: bool = False
     alpha: float = 1.702
-    limit: float = 7.0
+    limit: float = cast(float, None)  # 10 for "clamped_swiglu", and otherwise 7
+    beta: float = 4.0
+    linear_beta: float = 25.0
+    constants: tuple[float, float] = field(init=False, repr=False, compare=False)  # for kernels
 
     def __post_init__(self) -> None:
         if self.kind not in KINDS:
@@ -39,13 +49,27 @@ class Activation:
         require_bool("interleaved", self.interleaved)
         if self.interleaved and not self.gated:
             raise InputError(f"interleaved is True, but {self.kind!r} has no gate")
-        for name, value in (("alpha", self.alpha), ("limit", self.limit)):
+        usual = {name: getattr(Activation, name) for name in ("alpha", "beta", "linear_beta")}
+        usual["limit"] = 10.0 if self.kind == "clamped_swiglu" else 7.0
+        if self.limit is None:
+            object.__setattr__(self, "limit", usual["limit"])
+        for name, default in usual.items():
+            value = getattr(self, name)
             if type(value) not in (int, float) or not 0 < value < math.inf:
                 raise InputError(f"{name} is {value!r}; it must be a positive int or float")
-            if self.kind != "clamped_glu" and value != getattr(Activation, name):
+            if value != default and name not in _SETTINGS.get(self.kind, ()):
+                kinds = " or ".join(repr(kind) for kind, own in _SETTINGS.items() if name in own)
                 raise InputError(
-                    f"{name} is {value!r}, but only 'clamped_glu' has one, not {self.kind!r}"
+                    f"{name} is {value!r}, but only {kinds} has one, not {self.kind!r}"
                 )
+        pair = (self.beta, self.linear_beta) if self.kind == "situ" else (self.alpha, self.limit)
+        object.__setattr__(self, "constants", (float(pair[0]), float(pair[1])))
+
+    @classmethod
+    def of_constants(cls, kind: str, interleaved: bool, first: float, second: float) -> Self:
+        if kind == "situ":
+            return cls(kind, interleaved, beta=first, linear_beta=second)
+        return cls(kind, interleaved, first, second)
 
     @property
     def gated(self) -> bool:
@@ -68,9 +92,8 @@ class Activation:
             return (2 * wide.relu() * grad).to(preactivation.dtype)
         result = torch.empty_like(preactivation)
         (gate, up), (for_gate, for_up) = self.halves(wide), self.halves(result)
-        passes = up.abs() <= self.limit if self.kind == "clamped_glu" else 1
         for_gate.copy_(self._gate_gradient(gate, grad * self._of_up(up)))
-        for_up.copy_(grad * self._of_gate(gate) * passes)
+        for_up.copy_(grad * self._of_gate(gate) * self._up_slope(up))
         return result
 
     def halves(self, values: Tensor) -> tuple[Tensor, Tensor]:
@@ -86,16 +109,32 @@ class Activation:
         if self.kind == "clamped_glu":
             gate = gate.clamp(max=self.limit)
             return gate * torch.sigmoid(self.alpha * gate)
+        if self.kind == "clamped_swiglu":
+            return F.silu(gate.clamp(max=self.limit))
+        if self.kind == "situ":
+            return self.beta * torch.tanh(gate / self.beta) * torch.sigmoid(gate)
         return F.gelu(gate, approximate=self._approximation)
 
     def _of_up(self, up: Tensor) -> Tensor:
-        return up.clamp(-self.limit, self.limit) + 1 if self.kind == "clamped_glu" else up
+        if self.kind == "clamped_glu":
+            return up.clamp(-self.limit, self.limit) + 1
+        if self.kind == "clamped_swiglu":
+            return up.clamp(-self.limit, self.limit)
+        return self.linear_beta * torch.tanh(up / self.linear_beta) if self.kind == "situ" else up
+
+    def _up_slope(self, up: Tensor) -> Tensor | int:
+        if self.kind == "situ":
+            return 1 - torch.tanh(up / self.linear_beta).square()
+        return up.abs() <= self.limit if self.kind.startswith("clamped") else 1
 
     def _gate_gradient(self, gate: Tensor, grad: Tensor) -> Tensor:
         if self.kind == "swiglu":
             result = torch.ops.aten.silu_backward(grad, gate)
-        elif self.kind == "clamped_glu":
-            scaled = self.alpha * gate.clamp(max=self.limit)
+        elif self.kind == "situ":
+            share, sigmoid = torch.tanh(gate / self.beta), torch.sigmoid(gate)
+            result = grad * sigmoid * (1 - share.square() + self.beta * share * (1 - sigmoid))
+        elif self.kind.startswith("clamped"):
+            scaled = (self.alpha if self.kind == "clamped_glu" else 1) * gate.clamp(max=self.limit)
             result = torch.ops.aten.silu_backward(grad, scaled) * (gate <= self.limit)
         else:
             result = torch.ops.aten.gelu_backward(grad, gate, approximate=self._approximation)

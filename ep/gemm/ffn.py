@@ -16,7 +16,7 @@ from ep.gemm import plans
 from ep.gemm.activations import Activation
 from ep.gemm.problems import DOT_COLUMNS, GroupedGemm, Groups, WeightGradient, Weighting, Weights
 from ep.gemm.quantized import Fp8Rows
-from ep.gemm.unfused import sum_rows
+from ep.gemm.unfused import dequantize, sum_rows
 
 _NARROWEST = 8  # columns that every engine takes
 
@@ -62,8 +62,8 @@ class Backward:
     result need not have been kept.
     """
 
-    up: Tensor
-    down: Tensor
+    up: Weights  # quantised ones are dequantised for one GEMM at a time, and get no gradient
+    down: Weights
     activation: Activation
     groups: Groups
     weights: Tensor | None = None
@@ -97,7 +97,8 @@ class Backward:
             assert self.weights is not None
             dots = empty_rows(self.weights, parts + (down_bias is not None), rows)
             own = dots if down_bias is None else dots[:parts]
-        gemm = grad, usable(self.down.mT), self.groups, out, None, self.activation, preactivation
+        down = usable(plain(self.down, grad.dtype).mT)
+        gemm = grad, down, self.groups, out, None, self.activation, preactivation
         is_plain = self.weights is None and not for_down
         weighting = None if is_plain else Weighting(self.weights, activated, own)
         plans.run(GroupedGemm(*gemm, True, weighting, transfer, self.sms), self.engine)
@@ -115,13 +116,15 @@ class Backward:
 
     def through_up(self, before: Tensor, out: Tensor, transfer: Transfer | None = None) -> None:
         """Fills `out` with the rows' gradient. `before` is that of the preactivation."""
-        gemm = before, usable(self.up.mT), self.groups, out
+        gemm = before, usable(plain(self.up, out.dtype).mT), self.groups, out
         plans.run(GroupedGemm(*gemm, transfer=transfer, sms=self.sms), self.engine)
 
     def of_up(self, before: Tensor, x: Tensor, transfer: Transfer | None = None) -> Tensor:
+        assert isinstance(self.up, Tensor)
         return weight_gradient(before, x, self.up, self.groups, self.engine, transfer, self.sms)
 
     def of_down(self, grad: Tensor, activated: Tensor, transfer: Transfer | None = None) -> Tensor:
+        assert isinstance(self.down, Tensor)
         options = self.engine, transfer, self.sms
         return weight_gradient(grad, activated, self.down, self.groups, *options)
 
@@ -130,9 +133,13 @@ class Backward:
             return bias_gradient(grad, self.groups)
         # A weighted sum of rows is a weight gradient.
         factors = grad.new_empty((len(grad), _NARROWEST)).copy_(self.weights[:, None])
-        out = grad.new_empty((len(self.down), _NARROWEST, grad.shape[1]))
+        out = grad.new_empty((self.down.shape[0], _NARROWEST, grad.shape[1]))
         plans.run(WeightGradient(factors, grad, self.groups, out, sms=self.sms), self.bias_engine)
         return out[:, 0].clone(memory_format=torch.contiguous_format)
+
+
+def plain(weights: Weights, dtype: torch.dtype) -> Tensor:
+    return weights if isinstance(weights, Tensor) else dequantize(weights, dtype)
 
 
 def usable(weights: Weights) -> Weights:

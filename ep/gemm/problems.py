@@ -17,9 +17,9 @@ from torch import Tensor
 
 from ep._core import Transfer
 from ep.gemm.activations import Activation
-from ep.gemm.quantized import Fp8Rows, Fp8Weights, Int4Weights
+from ep.gemm.quantized import Fp8Rows, Quantized
 
-Weights = Tensor | Fp8Weights | Int4Weights
+Weights = Tensor | Quantized
 DOT_COLUMNS = 128
 
 

@@ -9,10 +9,14 @@ from torch import Tensor
 
 FP8_BLOCK = 128
 INT4_GROUPS = (32, 64, 128)
+MXFP4_GROUP = 32
+E8M0_NAN = 0xFF
 E4M3_FORMATS = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
 FNUZ_NAN = 0x80  # which is negative zero in the other format
 _INT4_ZERO = 8  # the nibble that stands for zero
 _INT4_LARGEST = 7
+_E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)  # by the lower three bits; the fourth is the sign
+_E8M0_BIAS = 127
 
 
 @dataclass(slots=True)
@@ -116,6 +120,51 @@ class Int4Weights:
         nibbles = torch.stack((self.values & 0xF, self.values >> 4), -1)
         steps = nibbles.view(*self.scales.shape, self.group).to(self.scales.dtype) - _INT4_ZERO
         return (steps * self.scales[..., None]).flatten(-2).to(dtype)
+
+
+@dataclass(slots=True)
+class Mxfp4Weights:
+    """A weight is an e2m1 value times `2 ** (scale - 127)`, as in OCP's microscaling formats."""
+
+    values: Tensor  # uint8 [L, outputs, inputs / 2], contiguous; the low nibble comes first
+    scales: Tensor  # uint8 [L, outputs, inputs / 32], contiguous
+
+    group = MXFP4_GROUP
+
+    @classmethod
+    def quantize(cls, weights: Tensor) -> Self:
+        """With the least scale that clips nothing, to the nearest value, and ties to even."""
+        groups = weights.float().unflatten(-1, (-1, MXFP4_GROUP))
+        sizes = groups.abs()
+        mantissas, exponents = torch.frexp(_usable(sizes.amax(-1)))  # 6 is 0.75 * 2 ** 3
+        scales = (exponents - 3 + (mantissas > 0.75) + _E8M0_BIAS).clamp(1, E8M0_NAN - 1)
+        sizes = sizes / powers_of_two(scales)[..., None]
+        codes = torch.where(
+            sizes < 2, (2 * sizes).round(), torch.where(sizes < 4, sizes + 2, sizes / 2 + 4).round()
+        )
+        nibbles = (codes.clamp(max=7) + 8 * groups.signbit()).to(torch.uint8).flatten(-2)
+        return cls(nibbles[..., 0::2] | nibbles[..., 1::2] << 4, scales.to(torch.uint8))
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size((*self.values.shape[:-1], 2 * self.values.shape[-1]))
+
+    def __getitem__(self, experts: int | slice) -> "Mxfp4Weights":
+        return Mxfp4Weights(self.values[experts], self.scales[experts])
+
+    def dequantize(self, dtype: torch.dtype) -> Tensor:
+        sizes = torch.tensor(_E2M1, device=self.values.device)
+        nibbles = torch.stack((self.values & 0xF, self.values >> 4), -1)
+        values = torch.cat((sizes, -sizes))[nibbles.view(*self.scales.shape, MXFP4_GROUP).int()]
+        return (values * powers_of_two(self.scales)[..., None]).flatten(-2).to(dtype)
+
+
+Quantized = Fp8Weights | Int4Weights | Mxfp4Weights
+
+
+def powers_of_two(exponents: Tensor) -> Tensor:
+    """f32, from the bits of e8m0 scales."""
+    return exponents.to(torch.uint8).view(torch.float8_e8m0fnu).float()
 
 
 def _largest_in_blocks(sizes: Tensor) -> Tensor:

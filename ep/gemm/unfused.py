@@ -1,12 +1,13 @@
-"""Passes over the rows beside a GEMM: an activation that an engine cannot fuse, and bias sums."""
+"""Passes beside a GEMM: an activation that an engine cannot fuse, bias sums and dequantising."""
 
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from ep.gemm.portable import takes_triton
+from ep.gemm.portable import takes_triton, why_no_triton
 from ep.gemm.problems import Gemm, GroupedGemm, Groups, WeightGradient
+from ep.gemm.quantized import Quantized
 
 
 def without_activation(problem: Gemm) -> Gemm:
@@ -68,3 +69,15 @@ def sum_rows(grad: Tensor, groups: Groups, out: Tensor) -> None:
     counts = list(groups.counts())
     for expert, rows in enumerate(grad[: sum(counts)].split(counts)):
         out[expert] = rows.sum(0, dtype=torch.float32)
+
+
+def dequantize(weights: Quantized, dtype: torch.dtype) -> Tensor:
+    out = weights.values.new_empty(weights.shape, dtype=dtype)
+    if out.is_cuda and out.numel() and why_no_triton() is None:
+        from ep.gemm.portable.dequantize import dequantize_all
+
+        dequantize_all(weights, out)
+    else:  # torch's temporaries have 32 bits
+        for expert, own in enumerate(out):
+            own.copy_(weights[expert].dequantize(dtype))
+    return out

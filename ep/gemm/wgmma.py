@@ -16,7 +16,7 @@ from ep._base import backends
 from ep._base.errors import Error
 from ep.gemm.engine import Traits, Unsupported
 from ep.gemm.problems import Gemm, GroupedGemm, are_aligned
-from ep.gemm.quantized import INT4_GROUPS, Int4Weights
+from ep.gemm.quantized import INT4_GROUPS, Int4Weights, Mxfp4Weights
 
 _ALIGNMENT = 16  # bytes
 _CLUSTERS = (2, 1)
@@ -87,6 +87,8 @@ def _lacks(problem: Gemm) -> Iterator[str]:
                 yield f"int4 groups of {weights.group}"
             if weights.scales.shape[2] % 2 or weights.scales.data_ptr() % 4:
                 yield "int4 scales whose rows do not start at multiples of 4 bytes"
+        if isinstance(weights, Mxfp4Weights) and weights.scales.data_ptr() % 4:
+            yield "MXFP4 scales at an address that is no multiple of 4"
     if any(count % 8 for count in columns):
         yield "results whose columns are not a multiple of 8"
     if not are_aligned(problem.matrices, _ALIGNMENT):

@@ -19,12 +19,15 @@ from ep.moe import backward as backward_pass
 from ep.moe import operands
 from ep.moe.backward import BackwardPass, Wanted
 from ep.moe.forward import ForwardPass, Kept
-from ep.moe.operands import Projection
+from ep.moe.operands import Projection, weights_operand
 
 _Results = tuple[Tensor | None, ...]
-_NETWORK = "Tensor up, Tensor? up_bias, Tensor down, Tensor? down_bias"
+_NETWORK = (
+    "Tensor up, Tensor? up_bias, Tensor down, Tensor? down_bias, Tensor? up_scales,"
+    " Tensor? down_scales"
+)
 _GEMMS = "str kind, bool interleaved, float alpha, float limit, str? engine"
-_activation = functools.lru_cache(Activation)
+_activation = functools.lru_cache(Activation.of_constants)
 # What the op keeps for the backward pass, which makes the other of the two again.
 _NOTHING, _ROWS, _PREACTIVATION, _BOTH = range(4)
 _FIELDS = len(Kept._fields)
@@ -49,11 +52,12 @@ def run(
     keep, anchor = _NOTHING, None
     if torch.is_grad_enabled():
         keep, anchor = _PREACTIVATION if recompute_dispatch else _BOTH, exchange._anchor(inputs[0])
-        # Selective checkpointing saves all results of a communication op, or none.
-        if up.scales is not None or (is_watched() and torch_private.is_checkpointing_selectively()):
-            keep = _ROWS
+        if up.scales is not None:
+            keep = _BOTH  # of which frozen weights need only the preactivation
+        elif is_watched() and torch_private.is_checkpointing_selectively():
+            keep = _ROWS  # since it saves all results of a communication op, or none
     network = up.weights, up.bias, down.weights, down.bias, up.scales, down.scales
-    gemms = activation.kind, activation.interleaved, activation.alpha, activation.limit, engine
+    gemms = activation.kind, activation.interleaved, *activation.constants, engine
     sizes = (
         options.static,
         options.max_tokens,
@@ -137,7 +141,7 @@ def _fake_half(kept: Kept) -> Kept:
 
 forward = Op(
     f"experts(Tensor x, Tensor ids, Tensor? weights, Tensor? bias, Tensor? anchor, {_NETWORK},"
-    f" Tensor? up_scales, Tensor? down_scales, {_GEMMS}, int keep, bool forked, bool static,"
+    f" {_GEMMS}, int keep, bool forked, bool static,"
     f" SymInt? max_tokens, SymInt? capacity, int fp8, str exchange)"
     f" -> (Tensor{', Tensor?' * 2 * _FIELDS})",
     _forward,
@@ -154,6 +158,8 @@ def _backward(
     up_bias: Tensor | None,
     down: Tensor,
     down_bias: Tensor | None,
+    up_scales: Tensor | None,
+    down_scales: Tensor | None,
     *rest: Any,
 ) -> _Results:
     """The gradients of the anchor, the tokens and their weights; then the parameters'."""
@@ -163,13 +169,13 @@ def _backward(
     def prepared(half: Kept, grad: Tensor, x: Tensor | None) -> BackwardPass:
         groups = operands.groups_of(layer, half.plan, half.host_counts)
         sms = layer.gemm_sms(len(grad), len(halves) > 1)
-        steps = ffn.Backward(up, down, _activation(*rest[:4]), groups, half.weights, engine, sms)
+        weights = weights_operand(up, up_scales), weights_operand(down, down_scales)
+        steps = ffn.Backward(*weights, _activation(*rest[:4]), groups, half.weights, engine, sms)
         route = *half[:3], "indexed", static
         return BackwardPass(layer, route, steps, half, wanted, grad, x, code, (up_bias, down_bias))
 
     with layer.communicator.lock:
         try:
-            operands.require_trainable(up, grad)
             x = None if x is None else x.to(grad.dtype)
             passes = list(map(prepared, halves, _split(grad, halves), _split(x, halves)))
         except Exception as error:
@@ -190,7 +196,7 @@ def _split(tokens: Tensor | None, halves: list[Kept]) -> Any:
 
 
 def _fake_backward(grad: Tensor, x: Tensor | None, kept: list[Any], *rest: Any) -> _Results:
-    up, down, (for_tokens, *wanted), first = rest[0], rest[2], rest[10], Kept(*kept[:_FIELDS])
+    up, down, (for_tokens, *wanted), first = rest[0], rest[2], rest[12], Kept(*kept[:_FIELDS])
     slots = grad.shape[0], find_layer(rest[-1]).settings.top_k
     made = (
         first.tie.new_empty(0),
@@ -222,20 +228,23 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: _Results) -> None:
     if keep == _BOTH and not ctx.needs_input_grad[5]:  # frozen experts need not keep their rows
         kept[Kept._fields.index("received") :: _FIELDS] = [None] * (len(kept) // _FIELDS)
     x = inputs[0] if keep == _PREACTIVATION else None
-    gradients.save_route(ctx, (*kept[:3], static, exchange), *kept[3:], x, *inputs[5:9])
+    gradients.save_route(ctx, (*kept[:3], static, exchange), *kept[3:], x, *inputs[5:11])
 
 
 def _gradients(ctx: Any, grad: Tensor | None, *_: Any) -> _Results:
-    *kept, x, up, up_bias, down, down_bias = ctx.saved_tensors
+    saved = ctx.saved_tensors
+    (*kept, x), network = saved[:-6], saved[-6:]
     if grad is None:  # nothing has used the result on this rank
-        grad = up.new_zeros((ctx.tokens, ctx.layer.settings.hidden), dtype=ctx.layer.settings.dtype)
+        grad = kept[0].new_zeros(
+            (ctx.tokens, ctx.layer.settings.hidden), dtype=ctx.layer.settings.dtype
+        )
     # A zero-bubble schedule makes one pass for the tokens, and later one for the experts.
     now = torch_private.wanted_now(ctx, ctx.is_tensor)
     wanted = [now[0] or now[2] or now[4], now[5], now[7], now[6], now[8]]
     if not any(wanted):
         return only_wanted(ctx, None, None, None, grad)
     anchor, x, weights, up, down, up_bias, down_bias = backward(
-        grad, x, kept, up, up_bias, down, down_bias, *ctx.gemms, wanted, *ctx.names
+        grad, x, kept, *network, *ctx.gemms, wanted, *ctx.names
     )
     return only_wanted(ctx, x, None, weights, grad, anchor, up, up_bias, down, down_bias)
 

@@ -105,7 +105,8 @@ class ForwardPass:
             leaving = layer.transfer(Direction.COMBINE, tables, y, None, weights)
         elif self.layout == "expert":
             rows = received if scales is None else Fp8Rows(received, scales)
-            index = plan.new_empty(count)  # for the op's sake
+            if self.keeps_preactivation:
+                index = operands.row_index(layer, plan, arrivals, count)
         else:
             received = operands.dequantized(received, scales, self.fp8, y.dtype)
             arriving = layer.transfer(Direction.EXPAND, tables, y, received)
@@ -132,6 +133,6 @@ class ForwardPass:
         self.sums.append((yield Call(layer.combine, sent, Phase.COMBINE_START, plan))[0])
 
     def _check_capacity(self, count: int, capacity: int) -> None:
-        count += sum(len(half.row_index) for half in self.kept)
+        count += sum(half.tie.shape[1] for half in self.kept)
         if count > capacity and len(self.kept) + 1 == self.halves:
             self.layer.fail(Cause.ROWS, count, capacity)

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ep._base import torch_private
@@ -85,15 +84,21 @@ _op = Op(
 
 @profiled("experts.backward")
 def _backward(
-    grad: Tensor, x: Tensor | None, weights: Tensor, rows: bool, bias: bool, *batch: Any
+    grad: Tensor,
+    x: Tensor | None,
+    weights: Tensor,
+    scales: Tensor | None,
+    rows: bool,
+    bias: bool,
+    *batch: Any,
 ) -> _Results:
     """The gradients of the weights if `x` is given, and of the rows and the bias if asked for."""
     plan, host_counts, is_last, engine, exchange = batch
     layer, static, for_x = find_layer(exchange), host_counts is None, None
     try:
-        operands.require_trainable(weights, grad)
         grad, groups = grad.contiguous(), operands.groups_of(layer, plan, host_counts)
         if rows:
+            weights = ffn.plain(operands.weights_operand(weights, scales), grad.dtype)
             for_x = (
                 grad.new_empty((len(grad), weights.shape[2]))
                 if is_last
@@ -112,19 +117,18 @@ def _backward(
 
 
 def _fake_backward(
-    grad: Tensor, x: Tensor | None, weights: Tensor, rows: bool, bias: bool, *_: Any
+    grad: Tensor, x: Tensor | None, weights: Tensor, scales: Any, rows: bool, bias: bool, *_: Any
 ) -> _Results:
-    inputs = weights.shape[2] * (8 if weights.dtype is torch.int32 else 1)  # int4's are packed
     return (
-        grad.new_empty((grad.shape[0], inputs)) if rows else None,
+        grad.new_empty((grad.shape[0], operands.inputs_of(weights))) if rows else None,
         None if x is None else ffn.empty_weight_gradient(weights),
         grad.new_empty(weights.shape[:2]) if bias else None,
     )
 
 
 _backward_op = Op(
-    "expert_linear_backward(Tensor grad, Tensor? x, Tensor weights, bool rows, bool bias,"
-    f" {_BATCH}) -> (Tensor?, Tensor?, Tensor?)",
+    "expert_linear_backward(Tensor grad, Tensor? x, Tensor weights, Tensor? scales, bool rows,"
+    f" bool bias, {_BATCH}) -> (Tensor?, Tensor?, Tensor?)",
     _backward,
     _fake_backward,
 )
@@ -133,13 +137,16 @@ _backward_op = Op(
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.is_tensor, ctx.names = [each is not None for each in inputs[:6]], inputs[8:]
     # Frozen experts need not keep their rows.
-    ctx.save_for_backward(inputs[0] if ctx.needs_input_grad[3] else None, inputs[3], *inputs[6:8])
+    ctx.save_for_backward(
+        inputs[0] if ctx.needs_input_grad[3] else None, *inputs[3:5], *inputs[6:8]
+    )
 
 
 def _gradients(ctx: Any, grad: Tensor) -> _Results:
-    (x, weights, *tables), now = ctx.saved_tensors, torch_private.wanted_now(ctx, ctx.is_tensor)
+    x, weights, scales, *tables = ctx.saved_tensors
+    now = torch_private.wanted_now(ctx, ctx.is_tensor)
     for_x, for_weights, for_bias = _backward_op(
-        grad, x if now[3] else None, weights, now[0] or now[2], now[5], *tables, *ctx.names
+        grad, x if now[3] else None, weights, scales, now[0] or now[2], now[5], *tables, *ctx.names
     )
     return only_wanted(ctx, for_x, None, for_x, for_weights, None, for_bias)
 

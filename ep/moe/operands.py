@@ -5,11 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ep._base.errors import InputError
 from ep.exchange import fp8
 from ep.exchange.layer import Layer
 from ep.gemm.problems import Groups, Weights
-from ep.gemm.quantized import FP8_BLOCK, Fp8Weights, Int4Weights
+from ep.gemm.quantized import FP8_BLOCK, Fp8Weights, Int4Weights, Mxfp4Weights
 
 
 class Projection(NamedTuple):
@@ -46,13 +45,20 @@ def weights_operand(values: Tensor, scales: Tensor | None) -> Weights:
         return values
     if values.dtype is torch.int32:
         return Int4Weights(values.view(torch.uint8), scales)
-    return Fp8Weights(values, scales)
+    return (Mxfp4Weights if values.dtype is torch.uint8 else Fp8Weights)(values, scales)
 
 
-def require_trainable(weights: Tensor, grad: Tensor) -> None:
-    """For the backward ops' kernels: a compiler traces a backward pass that may never be run."""
-    if weights.dtype is not grad.dtype:
-        raise InputError(
-            "experts with quantised weights are for inference, and have no backward pass; train a"
-            " layer without weight_format, or detach this one's result"
-        )
+def inputs_of(values: Tensor) -> int:
+    """Of weights [L, outputs, ...], which may be packed."""
+    return values.shape[2] * {torch.int32: 8, torch.uint8: 2}.get(values.dtype, 1)
+
+
+def row_index(layer: Layer, plan: Tensor, arrivals: Tensor, rows: int) -> Tensor:
+    """Each row's arrival, which only a dispatch in indexed layout gives by itself."""
+    counts_at = 2 * layer.checks.local_experts + 1
+    numbers = torch.arange(len(arrivals), dtype=torch.int32, device=plan.device)[:, None]
+    slots = arrivals[:, : layer.settings.top_k]
+    is_real = (slots >= 0) & (numbers < plan[counts_at : counts_at + layer.settings.ranks].sum())
+    index = plan.new_zeros(rows + 1)
+    index[torch.where(is_real, slots, rows)] = numbers
+    return index[:rows]

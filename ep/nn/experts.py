@@ -22,7 +22,7 @@ from ep.gemm import plans
 from ep.gemm.activations import Activation
 from ep.moe import experts as fused
 from ep.moe import linear
-from ep.moe.operands import Projection
+from ep.moe.operands import Projection, inputs_of
 from ep.nn import arguments, data_parallel
 from ep.nn.activations import Function, activate, find_activation, up_projection
 from ep.nn.formats import DEFAULT_GROUP, choose_quantization
@@ -36,11 +36,11 @@ class Experts(ExpertWeights):
     [L, I, H], and `down_proj` [L, H, I]. With `bias`, each has one whose name ends in `_bias`.
 
     Args:
-        activation: "swiglu", "geglu", "geglu_tanh", "clamped_glu", "relu2" or an
-            `ep.gemm.Activation`, which are fused into the GEMMs; or a function from [rows, 2I] to
-            [rows, I] that treats each row on its own.
+        activation: "swiglu", "geglu", "geglu_tanh", "clamped_glu", "clamped_swiglu", "situ",
+            "relu2" or an `ep.gemm.Activation`, which are fused into the GEMMs; or a function from
+            [rows, 2I] to [rows, I] that treats each row on its own.
         quantize: tokens travel to the experts as FP8, as in `Exchange.dispatch`.
-        weight_format, weight_group: smaller weights for inference, as from `quantize_weights`.
+        weight_format, weight_group: smaller, frozen weights, as from `quantize_weights`.
         engine: forces a GEMM engine, such as "lt" or "grouped".
         recompute_dispatch: keeps the input for the backward pass, in place of the larger rows that
             arrived, and sends it again there.
@@ -180,10 +180,7 @@ def unfused(
     batch: Batch, up: Projection, down: Projection, activation: Function, engine: str | None
 ) -> Tensor:
     """The experts' results for a batch in the expert layout."""
-    offsets, width = (
-        batch.offsets,
-        down.weights.shape[2] * (8 if down.weights.dtype is torch.int32 else 1),
-    )
+    offsets, width = batch.offsets, inputs_of(down.weights)
     assert offsets is not None
     valid_rows = offsets[-1] if batch.route.static else None
     inner = activate(activation, linear.first(batch, up, engine), width, valid_rows)

@@ -9,12 +9,19 @@ from torch import Tensor
 from ep._base.errors import InputError, require_int
 from ep.exchange import fp8
 from ep.exchange.exchange import Exchange
-from ep.gemm.quantized import E4M3_FORMATS, FP8_BLOCK, INT4_GROUPS, Fp8Weights, Int4Weights
+from ep.gemm.quantized import (
+    E4M3_FORMATS,
+    FP8_BLOCK,
+    INT4_GROUPS,
+    MXFP4_GROUP,
+    Fp8Weights,
+    Int4Weights,
+    Mxfp4Weights,
+)
 from ep.nn.arguments import is_plain, require_choice
 
-FORMATS = ("fp8", "int4")
+FORMATS = ("fp8", "int4", "mxfp4")
 DEFAULT_GROUP = 128
-_NIBBLES = 8  # in an int32
 
 
 class Part(NamedTuple):
@@ -38,7 +45,8 @@ class Quantization:
         if self.format == "fp8":
             values, scales = (outputs, inputs), (-(-outputs // FP8_BLOCK), -(-inputs // FP8_BLOCK))
         else:
-            values, scales = (outputs, inputs // _NIBBLES), (outputs, inputs // self.group)
+            nibbles = 2 * self.values_dtype.itemsize
+            values, scales = (outputs, inputs // nibbles), (outputs, inputs // self.group)
         return (
             Part(f"{name}_{self.format}", (experts, *values), self.values_dtype),
             Part(f"{name}_scale", (experts, *scales), self.scales_dtype),
@@ -48,6 +56,9 @@ class Quantization:
         if self.format == "fp8":
             blocks = Fp8Weights.quantize(weights, self.values_dtype)
             return blocks.values, blocks.scales
+        if self.format == "mxfp4":
+            groups = Mxfp4Weights.quantize(weights)
+            return groups.values, groups.scales
         packed = Int4Weights.quantize(weights, self.group, self.scales_dtype)
         return packed.values.contiguous().view(self.values_dtype), packed.scales
 
@@ -57,7 +68,9 @@ def choose_quantization(
 ) -> Quantization:
     format = require_choice("weight_format", weight_format, *FORMATS)
     size = require_int(group_name, group, 1, 1 << 20)
-    sizes = (FP8_BLOCK,) if format == "fp8" else INT4_GROUPS
+    sizes = {"fp8": (FP8_BLOCK,), "int4": INT4_GROUPS, "mxfp4": (MXFP4_GROUP,)}[format]
+    if format == "mxfp4" and size == DEFAULT_GROUP:  # it has only one, so none need be given
+        size = MXFP4_GROUP
     if size not in sizes:
         listed = " or ".join(map(str, sizes))
         raise InputError(f"{group_name} is {size}; for {format} it must be {listed}")
@@ -65,16 +78,22 @@ def choose_quantization(
         dtype = fp8.weights_dtype(exchange.group.device)
         if dtype is None:
             gpu = fp8.architecture(exchange.group.device)
-            raise InputError(f"weight_format is 'fp8', which {gpu} lacks; it must be 'int4'")
+            raise InputError(
+                f"weight_format is 'fp8', which {gpu} lacks; it must be 'int4' or 'mxfp4'"
+            )
         return Quantization(format, size, dtype, torch.float32)
     for name, inputs in (("hidden", exchange.hidden), ("intermediate", intermediate)):
         if inputs % size:
             fitting = [str(n) for n in sizes if exchange.hidden % n == intermediate % n == 0]
-            remedy = f"as {' or '.join(fitting)} does" if fitting else "and none of int4's does"
+            remedy = (
+                f"as {' or '.join(fitting)} does" if fitting else f"and none of {format}'s does"
+            )
             raise InputError(
                 f"{group_name} is {size}, and {name} is {inputs}; the group must divide both hidden"
                 f" and intermediate, {remedy}"
             )
+    if format == "mxfp4":
+        return Quantization(format, size, torch.uint8, torch.uint8)
     return Quantization(format, size, torch.int32, exchange.dtype)
 
 

@@ -150,10 +150,10 @@ class ExpertWeights(DefaultDtype):
 
     @torch.no_grad()
     def quantize_weights(self, weight_format: str, group: int = DEFAULT_GROUP) -> Self:
-        """Replaces the weights with "fp8" or "int4" ones, for inference. It does not communicate.
+        """Replaces the weights with frozen "fp8", "int4" or "mxfp4" ones. It does not communicate.
 
         Args:
-            group: the inputs that share a scale: 128 for FP8, and 32, 64 or 128 for int4.
+            group: the inputs that share a scale: 32, 64 or 128 for int4. The other formats have one.
         """
         chosen = choose_quantization(
             self.exchange, self.intermediate, weight_format, group, "group"

@@ -12,7 +12,7 @@ from ep.exchange.fp8 import weights_dtype
 from ep.gemm.activations import Activation
 from ep.gemm.ffn import Network
 from ep.gemm.problems import Groups, Weights
-from ep.gemm.quantized import Fp8Rows, Fp8Weights, Int4Weights
+from ep.gemm.quantized import MXFP4_GROUP, Fp8Rows, Fp8Weights, Int4Weights, Mxfp4Weights, Quantized
 from ep.testing.models import Model
 
 INITS = ("uniform", "monotonic", "constant", "zero")
@@ -22,13 +22,13 @@ _SKEW = 0.5  # makes the busiest of 32 experts about 2.5 times the mean, as in r
 @dataclass(frozen=True)
 class Types:
     dtype: torch.dtype  # of all that is not quantised
-    weights: str | None = None  # "fp8" or "int4"
+    weights: str | None = None  # "fp8", "int4" or "mxfp4"
     group: int = 128
     fp8_rows: bool = False
 
     @property
     def weight_size(self) -> float:
-        return {"fp8": 1, "int4": 0.5, None: self.dtype.itemsize}[self.weights]
+        return {"fp8": 1, "int4": 0.5, "mxfp4": 0.5, None: self.dtype.itemsize}[self.weights]
 
     def __str__(self) -> str:
         name = str(self.dtype).removeprefix("torch.")
@@ -36,7 +36,7 @@ class Types:
             return name
         weights = f"int4 weights in groups of {self.group}" if self.weights == "int4" else None
         rows = f"fp8 rows, {name} results" if self.fp8_rows else f"{name} rows"
-        return f"{weights or 'fp8 weights'}, {rows}"
+        return f"{weights or f'{self.weights} weights'}, {rows}"
 
 
 def ragged_counts(experts: int, rows: int) -> list[int]:
@@ -111,17 +111,20 @@ class Maker:
     def _quantized(self, experts: int, outputs: int, inputs: int) -> Weights:
         """An expert at a time, since the whole may not fit in 32 bits."""
         types = self._types
-        if types.weights == "int4" and inputs % types.group:
+        group = MXFP4_GROUP if types.weights == "mxfp4" else types.group
+        if types.weights != "fp8" and inputs % group:
             raise InputError(
-                f"the weights have {inputs} inputs; with int4 they must be a multiple of the group"
-                f" size, which is {types.group}"
+                f"the weights have {inputs} inputs; with {types.weights} they must be a multiple of"
+                f" the group size, which is {group}"
             )
 
-        def expert(number: int) -> Fp8Weights | Int4Weights:
+        def expert(number: int) -> Quantized:
             wide = self.empty(outputs, inputs)
             self._fill(wide, inputs, number, experts)
             if types.weights == "fp8":
                 return Fp8Weights.quantize(wide, self._fp8())
+            if types.weights == "mxfp4":
+                return Mxfp4Weights.quantize(wide)
             return Int4Weights.quantize(wide, types.group, types.dtype)
 
         first = expert(0)

@@ -100,6 +100,7 @@ def test_gemms(gemm, flags):
         ("--dtype fp8", 256, 64 * 128 + 4),
         ("--dtype fp8 --row-dtype fp8 --static", 128 + 4, 64 * 128 + 4),
         ("--dtype int4 --group-size 32 --row-dtype f16", 256, 64 * (64 + 4 * 2)),
+        ("--dtype mxfp4", 256, 64 * (64 + 4)),
     ],
 )
 def test_quantised_weights(gemm, flags, row_bytes, weight_bytes):
@@ -186,7 +187,7 @@ def test_an_idle_engine_cannot_pass_on_the_result_before_it(gemm, capsys):
         ("--counts 1,2 --m 4", "leave out --m"),
         ("--n 10000000 --k 10000000", "choose smaller sizes"),
         ("--group-size 32", "--group-size needs --dtype int4"),
-        ("--row-dtype fp8", "--row-dtype needs --dtype fp8 or int4"),
+        ("--row-dtype fp8", "--row-dtype needs --dtype fp8, int4 or mxfp4"),
         ("--shared-bytes 0", "--shared-bytes needs --kernel"),
         ("--kernel absent.cubin gemm", "'absent.cubin' was not found"),
         ("--plans absent.json", "which is no file"),

@@ -17,7 +17,7 @@ from ep.gemm import fusions
 from ep.gemm.activations import Activation
 from ep.gemm.engine import Traits
 from ep.gemm.problems import DOT_COLUMNS, GroupedGemm, Groups, WeightGradient, Weighting
-from ep.gemm.quantized import FP8_BLOCK, Fp8Rows, Fp8Weights, Int4Weights
+from ep.gemm.quantized import FP8_BLOCK, Fp8Rows, Fp8Weights, Int4Weights, Mxfp4Weights
 
 WEIGHTINGS = [("weights", "activated", "dots"), ("activated",), ("weights", "dots")]
 
@@ -38,7 +38,7 @@ class Case:
     keep: bool = False  # the preactivation
     backward: bool = False
     weighting: tuple[str, ...] = ()  # which of its parts a backward GEMM has
-    weights: str | None = None  # "fp8" or "int4"
+    weights: str | None = None  # "fp8", "int4" or "mxfp4"
     group: int = 128  # of int4 weights
     fp8_rows: str | None = None  # the scales' layout: "row" or "column"
     fp8: torch.dtype = torch.float8_e4m3fn
@@ -173,6 +173,10 @@ class Operands:
             values = self._draw(0, 256, (experts, outputs, inputs // 2)).to(torch.uint8)
             scales = self._powers(experts, outputs, inputs // case.group) * unit / 4
             return Int4Weights(values, scales.to(case.dtype))
+        if case.weights == "mxfp4":
+            values = self._draw(0, 256, (experts, outputs, inputs // 2)).to(torch.uint8)
+            scales = self._draw(0, 3, (experts, outputs, inputs // 32)) + 125 + math.log2(unit)
+            return Mxfp4Weights(values, scales.to(torch.uint8))
         assert case.weights is None
         sizes = (inputs, outputs) if case.transposed else (outputs, inputs)
         weights = self._inner(self._guarded(experts, *sizes), sizes)

@@ -18,6 +18,7 @@ CASES = [
     Case(weights="fp8", fp8_rows="row", fp8=torch.float8_e4m3fnuz),
     Case(weights="fp8", fp8_rows="column", dtype=torch.float16),
     Case(weights="int4", inputs=96, group=32),
+    Case(weights="mxfp4", inputs=96),
     *(
         Case(activation=Activation(kind), backward=backward, dtype=dtype)
         for kind in KINDS

@@ -136,6 +136,7 @@ def test_gemms_that_engines_could_tell_apart_have_their_own_keys():
         *({"activation": Activation("geglu")}, {"activation": Activation("swiglu", True)}),
         *({"weights": "int4"}, {"weights": "int4", "group": 64}, {"weights": "fp8"}),
         {"weights": "fp8", "fp8_rows": "row"},
+        *({"weights": "mxfp4"}, {"weights": "int4", "group": 32}),
     ]
     cases = [Case(**{"inputs": 256, "outputs": 256, **change}) for change in changes]
     problems = [Operands(case, "cpu").problem for case in cases]

@@ -32,6 +32,7 @@ FORMS = {
     "fp8": {"weights": "fp8", "activation": SWIGLU},
     "fp8_rows": {"weights": "fp8", "fp8_rows": "column", "bias": True},
     "int4": {"weights": "int4", "group": 32, "inputs": 288, "activation": CLAMPED, "bias": True},
+    "mxfp4": {"weights": "mxfp4", "inputs": 288, "activation": SWIGLU},
 }
 each_form = pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
 each_vendor = pytest.mark.parametrize("hardware", [HOPPER, MI300], ids=["hopper", "mi300"])
@@ -97,6 +98,23 @@ def test_activations(interpreter, activation):
         replace(fused, backward=True, transposed=True, dtype=torch.bfloat16),
     ]
     interpreter(check_cases, cases)
+
+
+def check_dequantizing(group, cases):
+    from ep.gemm.portable.dequantize import dequantize_all
+
+    for case in cases:
+        weights = Operands(case, "cpu").problem.weights
+        out = torch.empty(weights.shape, dtype=case.dtype)
+        dequantize_all(weights, out)
+        assert torch.equal(out, weights.dequantize(case.dtype)), case
+
+
+def test_dequantizing_pass(interpreter):
+    base = Case((1, 1), inputs=160, outputs=136, group=32, dtype=F16)
+    interpreter(
+        check_dequantizing, [replace(base, weights=kind) for kind in ("fp8", "int4", "mxfp4")]
+    )
 
 
 def test_fp8_formats(interpreter):

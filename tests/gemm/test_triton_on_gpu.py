@@ -34,6 +34,7 @@ CASES = {
     "few_fp8_rows": ({"weights": "fp8", "fp8_rows": "row", "activation": CLAMPED}, {}),
     "int4": ({**DECODE, "weights": "int4", "activation": SWIGLU}, {"tile": (64, 256, 64)}),
     "odd_int4": ({"weights": "int4", "inputs": 288, "group": 32, "dtype": F16}, {}),
+    "mxfp4": ({"weights": "mxfp4", "inputs": 288, "activation": Activation("situ")}, {}),
 }
 
 

@@ -34,6 +34,7 @@ FORMS = {
     "fp8": {"weights": "fp8", "activation": Activation("clamped_glu", True)},
     "fp8_rows": {"weights": "fp8", "fp8_rows": "column", "activation": SWIGLU},
     "int4": {"weights": "int4", "activation": Activation("geglu_tanh")},
+    "mxfp4": {"weights": "mxfp4", "activation": Activation("situ")},
     "f32": {"dtype": torch.float32, "activation": Activation("relu2")},
 }
 each_vendor = pytest.mark.parametrize("hardware", [HOPPER, MI300], ids=["sm_90", "gfx942"])

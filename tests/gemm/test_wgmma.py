@@ -29,6 +29,8 @@ FORMS = {
     "int4_32": Case(weights="int4", group=32, inputs=576),
     "int4_64": Case(weights="int4", group=64, inputs=640, bias=True),
     "int4_128": Case(weights="int4", group=128, inputs=768),
+    "mxfp4": Case(weights="mxfp4", inputs=512, bias=True),
+    "mxfp4_odd": Case(weights="mxfp4", inputs=608),  # its rows of scales start at any address
 }
 ACTIVATIONS = [
     Activation(kind, interleaved)
@@ -96,7 +98,7 @@ def test_activations(group, activation):
             *weighted,
         ):
             check(ENGINE, group.device, Case(**common, **more, dtype=dtype, transposed=transposed))
-    for form in ("fp8_weights", "fp8_by_column", "int4_64"):
+    for form in ("fp8_weights", "fp8_by_column", "int4_64", "mxfp4_odd"):
         check(ENGINE, group.device, dataclasses.replace(FORMS[form], **common))
 
 

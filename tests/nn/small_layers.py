@@ -1,4 +1,4 @@
-"""Random FP8 and int4 checkpoints, made as their formats are defined, and their values in f64."""
+"""Random quantised checkpoints, made as their formats are defined, and their values in f64."""
 
 import torch
 from support.layers import make_weights
@@ -7,7 +7,7 @@ import ep
 from ep.exchange.fp8 import native_dtype
 
 HIDDEN, INTERMEDIATE, GROUP = 192, 64, 64  # FP8's last blocks are short
-FORMATS = ("fp8", "int4")
+FORMATS = ("fp8", "int4", "mxfp4")
 
 
 def fp8_entries(shape, generator, dtype):
@@ -29,12 +29,24 @@ def int4_entries(shape, generator, dtype):
     return words.to(torch.int32), scales, steps * scales.double().repeat_interleave(GROUP, 2)
 
 
+def mxfp4_entries(shape, generator, dtype=None):
+    """A nibble is a sign, two bits of exponent and one of mantissa. Even inputs are the low ones."""
+    experts, outputs, inputs = shape
+    nibbles = torch.randint(16, shape, generator=generator)
+    exponent, mantissa = nibbles >> 1 & 3, (nibbles & 1) / 2
+    sizes = torch.where(exponent == 0, mantissa, (1 + mantissa) * 2.0 ** (exponent - 1))
+    powers = torch.randint(-6, -4, (experts, outputs, inputs // 32), generator=generator)
+    values = sizes * (1 - 2 * (nibbles >> 3)) * 2.0 ** powers.repeat_interleave(32, 2)
+    packed = nibbles[..., 0::2] + 16 * nibbles[..., 1::2]
+    return packed.to(torch.uint8), (powers + 127).to(torch.uint8), values.double()
+
+
 def make_checkpoint(exchange, weight_format, *, bias=False, gated=True):
     """The state dict, with whole tensors, and the plain weights that it stands for."""
     shape = (exchange.num_experts, exchange.hidden, INTERMEDIATE)
     weights = make_weights(*shape, exchange.dtype, bias=bias, gated=gated)
     state, generator = dict(weights), torch.Generator().manual_seed(0)
-    make, dtype = int4_entries, exchange.dtype
+    make, dtype = int4_entries if weight_format == "int4" else mxfp4_entries, exchange.dtype
     if weight_format == "fp8":
         make, dtype = fp8_entries, native_dtype(exchange.group.device)
     for name in [name for name in weights if name.endswith("proj")]:

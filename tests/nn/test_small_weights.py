@@ -1,10 +1,10 @@
-"""Calls of layers with FP8 and int4 weights, against an f64 reference."""
+"""Calls of layers with quantised weights, against an f64 reference."""
 
 from unittest import mock
 
 import pytest
 import torch
-from layer_steps import both_paths, compile_once, make_layer
+from layer_steps import ExpertsStep, both_paths, compile_once, make_layer
 from small_layers import FORMATS, HIDDEN, INTERMEDIATE, group_of, load_small
 from support import job
 from support.capture import capture
@@ -15,8 +15,9 @@ from support.trips import make_case, make_exchange
 import ep
 from ep.exchange import fp8
 from ep.exchange.fp8 import native_dtype
+from ep.gemm.quantized import Fp8Rows, Mxfp4Weights
 
-both_formats = pytest.mark.parametrize("weight_format", FORMATS)
+all_formats = pytest.mark.parametrize("weight_format", FORMATS)
 
 
 def own_inputs(exchange, tokens, seed=0):
@@ -28,7 +29,7 @@ def on_device(exchange, inputs):
     return [tensor.to(exchange.group.device, copy=True) for tensor in inputs]
 
 
-@both_formats
+@all_formats
 @pytest.mark.parametrize("name", ["swiglu", "relu2"])
 @on_ranks(3)
 def test_forward(group, weight_format, name):
@@ -72,26 +73,35 @@ def test_fp8_rows(group, quantize, as_they_arrive):
         for static in (False, True):
             found = experts(*on_device(exchange, (x, ids, topk_weights)), static=static)
             assert_near(found, feed_forward(weights, x, ids, topk_weights), exchange.dtype)
-    assert dequantize.call_count == (2 if as_they_arrive else 4)
+    assert dequantize.call_count == (4 if as_they_arrive else 6)
 
 
-@both_formats
+@all_formats
 @both_paths
-@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+@pytest.mark.parametrize("how", ["eager", "static", "compiled"])
 @on_ranks(2)
-def test_a_backward_pass_raises_on_all(group, weight_format, activation, compiled):
-    exchange = make_exchange(group, num_experts=4, hidden=HIDDEN, placement=[0] * 4)
-    options = {"activation": activation, "quantize": "fp8", "bias": True}
-    experts, _ = load_small(exchange, weight_format, **options)
-    call = compile_once(experts) if compiled else experts
-    inputs = on_device(exchange, own_inputs(exchange, [0, 9]))
-    out = call(*inputs, static=False)
-    with pytest.raises(ep.InputError, match="quantised weights are for inference"):
-        out.sum().backward()
-    assert torch.equal(call(*inputs, static=False), out)
+def test_gradients_pass_through_frozen_weights(group, weight_format, activation, how):
+    exchange = make_exchange(group, hidden=HIDDEN, max_tokens=20)
+    layer = load_small(exchange, weight_format, bias=True, activation=activation)
+    step = ExpertsStep(*layer, make_case(exchange, [20, 9]))
+    step.run(compile_once(step.experts) if how == "compiled" else None, static=how == "static")
+    assert step.x.grad.any()
 
 
-@both_formats
+@pytest.mark.parametrize("static", [False, True], ids=["dynamic", "static"])
+@on_ranks(2)
+def test_gradients_with_fp8_rows_and_weights(group, static):
+    exchange = make_exchange(group, hidden=HIDDEN, max_tokens=20)
+    layer = load_small(exchange, "fp8", quantize="fp8")
+
+    def travel(x):
+        rows = Fp8Rows.quantize(x.detach(), native_dtype(group.device))
+        return rows.dequantize(x.dtype)
+
+    ExpertsStep(*layer, make_case(exchange, [13, 20]), travel=travel).run(static=static)
+
+
+@all_formats
 @on_ranks(2)
 def test_graphs_and_compiled_code(group, weight_format):
     exchange = make_exchange(group, hidden=HIDDEN, max_tokens=12)
@@ -115,11 +125,9 @@ def test_fp8_rows_under_inductor(group):
     inputs = on_device(exchange, own_inputs(exchange, [12, 3]))
     out = compile_once(experts, "inductor")(*inputs)
     assert torch.equal(out, experts(*inputs, static=True))
-    with pytest.raises(ep.InputError, match="quantised weights are for inference"):
-        out.sum().backward()
 
 
-@pytest.mark.parametrize(("weight_format", "loss"), [("fp8", 0.07), ("int4", 0.3)])
+@pytest.mark.parametrize(("weight_format", "loss"), [("fp8", 0.07), ("int4", 0.3), ("mxfp4", 0.3)])
 @on_ranks(2)
 def test_a_converted_layer_stays_near_its_original(group, weight_format, loss):
     exchange = make_exchange(group, hidden=HIDDEN)
@@ -127,7 +135,21 @@ def test_a_converted_layer_stays_near_its_original(group, weight_format, loss):
     before = sum(parameter.nbytes for parameter in experts.parameters())
     assert experts.quantize_weights(weight_format, group_of(weight_format)) is experts
     after = sum(parameter.nbytes for parameter in experts.parameters())
-    assert after < before * {"fp8": 0.51, "int4": 0.28}[weight_format]
+    assert after < before * {"fp8": 0.51, "int4": 0.28, "mxfp4": 0.28}[weight_format]
     inputs = own_inputs(exchange, 40)
     found, expected = experts(*on_device(exchange, inputs)), feed_forward(weights, *inputs)
     assert (found.cpu() - expected).norm() < loss * expected.norm()
+
+
+def test_mxfp4_rounds_to_nearest_even_and_clips_nothing():
+    given = [0.25, 0.26, 0.75, 1.25, 1.75, 2.5, 3.5, 5, 5.1, 6]
+    expected = [0, 0.5, 1, 1, 2, 2, 4, 4, 6, 6]
+    weights = torch.zeros(4, 32)
+    weights[0, :10], weights[1, :10] = torch.tensor(given), -torch.tensor(given) / 1024
+    weights[2, 0] = 6.1
+    found = Mxfp4Weights.quantize(weights)
+    assert found.scales[:3, 0].tolist() == [127, 117, 128]
+    values = found.dequantize(torch.float32)
+    assert values[0, :10].tolist() == (-1024 * values[1, :10]).tolist() == expected
+    assert values[2, 0] == 6
+    assert not values[3].any()

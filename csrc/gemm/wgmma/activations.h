@@ -19,6 +19,16 @@ EP_DEVICE Point weigh_by_sigmoid(float x, float z, float slope) {
   return {value, fmaf(value * slope, 1 - sigmoid, sigmoid)};
 }
 
+// bound * tanh(x / bound)
+EP_DEVICE Point soft_cap(float x, float bound) {
+  const float share = tanhf(x * platform::fast_reciprocal(bound));
+  return {bound * share, fmaf(-share, share, 1)};
+}
+
+template <ActivationKind kKind>
+inline constexpr bool kClamps =
+    kKind == ActivationKind::kClampedGlu || kKind == ActivationKind::kClampedSwiglu;
+
 // A gated activation is the product of these two. One without a gate is the first alone.
 template <ActivationKind kKind>
 EP_DEVICE Point of_gate(const Activation& activation, float x) {
@@ -31,10 +41,15 @@ EP_DEVICE Point of_gate(const Activation& activation, float x) {
     constexpr float kLinear = 1.59576912f;  // (1 + tanh(u)) / 2 is sigmoid(2u)
     constexpr float kCubic = 0.044715f * kLinear;
     return weigh_by_sigmoid(x, x * fmaf(kCubic * x, x, kLinear), fmaf(3 * kCubic * x, x, kLinear));
-  } else if constexpr (kKind == ActivationKind::kClampedGlu) {
+  } else if constexpr (kKind == ActivationKind::kSitu) {
+    const Point capped = soft_cap(x, activation.alpha);
+    const float sigmoid = weigh_by_sigmoid(1, x, 0).value, value = capped.value * sigmoid;
+    return {value, fmaf(value, 1 - sigmoid, capped.slope * sigmoid)};
+  } else if constexpr (kClamps<kKind>) {
+    const float alpha = kKind == ActivationKind::kClampedGlu ? activation.alpha : 1;
     const bool over = x > activation.limit;
     const float clamped = over ? activation.limit : x;
-    const Point point = weigh_by_sigmoid(clamped, activation.alpha * clamped, activation.alpha);
+    const Point point = weigh_by_sigmoid(clamped, alpha * clamped, alpha);
     return {point.value, over ? 0 : point.slope};
   } else {
     const float positive = x < 0 ? 0 : x;
@@ -44,9 +59,12 @@ EP_DEVICE Point of_gate(const Activation& activation, float x) {
 
 template <ActivationKind kKind>
 EP_DEVICE Point of_up(const Activation& activation, float x) {
-  if constexpr (kKind == ActivationKind::kClampedGlu) {
+  if constexpr (kKind == ActivationKind::kSitu) {
+    return soft_cap(x, activation.limit);
+  } else if constexpr (kClamps<kKind>) {
     const bool over = fabsf(x) > activation.limit;
-    return {(over ? copysignf(activation.limit, x) : x) + 1, over ? 0.0f : 1.0f};
+    const float clamped = over ? copysignf(activation.limit, x) : x;
+    return {kKind == ActivationKind::kClampedGlu ? clamped + 1 : clamped, over ? 0.0f : 1.0f};
   } else {
     return {kKind == ActivationKind::kRelu2 ? 1 : x, 1};
   }

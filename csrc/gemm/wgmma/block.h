@@ -94,6 +94,13 @@ EP_DEVICE constexpr int scale_words_a_step(int group) {
   return step_terms(Form::kInt4Weights) / 2 / group;
 }
 
+// A step takes 8 bytes of a column's MXFP4 scales, whose rows may start anywhere. So its batch is
+// the whole words around those, and each step has one.
+EP_DEVICE const char* mxfp4_scales(const Problem& problem, const Tile& tile, int column) {
+  const Operand& scales = problem.weight_scales;
+  return scales.data + tile.expert * scales.other_stride + column * scales.row_stride;
+}
+
 // The rest of the shared memory: a tile of sums, then the stages. The host does not know the row
 // counts, so the kernel sizes these itself, and few rows leave room for a deep pipeline.
 template <Form kForm>

@@ -2,6 +2,8 @@
 // layer's weights, and together they set its speed.
 #pragma once
 
+#include <type_traits>
+
 #include "platform/cuda/hopper.h"
 
 namespace ep::wgmma {
@@ -63,6 +65,37 @@ class Int4Scale<Float16> {
     const uint32_t steps =
         platform::multiply_add_pairs(Float16{}, raised, kOneAndASixteenth, kMinus1032AndMinus72);
     return platform::multiply_pairs(Float16{}, steps, scale_);
+  }
+
+ private:
+  uint32_t scale_;
+};
+
+// The same for two e2m1 values and an e8m0 scale. The byte comes alone. With their bits moved into
+// place the values are too small by the difference of the exponents' biases.
+template <class T>
+class Mxfp4Scale {
+ public:
+  static constexpr bool kIsBFloat16 = std::is_same_v<T, BFloat16>;
+  static constexpr float kFactor = kIsBFloat16 ? 0x1p32f : 1;
+
+  EP_DEVICE explicit Mxfp4Scale(uint32_t exponent) {
+    if constexpr (kIsBFloat16) {
+      constexpr uint32_t kTwoTo94 = 0x6e806e80;
+      scale_ = platform::multiply_pairs(T{}, exponent * 0x800080, kTwoTo94);
+    } else {
+      const float scale = platform::float_of(exponent << 23), twice[] = {scale, scale};
+      scale_ = platform::pack(T{}, twice);
+    }
+  }
+
+  EP_DEVICE uint32_t dequantize(uint32_t byte) const {
+    constexpr int kLowest = kIsBFloat16 ? 6 : 9;  // the place of a value's lowest bit
+    constexpr uint32_t kBothNibbles = 0x1001, kTwoTo14 = 0x74007400;
+    const uint32_t sizes = byte * (kBothNibbles << kLowest) & 0x70007 << kLowest;
+    uint32_t pair = platform::mask_and_set(byte * (kBothNibbles << 12), 0x80008000, sizes);
+    if constexpr (!kIsBFloat16) pair = platform::multiply_pairs(T{}, pair, kTwoTo14);
+    return platform::multiply_pairs(T{}, pair, scale_);
   }
 
  private:

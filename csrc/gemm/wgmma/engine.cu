@@ -13,7 +13,7 @@ namespace {
 
 template <class T, Form kForm = Form{}>
 const void* entry_of(Form form) {
-  if constexpr (kForm != Form::kInt4Weights) {
+  if constexpr (kForm != Form::kMxfp4Weights) {
     if (form != kForm) return entry_of<T, Form(int(kForm) + 1)>(form);
   }
   return reinterpret_cast<const void*>(&grouped_gemm<int(kForm), T>);
@@ -30,7 +30,7 @@ platform::MatrixStack weights_of(const Problem& problem) {
   if (problem.form == Form::kWeightGradient) {
     return from_any_row(weights, problem.outputs, problem.rows);
   }
-  uint64_t columns = problem.form == Form::kInt4Weights ? problem.inputs / 2 : problem.inputs;
+  uint64_t columns = has_nibbles(problem.form) ? problem.inputs / 2 : problem.inputs;
   uint64_t rows = problem.outputs;
   if (problem.form == Form::kTransposed) std::swap(columns, rows);
   return {weights.data,

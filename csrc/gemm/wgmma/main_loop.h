@@ -63,6 +63,8 @@ class MainLoop {
     float sums[kSums];
     if constexpr (!is_quantized(kForm)) {
       sum_in_place(sums, tile.steps);
+    } else if constexpr (kForm == Form::kMxfp4Weights) {
+      sum_mxfp4(sums, tile);
     } else if constexpr (kForm != Form::kInt4Weights) {
       sum_by_step(sums, tile.steps, [&](int) { add_fp8_step(sums); });
     } else if (params_.problem.group == 32) {
@@ -183,22 +185,46 @@ class MainLoop {
         scales = buffers_.scales(scales_state_.stage) + own_column() * 4 * kScaleWords;
         scales_state_.advance(buffers_.stages);
       }
-      add_int4_step<kGroup>(sums, scales);
+      struct alignas(4 * kWords) Words {
+        uint32_t of[kWords];
+      };
+      const Words words[] = {platform::shared_at<Words>(scales),
+                             platform::shared_at<Words>(scales + 8 * 4 * kScaleWords)};
+      add_nibbles(sums, lane_ % 4 * 0x1111, [&](int column, int piece) {
+        const int group = piece * 32 / kGroup;
+        return Int4Scale<T>(platform::half_twice(words[column].of[group / 2], group % 2));
+      });
     });
     EP_UNROLL
     for (float& sum : sums) sum *= Int4Scale<T>::kFactor;
   }
 
+  template <int kSums>
+  EP_DEVICE void sum_mxfp4(float (&sums)[kSums], const Tile& tile) {
+    const char* const own =
+        mxfp4_scales(params_.problem, tile, params_.column_of(tile, own_column()));
+    const uint32_t four_bytes = 0x3210 + 0x1111 * uint32_t(uintptr_t(own) % 4);  // of either column
+    sum_by_step(sums, tile.steps, [&](int) {
+      uint32_t words[2][2];
+      EP_UNROLL
+      for (int column = 0; column < 2; ++column) {
+        const platform::Vector around = platform::load_shared_vector(
+            buffers_.scales(state_.stage) + (own_column() + 8 * column) * 4 * kScaleWords);
+        EP_UNROLL
+        for (int i = 0; i < 2; ++i)
+          words[column][i] = platform::pick_bytes(around.words[i], around.words[i + 1], four_bytes);
+      }
+      add_nibbles(sums, 0x4440 + lane_ % 4, [&](int column, int piece) {
+        return Mxfp4Scale<T>(platform::pick_bytes(words[column][piece / 4], 0, 0x4440 + piece % 4));
+      });
+    });
+    EP_UNROLL
+    for (float& sum : sums) sum *= Mxfp4Scale<T>::kFactor;
+  }
+
   // A piece of 16 bytes holds 32 terms, and the lane's pairs are one byte in each of its words.
-  template <int kGroup, int kSums>
-  EP_DEVICE void add_int4_step(float (&sums)[kSums], uint32_t scales) const {
-    constexpr int kWords = scale_words_a_step(kGroup);
-    struct alignas(4 * kWords) Words {
-      uint32_t of[kWords];
-    };
-    const Words words[] = {platform::shared_at<Words>(scales),
-                           platform::shared_at<Words>(scales + 8 * 4 * kScaleWords)};
-    const uint32_t own_byte_twice = lane_ % 4 * 0x1111;
+  template <int kSums, class ScaleOf>
+  EP_DEVICE void add_nibbles(float (&sums)[kSums], uint32_t own_byte, ScaleOf scale_of) const {
     const uint32_t rows = buffers_.rows(state_.stage, 0);
     Fragments weights[2];
     EP_UNROLL
@@ -212,12 +238,11 @@ class MainLoop {
       EP_UNROLL
       for (int i = 0; i < 4; ++i) {
         const int column = i % 2;
-        const int group = (2 * plane + i / 2) * 32 / kGroup;
-        const Int4Scale<T> scale(platform::half_twice(words[column].of[group / 2], group % 2));
+        const auto scale = scale_of(column, 2 * plane + i / 2);
         EP_UNROLL
         for (int word = 0; word < 4; ++word) {
           weights[plane % 2][i / 2 * 2 + word / 2].pairs[word % 2 * 2 + column] =
-              scale.dequantize(platform::pick_bytes(pieces[i].words[word], 0, own_byte_twice));
+              scale.dequantize(platform::pick_bytes(pieces[i].words[word], 0, own_byte));
         }
       }
       multiply_plane(sums, weights[plane % 2], rows + plane * buffers_.plane_bytes, true);

@@ -12,17 +12,27 @@ enum class Form : int32_t {
   kFp8Weights,
   kFp8,  // rows and weights
   kInt4Weights,
+  kMxfp4Weights,
 };
 
 // In the order of KINDS in ep/gemm/activations.py.
-enum class ActivationKind : int32_t { kSwiglu, kGeglu, kGegluTanh, kClampedGlu, kRelu2, kNone };
+enum class ActivationKind : int32_t {
+  kSwiglu,
+  kGeglu,
+  kGegluTanh,
+  kClampedGlu,
+  kClampedSwiglu,
+  kSitu,
+  kRelu2,
+  kNone
+};
 
 struct Activation {
   ActivationKind kind = ActivationKind::kNone;
   bool interleaved = false;
   bool backward = false;
-  float alpha = 0;
-  float limit = 0;
+  float alpha = 0;  // for kSitu, the gate's bound
+  float limit = 0;  // and the other's
 
   EP_ANYWHERE bool gated() const { return kind < ActivationKind::kRelu2; }
 };
@@ -43,7 +53,7 @@ struct Problem {
   int32_t outputs = 0;  // the columns of the sums
   const int32_t* offsets = nullptr;
   Operand x{}, weights{}, out{}, bias{}, preactivation{}, x_scales{}, weight_scales{};
-  int32_t group = 0;  // int4 weights to a scale
+  int32_t group = 0;  // 4-bit weights to a scale
   Activation activation{};
   // Any of these may be given in a backward GEMM.
   const float* row_weights = nullptr;
@@ -71,6 +81,7 @@ inline constexpr int kSharedStorageBytes = 1 << 10;
 inline constexpr int kScaleBytes = 2 << 10;  // of a stage
 
 EP_ANYWHERE constexpr bool is_quantized(Form form) { return form >= Form::kFp8Weights; }
+EP_ANYWHERE constexpr bool has_nibbles(Form form) { return form >= Form::kInt4Weights; }
 
 // Registers set the limit. FP8 needs a second set of sums, and dequantised weights need some too.
 EP_ANYWHERE constexpr int most_tile_rows(Form form) {
@@ -82,7 +93,7 @@ EP_ANYWHERE constexpr int row_unit(Form form) { return form == Form::kWeightGrad
 
 // A step takes 128 bytes of each line of the weights.
 EP_ANYWHERE constexpr int step_terms(Form form) {
-  return !is_quantized(form) ? 64 : form == Form::kInt4Weights ? 256 : 128;
+  return !is_quantized(form) ? 64 : has_nibbles(form) ? 256 : 128;
 }
 
 // The lines of 128 bytes that a step takes of each row.

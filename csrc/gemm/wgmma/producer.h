@@ -37,6 +37,8 @@ class Producer {
         if (platform::is_elected()) load_operands(work, step);
         if constexpr (kForm == Form::kInt4Weights) {
           load_int4_scales(tile, step);
+        } else if constexpr (kForm == Form::kMxfp4Weights) {
+          load_mxfp4_scales(tile, step);
         } else if constexpr (is_quantized(kForm)) {
           load_fp8_scales(tile, step);
         }
@@ -164,6 +166,26 @@ class Producer {
       }
     }
     scales_state_.advance(buffers_.stages);
+  }
+
+  EP_DEVICE void load_mxfp4_scales(const Tile& tile, int step) const {
+    const Problem& problem = params_.problem;
+    const int64_t stride = problem.weight_scales.row_stride;
+    const uint32_t to = buffers_.scales(state_.stage) + 4 * lane_;
+    EP_UNROLL
+    for (int half = 0; half < kTileColumns; half += kHalfColumns) {
+      const int column = params_.column_of(tile, half) + lane_ / kScaleWords;
+      const char* from = mxfp4_scales(problem, tile, column);
+      const int offset = 8 * step + 4 * (lane_ % kScaleWords) - int(uintptr_t(from) % 4);
+      const bool real = offset < stride;
+      from += real ? offset : -int(uintptr_t(from) % 4);
+      EP_UNROLL
+      for (int more = 0; more < kHalfColumns; more += 8, from += 8 * stride) {
+        if (column + more < problem.outputs) {
+          platform::copy_word_async(from, real, to + (half + more) * 4 * kScaleWords);
+        }
+      }
+    }
   }
 
   const Params& params_;

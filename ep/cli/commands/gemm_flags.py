@@ -17,6 +17,7 @@ from ep.gemm.activations import KINDS
 from ep.gemm.code_object_engine import LAYOUTS
 from ep.gemm.engine import Traits
 from ep.gemm.quantized import INT4_GROUPS
+from ep.nn.formats import FORMATS
 from ep.testing.models import MODELS
 from ep.testing.operands import INITS, Types, ragged_counts
 
@@ -53,8 +54,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("types").add_argument
     floats = tuple(_FLOATS.values())
-    add("--dtype", type=_long_name, choices=(*floats, "fp8", "int4"), default="bfloat16")
-    add("--row-dtype", type=_long_name, choices=(*floats, "fp8"), help="with fp8 or int4 weights")
+    add("--dtype", type=_long_name, choices=(*floats, *FORMATS), default="bfloat16")
+    add("--row-dtype", type=_long_name, choices=(*floats, "fp8"), help="with quantised weights")
     add("--group-size", type=int, choices=INT4_GROUPS, help="of int4's scales (default: 128)")
 
     add = parser.add_argument_group("engines").add_argument
@@ -118,8 +119,10 @@ def require_consistent(options: argparse.Namespace) -> None:
         refuse(OF_A_KERNEL, "needs --kernel")
     if options.dtype != "int4":
         refuse(("group_size",), "needs --dtype int4")
-    if options.dtype not in ("fp8", "int4") and options.row_dtype != options.dtype:
-        refuse(("row_dtype",), "needs --dtype fp8 or int4; other weights have the rows' type")
+    if options.dtype not in FORMATS and options.row_dtype != options.dtype:
+        refuse(
+            ("row_dtype",), "needs --dtype fp8, int4 or mxfp4; other weights have the rows' type"
+        )
     if options.plans is not None:
         if not os.path.basename(options.plans) or os.path.isdir(path or ""):
             raise InputError(f"--plans is {options.plans!r}; it must name a file")
@@ -176,10 +179,10 @@ def layer(options: argparse.Namespace, ranks: int) -> Layer:
 
 
 def _types(options: argparse.Namespace) -> Types:
-    if options.dtype not in ("fp8", "int4"):
+    if options.dtype not in FORMATS:
         return Types(getattr(torch, options.dtype))
-    if (fp8_rows := options.row_dtype == "fp8") and options.dtype == "int4":
-        raise InputError("no engine supports fp8 rows with int4 weights")
+    if (fp8_rows := options.row_dtype == "fp8") and options.dtype != "fp8":
+        raise InputError(f"no engine supports fp8 rows with {options.dtype} weights")
     dtype = getattr(torch, "bfloat16" if fp8_rows else options.row_dtype or "bfloat16")
     return Types(dtype, options.dtype, options.group_size or 128, fp8_rows)
 

@@ -10,7 +10,7 @@ from ep.gemm.engine import Traits, typical_rows
 from ep.gemm.planning.plan_file import Record
 from ep.gemm.planning.registry import Plan
 from ep.gemm.problems import Gemm, GroupedGemm, dtype_name
-from ep.gemm.quantized import Fp8Rows, Fp8Weights
+from ep.gemm.quantized import Fp8Rows, Fp8Weights, Int4Weights
 
 _Check = Callable[[Any], bool]
 
@@ -59,8 +59,10 @@ def describe(problem: Gemm, forced: str | None, requested: Traits) -> Record:
         weights = problem.weights
         if isinstance(problem.x, Fp8Rows):
             key["x"] = "fp8"
-        if not isinstance(weights, Tensor):
-            key["weights"] = "fp8" if isinstance(weights, Fp8Weights) else f"int4/{weights.group}"
+        if isinstance(weights, Int4Weights):
+            key["weights"] = f"int4/{weights.group}"
+        elif not isinstance(weights, Tensor):
+            key["weights"] = "fp8" if isinstance(weights, Fp8Weights) else "mxfp4"
         if problem.bias is not None:
             key["bias"] = True
             operands.append(problem.bias)

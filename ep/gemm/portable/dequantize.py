@@ -1,7 +1,53 @@
-"""From tiles of quantised weights to the rows' dtype. Device code."""
+"""From quantised weights to the rows' dtype: a tile within a GEMM, or all of them in a pass."""
 
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
+
+from ep.gemm.portable.tiling import span
+from ep.gemm.quantized import FP8_BLOCK, Fp8Weights, Quantized
+
+_WIDTH = 32  # outputs of the pass's tile
+
+
+def dequantize_all(weights: Quantized, out: Tensor) -> None:
+    experts, outputs, inputs = out.shape
+    group = 0 if isinstance(weights, Fp8Weights) else weights.group
+    values = weights.values.view(torch.int32) if group else weights.values
+    with torch.cuda.device_of(out):
+        _dequantize_all[-(-inputs // FP8_BLOCK), -(-outputs // _WIDTH), experts](
+            values, weights.scales, out, outputs, inputs, group, _WIDTH, FP8_BLOCK
+        )
+
+
+@triton.jit
+def _dequantize_all(
+    values: tl.tensor,
+    scales: tl.tensor,
+    out: tl.tensor,
+    outputs: tl.tensor,
+    inputs: tl.tensor,
+    GROUP: tl.constexpr,  # of 4-bit weights, or 0
+    WIDTH: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    step, expert, dtype = tl.program_id(0), tl.program_id(2).to(tl.int64), out.dtype.element_ty
+    own, terms = span(tl.program_id(1), WIDTH)[:, None], span(step, DEPTH)[None, :]
+    lines, real = expert * outputs + own, (own < outputs) & (terms < inputs)
+    if GROUP:
+        words, groups = span(step, DEPTH // 8)[None, :], span(step, DEPTH // GROUP)[None, :]
+        packed = tl.load(
+            values + lines * (inputs // 8) + words, (own < outputs) & (words < inputs // 8)
+        )
+        has_group = (own < outputs) & (groups < inputs // GROUP)
+        factors = tl.load(scales + lines * (inputs // GROUP) + groups, has_group)
+        result = dequantize_nibbles(packed, factors, dtype, False)
+    else:
+        blocks = (expert * tl.cdiv(outputs, DEPTH) + own // DEPTH) * tl.cdiv(inputs, DEPTH) + step
+        exact = dequantize_fp8(tl.load(values + lines * inputs + terms, real, 0.0), tl.float32)
+        result = (exact * tl.load(scales + blocks, own < outputs)).to(dtype)
+    tl.store(out + lines * inputs + terms, result, real)
 
 
 @triton.jit
@@ -17,8 +63,32 @@ def dequantize_fp8(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def dequantize_int4(words: tl.tensor, scales: tl.tensor, PAIRED: tl.constexpr) -> tl.tensor:
+def dequantize_nibbles(
+    words: tl.tensor, scales: tl.tensor, dtype: tl.constexpr, NVIDIA: tl.constexpr
+) -> tl.tensor:
     """From int32 [WIDTH, DEPTH / 8] and a scale for each of their groups to [WIDTH, DEPTH]."""
+    if scales.dtype == tl.uint8:
+        result = _dequantize_mxfp4(words, scales).to(dtype)
+    else:
+        result = _dequantize_int4(words, scales, NVIDIA and dtype != tl.float32)
+    return result
+
+
+@triton.jit
+def _dequantize_mxfp4(words: tl.tensor, scales: tl.tensor) -> tl.tensor:
+    WIDTH: tl.constexpr = words.shape[0]
+    DEPTH: tl.constexpr = 8 * words.shape[1]
+    GROUPS: tl.constexpr = scales.shape[1]
+    nibbles = words[:, :, None] >> 4 * tl.arange(0, 8)[None, None, :]
+    # In these bits of an f16, a value is 2 ** 14 too small.
+    halves = ((nibbles & 7) << 9 | (nibbles & 8) << 12).to(tl.int16).to(tl.float16, bitcast=True)
+    values = tl.reshape(halves.to(tl.float32) * 16384.0, (WIDTH, GROUPS, DEPTH // GROUPS))
+    powers = (scales.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+    return tl.reshape(values * powers[:, :, None], (WIDTH, DEPTH))
+
+
+@triton.jit
+def _dequantize_int4(words: tl.tensor, scales: tl.tensor, PAIRED: tl.constexpr) -> tl.tensor:
     WIDTH: tl.constexpr = words.shape[0]
     DEPTH: tl.constexpr = 8 * words.shape[1]
     GROUPS: tl.constexpr = scales.shape[1]

@@ -91,8 +91,9 @@ def _require_readable(problem: GroupedGemm, hardware: Hardware) -> None:
             raise Unsupported(_NAME, f"int4 weights in groups of {weights.group}")
         if weights.scales.dtype != problem.out.dtype:
             raise Unsupported(_NAME, f"{weights.scales.dtype} scales for {problem.out.dtype} rows")
+    if not isinstance(weights, Fp8Weights):
         if weights.values.data_ptr() % 4:
-            raise Unsupported(_NAME, "int4 weights at an address that is no multiple of 4")
+            raise Unsupported(_NAME, "4-bit weights at an address that is no multiple of 4")
     elif weights.values.dtype not in hardware.fp8:
         raise Unsupported(_NAME, f"{weights.values.dtype} on this GPU")
 

@@ -108,33 +108,52 @@ def _relu(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _soft_cap(values: tl.tensor, bound: tl.tensor) -> tl.tensor:
+    """bound * tanh(values / bound), and its slope. Near zero the quotient would cancel."""
+    x = values / bound
+    square, decay = x * x, tl.exp(-2 * tl.abs(x))
+    series = x * (1 + square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315))))
+    share = tl.where(square < 1 / 16, series, tl.where(x < 0, decay - 1, 1 - decay) / (1 + decay))
+    return bound * share, 1 - share * share
+
+
+@triton.jit
 def _of_gate(gate: tl.tensor, alpha: tl.tensor, limit: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
     """The gate's factor, which is the gate times a share of it, and that factor's slope."""
-    if KIND == "geglu":
+    if KIND == "situ":  # whose two bounds come as alpha and limit
+        share = 1 / (1 + tl.exp(-gate))
+        gate, own_slope = _soft_cap(gate, alpha)
+        slope = share * (own_slope + gate * (1 - share))
+    elif KIND == "geglu":
         share = 0.5 + 0.5 * tl.erf(gate * 0.7071067811865476)
         slope = share + gate * 0.3989422804014327 * tl.exp(-0.5 * gate * gate)
     else:
         if KIND == "swiglu":
             inner, inner_slope = gate, 1.0
-        elif KIND == "clamped_glu":
+        elif KIND == "clamped_glu" or KIND == "clamped_swiglu":
             within = gate <= limit
             gate = tl.where(gate > limit, limit, gate)
-            inner, inner_slope = alpha * gate, alpha
+            inner_slope = alpha if KIND == "clamped_glu" else 1.0
+            inner = inner_slope * gate
         else:
             tl.static_assert(KIND == "geglu_tanh")  # (1 + tanh(z)) / 2 is sigmoid(2z)
             inner = 1.5957691216057308 * gate * (1 + 0.044715 * gate * gate)
             inner_slope = 1.5957691216057308 * (1 + 3 * 0.044715 * gate * gate)
         share = 1 / (1 + tl.exp(-inner))
         slope = share * (1 + gate * (1 - share) * inner_slope)
-        if KIND == "clamped_glu":
+        if KIND == "clamped_glu" or KIND == "clamped_swiglu":
             slope *= within.to(tl.float32)
     return gate * share, slope
 
 
 @triton.jit
 def _of_up(up: tl.tensor, limit: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
-    if KIND == "clamped_glu":
-        up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up)) + 1
+    if KIND == "situ":
+        up = _soft_cap(up, limit)[0]
+    elif KIND == "clamped_glu" or KIND == "clamped_swiglu":
+        up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
+        if KIND == "clamped_glu":
+            up += 1
     return up
 
 
@@ -150,6 +169,8 @@ def _gated_gradient(
     from_gate, slope = _of_gate(gate.to(tl.float32), alpha, limit, KIND)
     up = up.to(tl.float32)
     for_up = grad * from_gate
-    if KIND == "clamped_glu":
+    if KIND == "situ":
+        for_up *= _soft_cap(up, limit)[1]
+    elif KIND == "clamped_glu" or KIND == "clamped_swiglu":
         for_up *= (tl.abs(up) <= limit).to(tl.float32)
     return grad * _of_up(up, limit, KIND) * slope, for_up

@@ -7,7 +7,7 @@ Every load is masked to the expert's own rows, so NaN in other rows cannot sprea
 import triton
 import triton.language as tl
 
-from ep.gemm.portable.dequantize import dequantize_fp8, dequantize_int4
+from ep.gemm.portable.dequantize import dequantize_fp8, dequantize_nibbles
 from ep.gemm.portable.epilogue import finish
 from ep.gemm.portable.tiling import outputs_of, place, share
 
@@ -39,7 +39,7 @@ def grouped_gemm(
     BACKWARD: tl.constexpr,
     HALVES: tl.constexpr,
     TRANSPOSED: tl.constexpr,
-    GROUP: tl.constexpr,  # of int4 weights, or 0
+    GROUP: tl.constexpr,  # of 4-bit weights, or 0
     SCALES: tl.constexpr,  # theirs that a step loads for each output
     SCALE_PAIRS: tl.constexpr,  # load them two at a time: less than 4 bytes is not pipelined
     EXPERTS: tl.constexpr,  # a power of two, at least `experts`
@@ -115,7 +115,7 @@ def grouped_gemm(
                     group_scales = bits.to(tl.int16).to(a.dtype, bitcast=True)
                 else:
                     group_scales = _load(own_scales + group, real_groups, PADDED)
-                b = dequantize_int4(b, group_scales, NVIDIA and a.dtype != tl.float32)
+                b = dequantize_nibbles(b, group_scales, a.dtype, NVIDIA)
                 total = _dot(a, b, total, SWAPPED)
             elif scales is None:
                 total = _dot(a, b, total, SWAPPED)

@@ -13,7 +13,7 @@ from ep.gemm.portable.hardware import Hardware
 from ep.gemm.portable.resources import Form, Tile, is_swapped, occupancy, register_limit, threads_of
 from ep.gemm.portable.weight_gradient import weight_gradient
 from ep.gemm.problems import Gemm, GroupedGemm, WeightGradient, Weights
-from ep.gemm.quantized import Fp8Rows, Int4Weights
+from ep.gemm.quantized import Fp8Rows, Int4Weights, Mxfp4Weights
 
 _FEWEST_EXPERT_SLOTS = 128  # so that most models share one compiled kernel
 
@@ -75,7 +75,7 @@ def _run_grouped_gemm(problem: GroupedGemm, form: Form, traits: Traits, hardware
     tile, parts = Tile.of(traits), traits.split_k or 1
     experts, outputs, inputs = weights.shape
     transposed, scales, x_scales, x_scale_strides = problem.transposed, None, None, (0, 0)
-    int4 = _int4_options(weights, tile, hardware)
+    nibbles = _nibble_options(weights, tile, hardware)
     if not isinstance(weights, Tensor):
         scales, weights = weights.scales, weights.values
     if isinstance(x, Fp8Rows):
@@ -103,7 +103,7 @@ def _run_grouped_gemm(problem: GroupedGemm, form: Form, traits: Traits, hardware
         0 if kept is None else kept.stride(0),
         *epilogue,
         transposed,
-        *int4,
+        *nibbles,
         max(1 << (experts - 1).bit_length(), _FEWEST_EXPERT_SLOTS),
         hardware.nvidia,
         is_swapped(tile, form, hardware),
@@ -115,9 +115,9 @@ def _run_grouped_gemm(problem: GroupedGemm, form: Form, traits: Traits, hardware
     )
 
 
-def _int4_options(weights: Weights, tile: Tile, hardware: Hardware) -> tuple[int, int, bool]:
+def _nibble_options(weights: Weights, tile: Tile, hardware: Hardware) -> tuple[int, int, bool]:
     """The kernel's GROUP, SCALES and SCALE_PAIRS."""
-    if not isinstance(weights, Int4Weights):
+    if not isinstance(weights, Int4Weights | Mxfp4Weights):
         return 0, 0, False
     group, scales = weights.group, weights.scales
     # With fewer scales than threads, Triton loads one for each weight.

@@ -34,8 +34,7 @@ def epilogue_of(problem: GroupedGemm) -> Epilogue:
         return Epilogue()
     interleaved = activation.interleaved
     halves = activation.gated and not interleaved and not backward
-    alpha, limit = float(activation.alpha), float(activation.limit)
-    return Epilogue(alpha, limit, activation.kind, interleaved, backward, halves)
+    return Epilogue(*activation.constants, activation.kind, interleaved, backward, halves)
 
 
 def finish_rows(sums: Tensor, parts: int, problem: GroupedGemm) -> None:

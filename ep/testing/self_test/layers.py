@@ -80,6 +80,7 @@ def _gemms(device: torch.device) -> dict[str, Gemm]:
         "float32": forward(Types(torch.float32)),
         "odd sizes": forward(bf16, 67, 90),
         "int4 weights": forward(Types(torch.bfloat16, "int4")),
+        "MXFP4 weights": forward(Types(torch.bfloat16, "mxfp4")),
     }
     if weights_dtype(device) is not None:
         gemms["FP8 weights"] = forward(Types(torch.bfloat16, "fp8"))
