@@ -1,14 +1,14 @@
-"""Takes a rank's experts from a state dict, unless that holds them in another format."""
+"""Takes a rank's experts from a state dict."""
 
 from collections.abc import Container, Iterator
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor, nn
 
 from ep._base.errors import InputError
-from ep.gemm.quantized import E4M3_FORMATS, FNUZ_NAN, Fp8Weights
-from ep.nn import numbering
+from ep.gemm.quantized import Fp8Weights
+from ep.nn import numbering, published
+from ep.nn.conversion import refuse_stored_nan
 from ep.nn.data_parallel import local_shard, shard_like
 from ep.nn.formats import FORMATS, conversion_fault
 from ep.nn.partial_state import share_of
@@ -26,7 +26,7 @@ def find_other_format(layer: "ExpertWeights", keys: Container[str], prefix: str)
             if other != own and (key := next(_present(layer, keys, prefix, name), None)):
                 wanted = " and ".join(part.name for part in parts)
                 remedy = (
-                    "load plain weights into a layer without one, and then call quantize_weights"
+                    "give plain weights to load_state_dict, which quantises them"
                     if other is None
                     else f"make the layer with weight_format={other!r}"
                 )
@@ -48,9 +48,10 @@ def take_shards(
 
     Whatever would load wrong numbers raises `InputError`, so that nothing is loaded then.
     """
+    layer.state_dict()  # FSDP's hook puts the shards back, if a forward pass has left them whole
+    published.rewrite(layer, state, prefix)
     if fault := find_other_format(layer, state, prefix):
         raise InputError(fault)
-    layer.state_dict()  # FSDP's hook puts the shards back, if a forward pass has left them whole
     targets, exact = numbering.stacked_tensors(layer), layer._exact_names()
     found = {name: _take(layer, state, prefix, name, target) for name, target in targets.items()}
     for values, *scales in layer._stored:
@@ -89,23 +90,9 @@ def _take(
             raise InputError(f"{key} is a {type(value).__name__}; it must be a tensor")
         if wanted := conversion_fault(value.dtype, target.dtype, exact=exact):
             raise InputError(f"{key} has dtype {value.dtype}; it must be {wanted}")
-        refuse_nan(key, local_shard(value)[0])
+        refuse_stored_nan(key, local_shard(value)[0])
     numbered = {expert: (key, state.pop(key)) for expert, key in keys.items() if key in state}
     return numbering.select(layer, target, prefix + name, state.pop(prefix + name, None), numbered)
-
-
-def refuse_nan(key: str, value: Tensor) -> None:
-    if value.dtype not in E4M3_FORMATS or value.is_meta:
-        return
-    bits = value.view(torch.uint8)
-    if value.dtype is torch.float8_e4m3fn:
-        if (bits & 0x7F == 0x7F).any():  # the wgmma engine would take it for 480
-            raise InputError(f"{key} holds NaN; it must hold numbers")
-    elif (bits == FNUZ_NAN).any():  # torch.distributed.checkpoint casts without a word
-        raise InputError(
-            f"{key} holds NaN, as after a cast from float8_e4m3fn, whose values go up to 448; it"
-            " must be given uncast, to load_state_dict or load_safetensors"
-        )
 
 
 def shard_whole_tensors(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:

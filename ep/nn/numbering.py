@@ -77,7 +77,7 @@ def select(
     experts, sizes = held_experts(layer, target), local.shape[1:]
     if whole is None:
         return {
-            expert: _region(*numbered[expert], shape, offsets[1:], sizes)
+            expert: region(*numbered[expert], shape, offsets[1:], sizes)
             for expert in experts
             if expert in numbered
         }
@@ -86,12 +86,12 @@ def select(
     if whole.dim() and len(whole) != total:
         raise InputError(f"{key} has {len(whole)} experts; it must have all {total}")
     return {
-        expert: _region(key, whole, [total, *shape], (expert, *offsets[1:]), (1, *sizes))[0]
+        expert: region(key, whole, [total, *shape], (expert, *offsets[1:]), (1, *sizes))[0]
         for expert in experts
     }
 
 
-def _region(
+def region(
     key: str, value: Tensor, shape: list[int], offsets: Sequence[int], sizes: Sequence[int]
 ) -> Tensor:
     if list(value.shape) != shape:

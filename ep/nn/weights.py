@@ -153,7 +153,7 @@ class ExpertWeights(DefaultDtype):
         """Replaces the weights with frozen "fp8", "int4" or "mxfp4" ones. It does not communicate.
 
         Args:
-            group: the inputs that share a scale: 32, 64 or 128 for int4. The other formats have one.
+            group: the inputs that share a scale: 32, 64 or 128 for int4. Others have one size.
         """
         chosen = choose_quantization(
             self.exchange, self.intermediate, weight_format, group, "group"

@@ -198,3 +198,17 @@ def test_counts_cause_no_compilation(group, form):
         ENGINE.run(problem_of(rows, experts, **FORMS[form]), traits)
     assert len(compiled) == 3
     assert len({kernel.hash for kernel in compiled}) == 1
+
+
+@cpu_only
+@pytest.mark.parametrize("gpu", GPUS)
+@on_ranks(1)
+def test_dequantizing_compiles(group, gpu):
+    compiled, hardware = only_compile(gpu), GPUS[gpu]
+    from ep.gemm.portable.dequantize import dequantize_all
+
+    kinds = ["int4", "mxfp4", *["fp8"] * bool(hardware.fp8)]
+    for kind in kinds:
+        weights = problem_of(hardware=hardware, weights=kind).weights
+        dequantize_all(weights, torch.empty(weights.shape, dtype=torch.bfloat16))
+    assert len(compiled) == len(kinds)

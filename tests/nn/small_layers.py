@@ -30,7 +30,7 @@ def int4_entries(shape, generator, dtype):
 
 
 def mxfp4_entries(shape, generator, dtype=None):
-    """A nibble is a sign, two bits of exponent and one of mantissa. Even inputs are the low ones."""
+    """A nibble is a sign, two bits of exponent and one of mantissa. The low one is first."""
     experts, outputs, inputs = shape
     nibbles = torch.randint(16, shape, generator=generator)
     exponent, mantissa = nibbles >> 1 & 3, (nibbles & 1) / 2

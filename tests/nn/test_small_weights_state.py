@@ -1,4 +1,4 @@
-"""FP8 and int4 weights keep their bits through saving, loading, casting and copying."""
+"""Quantised weights keep their bits through saving, loading, casting and copying."""
 
 import copy
 
@@ -29,7 +29,7 @@ import ep
 from ep.exchange.fp8 import native_dtype
 from ep.nn.checkpoint import load_safetensors, save_safetensors
 
-both_formats = pytest.mark.parametrize("weight_format", FORMATS)
+all_formats = pytest.mark.parametrize("weight_format", FORMATS)
 
 
 def small_exchange(group, placement=None):
@@ -40,7 +40,7 @@ def of_all_ranks(module):
     return {key: value for part in job.gather(stored_bytes(module)) for key, value in part.items()}
 
 
-@both_formats
+@all_formats
 @on_ranks(3)
 def test_all_ways_to_make_one_agree(group, weight_format):
     exchange = small_exchange(group, [2, 0, 0, 2])
@@ -68,7 +68,7 @@ def test_all_ways_to_make_one_agree(group, weight_format):
         assert len(ep.expert_parameters(experts)) == 6
 
 
-@both_formats
+@all_formats
 @on_ranks(1)
 def test_casts_leave_values_and_scales_alone(group, weight_format):
     moe = make_small(small_exchange(group), weight_format, ep.MoE)
@@ -80,7 +80,7 @@ def test_casts_leave_values_and_scales_alone(group, weight_format):
     assert all(parameter.is_meta for parameter in moe.to("meta", torch.float16).parameters())
 
 
-@both_formats
+@all_formats
 @on_ranks(2)
 def test_checkpoints_round_trip(group, weight_format, tmp_path):
     experts, _ = load_small(small_exchange(group), weight_format, bias=True)
@@ -110,16 +110,14 @@ def test_checkpoints_round_trip(group, weight_format, tmp_path):
 def test_a_wrong_format_is_refused_and_changes_nothing(group, tmp_path):
     exchange = small_exchange(group)
     plain = make_weights(4, HIDDEN, INTERMEDIATE, exchange.dtype)
-    fp8, int4 = (make_checkpoint(exchange, name)[0] for name in FORMATS)
+    fp8, int4 = (make_checkpoint(exchange, name)[0] for name in FORMATS[:2])
 
     def changed(state, key, change):
         return state | {key: change(state[key])}
 
     e4m3 = native_dtype(group.device)
     cases = [
-        ("fp8", plain, "gate_up_proj was given.*then call quantize_weights"),
         ("fp8", int4, "gate_up_proj_int4 was given.*weight_format='int4'"),
-        (None, fp8, "gate_up_proj_fp8 was given.*weight_format='fp8'"),
         (None, changed(plain, "down_proj", lambda t: t.to(e4m3)), "16 bits or more"),
         ("fp8", changed(fp8, "down_proj_fp8", torch.Tensor.bfloat16), f"it must be {e4m3}"),
         ("fp8", changed(fp8, "down_proj_fp8", lambda t: t.to(torch.float8_e5m2)), "e5m2; it must"),
@@ -153,7 +151,7 @@ def test_narrower_scales_are_widened(group):
     assert torch.equal(experts.down_proj_scale, narrow.float())
 
 
-@both_formats
+@all_formats
 @on_ranks(2)
 def test_ddp_leaves_each_rank_its_own(group, weight_format):
     moe = make_small(small_exchange(group), weight_format, ep.MoE)
@@ -166,7 +164,7 @@ def test_ddp_leaves_each_rank_its_own(group, weight_format):
     assert stored_bytes(moe.experts) == before
 
 
-@both_formats
+@all_formats
 @on_ranks(2)
 def test_fully_shard_leaves_them_too(group, weight_format):
     torch.manual_seed(0)
@@ -204,7 +202,7 @@ def test_wrong_arguments(group):
         ep.Experts(exchange, 48, dtype=torch.float8_e4m3fn)
 
 
-@both_formats
+@all_formats
 @on_ranks(1)
 def test_autocast_changes_no_bit(group, weight_format):
     exchange = make_exchange(group, num_experts=4, top_k=2, hidden=HIDDEN, dtype=torch.float16)
@@ -216,7 +214,7 @@ def test_autocast_changes_no_bit(group, weight_format):
         assert torch.equal(experts(x, ids, weights), expected)
 
 
-@both_formats
+@all_formats
 @on_ranks(1)
 def test_weights_of_another_format_cannot_be_assigned(group, weight_format):
     exchange = small_exchange(group)

@@ -6,6 +6,7 @@ import hashlib
 import json
 import os
 import re
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 from ep._base.errors import InputError
 from ep.comm.collectives import HostCollectives
 from ep.gemm.quantized import E4M3_FORMATS, Fp8Weights
-from ep.nn import numbering
+from ep.nn import numbering, published
 from ep.nn.checkpoint import folders, tensor_files
 from ep.nn.checkpoint.model_layers import (
     layers_by_prefix,
@@ -26,8 +27,9 @@ from ep.nn.checkpoint.model_layers import (
 )
 from ep.nn.checkpoint.state_files import TENSOR_FILE
 from ep.nn.checkpoint.tensor_files import Chunk, StoredTensors, TensorFile, on_host
-from ep.nn.data_parallel import is_dtensor, local_shard
-from ep.nn.loading import find_other_format, refuse_nan
+from ep.nn.conversion import refuse_stored_nan
+from ep.nn.data_parallel import is_dtensor, local_shard, overlap
+from ep.nn.loading import find_other_format
 from ep.nn.weights import ExpertWeights
 
 _RANK_FILE = re.compile(r"rank-\d+-of-(\d+)\.safetensors")
@@ -125,7 +127,8 @@ def _last_save(folder: Path, ranks: int) -> tuple[set[str], folders.Origin | Non
 def load_safetensors(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """Fills `model` from a file, or a folder of them, reading only what this rank needs.
 
-    Experts may be stored by number or as whole [E, ...] tensors. Other entries are ignored.
+    Experts may be stored by number, as whole [E, ...] tensors, or as models are published. Other
+    entries are ignored.
     """
     model, path = unwrapped(model), Path(os.path.expanduser(path))
     files = _list_files(path)
@@ -138,9 +141,10 @@ def load_safetensors(model: nn.Module, path: str | os.PathLike[str]) -> None:
         for key in (prefix + name, *(f"{prefix}{e}.{name}" for e in layer.exchange.local_experts))
     }
     stored = _open(path, [TensorFile(file) for file in files])
-    for prefix, layer in layers.items():
-        if fault := find_other_format(layer, stored.shapes, prefix):
-            raise InputError(fault)
+    entries = _Entries(stored)
+    conversions = [
+        (layer, _conversions(layer, entries, prefix, targets)) for prefix, layer in layers.items()
+    ]
     plans = {
         key: stored.plan(key, t, targets, exact=key in exact or not t.is_floating_point())
         for key, t in targets.items()
@@ -149,9 +153,10 @@ def load_safetensors(model: nn.Module, path: str | os.PathLike[str]) -> None:
     tensor_files.verify(read for _, read in reads)
     fp8: dict[str, torch.dtype] = {}  # the stored type of each key of FP8 values
     for key, (chunk, source, _) in reads:
-        if key in exact and source.dtype in E4M3_FORMATS:
-            refuse_nan(chunk.name, source)
-            if fp8.setdefault(key, source.dtype) is not source.dtype:
+        if key in exact:
+            refuse_stored_nan(chunk.name, source)
+            is_fp8 = source.dtype in E4M3_FORMATS
+            if is_fp8 and fp8.setdefault(key, source.dtype) is not source.dtype:
                 raise InputError(f"{key} is stored in both e4m3 formats; it must be in one")
     for key, (_, source, target) in reads:  # all checks came before this first change
         (target.view(source.dtype) if key in fp8 else target).copy_(source)
@@ -163,9 +168,60 @@ def load_safetensors(model: nn.Module, path: str | os.PathLike[str]) -> None:
             converted = Fp8Weights(values.view(dtype), scales).converted(values.dtype)
             values.copy_(converted.values)
             scales.copy_(converted.scales)
-    for layer in layers.values():
+    for layer, own in conversions:
+        _fill(layer, own)
         layer.was_loaded = True
     folders.note_loaded(path)
+
+
+class _Entries(Mapping[str, Tensor]):
+    """Views of the files, which are verified when they are asked for."""
+
+    def __init__(self, stored: StoredTensors) -> None:
+        self._stored, self._verified = stored, set[str]()
+
+    def __getitem__(self, key: str) -> Tensor:
+        if key not in self:
+            raise KeyError(key)
+        file = self._stored.chunks[key][0].file
+        if key not in self._verified:
+            file.verify(key)
+            self._verified.add(key)
+        return file.read(key)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._stored.shapes
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._stored.shapes)
+
+    def __len__(self) -> int:
+        return len(self._stored.shapes)
+
+
+def _conversions(
+    layer: ExpertWeights, entries: _Entries, prefix: str, targets: dict[str, Tensor]
+) -> list[tuple[int, published.Conversion]]:
+    """For what is not in the layer's own form. That is taken out of `targets`."""
+    checkpoint = published.Checkpoint(layer, entries, prefix)
+    if not checkpoint.keys:
+        if fault := find_other_format(layer, entries, prefix):
+            raise InputError(fault)
+        return []
+    for name in checkpoint.targets():
+        for head in ("", *(f"{expert}." for expert in layer.exchange.local_experts)):
+            targets.pop(prefix + head + name, None)
+    return checkpoint.conversions()
+
+
+def _fill(layer: ExpertWeights, conversions: list[tuple[int, published.Conversion]]) -> None:
+    """One projection of one expert at a time, since a rank's share may not fit on the host."""
+    targets = numbering.stacked_tensors(layer)
+    for expert, convert in conversions:
+        for name, whole in convert().items():
+            local, offsets = local_shard(targets[name])
+            own = local[numbering.held_experts(layer, targets[name]).index(expert)]
+            own.copy_(overlap(whole, [0] * whole.dim(), offsets[1:], own.shape))
 
 
 def _list_files(path: Path) -> list[Path]:
