@@ -14,6 +14,7 @@ SLOW = (
     "cli/test_self_test.py",
     "compat/hub_models/test_model*.py",
     "compat/hub_models/test_parallelize_models.py",
+    "compat/hub_models/test_quantized_models.py",
     "compat/hub_models/test_trainer.py",
     "exchange/test_amd_wavefronts.py",
     "exchange/test_chaos.py",

@@ -11,16 +11,14 @@ from torch import Tensor, nn
 from transformers import activations
 from transformers.integrations.moe import _default_apply_gate
 
-from ep._base.errors import InputError
 from ep._core import Phase
 from ep.compat.transformers.exchanges import ALONE
+from ep.compat.transformers.weights import count_experts, gemm_dtype, projection
 from ep.exchange.batch import Batch
 from ep.exchange.exchange import Exchange
-from ep.exchange.tensors import require_tensor
 from ep.gemm.activations import Activation
-from ep.moe.operands import Projection
+from ep.moe.operands import inputs_of
 from ep.nn.activations import Function
-from ep.nn.arguments import is_plain
 from ep.nn.experts import combined, run_experts, unfused
 
 NAME = "ep"
@@ -33,15 +31,18 @@ _FUSED_GATES = {
     activations.GELUTanh: Activation("geglu_tanh"),
     activations.NewGELUActivation: Activation("geglu_tanh"),
 }
-_RELU2 = Activation("relu2")
+_SWIGLU, _RELU2 = Activation("swiglu"), Activation("relu2")
+# By the file that has the module's gate.
 _GPT_OSS = "transformers.models.gpt_oss.modeling_gpt_oss"
+_DEEPSEEK_V4 = "transformers.models.deepseek_v4.modeling_deepseek_v4"
+_FP8 = "transformers.integrations.finegrained_fp8"
 
 
 def experts_forward(
     module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
     """[T, H] to [T, H], on this rank's experts. An exchange of one rank sorts and sums the rows."""
-    experts = module.down_proj.shape[0]
+    experts = count_experts(module)
     x = hidden_states.to(gemm_dtype(module, hidden_states))
     # transformers marks the slots of other ranks' experts with L.
     ids = top_k_index.masked_fill(top_k_index >= experts, -1)
@@ -49,18 +50,6 @@ def experts_forward(
     most = static_tokens(exchange, x.shape[0])
     out = on_gemms(module, exchange, x, ids, top_k_weights, most)
     return out.to(hidden_states.dtype)
-
-
-def gemm_dtype(module: Any, x: Tensor) -> torch.dtype:
-    weights = module.down_proj
-    if not isinstance(weights, Tensor) or not is_plain(weights.dtype):
-        raise InputError(
-            f"{type(module).__name__} has quantised weights, and experts_implementation="
-            f'"{NAME}" takes those of 16 or 32 bits; use another, or load them dequantised'
-        )
-    if torch.is_autocast_enabled(x.device.type):
-        return torch.get_autocast_dtype(x.device.type)
-    return weights.dtype
 
 
 def static_tokens(exchange: Exchange, tokens: int) -> int | None:
@@ -79,11 +68,11 @@ def on_gemms(
     options = exchange._options("expert", 1, max_tokens is not None, max_tokens, None, None)
     try:
         experts, hidden = len(exchange.local_experts), exchange.hidden
-        down = _projection(module, "down_proj", x, (experts, hidden, None))
-        inner = down.weights.shape[2]
+        down = projection(module, "down_proj", x, (experts, hidden, None))
+        inner = inputs_of(down.weights)
         name, outputs = ("gate_up_proj", 2 * inner) if module.has_gate else ("up_proj", inner)
         up, activation = (
-            _projection(module, name, x, (experts, outputs, hidden)),
+            projection(module, name, x, (experts, outputs, hidden)),
             activation_of(module),
         )
     except Exception as error:
@@ -124,22 +113,20 @@ def activation_of(module: Any) -> Function:
     gate = getattr(function, "__func__", None)
     if gate is _default_apply_gate:
         return _FUSED_GATES.get(type(module.act_fn), function)
-    if gate is not None and gate.__module__ == _GPT_OSS:
+    origin = None if gate is None else gate.__module__
+    if origin == _GPT_OSS:
         return Activation("clamped_glu", True, module.alpha, module.limit)
+    if origin == _FP8 and module.gate_softcap is not None:
+        return Activation("situ", beta=module.gate_softcap, linear_beta=module.up_softcap)
+    if origin == _FP8 and module.swiglu_alpha is not None:
+        return Activation("clamped_glu", False, module.swiglu_alpha, module.limit)
+    if origin in (_FP8, _DEEPSEEK_V4):
+        plain = _FUSED_GATES.get(type(module.act_fn), function)
+        if module.limit is None:
+            return plain
+        if plain == _SWIGLU and not getattr(module, "limit_after_act", False):
+            return Activation("clamped_swiglu", limit=module.limit)
     return function
-
-
-def _projection(
-    module: Any, name: str, rows: Tensor, shape: tuple[int, int, int | None]
-) -> Projection:
-    stored = (shape[0], shape[2], shape[1]) if module.is_transposed else shape
-    weights = require_tensor(name, getattr(module, name), stored, None, rows.device).to(rows.dtype)
-    bias = None
-    if module.has_bias:
-        bias = getattr(module, f"{name}_bias")
-        require_tensor(f"{name}_bias", bias, shape[:2], None, rows.device)
-        bias = bias.to(rows.dtype).contiguous()
-    return Projection(weights.mT if module.is_transposed else weights, None, bias)
 
 
 def _on_each_row(

@@ -10,11 +10,12 @@ from transformers import PreTrainedModel
 
 from ep._base.errors import InputError
 from ep.compat.transformers.experts import NAME
+from ep.compat.transformers.weights import PACKED, is_fp8
 
 _EXPERTS_CLASS = re.compile(r"(Experts|Mo[Ee]|Mo[Ee]MLP|Mo[Ee]Block)$")
 
 
-def registry_experts(model: nn.Module) -> list[nn.Module]:
+def registry_experts(model: nn.Module) -> list[Any]:
     """transformers' decorator gives them these attributes."""
     marks = {"has_gate", "is_transposed", "config"}
     return [module for module in model.modules() if marks <= vars(module).keys()]
@@ -63,7 +64,10 @@ def _after_loading(load: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(load)
     def from_pretrained(*args: Any, **kwargs: Any) -> Any:
         loaded = load(*args, **kwargs)
-        _check(loaded[0] if isinstance(loaded, tuple) else loaded)
+        _check(model := loaded[0] if isinstance(loaded, tuple) else loaded)
+        for module in registry_experts(model):
+            if module.config._experts_implementation == NAME and is_fp8(module):
+                module.requires_grad_(False)  # which FSDP needs, and transformers omits for FP8
         return loaded
 
     return from_pretrained
@@ -91,6 +95,11 @@ def _before_switching(switch: Callable[..., None]) -> Callable[..., None]:
         chosen = experts_implementation
         if NAME in (chosen.values() if isinstance(chosen, dict) else (chosen,)):
             _require_experts(model)
+        elif any(hasattr(module, PACKED) for module in model.modules()):
+            raise InputError(
+                f'these experts were loaded packed, for experts_implementation="{NAME}"; load the'
+                " model again to use another"
+            )
         switch(model, chosen)
 
     return set_experts_implementation

@@ -41,6 +41,17 @@ def register() -> None:
         )
     else:
         EPImplementationInterface.register(NAME, Transport)
+        _register_quantized()
+
+
+def _register_quantized() -> None:
+    """Releases without `ep_size` load quantised experts in other ways."""
+    from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
+
+    from ep.compat.transformers.quantizers import keep_experts_packed
+
+    ALL_FP8_EXPERTS_FUNCTIONS.register(NAME, experts_forward)
+    keep_experts_packed()
 
 
 def _register_style() -> bool:

@@ -13,6 +13,7 @@ from ep.comm.group import Group
 from ep.compat.transformers import experts as local
 from ep.compat.transformers.exchanges import Exchanges
 from ep.compat.transformers.shares import Shares
+from ep.compat.transformers.weights import gemm_dtype
 from ep.nn.adapters import mark_spread
 
 
@@ -82,7 +83,7 @@ class Transport:
         x, ids, weights, ranks = hidden_states, top_k_index, top_k_weights, self._ranks
         on_gemms = self._is_on_gemms()
         if on_gemms:
-            x = x.to(local.gemm_dtype(self._module, x))
+            x = x.to(gemm_dtype(self._module, x))
         exchange = ranks.of_experts.get(self._num_experts, ids.shape[-1], x)
         compiling = torch.compiler.is_compiling()
         capturing = not compiling and exchange._communicator.is_capturing()
