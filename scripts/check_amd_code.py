@@ -105,7 +105,7 @@ def kernel_faults(name: str, lines: list[str], dialect: Dialect) -> Iterator[str
     yield from start_faults(lines, dialect)
     if not re.search(r"PlanKernel|RepostKernel<void", name):
         yield from row_faults(steps, dialect)
-    if "CollectKernel" not in name:  # the kernel before it has met the peers
+    if not re.search(r"CollectKernel|RowTransferKernel", name):  # an earlier one has met the peers
         yield from flag_faults(steps, dialect)
         if not any("s_sleep" in line for line in lines):
             yield "its polls do not sleep"

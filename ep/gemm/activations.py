@@ -4,7 +4,7 @@ Every engine rounds the GEMM to its dtype, computes the activation in f32, and r
 """
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Self, cast
 
 import torch
@@ -38,10 +38,9 @@ class Activation:
     kind: str
     interleaved: bool = False
     alpha: float = 1.702
-    limit: float = cast(float, None)  # 10 for "clamped_swiglu", and otherwise 7
+    limit: float = 7.0
     beta: float = 4.0
     linear_beta: float = 25.0
-    constants: tuple[float, float] = field(init=False, repr=False, compare=False)  # for kernels
 
     def __post_init__(self) -> None:
         if self.kind not in KINDS:
@@ -49,21 +48,22 @@ class Activation:
         require_bool("interleaved", self.interleaved)
         if self.interleaved and not self.gated:
             raise InputError(f"interleaved is True, but {self.kind!r} has no gate")
-        usual = {name: getattr(Activation, name) for name in ("alpha", "beta", "linear_beta")}
-        usual["limit"] = 10.0 if self.kind == "clamped_swiglu" else 7.0
-        if self.limit is None:
-            object.__setattr__(self, "limit", usual["limit"])
-        for name, default in usual.items():
+        for name in ("alpha", "limit", "beta", "linear_beta"):
             value = getattr(self, name)
             if type(value) not in (int, float) or not 0 < value < math.inf:
                 raise InputError(f"{name} is {value!r}; it must be a positive int or float")
-            if value != default and name not in _SETTINGS.get(self.kind, ()):
+            if value != getattr(Activation, name) and name not in _SETTINGS.get(self.kind, ()):
                 kinds = " or ".join(repr(kind) for kind, own in _SETTINGS.items() if name in own)
                 raise InputError(
                     f"{name} is {value!r}, but only {kinds} has one, not {self.kind!r}"
                 )
-        pair = (self.beta, self.linear_beta) if self.kind == "situ" else (self.alpha, self.limit)
-        object.__setattr__(self, "constants", (float(pair[0]), float(pair[1])))
+
+    @property
+    def constants(self) -> tuple[float, float]:
+        """The two that kernels take."""
+        if self.kind == "situ":
+            return float(self.beta), float(self.linear_beta)
+        return float(self.alpha), float(self.limit)
 
     @classmethod
     def of_constants(cls, kind: str, interleaved: bool, first: float, second: float) -> Self:

@@ -19,7 +19,7 @@ ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
     "geglu": lambda gate, up: F.gelu(gate) * up,
     "geglu_tanh": lambda gate, up: F.gelu(gate, approximate="tanh") * up,
     "clamped_glu": clamped_glu,
-    "clamped_swiglu": lambda gate, up: F.silu(gate.clamp(max=10)) * up.clamp(-10, 10),
+    "clamped_swiglu": lambda gate, up: F.silu(gate.clamp(max=7)) * up.clamp(-7, 7),
     "situ": lambda gate, up: 4 * (gate / 4).tanh() * gate.sigmoid() * 25 * (up / 25).tanh(),
     "relu2": lambda up: up.relu() ** 2,
 }

@@ -55,7 +55,7 @@ def test_a_group_that_is_dropped_during_a_save(tmp_path):
             gc.collect()
             return super().state_dict(*args, **options)
 
-    with mock.patch.object(folders, "widest_group", lambda: held[0]):
+    with mock.patch.object(folders, "widest_group", lambda: next(iter(held), None)):
         save_state({"model": Forgetful(3, 2)}, tmp_path)
     assert not held and tensor_file(tmp_path)
 

@@ -92,7 +92,7 @@ struct DispatchChunksKernel {
     const Context context = NetworkTransfer<0, T>::specialize(launch.context, args);
     if (!run_chunks(team, context, args, Phase::kDispatchStart, Phase::kDispatchEnd,
                     DispatchChunksKernel{context, args, launch.shares.round_size})) {
-      void_result(team, context, args);
+      void_result(team.anew(), context, args);
     }
   }
 
