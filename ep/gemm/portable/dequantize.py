@@ -32,7 +32,8 @@ def _dequantize_all(
     WIDTH: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    step, expert, dtype = tl.program_id(0), tl.program_id(2).to(tl.int64), out.dtype.element_ty
+    dtype: tl.constexpr = out.dtype.element_ty
+    step, expert = tl.program_id(0), tl.program_id(2).to(tl.int64)
     own, terms = span(tl.program_id(1), WIDTH)[:, None], span(step, DEPTH)[None, :]
     lines, real = expert * outputs + own, (own < outputs) & (terms < inputs)
     if GROUP:
