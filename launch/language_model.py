@@ -12,7 +12,7 @@ EXPERTS, TOP_K, INTERMEDIATE = 8, 2, 128
 
 
 class Block(nn.Module):
-    def __init__(self, exchange: ep.Exchange) -> None:
+    def __init__(self, exchange: ep.Exchange, precision: str | None) -> None:
         super().__init__()
         self.attention_norm = nn.RMSNorm(HIDDEN)
         self.qkv = nn.Linear(HIDDEN, 3 * HIDDEN, bias=False)
@@ -28,7 +28,12 @@ class Block(nn.Module):
             dtype=torch.float32,
         )
         self.moe = ep.MoE(
-            exchange, INTERMEDIATE, router=router, shared=INTERMEDIATE, dtype=torch.float32
+            exchange,
+            INTERMEDIATE,
+            router=router,
+            shared=INTERMEDIATE,
+            precision=precision,
+            dtype=torch.float32,
         )
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
@@ -41,11 +46,12 @@ class Block(nn.Module):
 class LanguageModel(nn.Module):
     """Bytes [sequences, CONTEXT] to logits. Weights are f32, whatever the exchange's dtype."""
 
-    def __init__(self, exchange: ep.Exchange) -> None:
+    def __init__(self, exchange: ep.Exchange, precision: str | None = None) -> None:
         super().__init__()
         self.embedding = nn.Embedding(VOCABULARY, HIDDEN)
         self.positions = nn.Parameter(0.1 * torch.randn(CONTEXT, HIDDEN))
-        self.blocks = nn.ModuleList(Block(exchange) for _ in range(LAYERS))  # one exchange for all
+        # One exchange serves them all.
+        self.blocks = nn.ModuleList(Block(exchange, precision) for _ in range(LAYERS))
         self.norm = nn.RMSNorm(HIDDEN)
         self.head = nn.Linear(HIDDEN, VOCABULARY, bias=False)
 

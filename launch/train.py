@@ -29,6 +29,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--text", type=Path, help="a file to learn (default: Python's own help pages)")
     add("--device", help="cpu or cuda (default: a GPU if there is one)")
     add("--dtype", choices=DTYPES, help="to compute in (default: bf16 on a GPU, else f32)")
+    add("--precision", choices=("fp8",), help="of the experts' GEMMs (default: --dtype)")
     add("--fsdp", action="store_true", help="shard the dense weights")
     add("--compile", action="store_true", help="compile each block")
     add("--checkpoint", type=Path, help="a folder to resume from, if it can, and to save to")
@@ -57,7 +58,7 @@ def own_sequences(text: torch.Tensor, step: int, batch: int, group: ep.Group) ->
 def train(exchange: ep.Exchange, text: torch.Tensor, options: argparse.Namespace) -> None:
     group = exchange.group
     torch.manual_seed(0)  # one seed on all ranks gives the same model for any number of them
-    model = LanguageModel(exchange).to(group.device)
+    model = LanguageModel(exchange, options.precision).to(group.device)
     if options.compile:
         for block in model.blocks:
             block.compile()

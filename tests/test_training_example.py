@@ -34,6 +34,12 @@ def test_losses_agree_on_1_and_4_ranks_and_after_resuming_on_2(alone, tmp_path):
     assert_losses(torch.cat([first, rest]), alone)
 
 
+def test_fp8_follows_the_same_losses(alone):
+    found = train([LAUNCH / "torchrun.sh", "2"], 12, "--precision", "fp8")
+    assert not torch.equal(found[0], alone[0])
+    torch.testing.assert_close(found[:, 1], alone[:, 1], rtol=0.01, atol=0)
+
+
 @needs_mpi
 def test_under_mpirun(alone):
     assert_losses(train([LAUNCH / "mpirun.sh", "2"], 2), alone[:2])

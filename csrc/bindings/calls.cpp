@@ -61,7 +61,9 @@ class Layer {
   // Such a dispatch gives no rows; see transfer.h. It copies more than a planned one, so that pays
   // only behind a link. A static call makes those copies anyway.
   bool overlaps(const DispatchArgs& args, uint32_t fp8) const {
-    return args.layout == Layout::kIndexed && fp8 == 0 && !can_overflow() &&
+    const bool fits = fp8 == 0 || (Fp8Format{fp8}.is_packed() &&
+                                   platform::PackedRow{hidden_}.bytes() <= row_bytes_);
+    return args.layout == Layout::kIndexed && fits && !can_overflow() &&
            (comm_.has_links || args.is_static);
   }
 
@@ -185,7 +187,7 @@ class Layer {
   // dispatch: a transfer has sent `y` already, and with nothing to return the ranks only meet.
   nb::tuple combine(const Route& route, nb::handle given_y, nb::handle given_weights,
                     nb::handle given_bias, nb::handle given_values, nb::handle given_out,
-                    bool ends_overlap) {
+                    bool ends_overlap, bool packs_sums) {
     return comm_.run("ep.combine", [&] {
       const Stream stream = comm_.stream(route.is_static);
       const nb::object self = nb::find(this);
@@ -194,7 +196,8 @@ class Layer {
       args.overlaps = ends_overlap;
       args.sums_rows = !given_y.is_none() || !(args.returns_values || ends_overlap);
       args.weighted = !given_weights.is_none();
-      args.payload = args.returns_values + 2 * !args.sums_rows;
+      args.packs_sums = packs_sums && args.sums_rows;
+      args.payload = args.returns_values + 2 * !args.sums_rows + 4 * args.packs_sums;
       Tensor y, weights, bias, out, slots;
       const nb::object problem = attempt([&] {
         const Shape rows = follow(args, route, stream), tokens{args.tokens, hidden_};
@@ -213,7 +216,11 @@ class Layer {
           if (!out.is(tokens, dtype_, comm_.device) || !is_ready(out, true, false)) {
             out = Tensor::empty(tokens, dtype_, comm_.device);
           }
-          if (!ends_overlap) args.rows = route.is_static ? static_rows(args, y) : comm_.locate(y);
+          if (packs_sums) {
+            args.rows = {y.data()};
+          } else if (!ends_overlap) {
+            args.rows = route.is_static ? static_rows(args, y) : comm_.locate(y);
+          }
         }
         if (args.returns_values) {
           const bool has_parts = args.layout == Layout::kIndexed;
@@ -433,16 +440,13 @@ class Layer {
     const int words = fp8.sent_words(hidden_);
     if (is_fp8) {
       sent.scales = inputs.take(scales, {tokens, words}, fp8.scale_dtype());
-    } else if (!args.is_static) {  // which casts straight into its scratch
+    } else if (!args.is_static && !args.overlaps) {  // which cast straight into the scratch
       sent.scales = Tensor::empty({tokens, words}, Scalar::kFloat32, comm_.device);
     }
     args.payload = fp8.code;
-    args.scales = {words,
-                   fp8.casts(),
-                   fp8.by_column(),
-                   fp8.is_packed() && fp8.casts(),
-                   {fp8.block(), (fp8.code & 2) != 0},
-                   sent.scales.data<float>()};
+    args.scales = {
+        words,         fp8.casts(),   fp8.by_column(),          fp8.has_exponents() && fp8.casts(),
+        args.overlaps, fp8.scaling(), sent.scales.data<float>()};
     return sent;
   }
 
@@ -520,6 +524,7 @@ class Layer {
     const int64_t posted = args.tokens * row_bytes_, sums = std::min(ranks_, top_k_) * posted;
     const bool has_copies = metadata + sums <= reservation.copy_bytes();
     offer_scratch(args, metadata, has_copies ? sums : posted + sums);
+    args.scratch.posted_bytes = posted;
   }
 
   void offer_scratch(TransferArgs& args, int64_t metadata, int64_t staging,
@@ -623,12 +628,14 @@ void bind_calls(nb::module_& module) {
       .def(
           "combine",
           [](Layer& self, const RouteParts& route, nb::handle y, nb::handle weights,
-             nb::handle bias, nb::handle values, nb::handle out, bool ends_overlap) {
+             nb::handle bias, nb::handle values, nb::handle out, bool ends_overlap,
+             bool packs_sums) {
             return self.combine(std::make_from_tuple<Route>(route), y, weights, bias, values, out,
-                                ends_overlap);
+                                ends_overlap, packs_sums);
           },
           arg("route"), arg("y").none(), arg("weights") = nb::none(), arg("bias") = nb::none(),
-          arg("values") = nb::none(), arg("out") = nb::none(), arg("ends_overlap") = false)
+          arg("values") = nb::none(), arg("out") = nb::none(), arg("ends_overlap") = false,
+          arg("packs_sums") = false)
       .def("empty", &Layer::empty)
       .def("send_refusal", &Layer::send_refusal, arg("phase"), arg("cause"), arg("static"),
            arg("plan").none());

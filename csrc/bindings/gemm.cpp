@@ -19,7 +19,7 @@ struct Names {
              backward = intern("backward"), values = intern("values"), scales = intern("scales"),
              kind = intern("kind"), interleaved = intern("interleaved"),
              constants = intern("constants"), weighting = intern("weighting"),
-             transfer = intern("transfer"), sms = intern("sms");
+             transfer = intern("transfer"), sms = intern("sms"), cast = intern("cast");
 };
 
 // Never destroyed, since Python may have ended by then. A static's guard could deadlock on the GIL.
@@ -43,7 +43,8 @@ nb::object key_of(nb::handle problem) {
   constexpr uintptr_t kAlignment = 16;  // bytes; no built-in engine asks for more
   const Gemm gemm(problem);
   const auto counts = gemm.host_counts();
-  const int64_t rows = counts ? std::reduce(counts->begin(), counts->end()) : gemm.x.size(0);
+  const int64_t rows = counts ? std::reduce(counts->begin(), counts->end())
+                              : gemm.x.size(0) * (gemm.grad_scales ? gemm.x.size(2) : 1);
   if (rows == 0 || gemm.experts == 0 || gemm.outputs == 0 || gemm.inputs == 0) return nb::none();
 
   std::vector<int64_t> rest;
@@ -79,7 +80,7 @@ Gemm::Gemm(nb::handle problem) : groups(nb::borrow<nb::tuple>(problem.attr(names
   transfer = problem.attr(name.transfer);
   sms = nb::cast<std::optional<int>>(problem.attr(name.sms)).value_or(0);
   if (problem.type().is(name.weight_gradient)) {
-    grad = Tensor(problem.attr(name.grad));
+    std::tie(grad, grad_scales) = read_operand(problem.attr(name.grad));
   } else {
     std::tie(weights, weight_scales) = read_operand(problem.attr(name.weights));
     bias = Tensor(problem.attr(name.bias));
@@ -90,6 +91,8 @@ Gemm::Gemm(nb::handle problem) : groups(nb::borrow<nb::tuple>(problem.attr(names
       backward = nb::cast<bool>(problem.attr(name.backward));
       const nb::object constants = own.attr(name.constants);
       alpha = nb::cast<float>(constants[0]), limit = nb::cast<float>(constants[1]);
+      if (const nb::object rows = problem.attr(name.cast); !rows.is_none())
+        std::tie(cast, cast_scales) = read_operand(rows);
     }
     if (const nb::object parts = problem.attr(name.weighting); !parts.is_none()) {
       row_weights = Tensor(parts[0]), activated = Tensor(parts[1]), dots = Tensor(parts[2]);

@@ -14,8 +14,8 @@ struct Gemm {
   Tensor offsets() const { return Tensor(groups[0]); }
   std::optional<std::vector<int64_t>> host_counts() const;
 
-  Tensor grad, x, x_scales, weights, weight_scales, out, bias, preactivation;
-  Tensor row_weights, activated, dots;
+  Tensor grad, grad_scales, x, x_scales, weights, weight_scales, out, bias, preactivation;
+  Tensor row_weights, activated, dots, cast, cast_scales;
   nb::tuple groups;
   nb::object transfer;
   int sms;  // or 0

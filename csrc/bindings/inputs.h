@@ -2,6 +2,7 @@
 #pragma once
 
 #include "bindings/tensor.h"
+#include "platform/fp8.h"
 
 namespace ep::bindings {
 
@@ -14,10 +15,17 @@ struct Fp8Format {
 
   int block() const { return int(code / 16); }
   bool casts() const { return code & 1; }
-  bool by_column() const { return code / 4 % 4 != 0; }
-  bool is_packed() const { return code / 4 % 4 == 2; }
-  Scalar scale_dtype() const { return is_packed() ? Scalar::kInt32 : Scalar::kFloat32; }
-  int received_words(int hidden) const { return ceil_div(hidden, block() * (is_packed() ? 4 : 1)); }
+  bool by_column() const { return code / 4 % 4 == 1 || has_exponents(); }
+  bool has_exponents() const { return code / 4 % 4 == 2; }
+  bool is_packed() const { return code / 4 % 4 == 3; }
+  platform::Scaling scaling() const {
+    return is_packed() ? platform::PackedRow::scaling()
+                       : platform::Scaling{block(), (code & 2) != 0};
+  }
+  Scalar scale_dtype() const { return has_exponents() ? Scalar::kInt32 : Scalar::kFloat32; }
+  int received_words(int hidden) const {
+    return ceil_div(hidden, block() * (has_exponents() ? 4 : 1));
+  }
   // A cast's scales travel as f32, whatever their layout.
   int sent_words(int hidden) const {
     return casts() ? ceil_div(hidden, block()) : received_words(hidden);

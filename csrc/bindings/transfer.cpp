@@ -4,7 +4,7 @@ namespace ep::bindings {
 
 Transfer::Transfer(nb::object communicator, int layer, Direction direction, const Tensor& offsets,
                    const Tensor& arrivals, const Tensor& index, const Tensor& rows,
-                   const Tensor& received, const Tensor& weights)
+                   const Tensor& received, const Tensor& weights, bool packs_sums)
     : rows(rows), communicator_(communicator), held_{offsets, arrivals, index, received, weights} {
   for (const Tensor& tensor : held_) {  // a saved-tensor hook may have given back anything
     if (tensor && (!tensor.is_contiguous() || tensor.device() != rows.device()))
@@ -13,7 +13,11 @@ Transfer::Transfer(nb::object communicator, int layer, Direction direction, cons
   auto& comm = nb::cast<Communicator&>(communicator);
   if (!comm.is_usable) communicator.attr("check")();
   sms = comm.transfer_sms;
-  args = comm.endpoint().row_transfer(layer, comm.link_rate);
+  const int row_bytes = int(rows.size(1) * rows.itemsize());  // less for packed rows
+  const int crossing = packs_sums ? platform::PackedRow{int(rows.size(1))}.bytes() : row_bytes;
+  args = comm.endpoint().row_transfer(layer, comm.link_rate > 0 ? crossing / comm.link_rate : 0);
+  args.row_bytes = row_bytes;
+  args.packs_sums = packs_sums;
   if (comm.transfers_left == 0) throw std::logic_error("a transfer must follow its dispatch");
   args.number = comm.counter_set * kMostTransfers + --comm.transfers_left;
   args.direction = direction;
@@ -46,8 +50,8 @@ void bind_transfer(nb::module_& module) {
       .value("EXPAND", Direction::kExpand);
   nb::class_<Transfer>(module, "Transfer")
       .def(nb::init<nb::object, int, Direction, const Tensor&, const Tensor&, const Tensor&,
-                    const Tensor&, const Tensor&, const Tensor&>(),
-           arg(), arg(), arg(), arg(), arg(), arg(), arg(), arg().none(), arg().none())
+                    const Tensor&, const Tensor&, const Tensor&, bool>(),
+           arg(), arg(), arg(), arg(), arg(), arg(), arg(), arg().none(), arg().none(), arg())
       .def("run", &Transfer::run, arg("chunk") = 0, arg("chunks") = 1, arg("beside") = false)
       .def_ro("rows", &Transfer::rows)
       .def_ro("sms", &Transfer::sms)

@@ -10,7 +10,7 @@ class Transfer {
  public:
   Transfer(nb::object communicator, int layer, Direction, const Tensor& offsets,
            const Tensor& arrivals, const Tensor& index, const Tensor& rows, const Tensor& received,
-           const Tensor& weights);
+           const Tensor& weights, bool packs_sums);
 
   // On the current stream. A kernel that runs `beside` a GEMM takes few SMs.
   void run(int chunk, int chunks, bool beside);

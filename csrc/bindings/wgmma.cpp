@@ -10,7 +10,8 @@ namespace {
 using wgmma::Form;
 
 Form form_of(const Gemm& gemm) {
-  if (gemm.is_weight_gradient()) return Form::kWeightGradient;
+  if (gemm.is_weight_gradient())
+    return gemm.x_scales ? Form::kFp8WeightGradient : Form::kWeightGradient;
   if (!gemm.weight_scales) return gemm.is_transposed() ? Form::kTransposed : Form::kPlain;
   if (gemm.weight_scales.dtype() == Scalar::kUInt8) return Form::kMxfp4Weights;
   if (gemm.weights.dtype() == Scalar::kUInt8) return Form::kInt4Weights;
@@ -31,7 +32,7 @@ wgmma::Problem problem_of(const Gemm& gemm) {
                          .inputs = int32_t(gemm.inputs),
                          .outputs = int32_t(gemm.outputs),
                          .offsets = gemm.offsets().data<const int32_t>(),
-                         .x = operand_of(gemm.x, 0),
+                         .x = operand_of(gemm.x, gemm.x.dim() - 2),
                          .weights = operand_of(gemm.weights, gemm.is_transposed() ? 2 : 1),
                          .out = operand_of(gemm.out, gemm.out.dim() - 2),
                          .bias = operand_of(gemm.bias, 0),
@@ -40,14 +41,17 @@ wgmma::Problem problem_of(const Gemm& gemm) {
                          .weight_scales = operand_of(gemm.weight_scales, 1),
                          .row_weights = gemm.row_weights.data<const float>(),
                          .activated = operand_of(gemm.activated, 0),
-                         .dots = operand_of(gemm.dots, 0)};
+                         .dots = operand_of(gemm.dots, 0),
+                         .cast = operand_of(gemm.cast, 0),
+                         .cast_scales = operand_of(gemm.cast_scales, 0)};
   if (!gemm.transfer.is_none()) {
     RowTransfer& transfer = problem.transfer = nb::cast<const Transfer&>(gemm.transfer).args;
     const Tensor& own = transfer.direction == Direction::kCombine ? gemm.out : gemm.x;
     transfer.signals_per_row = !gemm.grad && transfer.rows == own.data();
   }
   if (gemm.is_weight_gradient()) {
-    problem.weights = std::exchange(problem.x, operand_of(gemm.grad, 0));
+    problem.weights = std::exchange(problem.x, operand_of(gemm.grad, gemm.grad.dim() - 2));
+    problem.weight_scales = std::exchange(problem.x_scales, operand_of(gemm.grad_scales, 0));
     std::swap(problem.inputs, problem.outputs);
   }
   if (gemm.x_scales) problem.x_scales.other_stride = gemm.x_scales.stride_bytes(1);

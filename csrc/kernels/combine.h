@@ -23,7 +23,7 @@ EP_DEVICE float staged_value(const Context& context, const Token& token, int k) 
 }
 
 // The row where an exact exchange has staged slot k.
-EP_DEVICE int packed_row(const Context& context, const Token& token, int k) {
+EP_DEVICE int exact_row(const Context& context, const Token& token, int k) {
   const int rank = token.slots[k].rank;
   uint32_t row =
       first_staged_row(context.state->peers[rank].staging, place_on_rank(context, token, k));
@@ -96,13 +96,13 @@ struct Sum {
     // A gateway has staged its own rows as any other rank would.
     const bool as_peer =
         context.spans_nodes && token.source != context.rank && slot.rank == context.rank;
-    const bool in_place = (kExact || slot.rows_on_rank == 1) &&
+    const bool in_place = !kIsPacked<T> && (kExact || slot.rows_on_rank == 1) &&
                           (as_peer ? args.rows.visible() : peer.rows != nullptr);
     const bool landed = !in_place && context.lands(args);
     if (!landed && slot.rank != context.rank)
       platform::atomic_count(context.state->traffic.combined, 1);
     const auto staged_row = [&] {
-      return kExact ? packed_row(context, token, k) : token.place(context, slot);
+      return kExact ? exact_row(context, token, k) : token.place(context, slot);
     };
     Term term{in_place ? context.row(peer.rows, slot.row)
               : landed ? context.row(args.overlaps ? context.state->landed : context.self().staging,
@@ -119,10 +119,17 @@ struct Sum {
   EP_DEVICE bool settle(const Found&, Job&) const { return true; }
 
   EP_DEVICE void move(Job& job, Range range) const {
-    const int first = args.bias != nullptr ? 0 : 1;
-    platform::sum_rows<T, kUsualTerms, !kExact>(
-        team, context.row(args.out, job.summary.index), job.rows + first, job.weights + first,
-        job.summary.weighted, job.summary.terms + 1 - first, range);
+    char* const out = context.row(args.out, job.summary.index);
+    if constexpr (kIsPacked<T>) {
+      platform::sum_packed_rows<typename T::Element, true, false>(
+          team, out, job.rows[0], job.rows + 1, job.weights + 1, job.summary.terms,
+          {context.hidden}, range);
+    } else {
+      const int first = args.bias != nullptr ? 0 : 1;
+      platform::sum_rows<T, kUsualTerms, !kExact>(team, out, job.rows + first, job.weights + first,
+                                                  job.summary.weighted,
+                                                  job.summary.terms + 1 - first, range);
+    }
   }
 };
 

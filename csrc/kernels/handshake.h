@@ -152,9 +152,7 @@ class Handshake {
 
  private:
   EP_DEVICE bool names_landing() const { return args_.overlaps && phase_ != Phase::kCombineStart; }
-  EP_DEVICE Buffer landing() const {
-    return args_.scratch.landing(epoch_, int64_t{args_.tokens} * context_.row_bytes);
-  }
+  EP_DEVICE Buffer landing() const { return args_.scratch.landing(epoch_); }
 
   EP_DEVICE bool makes_other_call(int peer) const {
     const Call own = header_of(context_.rank).call;

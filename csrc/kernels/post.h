@@ -46,11 +46,14 @@ EP_DEVICE void post_rows(const Team& team, const Context& context, const Dispatc
     const int begin = int(item % pieces) * bytes;
     const Range range{begin, smaller(begin + bytes, context.row_bytes)};
     const char* const source = args.x + token * args.x_stride;
-    char* const row = context.row(staging, token);
+    const platform::PackedRow packed{context.hidden};
+    const bool packs = kScaled && scales.posts_packed;
+    char* const row = packs ? staging + token * packed.bytes() : context.row(staging, token);
     if (!kScaled || !scales.cast)
       platform::copy_row<0, Passing::kSource>(team, source, &row, 1, range);
     if constexpr (kScaled) {
-      float* const row_scales = posted_scales(context, scales, staging, token);
+      float* const row_scales =
+          packs ? packed.scales(row) : posted_scales(context, scales, staging, token);
       if (scales.cast) {
         platform::cast_row<T>(team, source, &row, 1, range, scales.scaling, row_scales);
       } else if (begin == 0) {
@@ -129,6 +132,7 @@ struct PostKernel {
 };
 
 // For `DispatchKernel`, in an overlapped call: only the metadata travels, and the rows are posted.
+template <class Source = void>
 struct MetadataTransfer {
   static constexpr bool kScaled = false;
   static constexpr int kRowBytes = 0;
@@ -145,7 +149,8 @@ struct MetadataTransfer {
     each(team.warp(), args.tokens, team.warps(), [&](int token) {
       send_metadata<false>(team, context, args, Token::own(context, args, token));
     });
-    post_rows<void>(team, context, args, context.self().staging, 0);
+    const Context posting = std::is_void_v<Source> ? context : context.carrying(args.scales);
+    post_rows<Source>(team, posting, args, context.self().staging, 0);
   }
 };
 

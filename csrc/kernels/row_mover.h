@@ -125,6 +125,8 @@ class RowMover {
       if (!sums()) fill_with_nan(all);
     } else if (!sums()) {
       copy<false>(all);
+    } else if (transfer_.packs_sums) {
+      pack_sums(all);
     } else {
       LaneMask others = all;
       if constexpr (Moves::kRows > 1) {
@@ -149,6 +151,16 @@ class RowMover {
                          : RowCopy{list.far(), list.rows(), list.count()};
       }
       Moves::template copy<kWeighted>(team_, copies, transfer_.row_bytes);
+    }
+  }
+
+  EP_DEVICE void pack_sums(LaneMask lanes) const {
+    const platform::PackedRow form{transfer_.row_bytes / int(sizeof(T))};
+    while (lanes != 0) {
+      const MoverList list = list_of(take_lowest(lanes));
+      platform::sum_packed_rows<T, false, true>(team_, list.far(), nullptr, list.rows(),
+                                                list.weights(), list.count(), form,
+                                                {0, transfer_.row_bytes});
     }
   }
 

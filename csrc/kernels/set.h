@@ -19,7 +19,8 @@ KernelSet make_kernels() {
           .plan = kernel_of<PlanKernel<kRanks>>(),
           .send = kernel_of<DispatchKernel<NodeTransfer<kRanks, kRowBytes>>>(),
           .send_scaled = kernel_of<DispatchKernel<NodeTransfer<0, 0, T>>>(),
-          .send_metadata = kernel_of<DispatchKernel<MetadataTransfer>>(),
+          .send_metadata = kernel_of<DispatchKernel<MetadataTransfer<>>>(),
+          .send_metadata_scaled = kernel_of<DispatchKernel<MetadataTransfer<T>>>(),
           .post = kernel_of<PostKernel<kRanks>>(),
           .post_scaled = kernel_of<PostKernel<0, T>>(),
           .post_again = kernel_of<RepostKernel<T>>(),
@@ -32,7 +33,9 @@ KernelSet make_kernels() {
                       kernel_of<CombineKernel<kRanks, T, kHidden>>()},
           .exact_combine = {kernel_of<StageKernel<void, 0>>(),
                             kernel_of<CombineKernel<0, T, 0, true>>(),
-                            kernel_of<CombineChunksKernel<void, NodeChunk<T>>>()}};
+                            kernel_of<CombineChunksKernel<void, NodeChunk<T>>>()},
+          .packed_combine = {kernel_of<StageKernel<Packed<T>, 0>>(),
+                             kernel_of<CombineKernel<0, Packed<T>, 0>>()}};
 }
 
 }  // namespace ep

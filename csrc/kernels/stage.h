@@ -13,6 +13,16 @@
 
 namespace ep {
 
+// As a combine's `T`, it makes the ranks' sums travel as `PackedRow`s.
+template <class T>
+struct Packed {
+  using Element = T;
+};
+template <class T>
+inline constexpr bool kIsPacked = false;
+template <class T>
+inline constexpr bool kIsPacked<Packed<T>> = true;
+
 EP_DEVICE int64_t landing_row(const Context& context, int64_t token, int k, int rank) {
   return landing_row(context.ranks, context.top_k, context.exact, token, k, rank);
 }
@@ -127,7 +137,7 @@ struct Stage {
       job.rows[0] = context.row(job.rows[0], job.numbers[terms]);
     }
     if (args.by_rank()) terms = 1;  // each slot has named the same row
-    const bool moves = terms > 1 || (found.foreign && !args.rows.visible());
+    const bool moves = kIsPacked<T> || terms > 1 || (found.foreign && !args.rows.visible());
     if (moves && crosses) platform::atomic_count(context.state->traffic.combined, 1);
     if (!moves && args.weighted)
       reinterpret_cast<float*>(scratch.metadata.pointer)[found.place] = job.weights[1];
@@ -140,6 +150,10 @@ struct Stage {
         char* const to = context.row(job.rows[0], context.lands(args) ? job.numbers[i] : i - 1);
         platform::copy_row<0>(team, job.rows[i], &to, 1, range);
       });
+    } else if constexpr (kIsPacked<T>) {
+      platform::sum_packed_rows<typename T::Element, false, true>(
+          team, job.rows[0], nullptr, job.rows + 1, job.weights + 1, job.summary.terms,
+          {context.hidden}, range);
     } else if (job.summary.terms == 1 && !job.summary.weighted) {
       platform::copy_row<kRowBytes, Passing::kDestinations>(team, job.rows[1], job.rows, 1, range);
     } else {

@@ -34,6 +34,7 @@ struct KernelSet {
   DispatchStep send;
   DispatchStep send_scaled;
   DispatchStep send_metadata{};
+  DispatchStep send_metadata_scaled{};
   DispatchStep post{};
   DispatchStep post_scaled{};
   DispatchStep post_again;
@@ -45,6 +46,7 @@ struct KernelSet {
   platform::Kernel<RowTransfer> move_rows;
   CombineSteps combine;
   CombineSteps exact_combine;
+  CombineSteps packed_combine;
 };
 
 const std::vector<KernelSet>& kernel_table();

@@ -8,6 +8,7 @@
 //   touch, admit_next_kernel, ring  hints, which a platform may ignore, as is sleep_briefly
 //   copy_row, sum_rows, fill_row    one warp moves one row, or a range of it
 //   cast_row, weigh_row             the same, with a cast to FP8 or with combine's gradients
+//   sum_packed_rows                 a sum whose terms or result are `PackedRow`s
 //   kernel_of<Body>()               the launchable form of `Body::run(team, params)`
 //
 // `sum_rows` multiplies and adds in f32, in list order and without fusing, so that all platforms
@@ -16,10 +17,12 @@
 
 #ifdef EP_PLATFORM_HOST
 #include "platform/host/cast.h"
+#include "platform/host/packed_rows.h"
 #include "platform/host/rows.h"
 #include "platform/host/team.h"
 #else
 #include "platform/gpu/cast.h"
+#include "platform/gpu/packed_rows.h"
 #include "platform/gpu/rows.h"
 #include "platform/gpu/team.h"
 #include "platform/gpu/weigh.h"

@@ -35,15 +35,42 @@ EP_ANYWHERE uint32_t encode_fp8(float value) {
   return value != value ? Format::kNaN : with_sign == Format::kNaN ? 0 : with_sign;
 }
 
+// Of any code but NaN's.
+template <class Format>
+EP_ANYWHERE float decode_fp8(uint32_t code) {
+  return float_of((code & 0x80) << 24 | (code & 0x7f) << 20) *
+         float_of((254 - Format::kBias) << 23);
+}
+
+// Their order is that of the magnitudes. NaN counts as infinity, and so spoils its block's scale.
+EP_ANYWHERE uint32_t magnitude_bits(float value) {
+  return smaller(bits_of(value) & 0x7fffffff, 0x7f800000u);
+}
+
 struct Scaling {
   int32_t block = 0;  // elements that share a scale
   bool pow2 = false;
+  float least = 1e-4f;  // of a block's largest magnitude, as in DeepEP
 
   template <class Format>
   EP_ANYWHERE float scale(float largest_magnitude) const {
-    const float exact = larger(largest_magnitude, 1e-4f) / Format::kLargest;
+    const float exact = larger(largest_magnitude, least) / Format::kLargest;
     return pow2 ? float_of((bits_of(exact) + 0x7fffff) & 0x7f800000) : exact;
   }
+};
+
+// A packed row is FP8 values and then their f32 scales, each padded to 16 bytes. The scales are
+// powers of two, and reach down to the smallest gradients. ep/gemm/quantized.py has the same.
+struct PackedRow {
+  static constexpr int kBlock = 128;
+  int elements;
+
+  EP_ANYWHERE static constexpr Scaling scaling() { return {kBlock, true, 1e-30f}; }
+  EP_ANYWHERE int scales_at() const { return round_up(elements, 16); }
+  EP_ANYWHERE int bytes() const {
+    return scales_at() + round_up(4 * ceil_div(elements, kBlock), 16);
+  }
+  EP_ANYWHERE float* scales(char* row) const { return reinterpret_cast<float*>(row + scales_at()); }
 };
 
 }  // namespace ep::platform

@@ -79,13 +79,14 @@ struct Scratch {
   int64_t bytes = 0;       // of one copy
   // It may be too small for the call. The endpoint then decides where the staging begins.
   bool is_rationed = false;
+  int64_t posted_bytes = 0;  // of an overlapped call's staging, that its own rows may take
 
   EP_ANYWHERE Scratch of_epoch(uint64_t epoch) const {
     const int64_t offset = epoch % 2 == 0 ? 0 : copy_bytes;
     return {metadata.advanced(offset), staging.advanced(offset)};
   }
   // Where an overlapped call's sums land: in the next epoch's copy, or else after the posted rows.
-  EP_ANYWHERE Buffer landing(uint64_t epoch, int64_t posted_bytes) const {
+  EP_ANYWHERE Buffer landing(uint64_t epoch) const {
     if (!staging.visible()) return {};
     return of_epoch(epoch + 1).staging.advanced(copy_bytes == 0 ? posted_bytes : 0);
   }
@@ -137,6 +138,7 @@ struct Scales {
   bool cast = false;  // otherwise `x` is quantised already
   bool by_column = false;
   bool pack_exponents = false;  // four to a word, at the receiver
+  bool posts_packed = false;    // as `PackedRow`s, for a transfer
   platform::Scaling scaling;
   float* sent = nullptr;  // [T, words]; the cast fills it
   uint32_t* received = nullptr;
@@ -180,6 +182,7 @@ struct DispatchArgs : TransferArgs {
 
 struct CombineArgs : TransferArgs {
   bool sums_rows = true;
+  bool packs_sums = false;  // they travel as `PackedRow`s, each at the start of a plain row's place
   bool returns_values = false;  // `weights` is shaped like a batch's, and goes to `values`
   int32_t value_parts = 1;      // how many such tensors there are to add up
   const char* bias = nullptr;   // [T, H]
@@ -187,7 +190,8 @@ struct CombineArgs : TransferArgs {
   float* values = nullptr;      // [T, K]
 
   EP_ANYWHERE bool stages_rows(bool exact) const {
-    return sums_rows && !overlaps && (!rows.visible() || (!exact && (!by_rank() || weighted)));
+    return sums_rows && !overlaps &&
+           (packs_sums || !rows.visible() || (!exact && (!by_rank() || weighted)));
   }
   EP_ANYWHERE bool stages_values(bool exact) const { return returns_values || (exact && weighted); }
 };

@@ -30,6 +30,7 @@ struct RowTransfer {
   int32_t ranks = 0;
   int32_t top_k = 0;
   int32_t row_bytes = 0;
+  bool packs_sums = false;  // as in `CombineArgs`
   const int32_t* row_count = nullptr;
   const int32_t* index = nullptr;  // each row's arrival
   const int32_t* arrivals = nullptr;

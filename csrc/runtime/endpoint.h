@@ -97,8 +97,8 @@ class Endpoint {
   virtual void limit_blocks(int most) = 0;
 
   // For overlapped calls. The caller adds the direction and the tensors, and has a GEMM move the
-  // rows or launches a kernel for that. `link_rate` is in bytes a second; 0 leaves links unpaced.
-  virtual RowTransfer row_transfer(int layer, double link_rate) const = 0;
+  // rows or launches a kernel for that. A modelled link takes `link_seconds` for a row, or else 0.
+  virtual RowTransfer row_transfer(int layer, double link_seconds) const = 0;
   virtual void move_rows(const RowTransfer&, int blocks, Stream, InterruptCheck) = 0;
 
   virtual PlanReport plan_report() const = 0;

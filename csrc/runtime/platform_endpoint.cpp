@@ -152,13 +152,15 @@ class PlatformEndpoint final : public Endpoint {
                      .spans_nodes = nodes > 1};
     // Loading a kernel later could wait for one that is itself waiting for a peer.
     for (const DispatchStep& step :
-         {kernels.plan, kernels.send, kernels.send_scaled, kernels.send_metadata, kernels.post,
-          kernels.post_scaled, kernels.post_again, kernels.collect, kernels.collect_scaled,
-          kernels.collect_again, kernels.collect_weighted, kernels.chunks}) {
+         {kernels.plan, kernels.send, kernels.send_scaled, kernels.send_metadata,
+          kernels.send_metadata_scaled, kernels.post, kernels.post_scaled, kernels.post_again,
+          kernels.collect, kernels.collect_scaled, kernels.collect_again, kernels.collect_weighted,
+          kernels.chunks}) {
       queue_.load(step);
     }
-    for (const CombineStep& step : {layer.combine.stage, layer.combine.sum, layer.combine.chunks})
-      queue_.load(step);
+    for (const CombineSteps& steps : {layer.combine, kernels.packed_combine}) {
+      for (const CombineStep& step : {steps.stage, steps.sum, steps.chunks}) queue_.load(step);
+    }
     queue_.load(kernels.move_rows);
     layers_.push_back(std::move(layer));
     return int(layers_.size()) - 1;
@@ -191,17 +193,18 @@ class PlatformEndpoint final : public Endpoint {
   Status combine(const CombineArgs& args, Stream stream, InterruptCheck interrupt) override {
     begin_call(args);
     const bool stages = args.stages_rows(context_.exact) || args.stages_values(context_.exact);
+    const CombineSteps& steps = args.packs_sums ? layer_->kernels.packed_combine : layer_->combine;
     const platform::Queue::Call call(queue_, stream, interrupt);
     Launch<CombineArgs> launch{context_, args};
     if (context_.can_overflow()) fit_to_scratch(context_, launch.args);
     if (network_) choose_rounds(launch, args.tokens);
     launch.shares.round_size =
         round_size(context_, args.capacity.arrivals, blocks_, kLeastArrivals);
-    queue_.launch(layer_->combine.stage, launch, stages ? blocks_ : 1);
+    queue_.launch(steps.stage, launch, stages ? blocks_ : 1);
     const int blocks = second_kernel_blocks(args);
     launch.shares.round_size = round_size(context_, args.tokens, blocks, kLeastTokens);
-    queue_.launch(layer_->combine.sum, launch, blocks);
-    if (context_.can_overflow()) launch_chunks(layer_->combine.chunks, launch);
+    queue_.launch(steps.sum, launch, blocks);
+    if (context_.can_overflow()) launch_chunks(steps.chunks, launch);
     return end_call(args, interrupt);
   }
 
@@ -226,18 +229,15 @@ class PlatformEndpoint final : public Endpoint {
 
   void limit_blocks(int most) override { blocks_ = std::clamp(most, 1, config_.blocks); }
 
-  RowTransfer row_transfer(int layer, double link_rate) const override {
+  RowTransfer row_transfer(int layer, double link_seconds) const override {
     const Context& context = layers_.at(layer).context;
-    RowTransfer transfer{.state = context.state,
-                         .layer = layer,
-                         .rank = context.rank,
-                         .ranks = context.ranks,
-                         .top_k = context.top_k,
-                         .row_bytes = context.row_bytes};
-    if (link_rate > 0) {
-      transfer.link_ticks = uint32_t(std::ceil(context.row_bytes / link_rate * ticks_per_second_));
-    }
-    return transfer;
+    return {.state = context.state,
+            .layer = layer,
+            .rank = context.rank,
+            .ranks = context.ranks,
+            .top_k = context.top_k,
+            .row_bytes = context.row_bytes,
+            .link_ticks = uint32_t(std::ceil(link_seconds * ticks_per_second_))};
   }
 
   void move_rows(const RowTransfer& transfer, int blocks, Stream stream,
@@ -377,7 +377,10 @@ class PlatformEndpoint final : public Endpoint {
   }
 
   DispatchStep transfer_kernel(const DispatchArgs& args) const {
-    if (args.overlaps && !args.is_static && !args.along_route) return layer_->kernels.send_metadata;
+    if (args.overlaps && !args.is_static && !args.along_route) {
+      return args.scales.words != 0 ? layer_->kernels.send_metadata_scaled
+                                    : layer_->kernels.send_metadata;
+    }
     if (!args.is_posted())
       return args.scales.words != 0 ? layer_->kernels.send_scaled : layer_->kernels.send;
     if (!args.along_route)

@@ -15,9 +15,10 @@ import ep
 from ep._core import Direction
 from ep.bench import layer
 from ep.bench.bench import VARIANTS, Bench, Report, each_variant
-from ep.gemm import ffn
+from ep.bench.experts_alone import ExpertsAlone
+from ep.gemm import casts, ffn
 from ep.gemm.activations import Activation
-from ep.moe.operands import groups_of
+from ep.moe.operands import groups_of, in_fp8
 from ep.testing import machine, timing
 from ep.testing.gloo import gather
 
@@ -81,20 +82,19 @@ def _experts_alone(bench: Bench, experts: ep.Experts) -> dict[str, float]:
     batches = each_variant(lambda variant: exchange.dispatch(*bench.inputs[variant]))
     groups = [groups_of(exchange._layer, b.route.plan, b.route.host_counts) for b in batches]
     inner = torch.randn(max(len(b.x) for b in batches), experts.intermediate).to(batches[0].x)
-    engine, sms = experts.engine, exchange.num_sms
+    rows, recipe = [batch.x for batch in batches], None
+    if experts.precision:
+        recipe = in_fp8(experts, static=False).recipe(exchange._layer)
+        assert recipe is not None
+        rows = [casts.cast_to_packed(*pair, recipe.fp8) for pair in zip(rows, groups, strict=True)]
 
     def run(with_backward: bool, variant: int) -> None:
-        x, own = batches[variant].x, groups[variant]
-        y = torch.empty_like(x)
-        kept = ffn.feed_forward(
-            x, network, own, y, keep_preactivation=with_backward, engine=engine, sms=sms
-        )
-        if kept is not None:
-            steps = ffn.Backward(up.weights, down.weights, activation, own, engine=engine, sms=sms)
-            steps.of_down(y, inner[: len(x)])
-            before = steps.through_down(y, kept, None, for_down=False, for_weights=False)[0]
-            steps.of_up(before, x)
-            steps.through_up(before, y)
+        x, y = rows[variant], torch.empty_like(batches[variant].x)
+        alone = ExpertsAlone(network, groups[variant], recipe, experts.engine, exchange.num_sms)
+        if with_backward:
+            alone.both_passes(x, x if recipe else y, y, inner[: len(x)])
+        else:
+            alone.forward(x, y)
 
     return {
         "forward_alone": bench.time(functools.partial(run, False)),

@@ -13,9 +13,11 @@ def _find_transformers_experts(model: nn.Module) -> plugins.ForeignExperts | Non
     if not library or not any(isinstance(m, library.PreTrainedModel) for m in model.modules()):
         return None
     from ep.compat.transformers.parallel import find_experts, keep_own_experts
+    from ep.compat.transformers.weights import quantized_names
 
     found = find_experts(model)
-    return plugins.ForeignExperts(found, functools.partial(keep_own_experts, model, found))
+    spread = functools.partial(keep_own_experts, model, found)
+    return plugins.ForeignExperts(found, spread, quantized_names)
 
 
 plugins.finders.append(_find_transformers_experts)

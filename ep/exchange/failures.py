@@ -14,7 +14,7 @@ PHASE_NAMES = {
     Phase.COMBINE_START: "combine",
     Phase.COMBINE_END: "the end of combine",
 }
-_COMBINE_PAYLOADS = ("rows", "rows and weights", "nothing", "weights")
+_COMBINE_PAYLOADS = ("rows", "rows and weights", "nothing", "weights", "FP8", "FP8 and weights")
 
 
 def explain_cause(cause: Cause, value: int, limit: int, settings: Settings) -> InputError:

@@ -9,6 +9,7 @@ import torch
 from ep._base.errors import InputError, require_int
 
 SCALE_LAYOUTS = ("row", "column", "ue8m0")
+_LAYOUTS = (*SCALE_LAYOUTS, "packed")  # as `PackedRow` of csrc/platform/fp8.h, or else as "row"
 MIN_BLOCK = 8
 _MAX_BLOCK = 1 << 20
 
@@ -45,15 +46,15 @@ class Format(NamedTuple):
     cast: bool  # otherwise the caller has quantised the rows
 
     @property
-    def packed(self) -> bool:
+    def has_exponents(self) -> bool:
         return self.scale_layout == "ue8m0"
 
     def code(self) -> int:
-        layout = SCALE_LAYOUTS.index(self.scale_layout)
+        layout = _LAYOUTS.index(self.scale_layout)
         return self.block * 16 + layout * 4 + (2 if self.pow2 else 0) + (1 if self.cast else 0)
 
     def received_words(self, hidden: int) -> int:
-        return -(-hidden // (self.block * (4 if self.packed else 1)))
+        return -(-hidden // (self.block * (4 if self.has_exponents else 1)))
 
     def sent_words(self, hidden: int) -> int:
         """A cast's scales travel as f32, whatever their layout."""
@@ -61,14 +62,14 @@ class Format(NamedTuple):
 
     @property
     def scale_dtype(self) -> torch.dtype:
-        return torch.int32 if self.packed else torch.float32
+        return torch.int32 if self.has_exponents else torch.float32
 
     def scale_geometry(
         self, rows: tuple[int, ...], hidden: int
     ) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """Sizes and strides. Columns start at multiples of four rows, as TMA needs."""
         words = self.received_words(hidden)
-        if self.scale_layout == "row":
+        if self.scale_layout in ("row", "packed"):
             strides = (rows[-1] * words, words, 1)
         else:
             step = (rows[-1] + 3) // 4 * 4
@@ -76,8 +77,11 @@ class Format(NamedTuple):
         return (*rows, words), strides[-len(rows) - 1 :]
 
 
+PACKED = Format(128, True, "packed", True).code()  # of layers that multiply in FP8
+
+
 def format_of(code: int) -> Format:
-    return Format(code // 16, code & 2 != 0, SCALE_LAYOUTS[code // 4 % 4], code & 1 != 0)
+    return Format(code // 16, code & 2 != 0, _LAYOUTS[code // 4 % 4], code & 1 != 0)
 
 
 def choose_format(quantize: object, scales: torch.Tensor | None, hidden: int) -> Format:

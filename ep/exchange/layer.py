@@ -82,12 +82,14 @@ class Layer(_core.Layer):
         rows: Tensor,
         received: Tensor | None = None,
         weights: Tensor | None = None,
+        packs_sums: bool = False,
     ) -> Transfer:
         """After a dispatch in indexed layout, whose offsets, arrivals and index are the `tables`.
 
         `rows` are in expert layout, and `received` in rank layout.
         """
-        return Transfer(self.communicator, self.number, direction, *tables, rows, received, weights)
+        tensors = *tables, rows, received, weights
+        return Transfer(self.communicator, self.number, direction, *tensors, packs_sums)
 
     def gemm_sms(self, tokens: int, beside_call: bool = False) -> int | None:
         communicator, settings = self.communicator, self.settings

@@ -26,9 +26,8 @@ def run(problem: Gemm, multiply: Callable[[Gemm], None], takes_any_offsets: bool
     assert transfer is not None
     problem = dataclasses.replace(problem, transfer=None)
     sends = transfer.direction is Direction.COMBINE
-    is_own = isinstance(problem, GroupedGemm) and transfer.rows is (
-        problem.out if sends else problem.x
-    )
+    own = problem.out if sends else problem.matrices[0]
+    is_own = isinstance(problem, GroupedGemm) and transfer.rows.data_ptr() == own.data_ptr()
     fetches, returns = is_own and not sends, is_own and sends
     counts = problem.groups.host_counts
     can_split = takes_any_offsets if counts is None else sum(counts) >= CHUNKS

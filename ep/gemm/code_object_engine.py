@@ -11,7 +11,14 @@ from ep._base.errors import InputError, require_bool, require_int
 from ep.gemm import unfused
 from ep.gemm.code_object import Extent, Kernel
 from ep.gemm.engine import Engine, Traits, Unsupported
-from ep.gemm.problems import Gemm, GroupedGemm, WeightGradient, are_aligned, dtype_name
+from ep.gemm.problems import (
+    Gemm,
+    GroupedGemm,
+    WeightGradient,
+    are_aligned,
+    dtype_name,
+    is_quantized,
+)
 
 _VERSION = 1
 _DTYPES = (torch.bfloat16, torch.float32, torch.float16)  # the kernel knows them by their place
@@ -99,14 +106,13 @@ class CodeObjectEngine(Engine):
             raise Unsupported(self.name, f"tensors on {out.device}, being on {self._kernel.device}")
         if out.dtype not in self._dtypes:
             raise Unsupported(self.name, dtype_name(out.dtype))
+        if is_quantized(problem):
+            raise Unsupported(self.name, "quantised weights or rows")
         matrices = problem.matrices
-        if isinstance(problem, GroupedGemm):
-            if not isinstance(problem.weights, Tensor):
-                raise Unsupported(self.name, "quantised weights")
-            if problem.bias is not None:
-                if not self._bias:
-                    raise Unsupported(self.name, "a bias")
-                matrices.append(problem.bias)
+        if isinstance(problem, GroupedGemm) and problem.bias is not None:
+            if not self._bias:
+                raise Unsupported(self.name, "a bias")
+            matrices.append(problem.bias)
         if (layout := layout_of(problem)) not in self._layouts:
             raise Unsupported(self.name, f"the {layout} layout")
         if self._alignment > out.itemsize and not are_aligned(matrices, self._alignment):
@@ -120,6 +126,7 @@ def layout_of(problem: Gemm) -> str:
 def gemm_arguments(problem: Gemm) -> GemmArguments:
     """Of a GEMM without an activation or quantised operands."""
     if isinstance(problem, WeightGradient):
+        assert isinstance(problem.x, Tensor) and isinstance(problem.grad, Tensor)
         x, weights, y, bias = problem.x, problem.out, problem.grad, None
     else:
         assert isinstance(problem.x, Tensor) and isinstance(problem.weights, Tensor)

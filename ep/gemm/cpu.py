@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterator
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from torch import Tensor
 from ep._base.torch_private import has_cpu_kernels
 from ep.gemm import unfused
 from ep.gemm.engine import Engine, Traits, Unsupported
-from ep.gemm.problems import Gemm, WeightGradient
+from ep.gemm.problems import Gemm, WeightGradient, rows_of, spans
 
 _WORTH_CONVERTING = 16  # rows; below this, converting the weights costs more than it saves
 
@@ -32,13 +32,6 @@ class CpuEngine(Engine):
         zero_idle_experts(problem)
 
 
-def spans(counts: Sequence[int] | None) -> Iterator[tuple[int, slice]]:
-    """Each expert and its rows."""
-    assert counts is not None
-    ends = itertools.pairwise(itertools.accumulate(counts, initial=0))
-    return enumerate(itertools.starmap(slice, ends))
-
-
 def operands_by_expert(
     problem: Gemm, only: Container[int] | None = None
 ) -> Iterator[tuple[Tensor, Tensor, Tensor | None, Tensor]]:
@@ -47,7 +40,8 @@ def operands_by_expert(
         if rows.stop == rows.start or (only is not None and expert not in only):
             continue
         if isinstance(problem, WeightGradient):
-            yield problem.grad[rows].T, problem.x[rows], None, problem.out[expert]
+            grad, x = (rows_of(each, expert, rows) for each in (problem.grad, problem.x))
+            yield grad.T, x, None, problem.out[expert]
             continue
         x, weights = (
             part if isinstance(part, Tensor) else part.dequantize(torch.float32)

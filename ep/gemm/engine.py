@@ -61,7 +61,8 @@ class Engine(Protocol):
 
     The methods that have a body here suit an engine without traits to choose among. An engine that
     sets `is_fused` gets weightings and transfers to run, though never to plan. One that sets
-    `takes_any_offsets` gets offsets that do not start at 0.
+    `takes_any_offsets` gets offsets that do not start at 0, and one that has `fuses_cast(problem,
+    traits)` gets the casts that it says yes to.
     """
 
     name: str

@@ -3,7 +3,6 @@
 import itertools
 
 import torch
-from torch import Tensor
 
 from ep import _core
 from ep._base import backends
@@ -11,7 +10,7 @@ from ep._base.errors import Error, require_int
 from ep.gemm import cpu, unfused
 from ep.gemm.engine import Traits, Unsupported
 from ep.gemm.planning import machine, records, settings, store
-from ep.gemm.problems import Gemm, GroupedGemm, dtype_name
+from ep.gemm.problems import Gemm, GroupedGemm, dtype_name, is_quantized
 
 # The libraries that have been used, and for each device the store's generation that they have seen.
 _in_use: dict[_core.GemmEngine, dict[torch.device, int]] = {}
@@ -24,8 +23,8 @@ class LtEngine:
         requested.require_only(self.name, "split_k", "batched")
         if problem.groups.host_counts is None:
             raise Unsupported(self.name, "counts that stay on the device, as in static calls")
-        if isinstance(problem, GroupedGemm) and not isinstance(problem.weights, Tensor):
-            raise Unsupported(self.name, "quantised weights")
+        if is_quantized(problem):
+            raise Unsupported(self.name, "quantised weights or rows")
         if problem.out.dtype not in backends.NATIVE_DTYPES:
             raise Unsupported(self.name, str(problem.out.dtype))
         library = self.library(problem.out.device)

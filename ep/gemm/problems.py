@@ -5,10 +5,11 @@ reach a result, and are not written. Sums are in f32, without TF32, and determin
 a last stride of 1 and any leading stride, unless its comment says otherwise. All floating-point
 operands that are not quantised have `out`'s dtype.
 
-A weighting and a transfer reach only an engine that `is_fused`. See `ep.gemm.fusions`.
+A weighting, a transfer and a cast reach only an engine that fuses them. See `ep.gemm.fusions`.
 """
 
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ from torch import Tensor
 
 from ep._core import Transfer
 from ep.gemm.activations import Activation
-from ep.gemm.quantized import Fp8Rows, Quantized
+from ep.gemm.quantized import Fp8Columns, Fp8Rows, Quantized
 
 Weights = Tensor | Quantized
 DOT_COLUMNS = 128
@@ -34,6 +35,13 @@ class Groups(NamedTuple):
     def counts(self) -> Sequence[int]:
         """Waits for the device, unless the host has them."""
         return self.offsets.diff().tolist() if self.host_counts is None else self.host_counts
+
+
+def spans(counts: Sequence[int] | None) -> Iterator[tuple[int, slice]]:
+    """Each expert and its rows."""
+    assert counts is not None
+    ends = itertools.pairwise(itertools.accumulate(counts, initial=0))
+    return enumerate(itertools.starmap(slice, ends))
 
 
 class Weighting(NamedTuple):
@@ -71,6 +79,7 @@ class GroupedGemm:
     # Its rows move meanwhile. It may bring `x`, send `out`, or concern neither.
     transfer: Transfer | None = None
     sms: int | None = None  # the most that a grouped engine takes
+    cast: Fp8Rows | None = None  # gets an activation's result; `out` may then hold anything
 
     def bare(self, out: Tensor) -> "GroupedGemm":
         """The GEMM whose result is `p`."""
@@ -93,7 +102,7 @@ class GroupedGemm:
     @property
     def matrices(self) -> list[Tensor]:
         """All operands but the scales and the bias, each with a last stride of 1."""
-        x, weights = (t if isinstance(t, Tensor) else t.values for t in (self.x, self.weights))
+        x, weights = _values(self.x), _values(self.weights)
         kept = [] if self.preactivation is None else [self.preactivation]
         return [x, weights.mT if self.transposed else weights, self.out, *kept]
 
@@ -102,8 +111,8 @@ class GroupedGemm:
 class WeightGradient:
     """`out[e] = grad[rows of e].T @ x[rows of e]`, which is zero for an empty expert."""
 
-    grad: Tensor  # [rows, outputs]
-    x: Tensor  # [rows, inputs]
+    grad: Tensor | Fp8Columns  # [rows, outputs]
+    x: Tensor | Fp8Columns  # [rows, inputs], of the same kind
     groups: Groups
     out: Tensor  # [L, outputs, inputs]
     transfer: Transfer | None = None  # of other rows
@@ -117,11 +126,26 @@ class WeightGradient:
 
     @property
     def matrices(self) -> list[Tensor]:
-        return [self.grad, self.x, self.out]
+        return [_values(self.grad), _values(self.x), self.out]
 
 
 # csrc/bindings/gemm.cpp reads their fields by name.
 Gemm = GroupedGemm | WeightGradient
+
+
+def _values(operand: Weights | Fp8Rows | Fp8Columns) -> Tensor:
+    return operand if isinstance(operand, Tensor) else operand.values
+
+
+def is_quantized(problem: Gemm) -> bool:
+    return not isinstance(
+        problem.weights if isinstance(problem, GroupedGemm) else problem.x, Tensor
+    )
+
+
+def rows_of(operand: Tensor | Fp8Columns, expert: int, rows: slice) -> Tensor:
+    """Of a weight gradient's operand."""
+    return operand[rows] if isinstance(operand, Tensor) else operand.rows_of(expert, rows)
 
 
 def are_aligned(matrices: Iterable[Tensor], size: int) -> bool:

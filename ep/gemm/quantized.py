@@ -13,6 +13,8 @@ MXFP4_GROUP = 32
 E8M0_NAN = 0xFF
 E4M3_FORMATS = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
 FNUZ_NAN = 0x80  # which is negative zero in the other format
+LEAST_MAGNITUDE = 1e-30  # that a block's scale allows for
+_ROW_ALIGNMENT = 16  # bytes
 _INT4_ZERO = 8  # the nibble that stands for zero
 _INT4_LARGEST = 7
 _E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)  # by the lower three bits; the fourth is the sign
@@ -28,12 +30,29 @@ class Fp8Rows:
 
     @classmethod
     def quantize(cls, rows: Tensor, dtype: torch.dtype) -> Self:
-        """`dtype` is the device's e4m3 type."""
-        inputs, largest = rows.shape[-1], torch.finfo(dtype).max
-        blocks = F.pad(rows.abs(), (0, -inputs % FP8_BLOCK)).unflatten(-1, (-1, FP8_BLOCK))
-        scales = _usable(blocks.amax(-1).float() / largest)
-        values = rows.float() / _spread(scales, -1, inputs)
-        return cls(values.clamp_(-largest, largest).to(dtype), scales)
+        """`dtype` is the device's e4m3 type.
+
+        Scales are powers of two, so casting the values again, by column, rounds nothing but the
+        smallest. A block with NaN or infinity gets an infinite scale.
+        """
+        inputs = rows.shape[-1]
+        blocks = F.pad(rows.float(), (0, -inputs % FP8_BLOCK)).unflatten(-1, (-1, FP8_BLOCK))
+        largest = blocks.abs().amax(-1).nan_to_num(torch.inf, torch.inf).clamp_min(LEAST_MAGNITUDE)
+        exact = (largest / torch.finfo(dtype).max).view(torch.int32)
+        scales = (exact + 0x7FFFFF & 0x7F800000).view(torch.float32)
+        return cls((blocks / scales[..., None]).flatten(-2)[..., :inputs].to(dtype), scales)
+
+    @staticmethod
+    def packed_bytes(inputs: int) -> int:
+        """Of a row's values and then its scales, as `PackedRow` of csrc/platform/fp8.h."""
+        return _aligned(inputs) + _aligned(4 * -(-inputs // FP8_BLOCK))
+
+    @classmethod
+    def of_packed(cls, packed: Tensor, inputs: int, dtype: torch.dtype) -> Self:
+        """Views of uint8 [rows, packed_bytes]."""
+        first = _aligned(inputs) // 4
+        scales = packed.view(torch.float32)[:, first : first + -(-inputs // FP8_BLOCK)]
+        return cls(packed.view(dtype)[:, :inputs], scales)
 
     @property
     def shape(self) -> torch.Size:
@@ -44,6 +63,33 @@ class Fp8Rows:
 
     def dequantize(self, dtype: torch.dtype) -> Tensor:
         return (self.values.float() * _spread(self.scales, -1, self.shape[-1])).to(dtype)
+
+
+@dataclass(slots=True)
+class Fp8Columns:
+    """Rows for a sum over them: in blocks of 128, each transposed, with a scale for each column.
+
+    An expert's blocks are filled up with zeros, and it has at least one. They start at its first
+    row's number // 128 plus its own, which needs no sum over the experts before it.
+    """
+
+    values: Tensor  # e4m3 [rows // 128 + L, columns, 128], contiguous
+    scales: Tensor  # f32 [rows // 128 + L, columns], contiguous
+
+    @staticmethod
+    def blocks_of(expert: int, rows: slice) -> slice:
+        first = rows.start // FP8_BLOCK + expert
+        return slice(first, first + max(-(-(rows.stop - rows.start) // FP8_BLOCK), 1))
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size((FP8_BLOCK * len(self.values), self.values.shape[1]))
+
+    def rows_of(self, expert: int, rows: slice) -> Tensor:
+        """In f32."""
+        blocks = self.blocks_of(expert, rows)
+        values = self.values[blocks].float() * self.scales[blocks, :, None]
+        return values.mT.flatten(0, 1)[: rows.stop - rows.start]
 
 
 @dataclass(slots=True)
@@ -165,6 +211,10 @@ Quantized = Fp8Weights | Int4Weights | Mxfp4Weights
 def powers_of_two(exponents: Tensor) -> Tensor:
     """f32, from the bits of e8m0 scales."""
     return exponents.to(torch.uint8).view(torch.float8_e8m0fnu).float()
+
+
+def _aligned(size: int) -> int:
+    return size + -size % _ROW_ALIGNMENT
 
 
 def _largest_in_blocks(sizes: Tensor) -> Tensor:

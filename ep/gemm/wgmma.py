@@ -15,8 +15,8 @@ from ep import _core
 from ep._base import backends
 from ep._base.errors import Error
 from ep.gemm.engine import Traits, Unsupported
-from ep.gemm.problems import Gemm, GroupedGemm, are_aligned
-from ep.gemm.quantized import INT4_GROUPS, Int4Weights, Mxfp4Weights
+from ep.gemm.problems import Gemm, GroupedGemm, are_aligned, is_quantized
+from ep.gemm.quantized import INT4_GROUPS, Fp8Rows, Int4Weights, Mxfp4Weights
 
 _ALIGNMENT = 16  # bytes
 _CLUSTERS = (2, 1)
@@ -56,6 +56,11 @@ class WgmmaEngine:
             for cluster in _CLUSTERS
         ]
 
+    def fuses_cast(self, problem: GroupedGemm, traits: Traits) -> bool:
+        """A cluster's two tiles hold one block of a gated activation's result."""
+        is_gated = problem.activation is not None and problem.activation.gated
+        return is_gated and traits.cluster == 2 and isinstance(problem.x, Fp8Rows)
+
     def run(self, problem: Gemm, traits: Traits) -> None:
         assert traits.tile and traits.stages and traits.cluster
         try:
@@ -80,8 +85,8 @@ def _lacks(problem: Gemm) -> Iterator[str]:
     if isinstance(problem, GroupedGemm):
         weights = problem.weights
         columns.append(weights.shape[1])
-        if problem.backward and not isinstance(weights, Tensor):
-            yield "gradients through quantised weights"
+        if problem.backward and isinstance(problem.x, Tensor) and is_quantized(problem):
+            yield "16-bit gradients through quantised weights"
         if isinstance(weights, Int4Weights):
             if weights.group not in INT4_GROUPS:
                 yield f"int4 groups of {weights.group}"

@@ -6,7 +6,7 @@ down's weight gradient  the kept rows are expanded      (later) the rows arrive 
 through up                                              the rows' gradient goes back
 up's weight gradient    the rows' gradient goes back    (last)
 
-Two buffers in expert layout serve all of them.
+Two buffers in expert layout serve all of them, and with FP8 rows a third.
 """
 
 import functools
@@ -19,10 +19,12 @@ from torch import Tensor
 
 from ep._base.profiling import in_range, profiled
 from ep._core import Direction, Phase, Transfer
+from ep.exchange.fp8 import PACKED
 from ep.exchange.layer import Layer
 from ep.gemm import ffn
 from ep.moe import operands, schedule
 from ep.moe.forward import Kept
+from ep.moe.operands import Precision
 from ep.moe.schedule import Call
 
 
@@ -53,7 +55,7 @@ class BackwardPass:
     wanted: Wanted
     grad: Tensor
     x: Tensor | None  # the layer's input, if it is to be sent again
-    fp8: int  # the format in which it travels
+    precision: Precision
     biases: tuple[Tensor | None, Tensor | None]
     overlaps: bool = False
     dots: Tensor | None = None
@@ -64,25 +66,33 @@ class BackwardPass:
     up_bias: Tensor | None = None
     down_bias: Tensor | None = None
 
+    @property
+    def _code(self) -> int:
+        """The format of the rows that the GEMMs take, and in which the gradient travels."""
+        return PACKED if self.precision.rows == PACKED else 0
+
     def first_call(self) -> Call:
         redispatch = in_range("combine.backward", self.layer.redispatch)
-        return Call(redispatch, (self.route, self.grad), Phase.REDISPATCH, self.kept.plan)
+        sent = self.route, self.grad, None, self._code
+        return Call(redispatch, sent, Phase.REDISPATCH, self.kept.plan)
 
     def from_first_call(self) -> schedule.Pass:
-        yield from self.after_first_call((yield self.first_call())[0])
+        yield from self.after_first_call((yield self.first_call()))
 
-    def after_first_call(self, arrived: Tensor | None) -> schedule.Pass:
-        self.overlaps, plan, beside = arrived is None, self.kept.plan, None
+    def after_first_call(self, got: Any) -> schedule.Pass:
+        self.overlaps, plan, beside = got[0] is None, self.kept.plan, None
+        arrived = operands.for_transfer(self.layer, got[0], got[1], self._code)
         if self.x is None:
             y, beside = self._with_kept_rows(arrived)
         else:
             partial, y = self._without_rows(arrived)
         # With nothing to return the ranks only meet, and so all hear of an error.
         sent = self.route, y, None, None, self.dots, None, self.overlaps or y is None
+        packs_sums = self.precision.packs_sums
         combine = in_range("dispatch.backward", self.layer.combine)
-        self.of_tokens = yield Call(combine, sent, Phase.COMBINE_START, plan, beside)
+        self.of_tokens = yield Call(combine, (*sent, packs_sums), Phase.COMBINE_START, plan, beside)
         if self.x is not None:  # even for frozen weights, since those may differ between ranks
-            again = self.route, self.x, None, self.fp8
+            again = self.route, self.x, None, self.precision.rows
             arrived, scales, _ = yield Call(self.layer.redispatch, again, Phase.REDISPATCH, plan)
             self._with_new_rows(arrived, scales, partial, y)
             meeting = self.route, None, None, None, None, None, True
@@ -96,15 +106,17 @@ class BackwardPass:
         steps, kept, wanted = self.steps, self.kept, self.wanted
         preactivation, rows, expanding = kept.preactivation, None, None
         if wanted.up or preactivation is None:
-            rows = self.layer.rows(kept.row_index.shape[0])
+            rows = self._empty_rows()
             expanding = self._transfer(Direction.EXPAND, rows, kept.received)
             if preactivation is None:
                 preactivation, expanding = steps.recompute(rows, self.biases[0], expanding), None
-        partial = self._through_down(arrived, preactivation, self._visible_rows())
+        grad = self._empty_rows() if self._code else self._visible_rows()
+        partial = self._through_down(arrived, preactivation, grad)
         self._of_down(partial, expanding)
-        y, leaving = partial.grad if wanted.tokens else None, None
-        if y is not None:
-            leaving = self._transfer(Direction.COMBINE, y) if self.overlaps else None
+        y = leaving = None
+        if wanted.tokens:
+            y = self._visible_rows() if self._code else grad
+            leaving = self._leaving(y)
             steps.through_up(partial.before, y, None if wanted.up else leaving)
         if wanted.up:
             assert rows is not None
@@ -121,20 +133,19 @@ class BackwardPass:
     @profiled("experts.backward")
     def _without_rows(self, arrived: Tensor | None) -> tuple[_Partial, Tensor | None]:
         assert self.kept.preactivation is not None
-        rows, y = self.layer.rows(self.kept.row_index.shape[0]), None
+        rows, y = self._empty_rows(), None
         partial = self._through_down(arrived, self.kept.preactivation, rows)
         if self.wanted.tokens:
             y = self._visible_rows()
-            leaving = self._transfer(Direction.COMBINE, y) if self.overlaps else None
-            self.steps.through_up(partial.before, y, leaving)
+            self.steps.through_up(partial.before, y, self._leaving(y))
         return partial, y
 
     @profiled("experts.backward")
     def _with_new_rows(
         self, arrived: Any, scales: Tensor | None, partial: _Partial, spare: Tensor | None
     ) -> None:
-        rows = self.layer.rows(len(partial.grad)) if spare is None else spare
-        arrived = operands.dequantized(arrived, scales, self.fp8, rows.dtype)
+        rows = self._empty_rows() if spare is None or self._code else spare
+        arrived = operands.for_transfer(self.layer, arrived, scales, self.precision.rows)
         self._of_down(partial, self._arriving(rows, arrived))
         if self.wanted.up:
             self.up = self.steps.of_up(partial.before, rows)
@@ -163,6 +174,9 @@ class BackwardPass:
         elif transfer is not None:
             transfer.run()
 
+    def _empty_rows(self) -> Tensor:
+        return operands.empty_rows(self.layer, self.kept.row_index.shape[0], self._code)
+
     def _visible_rows(self) -> Tensor:
         """Peers read them in place, unless a transfer sends them."""
         count = self.kept.row_index.shape[0]
@@ -172,17 +186,21 @@ class BackwardPass:
         direction = Direction.DISPATCH if arrived is None else Direction.EXPAND
         return self._transfer(direction, rows, arrived)
 
+    def _leaving(self, rows: Tensor) -> Transfer | None:
+        return self._transfer(Direction.COMBINE, rows) if self.overlaps else None
+
     def _transfer(
         self, direction: Direction, rows: Tensor, received: Tensor | None = None
     ) -> Transfer:
         tables = self.steps.groups.offsets, self.kept.arrivals, self.kept.row_index
-        return self.layer.transfer(direction, tables, rows, received)
+        packs_sums = self.precision.packs_sums and direction is Direction.COMBINE
+        return self.layer.transfer(direction, tables, rows, received, None, packs_sums)
 
 
 def run(first: BackwardPass, second: BackwardPass | None = None) -> tuple[Tensor | None, ...]:
     """The gradients of the tokens and of their weights; then the parameters'. Collective."""
     call = first.first_call()
-    steps = first.after_first_call(call.function(*call.arguments)[0])
+    steps = first.after_first_call(call.function(*call.arguments))
     if second is None:
         schedule.run_whole(first.layer, steps, first.route[4], first.kept.plan)
         return *first.of_tokens, first.up, first.down, first.up_bias, first.down_bias

@@ -11,15 +11,16 @@ from ep._core import Phase
 from ep.exchange import gradients, ops
 from ep.exchange.checks import Options
 from ep.exchange.exchange import Exchange
+from ep.exchange.fp8 import PACKED
 from ep.exchange.layer import find_layer
 from ep.exchange.op import Op, is_watched, only_wanted
-from ep.gemm import ffn
+from ep.gemm import casts, ffn, fp8_ffn
 from ep.gemm.activations import Activation
 from ep.moe import backward as backward_pass
 from ep.moe import operands
 from ep.moe.backward import BackwardPass, Wanted
 from ep.moe.forward import ForwardPass, Kept
-from ep.moe.operands import Projection, weights_operand
+from ep.moe.operands import Precision, Projection, weights_operand
 
 _Results = tuple[Tensor | None, ...]
 _NETWORK = (
@@ -27,6 +28,7 @@ _NETWORK = (
     " Tensor? down_scales"
 )
 _GEMMS = "str kind, bool interleaved, float alpha, float limit, str? engine"
+_PRECISION = "int fp8, bool packs_sums, bool caches_casts"
 _activation = functools.lru_cache(Activation.of_constants)
 # What the op keeps for the backward pass, which makes the other of the two again.
 _NOTHING, _ROWS, _PREACTIVATION, _BOTH = range(4)
@@ -42,6 +44,7 @@ def run(
     activation: Activation,
     engine: str | None,
     options: Options,
+    precision: Precision,
     forked: bool,
     recompute_dispatch: bool,
 ) -> Tensor:
@@ -58,13 +61,8 @@ def run(
             keep = _ROWS  # since it saves all results of a communication op, or none
     network = up.weights, up.bias, down.weights, down.bias, up.scales, down.scales
     gemms = activation.kind, activation.interleaved, *activation.constants, engine
-    sizes = (
-        options.static,
-        options.max_tokens,
-        options.capacity,
-        operands.scales_by_row(options.fp8),
-    )
-    how = *gemms, keep, forked, *sizes, exchange._name
+    sizes = options.static, options.max_tokens, options.capacity
+    how = *gemms, keep, forked, *sizes, *precision, exchange._name
     out: Tensor = forward(*inputs, anchor, *network, *how)[0]
     return out
 
@@ -83,12 +81,12 @@ def _forward(
     down_scales: Tensor | None,
     *rest: Any,
 ) -> _Results:
-    engine, keep, forked, static, max_tokens, capacity, code, exchange = rest[4:]
-    layer = find_layer(exchange)
+    engine, keep, forked, static, max_tokens, capacity = rest[4:10]
+    layer, precision = find_layer(rest[-1]), Precision(*rest[10:-1])
     projections = Projection(up, up_scales, up_bias), Projection(down, down_scales, down_bias)
     keeps = bool(keep & _ROWS) and up_scales is None, keep >= _PREACTIVATION
     made = ForwardPass(
-        layer, *projections, _activation(*rest[:4]), engine, code, static, capacity, *keeps
+        layer, *projections, _activation(*rest[:4]), engine, precision, static, capacity, *keeps
     )
     with layer.communicator.lock:
         out = made.run((x, ids, weights), bias, max_tokens, forked)
@@ -113,14 +111,19 @@ def _fake_forward(x: Tensor, ids: Tensor, weights: Tensor | None, *rest: Any) ->
     static, max_tokens, capacity = rest[15:18]
     options = Options("expert", 1, static, max_tokens, capacity, 0)
 
+    def empty(rows: int, width: int) -> Tensor:
+        return (
+            casts.empty_packed(x, rows, width) if rest[18] == PACKED else x.new_empty((rows, width))
+        )
+
     def kept() -> Kept:
         got = ops.fake_received(layer, x, weights is not None, options)
         count, keeps_rows = got.x.shape[0], keep & _ROWS and up_scales is None
         return Kept(
             *(got.plan, got.arrivals, got.tie, got.host_counts, got.weights),
             x.new_empty(count, dtype=torch.int32),
-            x.new_empty((got.arrivals.shape[0], x.shape[1])) if keeps_rows else None,
-            x.new_empty((count, up.shape[1])) if keep >= _PREACTIVATION else None,
+            empty(got.arrivals.shape[0], x.shape[1]) if keeps_rows else None,
+            empty(count, up.shape[1]) if keep >= _PREACTIVATION else None,
         )
 
     if static or not layer.may_split:
@@ -142,7 +145,7 @@ def _fake_half(kept: Kept) -> Kept:
 forward = Op(
     f"experts(Tensor x, Tensor ids, Tensor? weights, Tensor? bias, Tensor? anchor, {_NETWORK},"
     f" {_GEMMS}, int keep, bool forked, bool static,"
-    f" SymInt? max_tokens, SymInt? capacity, int fp8, str exchange)"
+    f" SymInt? max_tokens, SymInt? capacity, {_PRECISION}, str exchange)"
     f" -> (Tensor{', Tensor?' * 2 * _FIELDS})",
     _forward,
     _fake_forward,
@@ -163,16 +166,18 @@ def _backward(
     *rest: Any,
 ) -> _Results:
     """The gradients of the anchor, the tokens and their weights; then the parameters'."""
-    engine, code, wanted, static, exchange = rest[4:]
+    engine, precision, (wanted, static, exchange) = rest[4], Precision(*rest[5:8]), rest[8:]
     layer, wanted, halves = find_layer(exchange), Wanted(*wanted), _halves(kept)
+    recipe = precision.recipe(layer)
 
     def prepared(half: Kept, grad: Tensor, x: Tensor | None) -> BackwardPass:
         groups = operands.groups_of(layer, half.plan, half.host_counts)
         sms = layer.gemm_sms(len(grad), len(halves) > 1)
         weights = weights_operand(up, up_scales), weights_operand(down, down_scales)
-        steps = ffn.Backward(*weights, _activation(*rest[:4]), groups, half.weights, engine, sms)
-        route = *half[:3], "indexed", static
-        return BackwardPass(layer, route, steps, half, wanted, grad, x, code, (up_bias, down_bias))
+        how = *weights, _activation(*rest[:4]), groups, half.weights, engine, sms
+        steps = ffn.Backward(*how) if recipe is None else fp8_ffn.Backward(*how, recipe=recipe)
+        route, biases = (*half[:3], "indexed", static), (up_bias, down_bias)
+        return BackwardPass(layer, route, steps, half, wanted, grad, x, precision, biases)
 
     with layer.communicator.lock:
         try:
@@ -196,13 +201,13 @@ def _split(tokens: Tensor | None, halves: list[Kept]) -> Any:
 
 
 def _fake_backward(grad: Tensor, x: Tensor | None, kept: list[Any], *rest: Any) -> _Results:
-    up, down, (for_tokens, *wanted), first = rest[0], rest[2], rest[12], Kept(*kept[:_FIELDS])
+    up, down, (for_tokens, *wanted), first = rest[0], rest[2], rest[-3], Kept(*kept[:_FIELDS])
     slots = grad.shape[0], find_layer(rest[-1]).settings.top_k
     made = (
         first.tie.new_empty(0),
         grad.new_empty(grad.shape),
         None if first.weights is None else first.weights.new_empty(slots),
-        *(ffn.empty_weight_gradient(weights) for weights in (up, down)),
+        *(ffn.empty_weight_gradient(weights, grad.dtype) for weights in (up, down)),
         *(grad.new_empty(weights.shape[:2]) for weights in (up, down)),
     )
     return tuple(
@@ -211,8 +216,8 @@ def _fake_backward(grad: Tensor, x: Tensor | None, kept: list[Any], *rest: Any) 
 
 
 backward = Op(
-    f"experts_backward(Tensor grad, Tensor? x, Tensor?[] kept, {_NETWORK}, {_GEMMS}, int fp8,"
-    f" bool[] wanted, bool static, str exchange) -> (Tensor?{', Tensor?' * 6})",
+    f"experts_backward(Tensor grad, Tensor? x, Tensor?[] kept, {_NETWORK}, {_GEMMS},"
+    f" {_PRECISION}, bool[] wanted, bool static, str exchange) -> (Tensor?{', Tensor?' * 6})",
     _backward,
     _fake_backward,
     collective=True,
@@ -220,8 +225,9 @@ backward = Op(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: _Results) -> None:
-    keep, _, static, _, _, code, exchange = inputs[16:]
-    ctx.is_tensor, ctx.gemms = [each is not None for each in inputs[:9]], (*inputs[11:16], code)
+    keep, _, static, _, _, *precision, exchange = inputs[16:]
+    ctx.is_tensor = [each is not None for each in inputs[:9]]
+    ctx.gemms = *inputs[11:16], *precision
     ctx.tokens = inputs[0].shape[0]
     kept = list(output[1 : 1 + _FIELDS] if output[1 + _FIELDS] is None else output[1:])
     ctx.mark_non_differentiable(*[each for each in kept if each is not None])

@@ -4,6 +4,7 @@ A token arrives once, and a transfer copies it to its experts' rows while the fi
 the exchange can overlap, its dispatch and combine only meet the peers, and transfers do the rest.
 """
 
+import functools
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,12 +13,13 @@ from torch import Tensor
 
 from ep._base.profiling import in_range
 from ep._core import Cause, Direction, Phase
+from ep.exchange.fp8 import PACKED
 from ep.exchange.layer import Layer
-from ep.gemm import ffn
+from ep.gemm import ffn, fp8_ffn
 from ep.gemm.activations import Activation
 from ep.gemm.quantized import Fp8Rows
 from ep.moe import operands, schedule
-from ep.moe.operands import Projection, weights_operand
+from ep.moe.operands import Precision, Projection, weights_operand
 from ep.moe.schedule import Call
 
 
@@ -41,7 +43,7 @@ class ForwardPass:
     down: Projection
     activation: Activation
     engine: str | None
-    fp8: int  # the format in which the rows travel
+    precision: Precision
     static: bool
     capacity: int | None
     keeps_rows: bool
@@ -59,7 +61,7 @@ class ForwardPass:
         forked: bool,
     ) -> Tensor:
         """Collective."""
-        layer, static, code = self.layer, self.static, self.fp8
+        layer, static, code = self.layer, self.static, self.precision.rows
         self.layout = self._choose_layout()
         may_split = layer.may_split and not static
         capacity = None if may_split else self.capacity
@@ -79,8 +81,11 @@ class ForwardPass:
     def _choose_layout(self) -> str:
         """The expert layout spares a copy, where the rank layout's rows would serve nothing."""
         layer, trains = self.layer, self.keeps_rows or self.keeps_preactivation
-        if self.fp8 != 0:
-            is_direct = operands.takes_fp8_rows(self.up.weights, layer.checks.fp8_dtype, self.fp8)
+        code = self.precision.rows
+        if code not in (0, PACKED):
+            is_direct = operands.takes_fp8_rows(self.up.weights, layer.checks.fp8_dtype, code)
+        elif code == PACKED and (layer.may_split or layer.settings.exact):
+            is_direct = not trains
         else:
             is_direct = not (layer.communicator.has_links or self.static or trains)
         return "expert" if is_direct else "indexed"
@@ -97,24 +102,33 @@ class ForwardPass:
             self._check_capacity(count, self.capacity)
         groups = operands.groups_of(layer, plan, host_counts)
         tables = groups.offsets, arrivals, index
+        (code, packs_sums, _), recipe = self.precision, self.precision.recipe(layer)
+        y = layer.rows(count) if overlaps else layer.empty(count, static)
         rows: Tensor | Fp8Rows
-        rows = y = layer.rows(count) if overlaps else layer.empty(count, static)
-        if overlaps:
-            received = layer.rows(arrivals.shape[0]) if self.keeps_rows else None
-            arriving = layer.transfer(Direction.DISPATCH, tables, y, received)
-            leaving = layer.transfer(Direction.COMBINE, tables, y, None, weights)
-        elif self.layout == "expert":
+        if self.layout == "expert":
             rows = received if scales is None else Fp8Rows(received, scales)
             if self.keeps_preactivation:
                 index = operands.row_index(layer, plan, arrivals, count)
         else:
-            received = operands.dequantized(received, scales, self.fp8, y.dtype)
-            arriving = layer.transfer(Direction.EXPAND, tables, y, received)
+            rows = y if recipe is None else operands.empty_rows(layer, count, code)
+            if overlaps:
+                if self.keeps_rows:
+                    received = operands.empty_rows(layer, arrivals.shape[0], code)
+                arriving = layer.transfer(Direction.DISPATCH, tables, rows, received)
+                leaving = layer.transfer(Direction.COMBINE, tables, y, None, weights, packs_sums)
+            else:
+                received = operands.for_transfer(layer, received, scales, code)
+                arriving = layer.transfer(Direction.EXPAND, tables, rows, received)
+            if recipe is not None:
+                rows = Fp8Rows.of_packed(rows, y.shape[1], recipe.fp8)
         projections = (
             weights_operand(up.weights, up.scales),
             weights_operand(down.weights, down.scales),
         )
-        preactivation = in_range("experts", ffn.feed_forward)(
+        feed_forward: Any = ffn.feed_forward
+        if recipe is not None:
+            feed_forward = functools.partial(fp8_ffn.feed_forward, recipe=recipe)
+        preactivation = in_range("experts", feed_forward)(
             rows,
             ffn.Network(*projections, self.activation, up.bias, down.bias),
             groups,
@@ -129,7 +143,7 @@ class ForwardPass:
             Kept(plan, arrivals, tie, host_counts, weights, index, received, preactivation)
         )
         route = plan, arrivals, tie, self.layout, static
-        sent = route, y, None if overlaps else weights, bias, None, None, overlaps
+        sent = route, y, None if overlaps else weights, bias, None, None, overlaps, packs_sums
         self.sums.append((yield Call(layer.combine, sent, Phase.COMBINE_START, plan))[0])
 
     def _check_capacity(self, count: int, capacity: int) -> None:

@@ -3,18 +3,41 @@
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from ep._base.torch_private import FSDP_MARK
 from ep.exchange import fp8
 from ep.exchange.layer import Layer
+from ep.gemm import casts
+from ep.gemm.fp8_ffn import Recipe
 from ep.gemm.problems import Groups, Weights
-from ep.gemm.quantized import FP8_BLOCK, Fp8Weights, Int4Weights, Mxfp4Weights
+from ep.gemm.quantized import FP8_BLOCK, Fp8Rows, Fp8Weights, Int4Weights, Mxfp4Weights
 
 
 class Projection(NamedTuple):
     weights: Tensor  # [L, outputs, inputs], or the values of quantised weights
     scales: Tensor | None
     bias: Tensor | None
+
+
+class Precision(NamedTuple):
+    """In which formats a layer's rows travel and are multiplied."""
+
+    rows: int = 0  # a code of `ep.exchange.fp8`. With PACKED, gradients and GEMMs are FP8 too.
+    packs_sums: bool = False  # on their way back
+    caches_casts: bool = True  # of weights
+
+    def recipe(self, layer: Layer) -> Recipe | None:
+        if self.rows != fp8.PACKED:
+            return None
+        assert layer.checks.fp8_dtype is not None
+        return Recipe(layer.checks.fp8_dtype, layer.settings.dtype, self.caches_casts)
+
+
+def in_fp8(module: nn.Module, static: bool, packs_sums: bool = False) -> Precision:
+    """The casts of its weights are kept, unless FSDP frees those or a compiler may record them."""
+    is_transient = hasattr(module, FSDP_MARK) or (static and torch.compiler.is_compiling())
+    return Precision(fp8.PACKED, packs_sums, not is_transient)
 
 
 def groups_of(layer: Layer, plan: Tensor, host_counts: Tensor | None) -> Groups:
@@ -26,7 +49,7 @@ def groups_of(layer: Layer, plan: Tensor, host_counts: Tensor | None) -> Groups:
 def takes_fp8_rows(weights: Tensor, rows: torch.dtype | None, code: int) -> bool:
     """Whether the first GEMM takes such rows as they arrive."""
     format = fp8.format_of(code)
-    return weights.dtype is rows and format.block == FP8_BLOCK and not format.packed
+    return weights.dtype is rows and format.block == FP8_BLOCK and not format.has_exponents
 
 
 def scales_by_row(code: int) -> int:
@@ -34,10 +57,22 @@ def scales_by_row(code: int) -> int:
     return code and fp8.format_of(code)._replace(scale_layout="row").code()
 
 
-def dequantized(rows: Tensor, scales: Tensor | None, code: int, dtype: torch.dtype) -> Tensor:
+def empty_rows(layer: Layer, count: int, code: int) -> Tensor:
+    """For a transfer to fill."""
+    if code != fp8.PACKED:
+        return layer.rows(count)
+    size = Fp8Rows.packed_bytes(layer.settings.hidden)
+    return torch.empty((count, size), dtype=torch.uint8, device=layer.communicator.device)
+
+
+def for_transfer(layer: Layer, rows: Tensor, scales: Tensor | None, code: int) -> Tensor:
+    """A dispatch's result, in the form of `empty_rows`."""
     if scales is None:
         return rows
-    return fp8.dequantize(rows, scales, fp8.format_of(code).block, dtype).contiguous()
+    if code == fp8.PACKED:
+        return casts.packed(Fp8Rows(rows, scales))
+    block = fp8.format_of(code).block
+    return fp8.dequantize(rows, scales, block, layer.settings.dtype).contiguous()
 
 
 def weights_operand(values: Tensor, scales: Tensor | None) -> Weights:

@@ -24,11 +24,11 @@ from ep.nn.formats import Quantization, conversion_fault
 
 _E8M0 = (torch.uint8, torch.float8_e8m0fnu)
 _E2M1_PAIRS = (torch.uint8, torch.int8, torch.float4_e2m1fn_x2)
-_FORMATS = {Fp8Weights: "fp8", Int4Weights: "int4", Mxfp4Weights: "mxfp4"}
+FORMAT_NAMES = {Fp8Weights: "fp8", Int4Weights: "int4", Mxfp4Weights: "mxfp4"}
 _REMEDY = "load it into a layer without weight_format, and then call quantize_weights"
 
 
-class _Fp8ByOutput(NamedTuple):
+class Fp8ByOutput(NamedTuple):
     values: Tensor
     scales: Tensor  # [outputs, 1]
 
@@ -38,7 +38,7 @@ class _Fp8ByOutput(NamedTuple):
 
 class Matrix(NamedTuple):
     key: str
-    weights: Tensor | Quantized | _Fp8ByOutput
+    weights: Tensor | Quantized | Fp8ByOutput
 
 
 def read(entries: Sequence[tuple[str, Tensor]], shape: tuple[int, int]) -> Matrix:
@@ -65,7 +65,7 @@ def read(entries: Sequence[tuple[str, Tensor]], shape: tuple[int, int]) -> Matri
     return Matrix(key, Mxfp4Weights(values.view(torch.uint8), scales.view(torch.uint8)))
 
 
-def _fp8(values: Tensor, key: str, scales: Tensor) -> Fp8Weights | _Fp8ByOutput:
+def _fp8(values: Tensor, key: str, scales: Tensor) -> Fp8Weights | Fp8ByOutput:
     blocks = tuple(-(-size // FP8_BLOCK) for size in values.shape)
     if scales.dtype in _E8M0:
         refuse_nan(key, scales.view(torch.float8_e8m0fnu))
@@ -74,7 +74,7 @@ def _fp8(values: Tensor, key: str, scales: Tensor) -> Fp8Weights | _Fp8ByOutput:
     if scales.numel() == 1:
         return Fp8Weights(values, scales.reshape(1, 1).expand(blocks))
     if scales.shape in ((len(values),), (len(values), 1)):
-        return _Fp8ByOutput(values, scales.view(-1, 1))
+        return Fp8ByOutput(values, scales.view(-1, 1))
     return Fp8Weights(values, _require_shape(key, scales, blocks))
 
 
@@ -144,7 +144,7 @@ def prepare(
     return as_they_are
 
 
-def _dequantized(weights: Tensor | Quantized | _Fp8ByOutput, dtype: torch.dtype) -> Tensor:
+def _dequantized(weights: Tensor | Quantized | Fp8ByOutput, dtype: torch.dtype) -> Tensor:
     return weights.to(dtype) if isinstance(weights, Tensor) else weights.dequantize(dtype)
 
 
@@ -153,11 +153,11 @@ def _require_format(
 ) -> Quantized:
     """Quantising twice would lose more than either format does, so the user must ask for that."""
     key, weights = matrix
-    if isinstance(weights, _Fp8ByOutput):
+    if isinstance(weights, Fp8ByOutput):
         raise InputError(f"{key} has a scale for each output, and a layer's are blocks; {_REMEDY}")
     if isinstance(weights, Tensor):
         raise InputError(f"{key} is plain, and the rest of its projection is not; {_REMEDY}")
-    if (found := _FORMATS[type(weights)]) != wanted.format:
+    if (found := FORMAT_NAMES[type(weights)]) != wanted.format:
         raise InputError(
             f"{key} is {found}, and the layer is {wanted.format}; make it with"
             f" weight_format={found!r}, or without one"

@@ -22,10 +22,10 @@ from ep.gemm import plans
 from ep.gemm.activations import Activation
 from ep.moe import experts as fused
 from ep.moe import linear
-from ep.moe.operands import Projection, inputs_of
+from ep.moe.operands import Precision, Projection, in_fp8, inputs_of, scales_by_row
 from ep.nn import arguments, data_parallel
 from ep.nn.activations import Function, activate, find_activation, up_projection
-from ep.nn.formats import DEFAULT_GROUP, choose_quantization
+from ep.nn.formats import DEFAULT_GROUP, choose_quantization, require_packed_sums, require_precision
 from ep.nn.weights import ExpertWeights
 
 
@@ -39,7 +39,10 @@ class Experts(ExpertWeights):
         activation: "swiglu", "geglu", "geglu_tanh", "clamped_glu", "clamped_swiglu", "situ",
             "relu2" or an `ep.gemm.Activation`, which are fused into the GEMMs; or a function from
             [rows, 2I] to [rows, I] that treats each row on its own.
+        precision: with "fp8", every GEMM multiplies FP8 by FP8, forward and backward. Tokens and
+            the result's gradient then travel as FP8, and are kept so.
         quantize: tokens travel to the experts as FP8, as in `Exchange.dispatch`.
+        quantize_combine: each rank's sums travel back as FP8, forward and backward.
         weight_format, weight_group: smaller, frozen weights, as from `quantize_weights`.
         engine: forces a GEMM engine, such as "lt" or "grouped".
         recompute_dispatch: keeps the input for the backward pass, in place of the larger rows that
@@ -53,7 +56,9 @@ class Experts(ExpertWeights):
         *,
         activation: str | Function = "swiglu",
         bias: bool = False,
+        precision: str | None = None,
         quantize: str | FP8 | None = None,
+        quantize_combine: bool = False,
         weight_format: str | None = None,
         weight_group: int = DEFAULT_GROUP,
         engine: str | None = None,
@@ -78,7 +83,27 @@ class Experts(ExpertWeights):
         super().__init__(exchange, size, up_projection(function, size), bias, stored, device, dtype)
         self.activation, self.quantize, self.engine = function, quantize, engine
         self.recompute_dispatch = require_bool("recompute_dispatch", recompute_dispatch)
-        _require_fused(function, recompute_dispatch)
+        self.precision = precision
+        self.quantize_combine = require_bool("quantize_combine", quantize_combine)
+        self._require_compatible_options()
+
+    def _require_compatible_options(self) -> None:
+        """Each may be assigned later, so a call checks them again."""
+        exchange = self.exchange
+        require_precision(self.precision, exchange, self.weight_format)
+        if self.precision and self.quantize not in (None, "fp8"):
+            raise InputError(
+                f"quantize is {self.quantize!r}, but precision='fp8' has a format of its own; it"
+                " must be None"
+            )
+        for name in ("recompute_dispatch", "quantize_combine"):
+            if getattr(self, name) and type(self.activation) is not Activation:
+                raise InputError(
+                    f"{name} is True, but the activation is {self.activation!r}; it must be one"
+                    " that the GEMMs fuse"
+                )
+        if self.quantize_combine:
+            require_packed_sums(exchange)
 
     def forward(
         self,
@@ -108,8 +133,8 @@ class Experts(ExpertWeights):
         forked = shared is not None and not is_compiling() and exchange._side_stream.fork()
         try:
             up, down, bias = self._projection(0), self._projection(1), None
-            if self.recompute_dispatch:
-                _require_fused(self.activation, True)
+            if self.precision or self.recompute_dispatch or self.quantize_combine:
+                self._require_compatible_options()
             if shared is not None:
                 x = exchange._checks.dispatch(x, topk_idx, topk_weights, None, options.fp8)
                 unchanged = Pending(None, (x, topk_idx, topk_weights) if forked else ())
@@ -119,7 +144,11 @@ class Experts(ExpertWeights):
         except Exception as error:
             exchange._layer.refuse(Phase.PLAN, error, options.static)
         inputs = x, topk_idx, topk_weights, bias
-        how = self.activation, self.engine, options, forked, self.recompute_dispatch
+        if self.precision:
+            precision = in_fp8(self, options.static, self.quantize_combine)
+        else:
+            precision = Precision(scales_by_row(options.fp8), self.quantize_combine)
+        how = self.activation, self.engine, options, precision, forked, self.recompute_dispatch
         out = run_experts(exchange, inputs, up, down, *how)
         self._require_master_weights(out)
         return out
@@ -139,14 +168,7 @@ class Experts(ExpertWeights):
             f"{len(exchange.local_experts)} of {exchange.num_experts} experts,"
             f" hidden={exchange.hidden}, intermediate={self.intermediate}"
             + ("" if stored is None else f", weight_format={stored!r}")
-        )
-
-
-def _require_fused(activation: Function, recompute_dispatch: bool) -> None:
-    if recompute_dispatch and type(activation) is not Activation:
-        raise InputError(
-            f"recompute_dispatch is True, but the activation is {activation!r}; it must be one that"
-            " the GEMMs fuse. Use activation checkpointing around a function of your own"
+            + ("" if self.precision is None else f", precision={self.precision!r}")
         )
 
 
@@ -158,6 +180,7 @@ def run_experts(
     activation: Function,
     engine: str | None,
     options: Options,
+    precision: Precision,
     forked: bool = False,
     recompute_dispatch: bool = False,
 ) -> Tensor:
@@ -165,26 +188,32 @@ def run_experts(
     x, ids, weights, bias = inputs
     if type(activation) is Activation:  # a subclass may compute something else
         inputs = exchange._traceable(x, ids, weights, None, options), ids, weights, bias
-        how = activation, engine, options, forked, recompute_dispatch
+        how = activation, engine, options, precision, forked, recompute_dispatch
         return fused.run(exchange, inputs, up, down, *how)
-    sent = x, ids, weights, None, options
+    sent = x, ids, weights, None, options._replace(fp8=precision.rows)
     batch = (
         exchange._side_stream.join(exchange._dispatch, sent)
         if forked
         else exchange._dispatch(*sent)
     )
-    return combined(exchange, batch, lambda: unfused(batch, up, down, activation, engine), bias)
+    layer = up, down, activation, engine, precision
+    return combined(exchange, batch, lambda: unfused(batch, *layer), bias)
 
 
 def unfused(
-    batch: Batch, up: Projection, down: Projection, activation: Function, engine: str | None
+    batch: Batch,
+    up: Projection,
+    down: Projection,
+    activation: Function,
+    engine: str | None,
+    precision: Precision,
 ) -> Tensor:
     """The experts' results for a batch in the expert layout."""
     offsets, width = batch.offsets, inputs_of(down.weights)
     assert offsets is not None
     valid_rows = offsets[-1] if batch.route.static else None
-    inner = activate(activation, linear.first(batch, up, engine), width, valid_rows)
-    return linear.last(batch, inner, down, engine)
+    inner = activate(activation, linear.first(batch, up, engine, precision), width, valid_rows)
+    return linear.last(batch, inner, down, engine, precision)
 
 
 def combined(

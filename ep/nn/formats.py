@@ -97,6 +97,30 @@ def choose_quantization(
     return Quantization(format, size, torch.int32, exchange.dtype)
 
 
+def require_precision(precision: object, exchange: Exchange, weight_format: str | None) -> None:
+    if precision is None:
+        return
+    if not isinstance(precision, str) or precision != "fp8":
+        raise InputError(f"precision is {precision!r}; it must be None or 'fp8'")
+    if fp8.weights_dtype(exchange.group.device) is None:
+        gpu = fp8.architecture(exchange.group.device)
+        raise InputError(f"precision is 'fp8', which {gpu} lacks; it must be None")
+    if weight_format not in (None, "fp8"):
+        raise InputError(
+            f"precision is 'fp8', and the weights are {weight_format}; they must be plain or FP8"
+        )
+
+
+def require_packed_sums(exchange: Exchange) -> None:
+    device, start = exchange.group.device, "quantize_combine is True, but"
+    if fp8.native_dtype(device) is None:
+        raise InputError(f"{start} {fp8.architecture(device)} has no FP8")
+    if exchange.exact:
+        raise InputError(f"{start} the exchange is exact, and so adds each slot's row unrounded")
+    if exchange.hidden % 16:
+        raise InputError(f"{start} hidden is {exchange.hidden}; it must be a multiple of 16")
+
+
 def conversion_fault(found: torch.dtype, target: torch.dtype, *, exact: bool) -> str | None:
     """What a stored tensor's dtype must be, unless it can be loaded into `target`.
 

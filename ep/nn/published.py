@@ -3,7 +3,7 @@
 import functools
 import re
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,12 +21,21 @@ if TYPE_CHECKING:
 _LINEARS = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
 _OF_A_LINEAR = re.compile(rf"(\d+)\.({'|'.join(_LINEARS[0] + _LINEARS[1])})\.(\w+)")
 _VALUES, _SCALES = ("weight", "weight_packed"), ("weight_scale_inv", "weight_scale", "scale")
-_WITHOUT_EFFECT = ("weight_shape", "input_scale", "activation_scale")  # rows get their own scales
+WITHOUT_EFFECT = ("weight_shape", "input_scale", "activation_scale")  # rows get their own scales
 # What follows a projection's name in the keys of its values and its scales.
 _GPT_OSS, _TRANSFORMERS = ("_blocks", "_scales"), ("", "_scale_inv")
 
 # Gives some of an expert's tensors by the layer's names. All checks came before.
 Conversion = Callable[[], dict[str, Tensor]]
+
+
+class Stored(NamedTuple):
+    """One matrix of one expert."""
+
+    matrix: Matrix
+    keys: list[str]  # of its values and any scales, which may be those of all experts
+    linear: str = ""  # how the keys of its Linear start, if it has one
+    is_transposed: bool = False
 
 
 class Checkpoint:
@@ -63,8 +72,8 @@ class Checkpoint:
         return [
             (expert, self._conversion(expert, number))
             for expert in numbering.held_experts(layer, target)
-            for number, plain in enumerate(layer._projections)
-            if self._linears or plain in self._suffixes
+            for number in range(len(layer._projections))
+            if self.holds(number)
         ]
 
     def _own_name(self, name: str) -> str:
@@ -110,7 +119,7 @@ class Checkpoint:
                 raise InputError(f"{key} was given; the layer's are {', '.join(sorted(used))}")
             if field == "bias" and not has_biases:
                 raise InputError(f"{key} was given; make the layer with bias=True")
-            if field not in (*_VALUES, *_SCALES, *_WITHOUT_EFFECT, "bias"):
+            if field not in (*_VALUES, *_SCALES, *WITHOUT_EFFECT, "bias"):
                 raise InputError(
                     f"{key} was given, which ep cannot apply; the weights must be plain, FP8, MXFP4"
                     " or symmetric int4 without reordering"
@@ -132,19 +141,30 @@ class Checkpoint:
         is_gated = self._layer._projections[0].name == "gate_up_proj"
         return (down,) if projection else (gate, up) if is_gated else (up,)
 
+    @property
+    def is_interleaved(self) -> bool:
+        return self._activation is not None and self._activation.interleaved
+
+    def holds(self, projection: int) -> bool:
+        """Whether it has that in another form than the layer's."""
+        return bool(self._linears) or self._layer._projections[projection] in self._suffixes
+
+    def stored(self, expert: int, projection: int) -> list[Stored]:
+        """A gate's matrix and its partner's, or one that has all outputs."""
+        plain = self._layer._projections[projection]
+        if not self._linears:
+            return [self._of_stack(expert, plain)]
+        heads = [f"{self._prefix}{expert}.{name}." for name in self._linear_names(projection)]
+        shape = plain.shape[1] // len(heads), plain.shape[2]
+        return [self._of_linear(head, shape) for head in heads]
+
     def _conversion(self, expert: int, projection: int) -> Conversion:
-        layer = self._layer
-        plain, bias = layer._projections[projection], self._own_name(layer._biases[projection].name)
-        interleaved = self._activation is not None and self._activation.interleaved
-        biases = []
-        if self._linears:
-            heads = [f"{self._prefix}{expert}.{name}." for name in self._linear_names(projection)]
-            shape = plain.shape[1] // len(heads), plain.shape[2]
-            matrices = [self._of_linear(head, shape) for head in heads]
-            if bias in self._targets:
-                biases = [self._bias(f"{head}bias", shape[0]) for head in heads]
-        else:
-            matrices = [self._of_stack(expert, plain)]
+        layer, stored = self._layer, self.stored(expert, projection)
+        bias, interleaved = self._own_name(layer._biases[projection].name), self.is_interleaved
+        matrices, biases = [each.matrix for each in stored], []
+        if self._linears and bias in self._targets:
+            outputs = layer._projections[projection].shape[1] // len(stored)
+            biases = [self._bias(f"{each.linear}bias", outputs) for each in stored]
         names = [self._own_name(part.name) for part in layer._stored[projection]]
         dtype = self._targets[names[0]].dtype
         convert = conversion.prepare(
@@ -167,7 +187,7 @@ class Checkpoint:
     def _bias(self, key: str, outputs: int) -> Tensor:
         return conversion.require_plain(key, self._tensor(key), (outputs,))
 
-    def _of_linear(self, head: str, shape: tuple[int, int]) -> Matrix:
+    def _of_linear(self, head: str, shape: tuple[int, int]) -> Stored:
         values, scales = (
             [head + field for field in fields if head + field in self._entries]
             for fields in (_VALUES, _SCALES)
@@ -175,17 +195,22 @@ class Checkpoint:
         if len(twice := max(values, scales, key=len)) > 1:
             raise InputError(f"{twice[0]} and {twice[1]} are both given; only one may be")
         keys = (values or [f"{head}weight"]) + scales
-        return conversion.read([(key, self._tensor(key)) for key in keys], shape)
+        return Stored(
+            conversion.read([(key, self._tensor(key)) for key in keys], shape), keys, head
+        )
 
-    def _of_stack(self, expert: int, plain: Part) -> Matrix:
+    def _of_stack(self, expert: int, plain: Part) -> Stored:
         suffixes = self._suffixes[plain]
         found = [self._of_expert(expert, plain.name + suffix) for suffix in suffixes]
         key, values = found[0]
         if suffixes == _GPT_OSS and values.dim() == 3:
             found[0] = key, values.flatten(1)
         elif len(found) == 1 and self._is_transposed:
-            return Matrix(key, conversion.require_plain(key, values, plain.shape[:0:-1]).mT)
-        return conversion.read(found, (plain.shape[1], plain.shape[2]))
+            weights = conversion.require_plain(key, values, plain.shape[:0:-1]).mT
+            return Stored(Matrix(key, weights), [key], is_transposed=True)
+        return Stored(
+            conversion.read(found, (plain.shape[1], plain.shape[2])), [key for key, _ in found]
+        )
 
     def _of_expert(self, expert: int, name: str) -> tuple[str, Tensor]:
         whole, numbered = self._prefix + name, f"{self._prefix}{expert}.{name}"

@@ -18,7 +18,7 @@ from ep.moe.operands import Projection
 from ep.nn import arguments, data_parallel, loading
 from ep.nn.adapters import mark_spread
 from ep.nn.expert_view import ExpertView
-from ep.nn.formats import DEFAULT_GROUP, Part, Quantization, choose_quantization
+from ep.nn.formats import DEFAULT_GROUP, Part, Quantization, choose_quantization, require_precision
 from ep.nn.partial_state import name_experts
 from ep.nn.precision import DefaultDtype
 
@@ -36,6 +36,7 @@ class ExpertWeights(DefaultDtype):
     down_proj_bias: nn.Parameter | None
     is_parallel = False  # after `ep.parallelize`, whose parameters are DTensors [E, ...]
     was_loaded = False
+    precision: str | None = None
     _mean_over = 0  # the ranks over which a call makes its weights' gradients means, if any
 
     def __init__(
@@ -158,6 +159,7 @@ class ExpertWeights(DefaultDtype):
         chosen = choose_quantization(
             self.exchange, self.intermediate, weight_format, group, "group"
         )
+        require_precision(self.precision, self.exchange, chosen.format)
         if self.is_parallel:
             raise InputError("the weights are DTensors; quantise them before ep.parallelize")
         if self._quantization is not None:
@@ -181,7 +183,7 @@ class ExpertWeights(DefaultDtype):
         return self
 
     def _projection(self, number: int) -> Projection:
-        """What is not quantised comes in the exchange's dtype. Autograd casts back."""
+        """In the exchange's dtype, unless they are quantised or will be. Autograd casts back."""
         parts, bias, table = self._stored[number], self._biases[number], parameter_table(self)
         has_bias = (
             table[bias.name] if bias.name in table else getattr(self, bias.name)
@@ -217,7 +219,7 @@ class ExpertWeights(DefaultDtype):
                 f"{name} has dtype {value.dtype}; it must have 16 bits or more. Smaller weights"
                 " need scales, and a weight_format"
             )
-        return value.to(self._row_dtype)
+        return value if self.precision and len(shape) == 3 else value.to(self._row_dtype)
 
     def _exact_names(self) -> list[str]:
         return [part.name for parts in self._stored for part in parts if part.dtype is not None]

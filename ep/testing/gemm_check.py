@@ -7,8 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ep.gemm.cpu import spans
-from ep.gemm.problems import Gemm, GroupedGemm, WeightGradient
+from ep.gemm.problems import Gemm, GroupedGemm, WeightGradient, rows_of, spans
 from ep.gemm.quantized import Fp8Rows
 from ep.testing.operands import dequantized
 
@@ -58,7 +57,8 @@ def _comparisons(gemm: Gemm) -> Iterator[tuple[Tensor, Tensor, float]]:
     """Each expert's results, what they should be, and the size of a sum with random signs."""
     for expert, rows in spans(gemm.groups.counts()):
         if isinstance(gemm, WeightGradient):
-            yield gemm.out[expert], *_multiply(gemm.grad[rows].T, gemm.x[rows])
+            grad, x = (rows_of(each, expert, rows) for each in (gemm.grad, gemm.x))
+            yield gemm.out[expert], *_multiply(grad.T, x)
         elif rows.stop > rows.start:
             sums, typical = _multiply(gemm.x[rows], dequantized(gemm.weights[expert]).T)
             if gemm.bias is not None:

@@ -12,7 +12,15 @@ from ep.exchange.fp8 import weights_dtype
 from ep.gemm.activations import Activation
 from ep.gemm.ffn import Network
 from ep.gemm.problems import Groups, Weights
-from ep.gemm.quantized import MXFP4_GROUP, Fp8Rows, Fp8Weights, Int4Weights, Mxfp4Weights, Quantized
+from ep.gemm.quantized import (
+    MXFP4_GROUP,
+    Fp8Columns,
+    Fp8Rows,
+    Fp8Weights,
+    Int4Weights,
+    Mxfp4Weights,
+    Quantized,
+)
 from ep.testing.models import Model
 
 INITS = ("uniform", "monotonic", "constant", "zero")
@@ -85,9 +93,9 @@ class Maker:
     ) -> Tensor | Fp8Rows:
         if not self._types.fp8_rows:
             return self.matrix(rows, width, stride, surplus)
-        real = Fp8Rows.quantize(self.matrix(rows, width), self._fp8())
+        real = Fp8Rows.quantize(self.matrix(rows, width), self.fp8())
         made = Fp8Rows(
-            self.empty(rows + surplus, width, stride=stride, dtype=self._fp8()),
+            self.empty(rows + surplus, width, stride=stride, dtype=self.fp8()),
             self.empty(rows + surplus, real.scales.shape[1], dtype=torch.float32),
         )
         made.values[:rows], made.scales[:rows] = real.values, real.scales
@@ -122,7 +130,7 @@ class Maker:
             wide = self.empty(outputs, inputs)
             self._fill(wide, inputs, number, experts)
             if types.weights == "fp8":
-                return Fp8Weights.quantize(wide, self._fp8())
+                return Fp8Weights.quantize(wide, self.fp8())
             if types.weights == "mxfp4":
                 return Mxfp4Weights.quantize(wide)
             return Int4Weights.quantize(wide, types.group, types.dtype)
@@ -148,7 +156,7 @@ class Maker:
         else:
             matrix.fill_(bound if self._init == "constant" else 0)
 
-    def _fp8(self) -> torch.dtype:
+    def fp8(self) -> torch.dtype:
         if (dtype := weights_dtype(self._device)) is None:
             raise InputError("this GPU has no FP8 GEMMs")
         return dtype
@@ -159,7 +167,7 @@ def dequantized(operand: Weights | Fp8Rows) -> Tensor:
     return operand if isinstance(operand, Tensor) else operand.dequantize(torch.float32)
 
 
-def size_of(operand: Weights | Fp8Rows | None) -> int:
+def size_of(operand: Weights | Fp8Rows | Fp8Columns | None) -> int:
     """In bytes, without the gaps between rows."""
     if operand is None or isinstance(operand, Tensor):
         return 0 if operand is None else operand.numel() * operand.itemsize

@@ -17,6 +17,7 @@ from ep.testing.routing import Routing
 
 # Relative to the result's norm. A layer rounds about five times on its way.
 _TOLERANCES = {torch.bfloat16: 1e-2, torch.float16: 2e-3, torch.float32: 1e-5}
+FP8_TOLERANCE = 0.15  # one cast errs by 0.027, and the worst token more
 _LOGITS_SPREAD = 0.8
 _INPUT_SEEDS = 1 << 20  # above the experts' seeds
 
@@ -36,10 +37,11 @@ class Workload:
     recording: tuple[Path, Routing] | None = None  # without one, routing is uniform
     max_nodes: int | None = None  # that a token of uniform routing goes to
     skew: float | None = None  # what the logits of rank 0's experts gain, if they are uneven
+    precision: str | None = None  # of the experts
 
     @property
     def tolerance(self) -> float:
-        return _TOLERANCES[self.dtype]
+        return FP8_TOLERANCE if self.precision else _TOLERANCES[self.dtype]
 
     @property
     def weight_bytes(self) -> int:
@@ -62,6 +64,7 @@ class Workload:
             **self.model._asdict(),
             "tokens_per_rank": self.tokens,
             "dtype": str(self.dtype).removeprefix("torch."),
+            "precision": self.precision,
             "routing": self.recording[0].name if self.recording else drawn,
             "max_nodes": self.max_nodes,
         }
@@ -139,6 +142,7 @@ class Workload:
             model.intermediate,
             activation=model.activation,
             bias=model.bias,
+            precision=self.precision,
             device="meta",
         ).to_empty(device=device)
         for local, expert in enumerate(exchange.local_experts):

@@ -2,19 +2,23 @@
 
 import os
 import signal
+import sys
+import types
 from unittest import mock
 
 import numpy as np
 import pytest
+import torch
 from in_ranks import TORCHRUN
 from support.environment import ON_GPU, cpu_only
 
 import ep
 from ep._base import backends
-from ep.bench import ffn, host
+from ep.bench import host
 from ep.cli.main import main
 from ep.compat.__main__ import FOLDER
-from ep.gemm.quantized import Int4Weights
+from ep.gemm import ffn
+from ep.gemm.quantized import Fp8Rows, Fp8Weights, Int4Weights
 from ep.nn import activations
 from ep.testing import facts
 from ep.testing.models import MODELS
@@ -139,7 +143,14 @@ def test_bench_of_the_gemms(command):
     assert (report["ffn"]["local_experts"], report["ffn"]["mean_rows"]) == (3, 4)
     rows = {(row["library"], row["call"]): row for row in report["measurements"]}
     assert all(row["microseconds"] > 0 and row["floor_microseconds"] > 0 for row in rows.values())
-    kinds = ("", ", FP8 weights", ", FP8 weights and rows", ", int4 weights")
+    kinds = (
+        "",
+        ", FP8 weights",
+        ", FP8 weights and rows",
+        ", int4 weights",
+        " with backward",
+        " with backward, FP8",
+    )
     assert rows.keys() >= {
         *(("ep", f"FFN{kind}") for kind in kinds),
         *((library, "layer, forward and backward") for library in ("ep", "torch")),
@@ -151,6 +162,34 @@ def test_bench_of_the_gemms(command):
     assert report["ffn"]["speed_over_torch"] == pytest.approx(theirs / ours)
 
 
+def with_a_stand_in_for_deep_gemm():
+    def multiply(rows, weights, out, experts):
+        if isinstance(rows, tuple):
+            rows, weights = Fp8Rows(*rows), Fp8Weights(*weights)
+            rows, weights = rows.dequantize(torch.float32), weights.dequantize(torch.float32)
+        for number, own in enumerate(weights):
+            blocks = (experts == number).nonzero()
+            assert not len(blocks) or blocks[0] % 128 == 0
+            out[experts == number] = (rows[experts == number].float() @ own.float().T).to(out)
+
+    sys.modules["deep_gemm"] = types.SimpleNamespace(
+        get_mk_alignment_for_contiguous_layout=lambda: 128,
+        m_grouped_bf16_gemm_nt_contiguous=multiply,
+        m_grouped_fp8_gemm_nt_contiguous=multiply,
+    )
+
+
+def test_deep_gemm_is_timed_where_it_imports(command, monkeypatch):
+    monkeypatch.setitem(MODELS, "granite-1b", MODELS["granite-1b"]._replace(intermediate=128))
+    arguments = ("--model", "granite-1b", "--hidden", 128, "--rows", 5, "--no-static", "--ranks", 1)
+    report = command(
+        "bench", *arguments, "--only", "ffn", patch=with_a_stand_in_for_deep_gemm
+    ).report
+    rows = [row for row in report["measurements"] if row["library"] == "DeepGEMM"]
+    assert "DeepGEMM" not in report["skipped"]
+    assert report["right"] and len(rows) == 2 and report["ffn"]["speed_over_deep_gemm_in_fp8"] > 0
+
+
 def test_training_is_not_called_static(command):
     arguments = ("--model", "granite-1b", "--hidden", 64, "--tokens", 4, "--ranks", 1)
     arguments += ("--dtype", FAST_TYPE)
@@ -159,14 +198,22 @@ def test_training_is_not_called_static(command):
     assert "calls are static" not in shown
 
 
-def test_the_layer_in_the_scale_model(command):
+@pytest.mark.parametrize("precision", [(), ("--precision", "fp8")], ids=["plain", "fp8"])
+def test_the_layer_in_the_scale_model(command, precision):
     arguments = ("--model", "granite-1b", "--hidden", 64, "--tokens", 200, "--ranks", 2)
-    report, shown, _ = command("bench", *arguments, "--dtype", FAST_TYPE, "--scale-model")
+    report, shown, _ = command(
+        "bench", *arguments, "--dtype", FAST_TYPE, "--scale-model", *precision
+    )
     assert report["right"]
     model = report["scale_model"]
     for row in model["routings"]:
         assert 0 < row["bytes_per_second"] <= 1.02 * model["link_bytes_per_second"]
-        assert 0 < row["kept_bytes"]["recomputing"] <= row["kept_bytes"]["kept"]
+        # Rows that are kept as FP8 can be smaller than the layer's input.
+        assert (
+            0
+            < row["kept_bytes"]["recomputing"]
+            <= row["kept_bytes"]["kept"] * (2 if precision else 1)
+        )
         assert min(row["microseconds"].values()) > 0
     assert "model" in shown
 
@@ -185,8 +232,7 @@ def idle_with_int4():
     right = ffn.feed_forward
 
     def feed_forward(x, network, *rest, **options):
-        if not isinstance(network.up, Int4Weights):
-            right(x, network, *rest, **options)
+        return None if isinstance(network.up, Int4Weights) else right(x, network, *rest, **options)
 
     ffn.feed_forward = feed_forward
 

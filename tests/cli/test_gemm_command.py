@@ -109,6 +109,21 @@ def test_quantised_weights(gemm, flags, row_bytes, weight_bytes):
     assert row["bytes"] == 3 * (24 * (row_bytes + 128) + weight_bytes)
 
 
+@pytest.mark.parametrize("flags", ["--layout weight-gradient", "--epilogue swiglu backward"])
+def test_the_gemms_of_fp8_training(gemm, flags):
+    [row] = gemm(f"{SIZES} --dtype fp8 --row-dtype fp8 --counts ragged {flags}")["measurements"]
+    assert row["right"] and row["error"] > 0
+
+
+def test_a_model_in_fp8(gemm):
+    report = gemm(
+        "--model tiny --tokens 16 --no-static --only training --precision fp8 --repeats 1"
+    )
+    layouts = [row["layout"] for row in report["measurements"]]
+    assert report["right"] and layouts.count("weight-gradient") >= 2
+    assert "input-gradient" not in layouts  # its weights are transposed as they are cast
+
+
 def test_traits_reach_the_engine_and_the_table(gemm, capsys):
     [row] = gemm(f"{SIZES} --split-k 2 --engine {'triton' if ON_GPU else 'cpu'}")["measurements"]
     assert row["right"] and row["traits"]["split_k"] == 2
@@ -283,6 +298,7 @@ def test_a_layer_follows_the_plans_that_were_tuned_for_it(gemm, monkeypatch, tmp
     ("flags", "options"),
     [
         ("--dtype fp8 --row-dtype fp8", {"weight_format": "fp8", "quantize": "fp8"}),
+        ("--precision fp8 --only inference", {"precision": "fp8"}),
         ("--dtype int4 --group-size 32", {"weight_format": "int4", "weight_group": 32}),
     ],
 )

@@ -270,6 +270,38 @@ def test_the_overlapped_layer(run, top_k, hidden):
     run(2, layer_steps, top_k, hidden)
 
 
+def fp8_layer_steps(group, nodes, dtype, hidden):
+    """Packed rows and sums, by transfers and by the calls themselves, against 16-bit ones."""
+    group = topology.regroup(group, nodes)
+    exchange = make_exchange(group, dtype=dtype, top_k=9, hidden=hidden, max_tokens=20, num_sms=1)
+    experts, trip = ep.Experts(exchange, 16), Trip(exchange, make_case(exchange, [20, 7]))
+    x = trip.x.detach().requires_grad_()
+
+    def step(static):
+        out = experts(x, trip.ids, trip.weights, static=static, shared=lambda x: x / 64)
+        return torch.cat((out.detach(), *torch.autograd.grad(out, x, trip.x))).float()
+
+    expected, experts.quantize_combine = step(False), True
+    for experts.precision, bound in ((None, 0.04), ("fp8", 0.1)):
+        found = step(True)
+        assert 0.01 < (found - expected).norm() / expected.norm() < bound
+        for exchange._communicator.has_links in (False, True):
+            assert_same(step(False), found)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "nodes", "dtype", "hidden"),
+    [
+        ("gfx942", "1x2", torch.bfloat16, 1168),
+        ("gfx950", "1x2", torch.float32, 1168),
+        ("gfx942", "0,1", torch.float16, 144),
+    ],
+    ids=str,
+)
+def test_the_fp8_layer(pools, architecture, nodes, dtype, hidden):
+    pools(architecture).run(2, fp8_layer_steps, nodes, dtype, hidden)
+
+
 @pytest.mark.parametrize("name", OTHERS)
 def test_a_cross_section_of_the_other_tests(run, name):
     run(*OTHERS[name])

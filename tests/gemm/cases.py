@@ -13,11 +13,11 @@ from dataclasses import dataclass
 
 import torch
 
-from ep.gemm import fusions
+from ep.gemm import casts, fusions
 from ep.gemm.activations import Activation
 from ep.gemm.engine import Traits
 from ep.gemm.problems import DOT_COLUMNS, GroupedGemm, Groups, WeightGradient, Weighting
-from ep.gemm.quantized import FP8_BLOCK, Fp8Rows, Fp8Weights, Int4Weights, Mxfp4Weights
+from ep.gemm.quantized import FP8_BLOCK, Fp8Columns, Fp8Rows, Fp8Weights, Int4Weights, Mxfp4Weights
 
 WEIGHTINGS = [("weights", "activated", "dots"), ("activated",), ("weights", "dots")]
 
@@ -31,11 +31,12 @@ class Case:
     dtype: torch.dtype = torch.bfloat16
     on_host: bool = False  # whether the GEMM has its counts on the host
     gap: int = 0  # elements from the end of a row to the next, in all but quantised weights
-    weight_gradient: bool = False  # if so, nothing below counts
+    weight_gradient: bool = False  # if so, of the rest only `fp8_rows` and `fp8` count
     transposed: bool = False
     bias: bool = False
     activation: Activation | None = None
     keep: bool = False  # the preactivation
+    cast: bool = False  # the activation's result, to FP8
     backward: bool = False
     weighting: tuple[str, ...] = ()  # which of its parts a backward GEMM has
     weights: str | None = None  # "fp8", "int4" or "mxfp4"
@@ -89,10 +90,26 @@ class Operands:
             operand.copy_(values)
         for whole in self._results.values():
             whole.fill_(torch.nan)
+        if self.case.weight_gradient and self.case.fp8_rows:
+            self._cast_columns()
+
+    def _cast_columns(self):
+        """With scales that differ from block to block. Unused blocks are NaN."""
+        for name, (plain, _) in zip(("grad", "x"), self._row_operands, strict=True):
+            plain *= self._powers(1, plain.shape[1]).to(plain.dtype)
+            plain[self._rows // 2 :] *= 2
+            made = casts.to_columns(plain.cpu(), groups_of(self._counts, "cpu"), self.case.fp8)
+            own = getattr(self.problem, name)
+            own.values.fill_(torch.nan)
+            own.scales.fill_(torch.nan)
+            for blocks in itertools.starmap(Fp8Columns.blocks_of, self._spans()):
+                own.values[blocks], own.scales[blocks] = made.values[blocks], made.scales[blocks]
 
     def verify(self):
         expect = self._expected_weights if self.case.weight_gradient else self._expected_rows
         expected = expect()
+        if self.case.cast:
+            self._verify_cast(*expected.pop("out"))
         if "dots" in expected:
             (values, tolerance), dots = expected.pop("dots"), self.problem.weighting.dots
             assert ((dots[:, : len(values)].sum(0) - values).abs() <= tolerance).all(), self.case
@@ -113,10 +130,28 @@ class Operands:
                 first[-2] -= 1
                 raise AssertionError(f"{name} has a stray write at {first} ({self.case})")
 
+    def _verify_cast(self, values, tolerance):
+        cast, real = self.problem.cast, len(values)
+        scales = cast.scales[:real].repeat_interleave(FP8_BLOCK, 1)[:, : values.shape[1]]
+        error = (cast[:real].dequantize(torch.float32) - values).abs()
+        assert (error <= values.abs() / 16 + 1.1 * tolerance + scales / 1024).all(), self.case
+        wanted = Fp8Rows.quantize(values, self.case.fp8).scales
+        assert (cast.scales[:real] <= 2 * wanted.clamp_min(2.0**-20)).all(), self.case
+        assert cast.values[real:].float().isnan().all() and cast.scales[real:].isnan().all()
+
     def _weight_gradient(self, groups):
         case = self.case
         grad, x = (self._row_operand(n, self._integers) for n in (case.outputs, case.inputs))
         out = self._result("out", len(case.counts), case.outputs, case.inputs)
+        if case.fp8_rows:
+            shapes = ((self._rows // FP8_BLOCK + len(out), each.shape[1]) for each in (grad, x))
+            grad, x = (
+                Fp8Columns(
+                    torch.empty(*shape, FP8_BLOCK, dtype=case.fp8, device=self._device),
+                    torch.empty(shape, device=self._device),
+                )
+                for shape in shapes
+            )
         return WeightGradient(grad, x, groups, out)
 
     def _grouped_gemm(self, groups):
@@ -133,7 +168,11 @@ class Operands:
             bias = self._integers(len(case.counts), case.outputs).to(case.dtype)
         out = self._result("out", self._rows, width)
         operands = self._x(), self._weights(), groups, out, bias, activation, kept, case.backward
-        return GroupedGemm(*operands, self._weighting())
+        cast = None
+        if case.cast:
+            cast = Fp8Rows.of_packed(casts.empty_packed(out, *out.shape), width, case.fp8)
+            self._results |= {"cast": cast.values, "scales": cast.scales}
+        return GroupedGemm(*operands, self._weighting(), cast=cast)
 
     def _weighting(self):
         case, weights, activated, dots = self.case, None, None, None
@@ -186,8 +225,9 @@ class Operands:
     def _expected_weights(self):
         problem = self.problem
         values = torch.empty(problem.out.shape, dtype=torch.float64, device=self._device)
+        (grad, _), (x, _) = self._row_operands
         for expert, rows in self._spans():
-            values[expert] = problem.grad[rows].double().T @ problem.x[rows].double()
+            values[expert] = grad[rows].double().T @ x[rows].double()
         return {"out": (self._rounded(values), 0)}
 
     def _expected_rows(self):

@@ -32,6 +32,7 @@ def _pretend(hardware):
     for module in ("engine", "passes"):
         _patch(f"ep.gemm.portable.{module}.hardware_of", lambda device: hardware)
     _patch("ep.gemm.unfused.takes_triton", lambda groups: True)
+    _patch("ep.gemm.casts.takes_triton", lambda tensor: tensor.numel() > 0)
 
 
 def only_compile(gpu):
@@ -76,6 +77,7 @@ def interpret(hardware):
     _patch("ep.gemm.portable.dequantize.spread_byte", _spread_byte)
     _patch("triton.runtime.interpreter._patch_lang_core", with_fnuz)
     _teach_bf16(interpreter)
+    _teach_fp8(interpreter)
     _patch_once_a_launch(interpreter)
     _pretend(hardware)
     job.cleanup.enter_context(warnings.catch_warnings(action="ignore", category=RuntimeWarning))
@@ -134,3 +136,19 @@ def _teach_bf16(interpreter):
         "get_bf16": lambda self, value: rounded([value]),
     }
     job.cleanup.enter_context(mock.patch.multiple(builder, create=True, **methods))
+
+
+def _teach_fp8(interpreter):
+    """The interpreter rounds ties away from zero, and mistakes the smallest values."""
+    import triton.language as tl
+
+    convert, formats = interpreter._convert_float, {tl.float8e4nv: FN, tl.float8e4b8: FNUZ}
+
+    def by_torch(values, source, target, rounding):
+        if source == tl.float32 and target in formats:
+            return torch.tensor(values).to(formats[target]).view(torch.uint8).numpy()
+        if source in formats and target == tl.float32:
+            return torch.tensor(values).view(formats[source]).float().numpy()
+        return convert(values, source, target, rounding)
+
+    _patch("triton.runtime.interpreter._convert_float", by_torch)

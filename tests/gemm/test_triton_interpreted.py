@@ -2,10 +2,11 @@
 
 from dataclasses import replace
 
+import fp8_casts
 import pytest
 import torch
 from cases import WEIGHTINGS, Case, Operands, check, groups_of
-from pretending import FNUZ, HOPPER, MI300, interpret
+from pretending import FN, FNUZ, HOPPER, MI300, interpret
 from support import job
 from support.environment import cpu_only
 from support.pool import Pool
@@ -31,6 +32,8 @@ FORMS = {
     "backward": {"activation": CLAMPED, "backward": True, "transposed": True},
     "fp8": {"weights": "fp8", "activation": SWIGLU},
     "fp8_rows": {"weights": "fp8", "fp8_rows": "column", "bias": True},
+    "fp8_backward": {"weights": "fp8", "fp8_rows": "row", "activation": SWIGLU, "backward": True},
+    "fp8_weight_gradient": {"weight_gradient": True, "fp8_rows": "row"},
     "int4": {"weights": "int4", "group": 32, "inputs": 288, "activation": CLAMPED, "bias": True},
     "mxfp4": {"weights": "mxfp4", "inputs": 288, "activation": SWIGLU},
 }
@@ -117,9 +120,24 @@ def test_dequantizing_pass(interpreter):
     )
 
 
+def check_casts(group, fp8, dtype):
+    expected = fp8_casts.all_casts("cpu", fp8, dtype)
+    interpret(MI300)
+    fp8_casts.assert_same_casts(fp8_casts.all_casts("cpu", fp8, dtype), expected)
+
+
+@pytest.mark.parametrize(("fp8", "dtype"), [(FN, torch.bfloat16), (FNUZ, F32)], ids=str)
+def test_casts_have_the_bits_of_the_cpu(interpreter, fp8, dtype):
+    interpreter(check_casts, fp8, dtype)
+
+
 def test_fp8_formats(interpreter):
     base = Case(weights="fp8", fp8=FNUZ, activation=CLAMPED)
     cases = [base, replace(base, fp8_rows="row"), replace(base, fp8_rows="column", dtype=F32)]
+    cases += [
+        replace(base, fp8_rows="row", cast=True),
+        replace(base, fp8_rows="row", weight_gradient=True),
+    ]
     interpreter(check_cases, cases, hardware=MI300)
 
 

@@ -23,6 +23,7 @@ FORMS = {
     "plain": Case(bias=True),
     "transposed": Case(transposed=True, bias=True),
     "weight_gradient": Case(weight_gradient=True),
+    "fp8_weight_gradient": Case(weight_gradient=True, fp8_rows="row"),
     "fp8_weights": Case(weights="fp8", bias=True),
     "fp8_by_row": Case(weights="fp8", fp8_rows="row"),
     "fp8_by_column": Case(weights="fp8", fp8_rows="column", bias=True),
@@ -100,6 +101,24 @@ def test_activations(group, activation):
             check(ENGINE, group.device, Case(**common, **more, dtype=dtype, transposed=transposed))
     for form in ("fp8_weights", "fp8_by_column", "int4_64", "mxfp4_odd"):
         check(ENGINE, group.device, dataclasses.replace(FORMS[form], **common))
+    for more in ({"cast": True, "keep": True}, {"cast": True, "outputs": 1040}, weighted[0]):
+        case = dataclasses.replace(FORMS["fp8_by_row"], **common, **more)
+        for cluster in (1, 2):
+            check(ENGINE, group.device, case, Traits(cluster=cluster))
+
+
+@hopper_only
+@on_ranks(1)
+def test_a_cast_over_many_tiles(group):
+    """A block may be a tile ahead of the other."""
+    more = {"activation": Activation("swiglu"), "cast": True, "outputs": 2064}
+    operands = Operands(
+        dataclasses.replace(FORMS["fp8_by_row"], counts=EVERY_HEIGHT, **more), group.device
+    )
+    for operands.problem.sms in (2, None):
+        operands.refill(EVERY_HEIGHT)
+        ENGINE.run(operands.problem, ENGINE.plan(operands.problem, Traits()))
+        operands.verify()
 
 
 @hopper_only

@@ -1,6 +1,8 @@
 """Experts load from the layouts in which models are published, and across formats."""
 
 import collections
+import functools
+import json
 import os
 
 import pytest
@@ -253,3 +255,74 @@ def test_a_wrong_or_partial_checkpoint_names_its_key_and_changes_nothing(group, 
             with job.noting(text), pytest.raises(kind, match=text):
                 load(model)
         assert stored_bytes(model) == before, text
+
+
+def saved_like(model, state, folder):
+    if model.experts.exchange.group.rank == 0:
+        safetensors.torch.save_file(state, folder / "published.safetensors")
+    job.barrier()
+    out = folder / str(model.experts.weight_format)
+    save_safetensors(model, out, like=folder / "published.safetensors")
+    index = json.loads((out / "model.safetensors.index.json").read_text())["weight_map"]
+    files = {name: safetensors.torch.load_file(out / name) for name in set(index.values())}
+    assert len(list(out.iterdir())) == 1 + model.experts.exchange.group.size
+    saved = {key: files[name][key] for key, name in index.items()}
+    outlines = ({k: (v.dtype, v.shape) for k, v in each.items()} for each in (saved, state))
+    assert next(outlines) == next(outlines)
+    job.barrier()
+    return saved, out
+
+
+def published_and_layers(group, layout):
+    if layout in LAYOUTS:
+        return by_expert(layout)[0], LAYOUTS[layout][2], functools.partial(make_model, group)
+    make = functools.partial(make_model, group, inner=HIDDEN, **GPT_OSS)
+    return gpt_oss(layout == "gpt-oss")[0], "mxfp4" if layout == "gpt-oss" else None, make
+
+
+@pytest.mark.parametrize("layout", [*LAYOUTS, "gpt-oss", "gpt-oss in 16 bits"])
+@on_ranks(3)
+def test_saving_back(group, layout, tmp_path):
+    state, weight_format, make = published_and_layers(group, layout)
+    is_quantised = any(
+        value.itemsize == 1 or value.dtype is torch.int32 for value in state.values()
+    )
+    if weight_format or not is_quantised:
+        (frozen := make(weight_format)).load_state_dict(state)
+        for key, value in saved_like(frozen, state, tmp_path)[0].items():
+            assert torch.equal(*(t.flatten().view(torch.uint8) for t in (value, state[key]))), key
+    (trained := make(None)).load_state_dict(state)
+    for parameter in trained.parameters():
+        parameter.detach().mul_(-1.3).add_(0.01)
+    load_safetensors(again := make(None), saved_like(trained, state, tmp_path)[1])
+    for found, expected in zip(again.parameters(), trained.parameters(), strict=True):
+        bound = 0 if not is_quantised else 0.04 if "fp8" in layout else 0.13
+        assert (found - expected).float().norm() <= bound * expected.float().norm()
+
+
+@on_ranks(2)
+def test_a_parallel_model_is_saved_back(group, tmp_path):
+    state, _, make = published_and_layers(group, "gpt-oss")
+    (model := make(None)).load_state_dict(state)
+    expected = saved_like(model, state, tmp_path)[0]
+    ep.parallelize(model, DeviceMesh.from_group(job.subgroups[2], group.device.type), shard=True)
+    assert all(
+        torch.equal(v, expected[k]) for k, v in saved_like(model, state, tmp_path)[0].items()
+    )
+
+
+@on_ranks(2)
+def test_what_a_layout_cannot_hold_is_not_saved(group, tmp_path):
+    state, adapted = by_expert("fp8 with e8m0")[0], make_model(group)
+    parametrize.register_parametrization(adapted.experts, "down_proj", nn.Identity())
+    models = {
+        r"0.w1.weight cannot hold the layer's int4": make_model(group, "int4"),
+        r"0.w1.weight cannot hold the layer's fp8": make_model(group, "fp8"),
+        r"no place for experts.0.w1.bias": make_model(group, bias=True),
+        "merge them first": adapted,
+    }
+    for message, model in models.items():
+        with pytest.raises(ep.InputError, match=message.replace("0.", r"\d.")):
+            saved_like(model, state, tmp_path)
+        job.barrier()
+    assert [path.name for path in tmp_path.iterdir()] == ["published.safetensors"]

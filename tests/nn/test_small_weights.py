@@ -6,7 +6,7 @@ import pytest
 import torch
 from layer_steps import ExpertsStep, both_paths, compile_once, make_layer
 from small_layers import FORMATS, HIDDEN, INTERMEDIATE, group_of, load_small
-from support import job
+from support import job, reference
 from support.capture import capture
 from support.layers import ACTIVATIONS, assert_near, feed_forward
 from support.pool import on_ranks
@@ -95,7 +95,7 @@ def test_gradients_with_fp8_rows_and_weights(group, static):
     layer = load_small(exchange, "fp8", quantize="fp8")
 
     def travel(x):
-        rows = Fp8Rows.quantize(x.detach(), native_dtype(group.device))
+        rows = Fp8Rows(*reference.quantize(x.detach()))
         return rows.dequantize(x.dtype)
 
     ExpertsStep(*layer, make_case(exchange, [13, 20]), travel=travel).run(static=static)

@@ -68,6 +68,11 @@ struct alignas(kSharedStorageBytes) SharedStorage {
   Tile starting[kMostStages];  // valid where a tile's first step lies
   Tile finished;
   uint32_t is_mover;  // valid in the cluster's first block
+  // For a cast, the exponents of each row's scale. The other block's come by turns, since it may
+  // be a tile ahead.
+  platform::Barrier exponents_full[2];
+  uint8_t other_exponents[2][most_tile_rows(Form::kFp8)];
+  uint8_t own_exponents[most_tile_rows(Form::kFp8)];
 };
 static_assert(sizeof(SharedStorage) == kSharedStorageBytes);
 
@@ -83,8 +88,10 @@ EP_ANYWHERE constexpr int box_rows(Form form, int height) {
   return form == Form::kWeightGradient ? 64 : row_lines(form) > 1 ? height : height / 2;
 }
 
-// A stage's FP8 scales are one for each 8 columns, and then one for each row.
-inline constexpr int kRowScalesAt = kTileColumns / 8 * 4;
+// A stage's FP8 scales are one for each 8 columns, or in a weight gradient for each column, and
+// then one for each row.
+template <Form kForm>
+inline constexpr int kRowScalesAt = 4 * (sums_over_rows(kForm) ? kTileColumns : kTileColumns / 8);
 
 // int4 scales come in batches of so many words a column, which last for up to four steps. The
 // batches go through the stages' buffers for scales at their own pace.
@@ -114,7 +121,7 @@ struct Buffers {
   EP_DEVICE Buffers(const Params& params, SharedStorage& shared, int lane) {
     const Problem& problem = params.problem;
     int most = problem.inputs;
-    if constexpr (kForm != Form::kWeightGradient) {
+    if constexpr (!sums_over_rows(kForm)) {
       most = 0;
       for (int first = 0; first < problem.experts; first += 32) {
         const int expert = smaller(first + lane, problem.experts - 1);

@@ -25,8 +25,20 @@ platform::MatrixStack from_any_row(const Operand& operand, uint64_t columns, uin
   return {operand.data, 2, columns, rows, rows, stride, stride};
 }
 
+platform::MatrixStack in_blocks(const Operand& operand, uint64_t columns, uint64_t blocks) {
+  return {operand.data,
+          1,
+          kFp8Block,
+          columns,
+          blocks,
+          uint64_t(operand.row_stride),
+          uint64_t(operand.other_stride)};
+}
+
 platform::MatrixStack weights_of(const Problem& problem) {
   const Operand& weights = problem.weights;
+  if (problem.form == Form::kFp8WeightGradient)
+    return in_blocks(weights, problem.outputs, problem.rows);
   if (problem.form == Form::kWeightGradient) {
     return from_any_row(weights, problem.outputs, problem.rows);
   }
@@ -43,6 +55,8 @@ platform::MatrixStack weights_of(const Problem& problem) {
 }
 
 platform::MatrixStack rows_of(const Problem& problem) {
+  if (problem.form == Form::kFp8WeightGradient)
+    return in_blocks(problem.x, problem.inputs, problem.rows);
   platform::MatrixStack rows = from_any_row(problem.x, problem.inputs, problem.rows);
   if (problem.form != Form::kWeightGradient) rows.matrices = 1;
   if (problem.form == Form::kFp8) rows.element_bytes = 1;
@@ -55,8 +69,9 @@ class RowMaps {
  public:
   void fill(Params& params) {
     const Problem& problem = params.problem;
+    const int rows = sums_over_rows(problem.form) ? problem.inputs : problem.rows;
     const int highest =
-        problem.form == Form::kWeightGradient ? 1 : smaller(problem.rows, params.traits.tile_rows);
+        problem.form == Form::kWeightGradient ? 1 : smaller(rows, params.traits.tile_rows);
     const Key key{problem.x.data, problem.x.row_stride, problem.inputs,
                   problem.rows,   problem.form,         highest};
     auto known = maps_.find(key);
@@ -102,7 +117,7 @@ Params params_of(const Problem& problem, Traits traits) {
 int64_t most_tiles(const Params& params) {
   const Problem& problem = params.problem;
   const int64_t height = params.traits.tile_rows;
-  const int64_t row_tiles = problem.form == Form::kWeightGradient
+  const int64_t row_tiles = sums_over_rows(problem.form)
                                 ? problem.experts * ceil_div<int64_t>(problem.inputs, height)
                                 : problem.rows / height + smaller(problem.experts, problem.rows);
   return row_tiles * params.column_tiles;

@@ -4,6 +4,7 @@
 
 #include "gemm/wgmma/activations.h"
 #include "gemm/wgmma/block.h"
+#include "gemm/wgmma/cast.h"
 #include "kernels/ready_counters.h"
 
 namespace ep::wgmma {
@@ -21,11 +22,11 @@ class Epilogue {
   EP_DEVICE void run() {
     const Team team;
     const ReadyCounters counters(team, problem_.transfer);
-    for (uint32_t parity = 0;; parity ^= 1) {
-      shared_.epilogue_full.await(parity);
+    for (;; ++turn_) {
+      shared_.epilogue_full.await(turn_ % 2);
       tile_ = shared_.finished;
       if (tile_.rows == 0) return;
-      finish<kForm == Form::kWeightGradient ? ActivationKind::kNone : ActivationKind{}>();
+      finish<sums_over_rows(kForm) ? ActivationKind::kNone : ActivationKind{}>();
       platform::warp_barrier();
       if (thread_ % 32 == 0) shared_.epilogue_empty.arrive();
       if (problem_.signals_rows()) counters.signal(tile_.first_row, tile_.first_row + tile_.rows);
@@ -36,6 +37,7 @@ class Epilogue {
   using Vector = platform::Vector;
   static constexpr int kEpilogueThreads = 32 * kEpilogueWarps;
   static constexpr int kPieces = kTileColumns / 8;
+  static constexpr bool kDifferentiates = !is_quantized(kForm) || kForm == Form::kFp8;
 
   // Eight gates and their partners; or, in memory, the two pieces that hold them.
   struct VectorPair {
@@ -60,9 +62,12 @@ class Epilogue {
       copy();
     } else if (problem_.activation.kind != kKind) {
       finish<ActivationKind(int(kKind) + 1)>();
-    } else if (is_quantized(kForm) || !problem_.activation.backward) {
+    } else if (kForm == Form::kFp8 && problem_.cast.data != nullptr) {
+      if constexpr (kForm == Form::kFp8 && kKind != ActivationKind::kRelu2)
+        activate_and_cast<kKind>();
+    } else if (!kDifferentiates || !problem_.activation.backward) {
       activate<kKind>();
-    } else if constexpr (!is_quantized(kForm)) {
+    } else if constexpr (kDifferentiates) {
       differentiate<kKind>();
     }
   }
@@ -78,40 +83,83 @@ class Epilogue {
     }
   }
 
+  // Which pieces of a row a thread activates, and where their results go.
+  struct Share {
+    int piece;
+    int partner;
+    bool exists;
+    int column;  // of the activation's result
+    char* kept;
+  };
+
+  template <bool kGated>
+  EP_DEVICE Share share() const {
+    const bool interleaved = problem_.activation.interleaved;
+    const int own = thread_ % (kGated ? kPieces / 2 : kPieces);
+    const int piece = interleaved ? 2 * own : own;
+    const int column = tile_.first_column + 8 * piece;
+    return {piece, piece + (interleaved ? 1 : kPieces / 2), column < params_.columns,
+            interleaved ? column / 2 : column, at(problem_.preactivation, column)};
+  }
+
   template <ActivationKind kKind>
   EP_DEVICE void activate() const {
     constexpr bool kGated = kKind != ActivationKind::kRelu2;
     constexpr int kOwners = kGated ? kPieces / 2 : kPieces;
-    const Activation& activation = problem_.activation;
-    const int own = thread_ % kOwners;
-    const int piece = activation.interleaved ? 2 * own : own;
-    const int partner = piece + (activation.interleaved ? 1 : kPieces / 2);
-    const int column = tile_.first_column + 8 * piece;
-    if (column >= params_.columns) return;
-    char* const out = at(problem_.out, activation.interleaved ? column / 2 : column);
-    const Operand& kept = problem_.preactivation;
-    char* const kept_at = at(kept, column);
-    const int apart = bytes_apart(problem_.outputs / 2);
+    const Share own = share<kGated>();
+    if (!own.exists) return;
+    char* const out = at(problem_.out, own.column);
 #pragma unroll 2
     for (int row = thread_ / kOwners; row < tile_.rows; row += kEpilogueThreads / kOwners) {
-      const VectorPair pieces{sums(row, piece), kGated ? sums(row, partner) : Vector{}};
-      if (kept.data != nullptr) store<kGated>(kept_at + row * kept.row_stride, apart, pieces);
-      const auto [gates, ups] = deinterleaved(pieces);
-      Vector result;
-      EP_UNROLL
-      for (int word = 0; word < 4; ++word) {
-        float gate[2], up[2];
-        platform::unpack(T{}, gates.words[word], gate);
-        platform::unpack(T{}, ups.words[word], up);
-        EP_UNROLL
-        for (int i = 0; i < 2; ++i) {
-          gate[i] =
-              of_gate<kKind>(activation, gate[i]).value * of_up<kKind>(activation, up[i]).value;
-        }
-        result.words[word] = platform::pack(T{}, gate);
-      }
-      platform::store_vector(out + row * problem_.out.row_stride, result);
+      platform::store_vector(out + row * problem_.out.row_stride, activated<kKind>(own, row));
     }
+  }
+
+  // The results wait in their gates' places until the scales are known.
+  template <ActivationKind kKind>
+  EP_DEVICE void activate_and_cast() const {
+    constexpr int kOwners = PairedCast<T>::kThreadsToARow, kRowStep = kEpilogueThreads / kOwners;
+    const Share own = share<true>();
+    const PairedCast<T> cast(problem_, shared_, tile_, turn_, thread_);
+#pragma unroll 2
+    for (int first = 0; first < tile_.rows; first += kRowStep) {
+      const int row = first + thread_ / kOwners;
+      Vector result{};
+      if (own.exists && row < tile_.rows) {
+        result = activated<kKind>(own, row);
+        platform::store_shared_vector(address_of(row, own.piece), result);
+      }
+      cast.measure(row, result);
+    }
+    cast.exchange();
+#pragma unroll 2
+    for (int row = thread_ / kOwners; own.exists && row < tile_.rows; row += kRowStep)
+      cast.store(row, own.column, sums(row, own.piece));
+  }
+
+  // It also stores the preactivation.
+  template <ActivationKind kKind>
+  EP_DEVICE Vector activated(const Share& own, int row) const {
+    constexpr bool kGated = kKind != ActivationKind::kRelu2;
+    const Activation& activation = problem_.activation;
+    const Operand& kept = problem_.preactivation;
+    const VectorPair pieces{sums(row, own.piece), kGated ? sums(row, own.partner) : Vector{}};
+    if (kept.data != nullptr)
+      store<kGated>(own.kept + row * kept.row_stride, bytes_apart(problem_.outputs / 2), pieces);
+    const auto [gates, ups] = deinterleaved(pieces);
+    Vector result;
+    EP_UNROLL
+    for (int word = 0; word < 4; ++word) {
+      float gate[2], up[2];
+      platform::unpack(T{}, gates.words[word], gate);
+      platform::unpack(T{}, ups.words[word], up);
+      EP_UNROLL
+      for (int i = 0; i < 2; ++i) {
+        gate[i] = of_gate<kKind>(activation, gate[i]).value * of_up<kKind>(activation, up[i]).value;
+      }
+      result.words[word] = platform::pack(T{}, gate);
+    }
+    return result;
   }
 
   // So few threads hide the memory's latency only by loading a batch of rows ahead. All of them
@@ -237,9 +285,11 @@ class Epilogue {
     return operand.data + tile_.first_row * operand.row_stride + column * sizeof(T);
   }
 
+  EP_DEVICE uint32_t address_of(int row, int piece) const {
+    return sums_ + row * kSumsRowBytes + platform::swizzled(row, piece);
+  }
   EP_DEVICE Vector sums(int row, int piece) const {
-    return platform::load_shared_vector(sums_ + row * kSumsRowBytes +
-                                        platform::swizzled(row, piece));
+    return platform::load_shared_vector(address_of(row, piece));
   }
 
   const Params& params_;
@@ -248,6 +298,7 @@ class Epilogue {
   const uint32_t sums_;
   const int thread_;
   Tile tile_;
+  uint32_t turn_ = 0;  // tiles so far
 };
 
 }  // namespace ep::wgmma

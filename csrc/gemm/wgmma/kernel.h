@@ -26,6 +26,9 @@ __global__ __launch_bounds__(kThreads, 1) void grouped_gemm(EP_PARAMETERS Params
   if (thread == 0) {
     shared.epilogue_full.initialize(kMainLoopWarps);
     shared.epilogue_empty.initialize(kEpilogueWarps);
+    if constexpr (kForm == Form::kFp8) {
+      for (platform::Barrier& barrier : shared.exponents_full) barrier.initialize(kEpilogueWarps);
+    }
     platform::prefetch(params.weights);
   }
   const bool has_transfer = params.problem.transfer.state != nullptr;

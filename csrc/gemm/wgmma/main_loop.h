@@ -148,7 +148,7 @@ class MainLoop {
   template <int kSums>
   EP_DEVICE void add_fp8_step(float (&sums)[kSums]) const {
     float parts[kSums];
-    if constexpr (kForm == Form::kFp8) {
+    if constexpr (has_fp8_rows(kForm)) {
       multiply_line<platform::Fp8>(parts, false);
     } else {
       const uint32_t rows = buffers_.rows(state_.stage, 0);
@@ -159,15 +159,18 @@ class MainLoop {
         multiply_plane(parts, weights[plane], rows + plane * buffers_.plane_bytes, plane > 0);
       }
     }
+    const uint32_t scales = buffers_.scales(state_.stage);
     const float2 of_columns =
-        platform::shared_at<float2>(buffers_.scales(state_.stage) + 8 * warp_);
-    const uint32_t of_rows = buffers_.scales(state_.stage) + kRowScalesAt + 8 * (lane_ % 4);
+        sums_over_rows(kForm) ? float2{platform::shared_at<float>(scales + 4 * own_column()),
+                                       platform::shared_at<float>(scales + 4 * (own_column() + 8))}
+                              : platform::shared_at<float2>(scales + 8 * warp_);
+    const uint32_t of_rows = scales + kRowScalesAt<kForm> + 8 * (lane_ % 4);
     platform::await_products<0>();
     platform::pin(parts);
     EP_UNROLL
     for (int i = 0; i < kSums; ++i) {
       float scale = i / 2 % 2 ? of_columns.y : of_columns.x;
-      if constexpr (kForm == Form::kFp8) {
+      if constexpr (has_fp8_rows(kForm)) {
         const float2 pair = platform::shared_at<float2>(of_rows + i / 4 * 32);
         scale *= i % 2 ? pair.y : pair.x;
       }

@@ -10,7 +10,8 @@ enum class Form : int32_t {
   kTransposed,      // the weights lie as [experts, inputs, outputs]
   kWeightGradient,  // out[e] = x[rows of e]^T * weights[rows of e]; both are [rows, columns]
   kFp8Weights,
-  kFp8,  // rows and weights
+  kFp8,                // rows and weights
+  kFp8WeightGradient,  // both are [blocks, columns, 128 rows], with a scale for each line
   kInt4Weights,
   kMxfp4Weights,
 };
@@ -48,7 +49,7 @@ struct Problem {
   Form form = Form::kPlain;
   DType dtype = DType::kBFloat16;
   int32_t experts = 0;
-  int32_t rows = 0;     // surplus included
+  int32_t rows = 0;     // surplus included; or their blocks
   int32_t inputs = 0;   // the columns of x
   int32_t outputs = 0;  // the columns of the sums
   const int32_t* offsets = nullptr;
@@ -58,6 +59,8 @@ struct Problem {
   // Any of these may be given in a backward GEMM.
   const float* row_weights = nullptr;
   Operand activated{}, dots{};
+  // If given, they take a gated activation's result as FP8, in place of `out`. That needs clusters.
+  Operand cast{}, cast_scales{};
   // If it has `signals_per_row`, its rows are this GEMM's x or its result.
   RowTransfer transfer{};
 
@@ -82,10 +85,16 @@ inline constexpr int kScaleBytes = 2 << 10;  // of a stage
 
 EP_ANYWHERE constexpr bool is_quantized(Form form) { return form >= Form::kFp8Weights; }
 EP_ANYWHERE constexpr bool has_nibbles(Form form) { return form >= Form::kInt4Weights; }
+EP_ANYWHERE constexpr bool has_fp8_rows(Form form) {
+  return form == Form::kFp8 || form == Form::kFp8WeightGradient;
+}
+EP_ANYWHERE constexpr bool sums_over_rows(Form form) {
+  return form == Form::kWeightGradient || form == Form::kFp8WeightGradient;
+}
 
 // Registers set the limit. FP8 needs a second set of sums, and dequantised weights need some too.
 EP_ANYWHERE constexpr int most_tile_rows(Form form) {
-  return !is_quantized(form) ? 256 : form == Form::kFp8 ? 128 : 96;
+  return !is_quantized(form) ? 256 : has_fp8_rows(form) ? 128 : 96;
 }
 
 // Tiles' heights are multiples of this.
@@ -98,7 +107,7 @@ EP_ANYWHERE constexpr int step_terms(Form form) {
 
 // The lines of 128 bytes that a step takes of each row.
 EP_ANYWHERE constexpr int row_lines(Form form) {
-  return form == Form::kFp8 ? 1 : step_terms(form) / 64;
+  return has_fp8_rows(form) ? 1 : step_terms(form) / 64;
 }
 
 // What follows the SharedStorage in shared memory, for tiles of a height: their sums, then the

@@ -39,6 +39,8 @@ class Producer {
           load_int4_scales(tile, step);
         } else if constexpr (kForm == Form::kMxfp4Weights) {
           load_mxfp4_scales(tile, step);
+        } else if constexpr (kForm == Form::kFp8WeightGradient) {
+          load_block_scales(work, step);
         } else if constexpr (is_quantized(kForm)) {
           load_fp8_scales(tile, step);
         }
@@ -75,7 +77,7 @@ class Producer {
     const uint32_t height = round_up<uint32_t>(tile.rows, kRowUnit<kForm>);
     full().arrive_announcing(2 * kHalfBytes + kRowLines<kForm> * height * kLineBytes);
 
-    const bool read_once = kForm != Form::kWeightGradient && work.count == tile.rows;
+    const bool read_once = !sums_over_rows(kForm) && work.count == tile.rows;
     const uint64_t policy = read_once ? platform::evict_first() : platform::evict_normally();
     EP_UNROLL
     for (int half = 0; half < 2; ++half) {
@@ -109,13 +111,21 @@ class Producer {
     return {column, work.count - (work.tile.steps - step) * step_terms(kForm), work.start};
   }
 
+  // As `Fp8Columns` of ep/gemm/quantized.py numbers them.
+  EP_DEVICE static int block_of(const WorkTile& work, int step) {
+    return work.start / kFp8Block + work.tile.expert + step;
+  }
+
   EP_DEVICE static platform::Corner weights_corner(const WorkTile& work, int step, int column) {
+    if (kForm == Form::kFp8WeightGradient) return {0, column, block_of(work, step)};
     if (kForm == Form::kWeightGradient) return among_rows(work, step, column);
     if (kForm == Form::kTransposed) return {column, step * step_terms(kForm), work.tile.expert};
     return {step * (is_quantized(kForm) ? kLineBytes : kLineBytes / 2), column, work.tile.expert};
   }
 
   EP_DEVICE static platform::Corner rows_corner(const WorkTile& work, int line, int row) {
+    if (kForm == Form::kFp8WeightGradient)
+      return {0, work.tile.first_row + row, block_of(work, line)};
     if (kForm == Form::kWeightGradient) return among_rows(work, line, work.tile.first_row + row);
     return {line * (kForm == Form::kFp8 ? kLineBytes : kLineBytes / 2), work.tile.first_row + row,
             0};
@@ -140,9 +150,25 @@ class Producer {
       for (int row = 0; row < most_tile_rows(kForm); row += 32) {
         if (row + lane_ >= tile.rows) break;
         platform::copy_word_async(first + row * scales.row_stride, true,
-                                  to + kRowScalesAt + 4 * (row + lane_));
+                                  to + kRowScalesAt<kForm> + 4 * (row + lane_));
       }
     }
+  }
+
+  EP_DEVICE void load_block_scales(const WorkTile& work, int step) const {
+    const Problem& problem = params_.problem;
+    const auto load = [&](const Operand& scales, int first, int count, uint32_t to) {
+      const char* const from =
+          scales.data + block_of(work, step) * scales.row_stride + 4 * (first + lane_);
+      EP_UNROLL
+      for (int more = 0; more < kTileColumns; more += 32) {
+        if (more + lane_ < count) platform::copy_word_async(from + 4 * more, true, to + 4 * more);
+      }
+    };
+    const Tile& tile = work.tile;
+    const uint32_t to = buffers_.scales(state_.stage) + 4 * lane_;
+    load(problem.weight_scales, tile.first_column, problem.outputs - tile.first_column, to);
+    load(problem.x_scales, tile.first_row, tile.rows, to + kRowScalesAt<kForm>);
   }
 
   EP_DEVICE void load_int4_scales(const Tile& tile, int step) {

@@ -39,7 +39,7 @@ class TileScheduler {
   }
 
  private:
-  static constexpr bool kSumsOverRows = kForm == Form::kWeightGradient;
+  static constexpr bool kSumsOverRows = sums_over_rows(kForm);
   static constexpr int kNoTile = -1;
 
   EP_DEVICE void draw() {

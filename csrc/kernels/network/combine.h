@@ -33,6 +33,10 @@ struct NodeSum : Sum<T, 4, kExact> {
         char* const to = this->context.row(job.rows[0], i);
         platform::copy_row<0>(this->team, job.rows[1 + i], &to, 1, range);
       });
+    } else if constexpr (kIsPacked<T>) {
+      platform::sum_packed_rows<typename T::Element, true, true>(
+          this->team, job.rows[0], nullptr, job.rows + 1, job.weights + 1, job.summary.terms,
+          {this->context.hidden}, range);
     } else {
       platform::sum_rows<T, 4, true>(this->team, job.rows[0], job.rows + 1, job.weights + 1,
                                      job.summary.weighted, job.summary.terms, range);

@@ -24,7 +24,11 @@ KernelSet make_network_kernels() {
                   kernel_of<CombineChunksKernel<T, NetworkChunk<T, false>>>()},
       .exact_combine = {kernel_of<StageKernel<void, 0, 0>>(),
                         kernel_of<NetworkCombineKernel<0, T, true>>(),
-                        kernel_of<CombineChunksKernel<void, NetworkChunk<T, true>>>()}};
+                        kernel_of<CombineChunksKernel<void, NetworkChunk<T, true>>>()},
+      .packed_combine = {
+          kernel_of<StageKernel<Packed<T>, 0, 0>>(),
+          kernel_of<NetworkCombineKernel<0, Packed<T>>>(),
+          kernel_of<CombineChunksKernel<Packed<T>, NetworkChunk<Packed<T>, false>>>()}};
 }
 
 }  // namespace ep

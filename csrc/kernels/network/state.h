@@ -114,8 +114,10 @@ struct PacketLayout {
     return {context.top_k, args.scales.words * 4, row_bytes, 1};
   }
   EP_ANYWHERE static PacketLayout of(const Context& context, const CombineArgs& args) {
+    const int row_bytes =
+        args.packs_sums ? platform::PackedRow{context.hidden}.bytes() : context.row_bytes;
     return {context.top_k, args.stages_values(context.exact) ? context.top_k * 4 : 0,
-            args.sums_rows ? context.row_bytes : 0, context.exact ? context.top_k : 1};
+            args.sums_rows ? row_bytes : 0, context.exact ? context.top_k : 1};
   }
 
   EP_ANYWHERE int token_meta_bytes() const {

@@ -61,6 +61,13 @@ EP_DEVICE void post_to_block(uint64_t& word, int block, uint64_t value) {
                : "memory");
 }
 
+EP_DEVICE void store_in_block(uint8_t& byte, int block, uint32_t value) {
+  asm volatile("st.shared::cluster.u8 [%0], %1;"
+               :
+               : "r"(address_in_block(shared_address(&byte), block)), "r"(value)
+               : "memory");
+}
+
 EP_DEVICE uint32_t read_in_block(uint32_t& word, int block) {
   uint32_t value;
   asm volatile("ld.shared::cluster.u32 %0, [%1];"
@@ -113,6 +120,22 @@ struct Barrier {
   EP_DEVICE void await(uint32_t parity) {
     asm volatile(
         "{.reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1;"
+        " @!p bra again;}"
+        :
+        : "r"(address()), "r"(parity)
+        : "memory");
+  }
+  // These two also order stores to the other block's memory.
+  EP_DEVICE void release_to_block(int block) {
+    asm volatile("mbarrier.arrive.release.cluster.shared::cluster.b64 _, [%0];"
+                 :
+                 : "r"(address_in_block(address(), block))
+                 : "memory");
+  }
+  EP_DEVICE void acquire_from_cluster(uint32_t parity) {
+    asm volatile(
+        "{.reg .pred p; again: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [%0], "
+        "%1;"
         " @!p bra again;}"
         :
         : "r"(address()), "r"(parity)
@@ -206,6 +229,10 @@ EP_DEVICE void store_transposed(uint32_t to, const Vector& v) {
 EP_DEVICE Vector load_shared_vector(uint32_t from) {
   const uint4 v = shared_at<uint4>(from);
   return {{v.x, v.y, v.z, v.w}};
+}
+
+EP_DEVICE void store_shared_vector(uint32_t to, const Vector& v) {
+  shared_at<uint4>(to) = {v.words[0], v.words[1], v.words[2], v.words[3]};
 }
 
 // Each digit of `choice` picks a byte of (high, low); with 8 added, that byte's sign, spread.

@@ -26,6 +26,17 @@ EP_DEVICE float largest_of_lanes(const Team& team, float value, int lanes) {
   return value;
 }
 
+template <class Value>
+EP_DEVICE Vector pack_fp8_vector(Value value) {
+  Vector packed;
+  EP_UNROLL
+  for (int at = 0; at < kVectorBytes; at += 4) {
+    packed.words[at / 4] =
+        pack_fp8(value(at), value(at + 1)) | pack_fp8(value(at + 2), value(at + 3)) << 16;
+  }
+  return packed;
+}
+
 template <class T>
 EP_DEVICE Vector cast_vector(const Team& team, const Vector (&loaded)[sizeof(T)], Scaling scaling,
                              float& scale) {
@@ -39,14 +50,7 @@ EP_DEVICE Vector cast_vector(const Team& team, const Vector (&loaded)[sizeof(T)]
   }
   scale = scaling.scale<Fp8>(largest_of_lanes(team, largest, scaling.block / kVectorBytes));
   const float inverse = 1.0f / scale;
-  const auto scaled = [&](int at) { return values[at / kPerWord][at % kPerWord] * inverse; };
-  Vector packed;
-  EP_UNROLL
-  for (int at = 0; at < kVectorBytes; at += 4) {
-    packed.words[at / 4] =
-        pack_fp8(scaled(at), scaled(at + 1)) | pack_fp8(scaled(at + 2), scaled(at + 3)) << 16;
-  }
-  return packed;
+  return pack_fp8_vector([&](int at) { return values[at / kPerWord][at % kPerWord] * inverse; });
 }
 
 template <class T>

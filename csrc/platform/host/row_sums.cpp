@@ -124,12 +124,27 @@ float dot(const char* first, const char* second, int bytes) {
   return total;
 }
 
+template <class Format>
+void narrow(char* out, const float* values, int count) {
+  constexpr int kAtOnce = kBytes / 4, kSize = 4 / Format::kPerWord;
+  for (int first = 0; first < count; first += kAtOnce) {
+    Floats wide;
+    __builtin_memcpy(&wide, values + first, kBytes);
+    const Words words = Format::encode(wide);
+    for (int i = 0; i < kAtOnce; ++i) {
+      const uint32_t word = words[i];
+      __builtin_memcpy(out + (first + i) * kSize, &word, kSize);
+    }
+  }
+}
+
 }  // namespace
 
 template <>
 const RowSums& row_sums_of_width<kBytes>() {
   static constexpr RowSums kSums{{sum_rows<BF16>, sum_rows<F32>, sum_rows<F16>},
-                                 {dot<BF16>, dot<F32>, dot<F16>}};
+                                 {dot<BF16>, dot<F32>, dot<F16>},
+                                 {narrow<BF16>, narrow<F32>, narrow<F16>}};
   return kSums;
 }
 

@@ -9,6 +9,7 @@ struct RowSums {
   using Dot = float (*)(const char* first, const char* second, int bytes);
   Function by_dtype[3];
   Dot dot_by_dtype[3];
+  void (*narrow_by_dtype[3])(char* out, const float* values, int count);  // a multiple of 16
 };
 
 template <int kVectorBytes>

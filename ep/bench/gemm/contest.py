@@ -155,7 +155,8 @@ def _bytes_moved(gemm: Gemm, weights_kept: float = 1) -> int:
     """Each operand once, without surplus rows or the weights of experts that have no rows."""
     real = slice(sum(counts := gemm.groups.counts()))
     if not isinstance(gemm, GroupedGemm):
-        return size_of(gemm.grad[real]) + size_of(gemm.x[real]) + size_of(gemm.out)
+        read = (each[real] if isinstance(each, Tensor) else each for each in (gemm.grad, gemm.x))
+        return sum(map(size_of, (*read, gemm.out)))
     rows = sum(size_of(t[real]) for t in (gemm.x, gemm.out, gemm.preactivation) if t is not None)
     weights = round(size_of(gemm.weights) * weights_kept) + size_of(gemm.bias)
     return rows + weights // len(counts) * sum(map(bool, counts))

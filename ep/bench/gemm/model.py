@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
-from ep.gemm import ffn, plans
+from ep.bench.experts_alone import ExpertsAlone
+from ep.gemm import casts, plans
 from ep.gemm.engine import Engine, Traits, Unsupported, row_bucket
+from ep.gemm.fp8_ffn import Recipe
 from ep.gemm.problems import Gemm
 from ep.testing.models import Model
 from ep.testing.operands import Maker, Types, ragged_counts
@@ -39,10 +40,12 @@ class Layer:
     tokens: tuple[int, ...]
     training: tuple[bool, ...]
     static: tuple[bool, ...]
+    precision: str | None = None
 
     def summary(self) -> dict[str, Any]:
         shape = self.model._asdict()
-        return {"model": self.name, **shape, "types": str(self.types), "ranks": self.ranks}
+        types = f"{self.types}{', multiplied in fp8' * bool(self.precision)}"
+        return {"model": self.name, **shape, "types": types, "ranks": self.ranks}
 
     def calls(self) -> list[Call]:
         """The first ranks have one expert more where they do not divide evenly."""
@@ -76,43 +79,41 @@ class Layer:
         return rows, operands + 16 * model.weights_per_expert
 
     def gemms(self, call: Call, device: torch.device) -> list[Gemm]:
-        """None has run yet, and each may read the results of those before it."""
+        """Each may read the results of those before it."""
         maker, hidden = Maker(device, self.types), self.model.hidden
-        network = maker.network(self.model, call.experts)
+        network, recipe = maker.network(self.model, call.experts), None
         groups = maker.groups(ragged_counts(call.experts, call.rows), call.static)
-        x = maker.rows(call.rows, hidden, surplus=call.surplus)
-        recorder = _Recorder()
+        x, grad = (maker.matrix(call.rows, hidden, surplus=call.surplus) for _ in range(2))
+        out, plain_grad = maker.empty(*x.shape), grad
+        if self.precision:
+            recipe = Recipe(maker.fp8(), self.types.dtype)
+            x, grad = (casts.cast_to_packed(each, groups, recipe.fp8) for each in (x, grad))
+        rows = maker.rows(call.rows, hidden, surplus=call.surplus) if self.types.fp8_rows else x
+        recorder = _Recorder(runs=recipe is not None)
         plans.register_engine(recorder.name, recorder)
+        alone = ExpertsAlone(network, groups, recipe, recorder.name)
         with plans.tuning(False):
-            out = maker.empty(*x.shape)
-            kept = ffn.feed_forward(
-                x, network, groups, out, keep_preactivation=call.training, engine=recorder.name
-            )
-            if call.training:
-                up, down, activation, *_ = network
-                assert isinstance(x, Tensor) and isinstance(up, Tensor) and isinstance(down, Tensor)
-                assert kept is not None
-                grad = maker.matrix(call.rows, hidden, surplus=call.surplus)
-                inner = maker.matrix(call.rows, down.shape[2], surplus=call.surplus)
-                steps = ffn.Backward(up, down, activation, groups, engine=recorder.name)
-                steps.of_down(grad, inner)
-                before = steps.through_down(grad, kept, None, for_down=False, for_weights=False)[0]
-                steps.of_up(before, x)
-                if network.down_bias is not None:
-                    steps.weights, steps.bias_engine = grad[:, 0].float(), recorder.name
-                    steps.dots_with_bias(grad, network.down_bias)
-                    steps.of_down_bias(grad)
-                steps.through_up(before, maker.empty(*x.shape))
+            if not call.training:
+                alone.forward(rows, out)
+            else:
+                inner = maker.matrix(call.rows, self.model.intermediate, surplus=call.surplus)
+                alone.both_passes(x, grad, out, inner)
+            if call.training and network.down_bias is not None:
+                steps = alone.steps()
+                steps.weights, steps.bias_engine = plain_grad[:, 0].float(), recorder.name
+                steps.dots_with_bias(plain_grad, network.down_bias)
+                steps.of_down_bias(grad)
         gemms, recorder.gemms = recorder.gemms, None
         return gemms or []
 
 
 class _Recorder(Engine):
-    """An engine that only notes its GEMMs. Without a list it refuses all, so it is never tuned."""
+    """An engine that notes its GEMMs. Without a list it refuses all, so it is never tuned."""
 
     name = "recorder"
 
-    def __init__(self) -> None:
+    def __init__(self, runs: bool) -> None:
+        self.runs = runs
         self.gemms: list[Gemm] | None = []
 
     def plan(self, problem: Gemm, requested: Traits) -> Traits:
@@ -123,3 +124,6 @@ class _Recorder(Engine):
     def run(self, problem: Gemm, traits: Traits) -> None:
         assert self.gemms is not None
         self.gemms.append(problem)
+        # A pass may read the result before the next GEMM, so it must hold numbers.
+        if self.runs:
+            plans.run(problem)

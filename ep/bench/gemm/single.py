@@ -7,6 +7,7 @@ import torch
 
 from ep._base.errors import InputError
 from ep.bench.gemm.sparse import prune
+from ep.gemm import casts
 from ep.gemm.activations import KINDS, Activation
 from ep.gemm.problems import Gemm, GroupedGemm, WeightGradient
 from ep.testing.operands import Maker, Types
@@ -48,7 +49,10 @@ class Single:
         if self.layout == "weight-gradient":
             grad = maker.matrix(rows, n, ldb, terms=max(self.counts))
             out = maker.empty(experts, n, k, stride=ldc)
-            return WeightGradient(grad, maker.matrix(rows, k, lda), groups, out)
+            pair: Any = grad, maker.matrix(rows, k, lda)
+            if self.types.fp8_rows:
+                pair = [casts.to_columns(each, groups, maker.fp8()) for each in pair]
+            return WeightGradient(pair[0], pair[1], groups, out)
         weights = maker.weights(experts, n, k, ldb, self.layout == "input-gradient")
         if self.sparse:
             assert isinstance(weights, torch.Tensor)
@@ -84,11 +88,17 @@ class Single:
         if not kinds and (rest := sorted(parts - {"bias"})):
             raise InputError(f"--epilogue has {rest[0]}, which needs one of {', '.join(KINDS)}")
         stored, turned = self.types.weights, self.layout != "forward"
+        trains, sums_rows = self.types.fp8_rows, self.layout == "weight-gradient"
         lacking = {
-            f"{stored} weights in the {self.layout} layout": stored and turned,
+            f"{stored} weights in the {self.layout} layout": stored
+            and turned
+            and not (trains and sums_rows),
+            "a leading stride (--lda) of FP8 blocks": trains and sums_rows and self.strides[0],
             f"a leading stride (--ldb) of {stored} weights": stored and self.strides[1],
-            f"a backward epilogue with {stored} weights": stored and "backward" in parts,
-            "an epilogue in the weight-gradient layout": parts and self.layout == "weight-gradient",
+            f"a backward epilogue with {stored} weights": stored
+            and "backward" in parts
+            and not trains,
+            "an epilogue in the weight-gradient layout": parts and sums_rows,
             f"2:4 sparsity of {stored} weights": self.sparse and stored,
             f"2:4 sparsity in the {self.layout} layout": self.sparse and turned,
         }

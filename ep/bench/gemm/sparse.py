@@ -7,9 +7,8 @@ from torch import Tensor
 
 from ep._base import torch_private
 from ep._base.errors import Error
-from ep.gemm.cpu import spans
 from ep.gemm.engine import Traits, Unsupported
-from ep.gemm.problems import Gemm, GroupedGemm
+from ep.gemm.problems import Gemm, GroupedGemm, spans
 
 LIBRARY = "hipSPARSELt" if torch.version.hip else "cuSPARSELt"
 KEPT_BYTES = 9 / 16  # half of the 16-bit values, and two bits for the place of each

@@ -1,6 +1,7 @@
 """Time the exchange and the layer beside their floors and their peers."""
 
 import argparse
+import dataclasses
 from collections.abc import Iterator
 
 import ep
@@ -14,6 +15,7 @@ from ep.cli.options import whole_number
 from ep.cli.output import Columns, describe_run, megabytes, not_measured, say, table
 from ep.testing.launch import run_on_ranks
 
+_LAYER_PARTS = ("layer", "training")
 _HEADLINES = {
     "round trip": "A round trip (dispatch and combine) in {layout} layout",
     "layer": "The layer's forward pass",
@@ -33,6 +35,10 @@ _FINDINGS = {
         "speed_over_torch",
     ): "The experts alone are {:.2f} times as fast as torch's grouped_mm.",
     ("ffn", "speed_with_fp8"): "FP8 weights make them {:.2f} times as fast.",
+    ("ffn", "speed_in_fp8"): "With precision='fp8' they are {:.2f} times as fast.",
+    ("ffn", "speed_of_training_in_fp8"): "With the backward pass, {:.2f} times.",
+    ("ffn", "speed_over_deep_gemm"): "They are {:.2f} times as fast as DeepGEMM's two GEMMs.",
+    ("ffn", "speed_over_deep_gemm_in_fp8"): "In FP8, {:.2f} times.",
     ("ffn", "speed_with_int4"): "int4 weights make them {:.2f} times as fast.",
     (
         "training",
@@ -69,6 +75,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     choice("--only", nargs="+", choices=PARTS, metavar="PART", help=text)
     text = "the layer with few SMs and a slow link for each rank (default --model: qwen3-30b)"
     choice("--scale-model", action="store_true", help=text)
+    add("--precision", choices=("fp8",), help=f"for --scale-model, {' and '.join(_LAYER_PARTS)}")
     add("--local-experts", type=whole_number, help=f"for ffn {share}")
     add("--rows", type=whole_number, help=f"for ffn, an expert's mean {share}")
     text = f"calls without a host sync, in a graph on a GPU (default: up to {DECODE_TOKENS} tokens)"
@@ -88,8 +95,13 @@ def start(options: argparse.Namespace) -> int:
         raise ep.InputError("--local-experts and --rows are for the part ffn; add --only ffn")
     if options.scale_model and options.plot:
         raise ep.InputError("--scale-model has no chart; leave --plot out")
+    if options.precision and not (
+        options.scale_model or set(options.only or PARTS) <= {*_LAYER_PARTS}
+    ):
+        raise ep.InputError("--precision needs --scale-model, or --only with layer or training")
     plots.require_format(options.plot)
     workload = common.workload_of(options, model, tokens)
+    workload = dataclasses.replace(workload, precision=options.precision)
     suite = Suite(workload, options.only, sms, static, *sizes, options.scale_model)
     job = common.job(options, suite.run, _show, plots.plot_bench)
     return run_on_ranks(job, device, options.ranks, common.default_ranks(device, ranks))

@@ -51,6 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     tokens = " ".join(map(str, TOKENS))
     add("--tokens", type=whole_number, nargs="+", help=f"per rank (default: {tokens})")
     add("--only", choices=("inference", "training"), help="default: both")
+    add("--precision", choices=("fp8",), help="as for ep.Experts")
 
     add = parser.add_argument_group("types").add_argument
     floats = tuple(_FLOATS.values())
@@ -112,7 +113,7 @@ def require_consistent(options: argparse.Namespace) -> None:
         if options.tune and path is None:
             raise InputError("--model with --tune needs a file: give --plans, or set EP_GEMM_PLANS")
     else:
-        refuse(("tokens", "only"), "needs --model")
+        refuse(("tokens", "only", "precision"), "needs --model")
     if options.tune and options.sparse and not (options.engine or options.kernel):
         raise InputError("--tune with --sparse needs --engine; the sparse library is not tuned")
     if not options.kernel:
@@ -166,6 +167,8 @@ def single(options: argparse.Namespace) -> Single:
 def layer(options: argparse.Namespace, ranks: int) -> Layer:
     if (types := _types(options)).weights and options.only == "training":
         raise InputError(f"no engine supports training with {types.weights} weights")
+    if options.precision and (types.weights not in (None, "fp8") or types.fp8_rows):
+        raise InputError("--precision casts plain rows, and plain or fp8 weights; give no others")
     only = "inference" if types.weights else options.only
     return Layer(
         name=options.model,
@@ -175,6 +178,7 @@ def layer(options: argparse.Namespace, ranks: int) -> Layer:
         tokens=tuple(dict.fromkeys(options.tokens or TOKENS)),
         training=(False, True) if only is None else (only == "training",),
         static=(False, True) if options.static is None else (options.static,),
+        precision=options.precision,
     )
 
 

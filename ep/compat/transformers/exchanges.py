@@ -16,6 +16,7 @@ from ep.comm.collectives import HostCollectives
 from ep.comm.group import Group
 from ep.exchange.exchange import Exchange
 from ep.exchange.settings import MAX_ROWS, SCRATCH_ALLOWANCE, checked_allowance
+from ep.nn.arguments import require_choice
 
 
 @dataclass
@@ -25,7 +26,12 @@ class _Settings:
     scratch_allowance: int = SCRATCH_ALLOWANCE
 
 
-_settings = _Settings()
+@dataclass
+class _LayerSettings:
+    precision: str | None = None
+
+
+_settings, layer_settings = _Settings(), _LayerSettings()
 _opening = threading.RLock()
 _numbers = itertools.count()
 _by_key: "weakref.WeakValueDictionary[str, Exchanges]" = weakref.WeakValueDictionary()
@@ -97,6 +103,7 @@ def configure(
     timeout: float | None = None,
     max_tokens: int | None = None,
     scratch_allowance: int | None = None,
+    precision: str | None = None,
 ) -> None:
     """Changes the settings that are given. It closes the exchanges, so call it as `close`.
 
@@ -104,6 +111,7 @@ def configure(
         timeout: seconds to wait for a live peer; at first 600.
         max_tokens: the most tokens on a rank in a call that a CUDA graph can hold; at first 128.
         scratch_allowance: as for an `Exchange`.
+        precision: "fp8" as for `Experts`, or at first "model" for the model's own.
     """
     changes: dict[str, float] = {}
     if timeout is not None:
@@ -112,6 +120,9 @@ def configure(
         changes["max_tokens"] = require_int("max_tokens", max_tokens, 0, MAX_ROWS)
     if scratch_allowance is not None:
         changes["scratch_allowance"] = checked_allowance(scratch_allowance)
+    if precision is not None:
+        is_fp8 = require_choice("precision", precision, "model", "fp8") == "fp8"
+        layer_settings.precision = "fp8" if is_fp8 else None
     vars(_settings).update(changes)
     close()
 

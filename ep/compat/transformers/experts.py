@@ -13,7 +13,7 @@ from transformers.integrations.moe import _default_apply_gate
 
 from ep._core import Phase
 from ep.compat.transformers.exchanges import ALONE
-from ep.compat.transformers.weights import count_experts, gemm_dtype, projection
+from ep.compat.transformers.weights import count_experts, gemm_dtype, precision_of, projection
 from ep.exchange.batch import Batch
 from ep.exchange.exchange import Exchange
 from ep.gemm.activations import Activation
@@ -75,14 +75,16 @@ def on_gemms(
             projection(module, name, x, (experts, outputs, hidden)),
             activation_of(module),
         )
+        precision = precision_of(module, exchange, up, options.static)
     except Exception as error:
         exchange._layer.refuse(Phase.PLAN, error, options.static)
     if not getattr(module, "has_post_expert_norm", False):
-        return run_experts(exchange, (x, ids, weights, None), up, down, activation, None, options)
-    batch = exchange._dispatch(x, ids, weights, None, options)
+        inputs = x, ids, weights, None
+        return run_experts(exchange, inputs, up, down, activation, None, options, precision)
+    batch = exchange._dispatch(x, ids, weights, None, options._replace(fp8=precision.rows))
 
     def normalized() -> Tensor:
-        y = unfused(batch, up, down, activation, None)
+        y = unfused(batch, up, down, activation, None, precision)
         return _on_each_row(module._apply_post_expert_norm, y, batch)
 
     return combined(exchange, batch, normalized)

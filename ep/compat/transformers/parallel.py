@@ -16,7 +16,9 @@ from ep.balance.placement import chunk_placement
 from ep.comm.group import Group
 from ep.compat import dtensors
 from ep.compat.transformers import reach
+from ep.compat.transformers.experts import NAME
 from ep.compat.transformers.transport import Transport, own_experts
+from ep.compat.transformers.weights import hidden_size, is_quantized, quantized_names
 from ep.nn import adapters
 from ep.nn.arguments import is_plain
 from ep.nn.data_parallel import expert_tensors, is_dtensor, owner_of
@@ -39,7 +41,12 @@ def find_experts(model: nn.Module) -> list[nn.Module]:
     for layer in layers:
         if adapters.is_spread(layer) or dtensors.is_distributed(layer):
             raise InputError(f"{type(layer).__name__} is distributed already")
-        if not all(is_plain(parameter.dtype) for parameter in layer.parameters()):
+        if is_quantized(layer) and layer.config._experts_implementation != NAME:
+            raise InputError(
+                f"{type(layer).__name__} has quantised weights; load the model dequantised, or with"
+                " experts_implementation='ep'"
+            )
+        if not is_quantized(layer) and not all(is_plain(p.dtype) for p in layer.parameters()):
             raise InputError(
                 f"{type(layer).__name__} has quantised weights; load the model dequantised"
             )
@@ -62,6 +69,8 @@ def keep_own_experts(
     layer: Any
     for layer in layers:
         total = layer.num_experts
+        for name in quantized_names(layer):
+            layer.get_parameter(name).requires_grad_(False)
         own = own_experts(total, mesh)
         for name in names[layer]:
             _cut(layer, name, slice(own[0], own[-1] + 1))
@@ -90,7 +99,7 @@ def _expert_tensors(layer: Any, mesh: DeviceMesh) -> list[str]:
             " ep.parallelize a mesh whose last dimension divides the number of experts"
         )
     # A norm that all experts share has one dimension, whose length may happen to be theirs.
-    shared_norm = (layer.down_proj.shape[2 if layer.is_transposed else 1],)
+    shared_norm = (hidden_size(layer),)
     names = [n for n, t in expert_tensors(layer, total).items() if t.shape != shared_norm]
     for name in getattr(layer, "parametrizations", ()):
         _require_separable(layer, name, names)

@@ -6,10 +6,13 @@ import torch
 from torch import Tensor
 
 from ep._base.errors import InputError
+from ep.compat.transformers.exchanges import layer_settings
+from ep.exchange.exchange import Exchange
 from ep.exchange.tensors import require_tensor
 from ep.gemm.quantized import E4M3_FORMATS, FP8_BLOCK, powers_of_two
-from ep.moe.operands import Projection
+from ep.moe.operands import Precision, Projection, in_fp8
 from ep.nn.arguments import is_plain
+from ep.nn.formats import require_precision
 
 PACKED = "_ep_packed"  # marks a module whose weights have the names of the checkpoint
 _REMEDY = "load the model dequantised, or with another experts_implementation"
@@ -21,6 +24,22 @@ def projection_names(module: Any) -> tuple[str, str]:
 
 def is_fp8(module: Any) -> bool:
     return hasattr(module, "down_proj_scale_inv")
+
+
+def is_quantized(module: Any) -> bool:
+    """In a form that ep's GEMMs know."""
+    return is_fp8(module) or hasattr(module, PACKED)
+
+
+def quantized_names(module: Any) -> list[str]:
+    """Of values and scales."""
+    names = (name for name, _ in module.named_parameters(recurse=False))
+    return [name for name in names if is_quantized(module) and not name.endswith("_bias")]
+
+
+def hidden_size(module: Any) -> int:
+    values, scales = _stored(module, "down_proj")
+    return int(values.shape[2 if scales is None and module.is_transposed else 1])
 
 
 def _stored(module: Any, name: str) -> tuple[Any, Tensor | None]:
@@ -48,6 +67,14 @@ def gemm_dtype(module: Any, x: Tensor) -> torch.dtype:
     return dtype
 
 
+def precision_of(module: Any, exchange: Exchange, up: Projection, static: bool) -> Precision:
+    if layer_settings.precision is None:
+        return Precision()
+    is_nibbles = up.scales is not None and up.weights.dtype not in E4M3_FORMATS
+    require_precision(layer_settings.precision, exchange, "4-bit" if is_nibbles else None)
+    return in_fp8(module, static)
+
+
 def projection(
     module: Any, name: str, rows: Tensor, shape: tuple[int, int, int | None]
 ) -> Projection:
@@ -61,7 +88,8 @@ def projection(
         require_tensor(name, weights, (*shape[:2], None), (weights.dtype,), rows.device)
         return Projection(*_quantized(module, name, weights.detach(), scales.detach(), rows), bias)
     stored = (shape[0], shape[2], shape[1]) if module.is_transposed else shape
-    weights = require_tensor(name, weights, stored, None, rows.device).to(rows.dtype)
+    weights = require_tensor(name, weights, stored, None, rows.device)
+    weights = weights if layer_settings.precision else weights.to(rows.dtype)
     return Projection(weights.mT if module.is_transposed else weights, None, bias)
 
 

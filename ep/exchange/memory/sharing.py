@@ -51,18 +51,22 @@ def share_segments(
 
 def share_host_memory(channel: Channel, size: int, phase: str) -> _core.Segment:
     """Zeros that all ranks map. They must be on one node."""
-    backend, own = backends.load_backend("host"), None
+    backend, token, descriptors = backends.load_backend("host"), None, []
     with contextlib.ExitStack() as closing:
         with channel.all_or_none(phase):
             if channel.rank == 0:
                 own = (segment := backend.create_segment(0, size)).share()
-                closing.callback(os.close, own.descriptor)
-        first = channel.all_gather(own and own.size, phase, [own.descriptor] if own else ())[0]
+                token = own.size, own.token.hex()
+                if own.descriptor >= 0:
+                    closing.callback(os.close, own.descriptor)
+                    descriptors.append(own.descriptor)
+        first = channel.all_gather(token, phase, descriptors)[0]
         for descriptor in first.descriptors:
             closing.callback(os.close, descriptor)
         with channel.all_or_none(phase):
-            if own is None:
-                handle = _core.SegmentHandle(first.value, next(iter(first.descriptors), -1), b"")
+            if channel.rank != 0:
+                (size, text), descriptor = first.value, next(iter(first.descriptors), -1)
+                handle = _core.SegmentHandle(size, descriptor, bytes.fromhex(text))
                 segment = backend.open_segment(0, handle)
     return segment
 

@@ -10,7 +10,7 @@ from ep.gemm.engine import Traits, typical_rows
 from ep.gemm.planning.plan_file import Record
 from ep.gemm.planning.registry import Plan
 from ep.gemm.problems import Gemm, GroupedGemm, dtype_name
-from ep.gemm.quantized import Fp8Rows, Fp8Weights, Int4Weights
+from ep.gemm.quantized import Fp8Weights, Int4Weights
 
 _Check = Callable[[Any], bool]
 
@@ -55,10 +55,10 @@ def describe(problem: Gemm, forced: str | None, requested: Traits) -> Record:
     key: Record = {"kind": problem.kind, "dtype": dtype_name(problem.out.dtype)}
     key |= zip(("experts", "outputs", "inputs"), problem.shape, strict=True)
     operands = problem.matrices
+    if not isinstance(problem.x, Tensor):
+        key["x"] = "fp8"
     if isinstance(problem, GroupedGemm):
         weights = problem.weights
-        if isinstance(problem.x, Fp8Rows):
-            key["x"] = "fp8"
         if isinstance(weights, Int4Weights):
             key["weights"] = f"int4/{weights.group}"
         elif not isinstance(weights, Tensor):

@@ -14,7 +14,7 @@ from ep.gemm.portable.hardware import Hardware, hardware_of
 from ep.gemm.portable.resources import Form, Tile, shared_bytes, threads_of
 from ep.gemm.portable.tiles import good_tiles
 from ep.gemm.problems import Gemm, GroupedGemm, WeightGradient
-from ep.gemm.quantized import FP8_BLOCK, INT4_GROUPS, Fp8Rows, Fp8Weights, Int4Weights
+from ep.gemm.quantized import FP8_BLOCK, INT4_GROUPS, Fp8Columns, Fp8Rows, Fp8Weights, Int4Weights
 
 _NAME = "triton"
 _SCHEDULERS = ("persistent", "tiles")
@@ -53,6 +53,8 @@ class TritonEngine:
             raise Unsupported(_NAME, str(problem.out.dtype))
         if isinstance(problem, GroupedGemm):
             _require_readable(problem, hardware)
+        elif isinstance(problem.x, Fp8Columns) and problem.x.values.dtype not in hardware.fp8:
+            raise Unsupported(_NAME, f"{problem.x.values.dtype} on this GPU")
         form = Form.of(problem)
         _require_known(requested, form)
         tiles = good_tiles(problem, form, hardware)
@@ -82,8 +84,8 @@ def _require_readable(problem: GroupedGemm, hardware: Hardware) -> None:
         raise Unsupported(_NAME, "FP8 rows without weights in the same format")
     if isinstance(weights, Tensor):
         return
-    if problem.backward:
-        raise Unsupported(_NAME, "a backward GEMM on quantised weights")
+    if problem.backward and isinstance(x, Tensor):
+        raise Unsupported(_NAME, "a backward GEMM of 16-bit rows on quantised weights")
     if not (weights.values.is_contiguous() and weights.scales.is_contiguous()):
         raise Unsupported(_NAME, "quantised weights that are transposed or not contiguous")
     if isinstance(weights, Int4Weights):

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from ep.gemm.portable.dequantize import dequantize_fp8, dequantize_nibbles
 from ep.gemm.portable.epilogue import finish
-from ep.gemm.portable.tiling import outputs_of, place, share
+from ep.gemm.portable.tiling import load, outputs_of, place, share
 
 
 @triton.jit(do_not_specialize=["offsets", "experts", "x_scale_stride", "x_scale_step"])
@@ -105,16 +105,16 @@ def grouped_gemm(
             real = real_rows[:, None] & (terms < rest) if PADDED else real_rows[:, None]
             a = tl.load(left + step * DEPTH, mask=real, other=0.0)
             real = real_columns[:, None] & (words < rest // 8 if GROUP else terms < rest)
-            b = _load(right + step * advance, real, PADDED)
+            b = load(right + step * advance, real, PADDED)
             if GROUP:
                 group = (step * DEPTH + scaled) // GROUP
                 real_groups = real_columns[:, None] & (group < depth // GROUP)
                 if SCALE_PAIRS:
                     pairs = own_scales.to(tl.pointer_type(tl.int32)) + group // 2
-                    bits = _load(pairs, real_groups, PADDED) >> group % 2 * 16
+                    bits = load(pairs, real_groups, PADDED) >> group % 2 * 16
                     group_scales = bits.to(tl.int16).to(a.dtype, bitcast=True)
                 else:
-                    group_scales = _load(own_scales + group, real_groups, PADDED)
+                    group_scales = load(own_scales + group, real_groups, PADDED)
                 b = dequantize_nibbles(b, group_scales, a.dtype, NVIDIA)
                 total = _dot(a, b, total, SWAPPED)
             elif scales is None:
@@ -127,7 +127,7 @@ def grouped_gemm(
                     places = rows * x_scale_stride + tl.cast(block, tl.int64) * x_scale_step
                     row_scales = tl.load(x_scales + places, mask=real_rows, other=0.0)
                     partial = _dot(a, b, None, SWAPPED) * _along(row_scales, SWAPPED)
-                column_scales = _load(own_scales + block, real_columns, PADDED)
+                column_scales = load(own_scales + block, real_columns, PADDED)
                 total += partial * _along(column_scales, not SWAPPED)
 
         if bias is not None:
@@ -146,11 +146,6 @@ def grouped_gemm(
             INTERLEAVED,
             BACKWARD,
         )
-
-
-@triton.jit
-def _load(pointers: tl.tensor, real: tl.tensor, PADDED: tl.constexpr) -> tl.tensor:
-    return tl.load(pointers, mask=real, other=0.0) if PADDED else tl.load(pointers)
 
 
 @triton.jit

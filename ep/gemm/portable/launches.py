@@ -13,7 +13,7 @@ from ep.gemm.portable.hardware import Hardware
 from ep.gemm.portable.resources import Form, Tile, is_swapped, occupancy, register_limit, threads_of
 from ep.gemm.portable.weight_gradient import weight_gradient
 from ep.gemm.problems import Gemm, GroupedGemm, WeightGradient, Weights
-from ep.gemm.quantized import Fp8Rows, Int4Weights, Mxfp4Weights
+from ep.gemm.quantized import Fp8Columns, Fp8Rows, Int4Weights, Mxfp4Weights
 
 _FEWEST_EXPERT_SLOTS = 128  # so that most models share one compiled kernel
 
@@ -43,7 +43,9 @@ def run(problem: Gemm, traits: Traits, hardware: Hardware) -> None:
 def _run_weight_gradient(
     problem: WeightGradient, form: Form, traits: Traits, hardware: Hardware
 ) -> None:
-    grad, x, out = problem.grad, problem.x, problem.out
+    (grad, x, out), scales = problem.matrices, list[Tensor | None]((None, None))
+    if isinstance(problem.grad, Fp8Columns) and isinstance(problem.x, Fp8Columns):
+        scales = [problem.grad.scales, problem.x.scales]
     tile, parts = Tile.of(traits), traits.split_k or 1
     experts, height, width = out.shape
     sums = out
@@ -52,7 +54,9 @@ def _run_weight_gradient(
     jobs = experts * parts * -(-height // tile.height) * -(-width // tile.width)
     weight_gradient[_grid(jobs, tile, form, traits, hardware, problem.sms)](
         grad,
+        scales[0],
         x,
+        scales[1],
         sums,
         problem.groups.offsets,
         experts,

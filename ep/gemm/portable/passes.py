@@ -37,15 +37,21 @@ def epilogue_of(problem: GroupedGemm) -> Epilogue:
     return Epilogue(*activation.constants, activation.kind, interleaved, backward, halves)
 
 
+def grid_of(tiles: int, device: torch.device) -> tuple[int]:
+    """The programs take the tiles in turns, so those of surplus rows cost nothing."""
+    hardware = hardware_of(device)
+    assert hardware is not None
+    return (min(tiles, hardware.sms * _PROGRAMS_EACH),)
+
+
 def finish_rows(sums: Tensor, parts: int, problem: GroupedGemm) -> None:
     """Adds up `sums` [rows, parts * outputs], and makes the GEMM's results from that."""
     kept = None if sums is problem.preactivation else problem.preactivation
     out, offsets, epilogue = problem.out, problem.groups.offsets, epilogue_of(problem)
-    outputs, hardware = sums.shape[1] // parts, hardware_of(out.device)
-    assert hardware is not None
+    outputs = sums.shape[1] // parts
     most_tiles = -(-out.shape[0] // _HEIGHT) * -(-outputs // _WIDTH)
     with torch.cuda.device_of(out):
-        _finish_rows[(min(most_tiles, hardware.sms * _PROGRAMS_EACH),)](
+        _finish_rows[grid_of(most_tiles, out.device)](
             sums,
             out,
             kept,
@@ -64,12 +70,11 @@ def finish_rows(sums: Tensor, parts: int, problem: GroupedGemm) -> None:
 
 def weigh_gradient(sums: Tensor, problem: GroupedGemm) -> None:
     kept, out, offsets = problem.preactivation, problem.out, problem.groups.offsets
-    hardware = hardware_of(out.device)
-    assert kept is not None and problem.weighting is not None and hardware is not None
+    assert kept is not None and problem.weighting is not None
     _, activated, dots = problem.weighting
     most_tiles = -(-out.shape[0] // _HEIGHT) * -(-sums.shape[1] // DOT_COLUMNS)
     with torch.cuda.device_of(out):
-        _weigh_gradient[(min(most_tiles, hardware.sms * _PROGRAMS_EACH),)](
+        _weigh_gradient[grid_of(most_tiles, out.device)](
             sums,
             out,
             kept,

@@ -8,7 +8,7 @@ import torch
 from ep.gemm.engine import Traits
 from ep.gemm.portable.hardware import Hardware
 from ep.gemm.problems import Gemm, GroupedGemm
-from ep.gemm.quantized import INT4_GROUPS
+from ep.gemm.quantized import INT4_GROUPS, Mxfp4Weights
 
 _REGISTERS = 2048  # of an SM, for each lane of a warp; the same for both vendors
 _RESERVED_BYTES = 1024  # of NVIDIA's shared memory, for each program
@@ -36,6 +36,7 @@ class Form(NamedTuple):
     weight_bits: int
     aligned: bool  # or Triton loads element by element
     backward: bool = False
+    mxfp4: bool = False  # which Triton dequantises into shared memory
 
     @classmethod
     def of(cls, problem: Gemm) -> Self:
@@ -43,7 +44,8 @@ class Form(NamedTuple):
         sizes = outputs | inputs | rows.stride(-2) | weights.stride(-2)
         weight_bits = 4 if weights.dtype is torch.uint8 else 8 * weights.itemsize
         backward = isinstance(problem, GroupedGemm) and problem.backward
-        return cls(8 * rows.itemsize, weight_bits, sizes % 16 == 0, backward)
+        mxfp4 = isinstance(problem, GroupedGemm) and isinstance(problem.weights, Mxfp4Weights)
+        return cls(8 * rows.itemsize, weight_bits, sizes % 16 == 0, backward, mxfp4)
 
     @property
     def dequantizes(self) -> bool:
@@ -71,7 +73,7 @@ def shared_bytes(tile: Tile, form: Form, hardware: Hardware) -> int:
     elif form.weight_bits == 4:
         stage += 4 * tile.width * tile.depth // min(INT4_GROUPS)
     total = stage * (tile.stages if hardware.nvidia else max(tile.stages - 1, 1))
-    if form.dequantizes and not is_swapped(tile, form, hardware):
+    if form.mxfp4 or (form.dequantizes and not is_swapped(tile, form, hardware)):
         total += tile.width * tile.depth * form.row_bits // 8
     return total
 

@@ -44,6 +44,8 @@ def _height(rows: int) -> int:
 
 def _for_weights(rows: int, form: Form) -> list[Tile]:
     """With few rows the time goes into writing the result, so programs are small and overlap."""
+    if form.weight_bits == 8:
+        return [Tile(64, 128, 128, 4, 3), Tile(128, 128, 128, 8, 3), Tile(64, 64, 128, 4, 4)]
     if form.is_short_of_registers:
         return [Tile(64, 64, 16, 4, 3), Tile(64, 128, 16, 8, 3), Tile(32, 64, 16, 4, 3)]
     if rows < _MANY_ROWS:

@@ -20,6 +20,11 @@ def span(tile: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def load(pointers: tl.tensor, real: tl.tensor, PADDED: tl.constexpr) -> tl.tensor:
+    return tl.load(pointers, mask=real, other=0.0) if PADDED else tl.load(pointers)
+
+
+@triton.jit
 def outputs_of(
     tile: tl.tensor, width: tl.tensor, WIDTH: tl.constexpr, HALVES: tl.constexpr
 ) -> tl.tensor:

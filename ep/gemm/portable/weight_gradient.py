@@ -3,13 +3,15 @@
 import triton
 import triton.language as tl
 
-from ep.gemm.portable.tiling import place, share, span
+from ep.gemm.portable.tiling import load, place, share, span
 
 
 @triton.jit(do_not_specialize=["offsets", "experts"])
 def weight_gradient(
-    grad: tl.tensor,  # [rows, height]
+    grad: tl.tensor,  # [rows, height], or as `Fp8Columns` has it
+    grad_scales: tl.tensor,  # or None, as are x_scales
     x: tl.tensor,  # [rows, width]
+    x_scales: tl.tensor,
     out: tl.tensor,  # [experts * PARTS, height, width]
     offsets: tl.tensor,
     experts: tl.tensor,
@@ -40,21 +42,33 @@ def weight_gradient(
         count = tl.load(offsets + matrix // PARTS + 1) - start
         first, last = share(matrix % PARTS, count, DEPTH, PARTS)
         terms = tl.arange(0, DEPTH)
-        sources = (start + first * DEPTH + terms).to(tl.int64)
-        left = grad + sources[None, :] * grad_stride + rows
-        right = x + sources[:, None] * x_stride + columns
-
         total = tl.zeros((HEIGHT, WIDTH), tl.float32)
-        for step in range(first, last):
-            real_terms = terms < count - step * DEPTH
-            total = tl.dot(
-                tl.load(left, mask=real_terms[None, :] & real_rows, other=0.0),
-                tl.load(right, mask=real_terms[:, None] & real_columns, other=0.0),
-                total,
-                input_precision="ieee",
-            )
-            left += tl.cast(grad_stride, tl.int64) * DEPTH
-            right += tl.cast(x_stride, tl.int64) * DEPTH
+        if grad_scales is None:
+            sources = (start + first * DEPTH + terms).to(tl.int64)
+            left = grad + sources[None, :] * grad_stride + rows
+            right = x + sources[:, None] * x_stride + columns
+            for step in range(first, last):
+                real_terms = terms < count - step * DEPTH
+                total = tl.dot(
+                    tl.load(left, mask=real_terms[None, :] & real_rows, other=0.0),
+                    tl.load(right, mask=real_terms[:, None] & real_columns, other=0.0),
+                    total,
+                    input_precision="ieee",
+                )
+                left += tl.cast(grad_stride, tl.int64) * DEPTH
+                right += tl.cast(x_stride, tl.int64) * DEPTH
+        else:
+            for step in range(first, last):
+                block = (start // 128 + matrix // PARTS + step * DEPTH // 128).to(tl.int64)
+                own = tl.multiple_of(step * DEPTH % 128, DEPTH) + terms
+                left, right = block * height + rows, block * width + columns
+                partial = tl.dot(
+                    load(grad + left * 128 + own[None, :], real_rows, PADDED),
+                    load(x + right * 128 + own[:, None], real_columns, PADDED),
+                    input_precision="ieee",
+                )
+                partial *= load(grad_scales + left, real_rows, PADDED)
+                total += partial * load(x_scales + right, real_columns, PADDED)
 
         places = tl.cast(matrix, tl.int64) * matrix_stride + rows.to(tl.int64) * out_stride
         real = real_rows & real_columns if PADDED else None

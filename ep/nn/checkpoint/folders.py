@@ -130,6 +130,7 @@ def replacing(
                     "it is not the folder that rank 0 writes in; all ranks must name one folder,"
                     " on a file system that they share"
                 )
+        with ranks.all_or_none(phase):
             yield staging, origin
         with ranks.all_or_none(phase):
             if ranks.rank == 0:

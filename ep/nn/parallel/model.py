@@ -60,7 +60,8 @@ def parallelize(
     move_to_chunks(model, meshes.experts.get_group())
     _match_precision(model)
     for found in foreign:
-        layers += (Layer(m, names, counts[m]) for m, names in found.spread(meshes.experts).items())
+        for module, names in found.spread(meshes.experts).items():
+            layers.append(Layer(module, names, counts[module], found.quantized(module)))
     for layer in layers:
         if isinstance(layer.module, Experts):
             layer.module.is_parallel = True

@@ -13,6 +13,7 @@ class ForeignExperts(NamedTuple):
     # Cuts them down to this rank's experts, given the mesh of one exchange. It gives the names of
     # the tensors that it has cut in each. Collective.
     spread: Callable[[Any], dict[nn.Module, list[str]]]
+    quantized: Callable[[Any], list[str]]  # a module's tensors that must never be cast
 
 
 # Each looks for one library's experts in a model. It must not change the model.

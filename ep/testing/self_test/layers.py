@@ -7,7 +7,7 @@ import torch
 import ep
 from ep._base import backends
 from ep.exchange.fp8 import weights_dtype
-from ep.gemm import Activation, plans, portable, wgmma
+from ep.gemm import Activation, casts, plans, portable, wgmma
 from ep.gemm.engine import Unsupported
 from ep.gemm.problems import Gemm, GroupedGemm, WeightGradient
 from ep.testing import layers, timing
@@ -82,9 +82,12 @@ def _gemms(device: torch.device) -> dict[str, Gemm]:
         "int4 weights": forward(Types(torch.bfloat16, "int4")),
         "MXFP4 weights": forward(Types(torch.bfloat16, "mxfp4")),
     }
-    if weights_dtype(device) is not None:
+    if (fp8 := weights_dtype(device)) is not None:
         gemms["FP8 weights"] = forward(Types(torch.bfloat16, "fp8"))
         gemms["FP8 rows"] = forward(Types(torch.bfloat16, "fp8", fp8_rows=True))
+        grad, x = (casts.to_columns(each, plain.groups, fp8) for each in operands[:2])
+        out = make.empty(experts, 512, 256)
+        gemms["FP8 weight gradient"] = WeightGradient(grad, x, plain.groups, out)
     return gemms
 
 

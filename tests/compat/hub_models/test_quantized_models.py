@@ -1,8 +1,10 @@
 """Quantised checkpoints give the logits of transformers' dequantised model, and stay small."""
 
+import copy
 import itertools
 import json
 import re
+import shutil
 
 import pytest
 import safetensors.torch
@@ -18,9 +20,12 @@ from small_models import (
 from support import job
 from support.layers import assert_near_overall
 from support.pool import on_ranks
+from support.trips import make_exchange
+from torch.distributed.device_mesh import DeviceMesh
 
 import ep
 from ep.gemm.quantized import Fp8Weights, Mxfp4Weights
+from ep.nn.checkpoint import load_safetensors, save_safetensors
 
 pytestmark = needs_ep_registry
 OF_AN_EXPERT = r".*\.experts\.\d+\.\w+"
@@ -112,14 +117,18 @@ def expert_bytes(model):
 @pytest.mark.parametrize(
     ("name", "layout"),
     [
-        *itertools.product(["mxfp4", "fp8", "int4"], [None, "one batch", "own batches"]),
+        *itertools.product(
+            ["mxfp4", "fp8", "int4"], [None, "one batch", "own batches", "parallel"]
+        ),
         *itertools.product(["all int4"], [None, "one batch"]),
     ],
 )
 @on_ranks(2)
 def test_the_logits_and_gradients_of_the_dequantised_model(group, tmp_path, name, layout):
     checkpoint, reference = quantized(group, tmp_path, name)
-    model, before = checkpoint.load("ep", layout), gemms()
+    model, before = checkpoint.load("ep", None if layout == "parallel" else layout), gemms()
+    if layout == "parallel":
+        ep.parallelize(model, DeviceMesh.from_group(job.subgroups[2], group.device.type))
     share = (0.26 if name == "fp8" else 0.17) / (2 if layout else 1)
     assert expert_bytes(model) < share * expert_bytes(reference)
     ids = tokens(group.device, 40, group.rank * (layout != "one batch"))
@@ -132,6 +141,46 @@ def test_the_logits_and_gradients_of_the_dequantised_model(group, tmp_path, name
     for found, expected in zip(*results, strict=True):
         assert_near_overall(found, expected.double().cpu(), torch.float32)
     assert gemms() > before
+
+
+@pytest.mark.parametrize("name", ["mxfp4", "fp8", "int4"])
+@on_ranks(2)
+def test_transformers_reads_what_a_trained_layer_saves(group, tmp_path, name):
+    """The layers of ep stand where the model has its own, and all other weights are copied."""
+    reference = quantized(group, tmp_path, name)[1]
+    own = experts_of(reference)
+    exchange = make_exchange(group, num_experts=own[0].num_experts, hidden=128, dtype=torch.float32)
+    gpt_oss = {"bias": True, "activation": ep.gemm.Activation("clamped_glu", True)}
+    model = copy.deepcopy(reference)
+    for layer in model.model.layers:
+        layer.mlp.experts = ep.Experts(exchange, 128, **gpt_oss if name == "mxfp4" else {})
+    load_safetensors(model, tmp_path)
+    for layer in model.model.layers:
+        layer.mlp.experts.down_proj.detach().neg_()
+    save_safetensors(model, folder := tmp_path / "trained", like=tmp_path)
+    if group.rank == 0:
+        shutil.copy(tmp_path / "config.json", folder)
+    job.barrier()
+    loaded = type(reference).from_pretrained(folder, experts_implementation="ep").to(group.device)
+    for experts in own:
+        experts.down_proj.detach().neg_()
+    ids = tokens(group.device, 40)
+    assert_near_overall(loaded(ids).logits, reference(ids).logits.double().cpu(), torch.bfloat16)
+
+
+@on_ranks(2)
+def test_a_model_trains_in_fp8(group, tmp_path):
+    from ep.compat.transformers import configure
+
+    model = Checkpoint(group, tmp_path, "qwen3_moe", **QWEN).load("ep", "own batches")
+    ids, gradients = tokens(group.device, 40, group.rank), []
+    job.cleanup.callback(configure, precision="model")
+    for precision in ("model", "fp8"):
+        configure(precision=precision)
+        model.zero_grad()
+        model(ids).logits.square().mean().backward()
+        gradients.append(experts_of(model)[1].down_proj.grad.to_local())
+    assert 0.01 < (gradients[1] - gradients[0]).norm() / gradients[0].norm() < 0.2
 
 
 @pytest.mark.parametrize("name", ["mxfp4", "int4"])

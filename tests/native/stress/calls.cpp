@@ -143,7 +143,7 @@ void Player::redispatch(const Step& step, const Route& route) {
 void Player::run_experts(const Step& step, const Route& route, const DispatchArgs& sent) {
   const Payloads payloads(script_, step);
   const int count = route.rows.size();
-  RowTransfer in = endpoint->row_transfer(0, dice_.one_in(4) ? 1e9 : 0);
+  RowTransfer in = endpoint->row_transfer(0, dice_.one_in(4) ? 2e-7 : 0);
   in.row_count = route.offsets + shape_.experts_on(rank_);
   in.index = route.index;
   in.arrivals = route.args.arrivals;

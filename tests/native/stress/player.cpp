@@ -140,6 +140,7 @@ void Player::make_result(const Step& step, DispatchArgs& args, bool may_be_visib
     const bool has_copies =
         script_.config.max_tokens != 0 && metadata + sums <= reservation_.copy_bytes();
     args.scratch = scratch(args, metadata, has_copies ? sums : posted + sums);
+    args.scratch.posted_bytes = posted;
   } else if (may_be_visible) {
     args.scratch = scratch(args, arrivals * metadata_bytes(shape_.top_k, scales.words),
                            args.rows.visible() ? 0 : arrivals * bytes);
