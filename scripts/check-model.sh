@@ -54,4 +54,6 @@ must_hold staging_buffers network.pml -DONE_LINK
 must_hold transfer transfer.pml
 check_safeguards transfer
 check_safeguards network
+must_hold replicas replicas.pml
+check_safeguards replicas
 wait $!

@@ -103,9 +103,12 @@ def start_faults(lines: list[str], dialect: Dialect) -> Iterator[str]:
 def kernel_faults(name: str, lines: list[str], dialect: Dialect) -> Iterator[str]:
     steps = memory_steps(lines)
     yield from start_faults(lines, dialect)
-    if not re.search(r"PlanKernel|RepostKernel<void", name):
+    if not re.search(r"PlanKernel|RepostKernel<void|ReplicasKernel|AwaitWeightsKernel", name):
         yield from row_faults(steps, dialect)
-    if not re.search(r"CollectKernel|RowTransferKernel", name):  # an earlier one has met the peers
+    if "SendWeightsKernel" in name:  # which only raises flags
+        yield from (fault for fault in flag_faults(steps, dialect) if "store" in fault)
+    # For these, an earlier kernel has met the peers.
+    elif not re.search(r"(Collect|RowTransfer|AssignReplicas|AddGradients)Kernel", name):
         yield from flag_faults(steps, dialect)
         if not any("s_sleep" in line for line in lines):
             yield "its polls do not sleep"

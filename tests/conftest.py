@@ -30,6 +30,7 @@ SLOW = (
     "gemm/test_triton_*.py",
     "nn/test_checkpoint_contents.py",
     "nn/test_layers_compiled.py",
+    "nn/test_replicas.py",
     "parallel/test_torch_tools.py",
     "parallel/test_training.py",
     "test_early_deaths.py",

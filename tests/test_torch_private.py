@@ -342,3 +342,8 @@ def test_what_torch_is_saving(tmp_path):
         state_dict.get_state_dict(model, [], options=options)
         assert set(seen) == {full}
         seen.clear()
+
+
+def test_mark_static_address():
+    torch._dynamo.mark_static_address(theirs := torch.zeros(1), guard=False)
+    assert vars(torch_private.mark_static_address(torch.zeros(1))) == vars(theirs)

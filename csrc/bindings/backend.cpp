@@ -74,7 +74,8 @@ void bind_reports(nb::module_& module) {
       .value("REDISPATCH", Phase::kRedispatch)
       .value("DISPATCH_END", Phase::kDispatchEnd)
       .value("COMBINE_START", Phase::kCombineStart)
-      .value("COMBINE_END", Phase::kCombineEnd);
+      .value("COMBINE_END", Phase::kCombineEnd)
+      .value("REPLICAS", Phase::kReplicas);
   nb::enum_<Cause>(module, "Cause")
       .value("ARGUMENT", Cause::kArgument)
       .value("MEMORY", Cause::kMemory)

@@ -32,7 +32,7 @@ struct Route {
 class Layer {
  public:
   Layer(nb::object communicator, int number, const LayerConfig& config, int rank, int ranks,
-        bool spans_nodes, int token_limit, nb::handle dtype, nb::handle fp8_dtype)
+        bool spans_nodes, int token_limit, int replicas, nb::handle dtype, nb::handle fp8_dtype)
       : owner_(communicator),
         comm_(nb::cast<Communicator&>(communicator)),
         number_(uint16_t(number)),
@@ -41,6 +41,7 @@ class Layer {
         hidden_(config.hidden),
         top_k_(config.top_k),
         token_limit_(token_limit),
+        replicas_(replicas),
         exact_(config.exact),
         spans_nodes_(spans_nodes),
         dtype_(scalar_of(dtype)),
@@ -51,8 +52,12 @@ class Layer {
   int64_t budget = 0;           // for all scratch
   int split_above = INT32_MAX;  // tokens, for a dispatch in halves
 
-  // A route's `plan` holds the offsets, the counts, the ranks' counts, and then the kernels' Plan.
-  int64_t table_words() const { return round_up(2 * experts_ + 1 + ranks_, 4); }
+  // A route's `plan` holds the offsets, the counts, the ranks' counts and loads, any replicas, and
+  // then the kernels' Plan.
+  int64_t replicas_at() const { return round_up(2 * experts_ + 1 + 2 * ranks_, 4); }
+  int64_t table_words() const {
+    return replicas_at() + ranks_ * replicas_ * int{sizeof(Replica) / 4};
+  }
   int64_t plan_words(int64_t tokens) const {
     const size_t plan = sizeof(Plan) + (experts_ + 1) * sizeof(Plan::Span);
     return table_words() + int64_t(plan + tokens * top_k_ * sizeof(Slot)) / 4;
@@ -71,11 +76,12 @@ class Layer {
   bool has_second_half() const { return comm_.endpoint().plan_report().most_tokens > split_above; }
 
   // The options have been checked, and a static call has both of its bounds. In indexed layout, the
-  // index takes the place of the ids. With `half`, 0 or 1, only those tokens are sent.
+  // index takes the place of the ids. With `half`, 0 or 1, only those tokens are sent. `rank_load`
+  // takes the loads in place of the route.
   nb::tuple dispatch(nb::handle given_x, nb::handle given_ids, nb::handle given_weights,
                      nb::handle given_scales, std::string_view layout, int align, bool is_static,
                      std::optional<int> max_tokens, std::optional<int> capacity, uint32_t fp8,
-                     std::optional<int> half) {
+                     std::optional<int> half, const Tensor& rank_load, int signature) {
     return comm_.run("ep.dispatch", [&] {
       const Stream stream = comm_.stream(is_static);
       const nb::object self = nb::find(this);
@@ -90,7 +96,7 @@ class Layer {
       args.capacity = {align, capacity.value_or(0), 0, 0};
       Sent sent;
       Received got;
-      Tensor ids, weights, plan;
+      Tensor ids, weights, plan, balanced_ids;
       const nb::object problem = attempt([&] {
         const auto check = [&] {
           self.attr("checks").attr("dispatch")(given_x, given_ids, given_weights, given_scales,
@@ -111,6 +117,7 @@ class Layer {
         }
         if (half) first_slot = take_half(args, *half) * top_k_;
         plan = Tensor::empty({plan_words(args.tokens)}, Scalar::kInt32, comm_.device);
+        if (replicas_ != 0) balanced_ids = Tensor::empty(slots, Scalar::kInt32, comm_.device);
         if (is_static) allocate(args, got, *capacity, ranks_ * *max_tokens, {fp8}, stream);
       });
       if (!problem.is_none()) self.attr("refuse")(Phase::kPlan, problem, is_static);
@@ -120,6 +127,10 @@ class Layer {
       args.offsets = args.by_rank() ? nullptr : plan.data<int32_t>();
       args.counts = plan.data<int32_t>() + experts_ + 1;
       args.rank_counts = args.counts + experts_;
+      args.rank_load = rank_load.is({ranks_}, Scalar::kInt32, comm_.device)
+                           ? rank_load.data<int32_t>()
+                           : args.rank_counts + ranks_;
+      if (replicas_ != 0) balance(args, plan, balanced_ids, signature, stream);
 
       Tensor host_counts;
       if (is_static) {
@@ -142,12 +153,14 @@ class Layer {
 
   // Gives the rows, times their `weights`; their scales; and their dot products with `partners`.
   nb::tuple redispatch(const Route& route, nb::handle given_x, nb::handle given_scales,
-                       uint32_t fp8, nb::handle given_weights, nb::handle given_partners) {
+                       uint32_t fp8, nb::handle given_weights, nb::handle given_partners,
+                       int signature) {
     return comm_.run("ep.redispatch", [&] {
       const Stream stream = comm_.stream(route.is_static);
       const nb::object self = nb::find(this);
       DispatchArgs args;
       args.along_route = true;
+      args.signature = uint16_t(signature);
       args.weighted = !given_weights.is_none();
       Sent sent;
       Received got;
@@ -301,6 +314,20 @@ class Layer {
   void choose_counters(DispatchArgs& args) const {
     if (args.layout != Layout::kIndexed) return;
     args.counter_set = comm_.counter_set = (comm_.counter_set + 1) % kCounterSets;
+  }
+
+  // Leaves `args` for a dispatch to the experts and replicas that are to compute.
+  void balance(DispatchArgs& args, const Tensor& plan, const Tensor& ids, int signature,
+               Stream stream) const {
+    DispatchArgs first = args;
+    first.signature = uint16_t(signature);
+    first.balancing = {replicas_, comm_.least_replica_rows,
+                       reinterpret_cast<Replica*>(plan.data<int32_t>() + replicas_at()),
+                       ids.data<int32_t>()};
+    interruptibly([&] { comm_.endpoint().balance(first, stream, signal_raised); });
+    args.ids = ids.data();
+    args.wide_ids = false;
+    args.follows_balancing = true;
   }
 
   // Gives its first token. A small batch is all in the first half.
@@ -581,7 +608,7 @@ class Layer {
   const nb::object owner_;
   Communicator& comm_;
   const uint16_t number_;
-  const int ranks_, experts_, hidden_, top_k_, token_limit_;
+  const int ranks_, experts_, hidden_, top_k_, token_limit_, replicas_;
   const bool exact_, spans_nodes_;
   const Scalar dtype_, fp8_dtype_;
   const int64_t row_bytes_;
@@ -597,9 +624,9 @@ using RouteParts = std::tuple<nb::handle, nb::handle, nb::handle, std::string_vi
 void bind_calls(nb::module_& module) {
   using nb::arg;
   nb::class_<Layer>(module, "Layer")
-      .def(nb::init<nb::object, int, const LayerConfig&, int, int, bool, int, nb::handle,
+      .def(nb::init<nb::object, int, const LayerConfig&, int, int, bool, int, int, nb::handle,
                     nb::handle>(),
-           arg(), arg(), arg(), arg(), arg(), arg(), arg(), arg(), arg("fp8_dtype").none())
+           arg(), arg(), arg(), arg(), arg(), arg(), arg(), arg(), arg(), arg("fp8_dtype").none())
       .def_rw("budget", &Layer::budget)
       .def_rw("split_above", &Layer::split_above)
       .def("has_second_half", &Layer::has_second_half)
@@ -612,19 +639,22 @@ void bind_calls(nb::module_& module) {
                                  copies,
                                  is_rationed};
            })
+      .def_prop_ro("replicas_at", &Layer::replicas_at)
+      .def_prop_ro("table_words", &Layer::table_words)
       .def("plan_words", &Layer::plan_words)
       .def("dispatch", &Layer::dispatch, arg("x").none(), arg("ids").none(), arg("weights").none(),
            arg("scales").none(), arg("layout"), arg("align"), arg("static"),
-           arg("max_tokens").none(), arg("capacity").none(), arg("fp8"), arg("half") = nb::none())
+           arg("max_tokens").none(), arg("capacity").none(), arg("fp8"), arg("half") = nb::none(),
+           arg("rank_load") = nb::none(), arg("signature") = 0)
       .def(
           "redispatch",
           [](Layer& self, const RouteParts& route, nb::handle x, nb::handle scales, uint32_t fp8,
-             nb::handle weights, nb::handle partners) {
+             nb::handle weights, nb::handle partners, int signature) {
             return self.redispatch(std::make_from_tuple<Route>(route), x, scales, fp8, weights,
-                                   partners);
+                                   partners, signature);
           },
           arg("route"), arg("x").none(), arg("scales") = nb::none(), arg("fp8") = 0,
-          arg("weights") = nb::none(), arg("partners") = nb::none())
+          arg("weights") = nb::none(), arg("partners") = nb::none(), arg("signature") = 0)
       .def(
           "combine",
           [](Layer& self, const RouteParts& route, nb::handle y, nb::handle weights,

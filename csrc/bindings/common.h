@@ -26,6 +26,7 @@ void bind_code_object(nb::module_&);
 void bind_dispatch_layout(nb::module_&);
 void bind_fabric(nb::module_&);
 void bind_gemm(nb::module_&);
+void bind_replicas(nb::module_&);
 void bind_router(nb::module_&);
 void bind_transfer(nb::module_&);
 void bind_wgmma(nb::module_&);

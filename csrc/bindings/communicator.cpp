@@ -98,6 +98,7 @@ void bind_communicator(nb::module_& module) {
       .def_rw("smallest_visible_bytes", &Communicator::smallest_visible_bytes)
       .def_rw("has_links", &Communicator::has_links)
       .def_rw("transfer_sms", &Communicator::transfer_sms)
+      .def_rw("least_replica_rows", &Communicator::least_replica_rows)
       .def_rw("link_rate", &Communicator::link_rate)
       .def("use_launch_flags",
            [](Communicator& self, std::shared_ptr<Segment> memory, int rank, int ranks) {

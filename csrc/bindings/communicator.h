@@ -118,10 +118,11 @@ class Communicator {
   bool has_links = true;  // unless all ranks are on one GPU
   int64_t smallest_visible_bytes = 0;
   LaunchFlags launch_flags;
-  uint8_t counter_set = 0;  // of the last dispatch in indexed layout
-  int transfers_left = 0;   // that may follow the last call
-  int transfer_sms = 1;     // of a kernel that moves rows beside a GEMM
-  double link_rate = 0;     // bytes a second. Only a benchmark sets it, to model a slow link.
+  uint8_t counter_set = 0;     // of the last dispatch in indexed layout
+  int transfers_left = 0;      // that may follow the last call
+  int transfer_sms = 1;        // of a kernel that moves rows beside a GEMM
+  int least_replica_rows = 0;  // that pay for one
+  double link_rate = 0;        // bytes a second. Only a benchmark sets it, to model a slow link.
 
  private:
   struct Lock {

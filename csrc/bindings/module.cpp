@@ -25,6 +25,7 @@ NB_MODULE(_core, module) {
   bindings::bind_dispatch_layout(module);
   bindings::bind_fabric(module);
   bindings::bind_gemm(module);
+  bindings::bind_replicas(module);
   bindings::bind_router(module);
   bindings::bind_wgmma(module);
 }

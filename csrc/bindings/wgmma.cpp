@@ -48,6 +48,7 @@ wgmma::Problem problem_of(const Gemm& gemm) {
     RowTransfer& transfer = problem.transfer = nb::cast<const Transfer&>(gemm.transfer).args;
     const Tensor& own = transfer.direction == Direction::kCombine ? gemm.out : gemm.x;
     transfer.signals_per_row = !gemm.grad && transfer.rows == own.data();
+    if (problem.signals_rows()) transfer.awaited_rows = problem.offsets + problem.experts;
   }
   if (gemm.is_weight_gradient()) {
     problem.weights = std::exchange(problem.x, operand_of(gemm.grad, gemm.grad.dim() - 2));

@@ -24,6 +24,7 @@ static_assert(sizeof(Header) == 128);
 
 struct alignas(128) DoneFlag {
   uint64_t epoch;
+  uint64_t weights_sent;  // the epoch in which replicas last got theirs
 };
 
 // A view of segment 0 of some rank; each entry is written by one source rank. Headers and counts
@@ -38,9 +39,11 @@ struct Flags {
   EP_ANYWHERE Header& header(uint64_t epoch, int source) const {
     return reinterpret_cast<Header*>(base)[int(epoch % 2) * ranks + source];
   }
-  EP_ANYWHERE uint64_t& done(int source) const {
-    return reinterpret_cast<DoneFlag*>(base + 2 * ranks * sizeof(Header))[source].epoch;
+  EP_ANYWHERE DoneFlag& done_flag(int source) const {
+    return reinterpret_cast<DoneFlag*>(base + 2 * ranks * sizeof(Header))[source];
   }
+  EP_ANYWHERE uint64_t& done(int source) const { return done_flag(source).epoch; }
+  EP_ANYWHERE uint64_t& weights_sent(int source) const { return done_flag(source).weights_sent; }
   EP_ANYWHERE int32_t* counts(uint64_t epoch, int source) const {
     auto* const first = reinterpret_cast<int32_t*>(base + bytes(ranks, 0));
     return first + int(epoch % 2) * ranks * most_columns + source * columns;

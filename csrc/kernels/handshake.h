@@ -59,7 +59,10 @@ class Handshake {
 
   EP_DEVICE uint64_t epoch() const { return epoch_; }
   // After a failure no step may be taken, and the old status stands.
-  EP_DEVICE bool is_off() const { return is_fatal(previous_); }
+  EP_DEVICE bool is_off() const {
+    return is_fatal(previous_) ||
+           (phase_ == Phase::kPlan && args_.follows_balancing && previous_ != Status::kOk);
+  }
   EP_DEVICE Status previous_status() const { return previous_; }
   EP_DEVICE Scratch scratch() const { return args_.scratch.of_epoch(epoch_); }
   EP_DEVICE Header& header_of(int peer) const { return context_.own_flags().header(epoch_, peer); }
@@ -72,8 +75,13 @@ class Handshake {
         !args_.is_static && context_.state->refused_calls > context_.reported_refusals;
     each_neighbour(team_, context_, [&](int peer) {
       Header& header = context_.flags_of(peer).header(epoch_, context_.rank);
-      header.call = {phase_,      args_.layout,  args_.weighted, args_.is_static,
-                     args_.layer, args_.payload, route};
+      header.call = {phase_,
+                     args_.layout,
+                     args_.weighted,
+                     args_.is_static,
+                     args_.layer,
+                     args_.payload,
+                     route | uint64_t{args_.signature} << 48};
       header.status = owes_error ? Status::kRefused : status;
       header.capacity = args_.capacity;
       if (context_.can_overflow()) header.space = args_.space;

@@ -142,6 +142,7 @@ class RowLayout {
     if (team_.lane() != 0) return;
     const int rows = too_many ? INT32_MAX : args_.by_rank() ? arrivals_on(rank) : end;
     received_.rows[rank] = rows;
+    if (args_.rank_load != nullptr) args_.rank_load[rank] = rows;
     if (rank != context_.rank) return;
     Plan& plan = *args_.plan;
     plan.spans(args_.tokens * context_.top_k)[experts] = {end, 0};

@@ -112,7 +112,8 @@ class Planner {
     if (bad_slot == kNoBadSlot) [[likely]] {
       handshake_.write_headers(args_.status, args_.refusal);
     } else {
-      handshake_.write_headers(Status::kRefused, {0, Cause::kExpert, id_at(bad_slot), bad_slot});
+      handshake_.write_headers(Status::kRefused,
+                               {0, Cause::kExpert, args_.id_at(bad_slot), bad_slot});
     }
     team_.sync_warp();
     if (team_.lane() != 0) return;
@@ -124,6 +125,7 @@ class Planner {
 
   // After a sync. Meets the peers, and lays out the rows. Only the first warp learns of an
   // overflow.
+  template <bool kLaysOut = true>
   EP_DEVICE Status agree() const {
     const RowLayout layout(team_, context_, args_, handshake_, tallies_);
     const bool leads = team_.warp_in_block() == 0;
@@ -135,6 +137,7 @@ class Planner {
     if (leads) status = handshake_.judge();
     if (team_.any_in_block(status != Status::kOk)) [[unlikely]]
       return leads ? status : Status::kRefused;
+    if (!kLaysOut) return Status::kOk;
     layout.lay_out_ranks();
     team_.sync_block();
     return leads && args_.is_static ? layout.check_capacities() : Status::kOk;
@@ -145,18 +148,13 @@ class Planner {
     return tallies_.of_warp(team_.block(), team_.warp_in_block());
   }
 
-  EP_DEVICE int64_t id_at(int slot) const {
-    return args_.wide_ids ? static_cast<const int64_t*>(args_.ids)[slot]
-                          : static_cast<const int32_t*>(args_.ids)[slot];
-  }
-
   EP_DEVICE bool locate_experts(int first_slot, int end_slot) const {
     each_lane(team_, tallies_.columns, [&](int column) { own_tally()[column] = 0; });
     bool bad = false;
     each(first_slot + team_.lane(), end_slot, kLanes, [&](int index) {
-      const int64_t id = id_at(index);
+      const int64_t id = args_.id_at(index);
       ExpertLocation location{-1, -1};
-      if (id >= 0 && id < context_.experts) {
+      if (id >= 0 && id < context_.experts - context_.ranks * args_.balancing.slots) {
         location = context_.locations[id];
       } else if (id != -1) {
         platform::atomic_max(context_.state->bad_slot_key, kNoBadSlot - index);

@@ -17,7 +17,11 @@ EP_DEVICE void reset_transfers(const Team& team, State& state, int set) {
 class ReadyCounters {
  public:
   EP_DEVICE ReadyCounters(const Team& team, const RowTransfer& transfer)
-      : team_(team), transfer_(transfer), rows_(transfer.state ? *transfer.row_count : 0) {
+      : team_(team),
+        transfer_(transfer),
+        rows_(!transfer.state
+                  ? 0
+                  : *(transfer.awaited_rows ? transfer.awaited_rows : transfer.row_count)) {
     while ((rows_ - 1) >> shift_ >= kReadyCounters) ++shift_;
   }
 

@@ -4,6 +4,7 @@
 // scratch writable, until the combine's. Which warp moves a row has no effect on any result.
 #pragma once
 
+#include "kernels/link_model.h"
 #include "kernels/ready_counters.h"
 #include "kernels/results.h"
 
@@ -60,7 +61,7 @@ class RowMover {
   EP_DEVICE void run(int warps) const {
     ReadyCounters counters(team_, transfer_);
     const auto bound = [&](int chunk) {
-      return int(int64_t{counters.rows()} * chunk / transfer_.chunks);
+      return int(int64_t{*transfer_.row_count} * chunk / transfer_.chunks);
     };
     const int begin = bound(transfer_.chunk), rows = bound(transfer_.chunk + 1) - begin;
     // Rows are looked up in batches. Large ones would hold up the first tiles, and end unevenly.
@@ -71,7 +72,7 @@ class RowMover {
       const int64_t taken = int64_t{take_batch()} * size;
       if (taken >= rows) return;
       const int first = begin + int(taken), end = first + smaller(size, rows - int(taken));
-      if (has_counters && sums()) counters.await(end);
+      if (has_counters && sums()) counters.await(smaller(end, counters.rows()));
       move(first, end);
       if (has_counters && !sums()) counters.signal(first, end);
     }
@@ -118,7 +119,8 @@ class RowMover {
                              platform::count_lanes(crossing));
     }
     const uint64_t due = transfer_.link_ticks != 0 && team_.lane() == 0 && crossing != 0
-                             ? reserve_link(platform::count_lanes(crossing))
+                             ? reserve_link(state(), uint64_t{transfer_.link_ticks} *
+                                                         platform::count_lanes(crossing))
                              : 0;
     const LaneMask all = team_.ballot(found.rows != 0);
     if (has_failed) {
@@ -135,7 +137,7 @@ class RowMover {
       }
       while (others != 0) Moves::sum(team_, list_of(take_lowest(others)), transfer_.row_bytes);
     }
-    while (due != 0 && platform::ticks() < due) platform::sleep_briefly();
+    await_link(due);
   }
 
   // With weights, each is the sum of a lone row.
@@ -209,13 +211,6 @@ class RowMover {
         landing_row(transfer_.ranks, top_k, false, token, last_slot, transfer_.rank);
     list.far() = sums() ? row(peer.rows, landing) : row(peer.staging, token);
     return {count, source != transfer_.rank};
-  }
-
-  // A modelled link takes one row after another. Gives the time when these are through.
-  EP_DEVICE uint64_t reserve_link(int rows) const {
-    const uint64_t ticks = uint64_t{transfer_.link_ticks} * rows;
-    platform::atomic_max(state().link_is_free_at, platform::ticks());
-    return platform::atomic_take(state().link_is_free_at, ticks) + ticks;
   }
 
   const Team& team_;

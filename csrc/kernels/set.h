@@ -6,6 +6,7 @@
 #include "kernels/combine.h"
 #include "kernels/dispatch.h"
 #include "kernels/plan.h"
+#include "kernels/replicas.h"
 #include "kernels/row_mover.h"
 #include "kernels/table.h"
 
@@ -35,7 +36,8 @@ KernelSet make_kernels() {
                             kernel_of<CombineKernel<0, T, 0, true>>(),
                             kernel_of<CombineChunksKernel<void, NodeChunk<T>>>()},
           .packed_combine = {kernel_of<StageKernel<Packed<T>, 0>>(),
-                             kernel_of<CombineKernel<0, Packed<T>, 0>>()}};
+                             kernel_of<CombineKernel<0, Packed<T>, 0>>()},
+          .replicas = make_replica_kernels<T, 1>()};
 }
 
 }  // namespace ep

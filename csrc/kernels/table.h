@@ -26,6 +26,12 @@ struct CombineSteps {
   CombineStep chunks{};
 };
 
+struct ReplicaKernels {
+  DispatchStep choose;
+  DispatchStep assign;
+  platform::Kernel<Launch<ReplicaArgs>> steps[3];  // by ReplicaStep
+};
+
 // Several nodes leave the kernels of one-pass and overlapped calls empty. One node leaves empty the
 // chunks of calls that cannot overflow.
 struct KernelSet {
@@ -47,6 +53,7 @@ struct KernelSet {
   CombineSteps combine;
   CombineSteps exact_combine;
   CombineSteps packed_combine;
+  ReplicaKernels replicas;
 };
 
 const std::vector<KernelSet>& kernel_table();

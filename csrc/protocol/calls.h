@@ -5,6 +5,7 @@
 #pragma once
 
 #include "platform/fp8.h"
+#include "protocol/replicas.h"
 #include "protocol/route.h"
 #include "runtime/segment.h"
 
@@ -17,6 +18,7 @@ enum class Phase : int32_t {
   kDispatchEnd,
   kCombineStart,
   kCombineEnd,
+  kReplicas,  // a wait for their weights, which has no header
 };
 
 // How far a rank has come. Calls count from 1.
@@ -36,7 +38,7 @@ struct Call {
   bool is_static;
   uint16_t layer;
   uint32_t payload;  // the host's code for what travels
-  uint64_t route;
+  uint64_t route;    // with the signature in its highest 16 bits
 };
 
 // kMemory is a failure between calls. It stops whichever call the peers make next.
@@ -109,7 +111,9 @@ struct TransferArgs {
   // A `RowTransfer` moves the rows, after a dispatch has posted them and before a combine adds
   // them.
   bool overlaps = false;
+  bool follows_balancing = false;  // and so ends at once if that has been refused
   uint16_t layer = 0;
+  uint16_t signature = 0;  // of all else that must be alike on the ranks of a call with replicas
   uint32_t payload = 0;
   int32_t tokens = 0;
   Plan* plan = nullptr;
@@ -162,12 +166,18 @@ struct DispatchArgs : TransferArgs {
   int32_t* counts = nullptr;       // [L]
   int32_t* offsets = nullptr;      // [L + 1]
   int32_t* rank_counts = nullptr;  // [R]
+  int32_t* rank_load = nullptr;    // [R], the rows of each rank; or null
+  Balancing balancing;
   float* received_weights = nullptr;
   int64_t* received_ids = nullptr;
   int32_t* index = nullptr;
   // A weighted redispatch puts each row's product with this one's in `received_weights`.
   const char* partners = nullptr;
 
+  EP_ANYWHERE int64_t id_at(int slot) const {
+    return wide_ids ? static_cast<const int64_t*>(ids)[slot]
+                    : static_cast<const int32_t*>(ids)[slot];
+  }
   EP_ANYWHERE bool suits(int matrix_rows, int tokens_received) const {
     return least_rows <= matrix_rows && matrix_rows <= most_rows &&
            tokens_received <= capacity.arrivals;

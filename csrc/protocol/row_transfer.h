@@ -32,6 +32,8 @@ struct RowTransfer {
   int32_t row_bytes = 0;
   bool packs_sums = false;  // as in `CombineArgs`
   const int32_t* row_count = nullptr;
+  // If a combine's GEMM makes only the first rows, their count. The others are ready before it.
+  const int32_t* awaited_rows = nullptr;
   const int32_t* index = nullptr;  // each row's arrival
   const int32_t* arrivals = nullptr;
   const float* weights = nullptr;  // of the rows that are summed, or null

@@ -101,6 +101,13 @@ class Endpoint {
   virtual RowTransfer row_transfer(int layer, double link_seconds) const = 0;
   virtual void move_rows(const RowTransfer&, int blocks, Stream, InterruptCheck) = 0;
 
+  // Comes before the plan, or before a static dispatch, which takes the ids that this writes. It
+  // only launches, and that call has its status.
+  virtual void balance(const DispatchArgs&, Stream, InterruptCheck) = 0;
+  // It only launches. A modelled link takes `link_seconds` for a byte, or else 0.
+  virtual void serve_replicas(ReplicaStep, const ReplicaArgs&, double link_seconds, int blocks,
+                              Stream, InterruptCheck) = 0;
+
   virtual PlanReport plan_report() const = 0;
   virtual const int32_t* counts() const = 0;  // [L], from the same plan
   virtual bool has_failed() const = 0;

@@ -155,13 +155,14 @@ class PlatformEndpoint final : public Endpoint {
          {kernels.plan, kernels.send, kernels.send_scaled, kernels.send_metadata,
           kernels.send_metadata_scaled, kernels.post, kernels.post_scaled, kernels.post_again,
           kernels.collect, kernels.collect_scaled, kernels.collect_again, kernels.collect_weighted,
-          kernels.chunks}) {
+          kernels.chunks, kernels.replicas.choose, kernels.replicas.assign}) {
       queue_.load(step);
     }
     for (const CombineSteps& steps : {layer.combine, kernels.packed_combine}) {
       for (const CombineStep& step : {steps.stage, steps.sum, steps.chunks}) queue_.load(step);
     }
     queue_.load(kernels.move_rows);
+    for (const auto& step : kernels.replicas.steps) queue_.load(step);
     layers_.push_back(std::move(layer));
     return int(layers_.size()) - 1;
   }
@@ -245,6 +246,28 @@ class PlatformEndpoint final : public Endpoint {
     const platform::Queue::Call call(queue_, stream, interrupt);
     queue_.launch(layers_.at(transfer.layer).kernels.move_rows, transfer,
                   std::clamp(blocks, 1, blocks_));
+    queue_.end_call();
+  }
+
+  void balance(const DispatchArgs& args, Stream stream, InterruptCheck interrupt) override {
+    begin_call(args);
+    const int blocks = plan_blocks(context_, args, blocks_);
+    const platform::Queue::Call call(queue_, stream, interrupt);
+    Launch<DispatchArgs> launch{context_, args, planned_shares(context_, args, blocks)};
+    launch.args.rank_counts = nullptr;
+    launch.args.overlaps = false;
+    queue_.launch(layer_->kernels.replicas.choose, launch, blocks);
+    queue_.launch(layer_->kernels.replicas.assign, launch, blocks);
+    queue_.end_call();
+  }
+
+  void serve_replicas(ReplicaStep step, const ReplicaArgs& args, double link_seconds, int blocks,
+                      Stream stream, InterruptCheck interrupt) override {
+    const Layer& layer = layers_.at(args.layer);
+    Launch<ReplicaArgs> launch{layer.context, args};
+    launch.args.link_ticks = float(link_seconds * ticks_per_second_);
+    const platform::Queue::Call call(queue_, stream, interrupt);
+    queue_.launch(layer.kernels.replicas.steps[int(step)], launch, std::clamp(blocks, 1, blocks_));
     queue_.end_call();
   }
 

@@ -102,6 +102,12 @@ def assume_constant_result(function: _Function) -> _Function:
     return function
 
 
+def mark_static_address(tensor: Tensor) -> Tensor:
+    """As that of `torch._dynamo`, without its import: a compiler's graphs will not copy it."""
+    vars(tensor)["_dynamo_static_input_type"] = "unguarded"
+    return tensor
+
+
 def base_of(tensor: Tensor) -> Tensor | None:
     """The tensor that this one is a view of."""
     return tensor._base

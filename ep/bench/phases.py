@@ -1,6 +1,7 @@
 """One layer: its error, the time of each phase, and each rank's load."""
 
 import ep
+from ep.bench.balance import plan_balance
 from ep.bench.bench import Report, Step
 from ep.gemm import ffn
 from ep.gemm.activations import Activation
@@ -11,10 +12,10 @@ from ep.testing.layers import relative_error
 from ep.testing.workload import Workload
 
 
-def measure_phases(workload: Workload, group: ep.Group, step: Step) -> Report:
+def measure_phases(workload: Workload, replicas: int, group: ep.Group, step: Step) -> Report:
     if text := machine.shortage(group, workload.layer_bytes(group.size)):
         raise ep.InputError(f"{text}; choose a smaller --model or fewer --tokens")
-    with workload.exchange(group) as exchange:
+    with workload.exchange(group, replicas=replicas) as exchange:
         step("running the layer")
         experts, inputs = workload.experts(exchange), workload.inputs(group)
         result = experts(*inputs)
@@ -39,6 +40,7 @@ def measure_phases(workload: Workload, group: ep.Group, step: Step) -> Report:
             "experts": len(counts),
             "tokens_received": int(batch.rank_counts.sum()),
             "rows": sum(counts),
+            "rows_computed": int(experts.rank_load[group.rank]),
             "busiest_expert_rows": max(counts, default=0),
             "bytes_sent": near.dispatched * workload.row_bytes,
             "bytes_sent_between_nodes": far.dispatched * workload.row_bytes,
@@ -52,5 +54,7 @@ def measure_phases(workload: Workload, group: ep.Group, step: Step) -> Report:
                 n: timing.time_calls(group.device, c) * 1e6 for n, c in phases.items()
             },
             "load": gather(load),
+            "replicas": replicas,
+            "balance": plan_balance(workload, exchange),
             "right": error <= workload.tolerance,
         }

@@ -10,10 +10,12 @@ import statistics
 from typing import Any
 
 import torch
+from torch import Tensor
 
 import ep
 from ep._core import Direction
 from ep.bench import layer
+from ep.bench.balance import over_mean
 from ep.bench.bench import VARIANTS, Bench, Report, each_variant
 from ep.bench.experts_alone import ExpertsAlone
 from ep.gemm import casts, ffn
@@ -21,57 +23,95 @@ from ep.gemm.activations import Activation
 from ep.moe.operands import groups_of, in_fp8
 from ep.testing import machine, timing
 from ep.testing.gloo import gather
+from ep.testing.workload import Workload
 
 SMS = 16
 LINK_RATE = 55e9  # bytes a second
 SKEWS = (None, 0.7, 1.4)
 
 
-def measure_scale_model(bench: Bench) -> None:
+def measure_scale_model(bench: Bench, replicas: int) -> None:
     workload, exchange = bench.workload, bench.exchange
     if len(set(bench.group._nodes)) > 1:
         raise ep.InputError("the scale model is of one node; run it with all ranks on one")
     needed = 2 * workload.layer_bytes(bench.group.size)
     if bench.skip("the scale model", machine.shortage(bench.group, needed)):
         return
-    communicator = exchange._communicator
-    communicator.has_links, communicator.link_rate = True, LINK_RATE
-    communicator.gemm_sms = exchange.num_sms
-    experts = workload.experts(exchange)
-    experts.engine = "wgmma" if bench.device.type == "cuda" else None  # which keeps to its SMs
-    rows = []
-    for skew in SKEWS[: 1 if workload.recording else None]:
-        own = dataclasses.replace(bench, workload=dataclasses.replace(workload, skew=skew))
-        rows.append(_measure(own, experts))
+    experts, rows, balanced = _modelled_layer(workload, exchange), [], []
+    skews = SKEWS[: 1 if workload.recording else None]
+    routings = [dataclasses.replace(workload, skew=skew) for skew in skews]
+    for routing in routings:
+        rows.append(_measure(dataclasses.replace(bench, workload=routing), experts))
+    if replicas:
+        if not workload.recording:  # whose layers differ anyway
+            routings.append(dataclasses.replace(routings[-1], skew_moves=True))
+        with workload.exchange(bench.group, num_sms=exchange.num_sms, replicas=replicas) as other:
+            experts = _modelled_layer(workload, other)
+            for routing in routings:
+                own = dataclasses.replace(bench, workload=routing, exchange=other)
+                balanced.append(_measure_balanced(own, experts, rows[0]))
     bench.report["scale_model"] = {
         "sms": exchange.num_sms,
         "link_bytes_per_second": LINK_RATE,
         "routings": rows,
-        "error": max(row["error"] for row in rows),
+        "replicas": replicas,
+        "with_replicas": balanced,
+        "error": max(row["error"] for row in rows + balanced),
         "tolerance": workload.tolerance,
     }
 
 
-def _measure(bench: Bench, experts: ep.Experts) -> Report:
+def _modelled_layer(workload: Workload, exchange: ep.Exchange) -> ep.Experts:
+    communicator = exchange._communicator
+    communicator.has_links, communicator.link_rate = True, LINK_RATE
+    communicator.gemm_sms = exchange.num_sms
+    experts = workload.experts(exchange)
+    experts.engine = "wgmma" if exchange.group.device.type == "cuda" else None  # keeps to its SMs
+    return experts
+
+
+def _measure_layer(bench: Bench, experts: ep.Experts) -> Report:
     name = bench.workload.summary()["routing"]
     bench.step(f"the scale model, routing {name}")
-    loads = torch.tensor(gather([len(bench.exchange.dispatch(*each).x) for each in bench.inputs]))
+
+    def forward(variant: int) -> Tensor:
+        out: Tensor = experts(*bench.inputs[variant])
+        return out
+
+    def busiest(variant: int) -> float:
+        forward(variant)
+        return max(over_mean(experts.rank_load.tolist()))
+
     step = functools.partial(layer.both_passes, bench, experts, experts)
-    seconds = {"forward": bench.time(lambda variant: experts(*bench.inputs[variant]))}
-    seconds["backward"] = bench.time(step)
-    kept = {"kept": layer.kept_bytes(bench, experts)}
-    experts.recompute_dispatch = True
-    seconds["recomputing"], kept["recomputing"] = bench.time(step), layer.kept_bytes(bench, experts)
-    experts.recompute_dispatch = False
-    seconds |= _experts_alone(bench, experts)
     return {
         "routing": name,
-        "busiest_over_mean": float((loads.amax(0) / loads.double().mean(0)).mean()),
-        "microseconds": {part: time * 1e6 for part, time in seconds.items()},
-        "kept_bytes": kept,
-        "bytes_per_second": _link_rate(bench),
-        "error": layer.forward_error(bench, lambda variant: experts(*bench.inputs[variant])),
+        "busiest_over_mean": statistics.mean(each_variant(busiest)),
+        "microseconds": {"forward": bench.time(forward) * 1e6, "backward": bench.time(step) * 1e6},
+        "error": layer.forward_error(bench, forward),
     }
+
+
+def _measure_balanced(bench: Bench, experts: ep.Experts, base: Report) -> Report:
+    row = _measure_layer(bench, experts)
+    ratios = {part: time / base["microseconds"][part] for part, time in row["microseconds"].items()}
+    return row | {"over_first_routing": ratios}
+
+
+def _measure(bench: Bench, experts: ep.Experts) -> Report:
+    row, step = (
+        _measure_layer(bench, experts),
+        functools.partial(layer.both_passes, bench, experts, experts),
+    )
+    kept = {"kept": layer.kept_bytes(bench, experts)}
+    experts.recompute_dispatch = True
+    seconds, kept["recomputing"] = (
+        {"recomputing": bench.time(step)},
+        layer.kept_bytes(bench, experts),
+    )
+    experts.recompute_dispatch = False
+    seconds |= _experts_alone(bench, experts)
+    row["microseconds"] |= {part: time * 1e6 for part, time in seconds.items()}
+    return row | {"kept_bytes": kept, "bytes_per_second": _link_rate(bench)}
 
 
 def _experts_alone(bench: Bench, experts: ep.Experts) -> dict[str, float]:

@@ -43,9 +43,13 @@ class Suite:
     local_experts: int | None  # for `ffn`, as is `rows`
     rows: int | None
     scale_model: bool = False  # in place of the parts
+    replicas: int = 0  # for the scale model
 
     def run(self, group: ep.Group, step: Step) -> Report:
-        known = {"scale model": measure_scale_model} if self.scale_model else PARTS
+        model = partial(measure_scale_model, replicas=self.replicas)
+        known: dict[str, Callable[..., None]] = (
+            {"scale model": model} if self.scale_model else PARTS
+        )
         is_slow = group.device.type == "cpu" and not self.only and not self.scale_model
         left_out = SLOW_ON_CPU if is_slow else ()
         parts = [part for part in known if part in (self.only or known) and part not in left_out]

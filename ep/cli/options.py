@@ -57,7 +57,16 @@ def add_benchmark(parser: argparse.ArgumentParser, tokens: str) -> None:
     for size in ("--hidden", "--experts"):
         parser.add_argument(size, type=whole_number, help="in place of the model's")
     parser.add_argument("--sms", type=whole_number, help="SMs (on the CPU, threads) a rank")
+    add_plot(parser)
+
+
+def add_plot(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--plot", type=output_file, metavar="FILE", help="also draw a chart")
+
+
+def add_replicas(parser: argparse.ArgumentParser, use: str) -> None:
+    count, text = functools.partial(whole_number, low=0), "copies of busy experts on each rank"
+    parser.add_argument("--replicas", type=count, default=0, metavar="N", help=f"{text}, {use}")
 
 
 def device_of(options: argparse.Namespace) -> str:

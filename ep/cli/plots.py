@@ -1,10 +1,11 @@
-"""The charts of `ep bench` and `ep scale`. Only they need matplotlib."""
+"""The charts of `ep run`, `ep bench` and `ep scale`. Only they need matplotlib."""
 
 import itertools
 from pathlib import Path
 from typing import Any
 
 import ep
+from ep.bench.balance import over_mean
 from ep.bench.bench import Report
 from ep.bench.scale.measure import round_trip
 from ep.cli.output import describe_cluster, describe_run, writing
@@ -29,6 +30,19 @@ def _save(figure: Any, path: Path, *title: str) -> None:
     figure.suptitle("\n".join(title), fontsize=9, parse_math=False)
     with writing(path):
         figure.savefig(path)
+
+
+def plot_balance(report: Report, path: Path) -> None:
+    balance, figure = report["balance"], _figure(10, 6)
+    shares = [[over_mean(layer[key]) for layer in balance["layers"]] for key in ("before", "after")]
+    spread = max(max(abs(share - 1) for layer in shares[0] for share in layer), 0.1)
+    titles = "Without replicas", f"Planned with replicas={balance['replicas']}"
+    for axes, values, title in zip(pair := figure.subplots(1, 2), shares, titles, strict=True):
+        image = axes.imshow(values, "RdBu_r", aspect="auto", vmin=1 - spread, vmax=1 + spread)
+        axes.set(title=title, xlabel="rank", ylabel="layer")
+        axes.locator_params(integer=True, min_n_ticks=1)
+    figure.colorbar(image, ax=pair, label="rows over the layer's mean")
+    _save(figure, path, describe_run(report))
 
 
 def plot_bench(report: Report, path: Path) -> None:

@@ -20,7 +20,9 @@ class Route:
     What varies from batch to batch is in tensors, so that compiled code need not be specialised.
     """
 
-    plan: torch.Tensor  # the offsets, the counts, the ranks' counts, and where each slot went
+    plan: (
+        torch.Tensor
+    )  # the offsets, the counts, the ranks' counts and loads, and the slots' places
     arrivals: torch.Tensor  # [tokens received, K + 2]: each slot's place here, the token, its rank
     # [T, rows, 0]. It holds those sizes, and makes a combine's backward pass lead to dispatch's.
     tie: torch.Tensor

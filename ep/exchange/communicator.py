@@ -24,12 +24,15 @@ from ep.exchange import failures, switch
 from ep.exchange.budget import Reservation
 from ep.exchange.memory import segments, sharing
 from ep.exchange.memory.arena import Arena
+from ep.exchange.memory.replicas import ReplicaMemory
 from ep.exchange.pending import SideStream
 from ep.exchange.settings import Settings
 
 _DRAIN_SECONDS = 30.0
 # Up to here, a GPU copies a result out of the scratch sooner than the host takes it from the arena.
 _SMALLEST_VISIBLE_BYTES = 1 << 20
+# Fewer rows take less time than their replica's reading of its weights.
+LEAST_REPLICA_ROWS = {"cpu": 16, "cuda": 256}
 
 
 class Communicator(_core.Communicator):
@@ -76,6 +79,8 @@ class Communicator(_core.Communicator):
         gpu = -1 if self.device.type == "cpu" else self.device.index
         super().__init__(self.endpoint, gpu, self.lock, table.spans, table.unshared, table.retired)
         self.smallest_visible_bytes = 0 if gpu < 0 else _SMALLEST_VISIBLE_BYTES
+        self.least_replica_rows = LEAST_REPLICA_ROWS[self.device.type]
+        self.replica_memories: list[ReplicaMemory] = []  # graphs may still use all but the last
         self.gemm_sms: int | None = None  # only a benchmark limits them, to model a smaller GPU
         self.own_sms: int | None = None  # this rank's share of its GPU
         self.call_sms = 1  # of a call that runs beside a GEMM
@@ -231,6 +236,30 @@ class Communicator(_core.Communicator):
         self.grown = self.table.add(segment), segment
         return segment.pointer, self.grown[0] << _core.OFFSET_BITS, segment.size
 
+    def reserve_replicas(self, size: int) -> None:
+        """So many bytes for their weights, and as many for their gradients. Collective."""
+        phase = "taking memory for replicas"
+        with self:
+            size = max(message.value for message in self.channel.all_gather(size, phase))
+            if self.replica_memories and size <= self.replica_memories[-1].size:
+                return
+            with self.channel.all_or_none(phase):
+                stream = backends.current_stream(self.device)
+                with torch.inference_mode(False):
+                    memory = self.arena.empty((2 * size,), torch.uint8, stream)
+                if (address := self.table.address_of(memory.data_ptr())) is None:
+                    raise Error(
+                        f"the replicas need {2 * size:,} bytes that peers can see, which the arena"
+                        " cannot give; raise max_arena_bytes, or lower replicas"
+                    )
+            self.share_segments(phase)
+            addresses = [message.value for message in self.channel.all_gather(address, phase)]
+            if not self.endpoint.was_captured():
+                self.synchronize()  # peers have written their last weights by then
+                self.channel.all_gather(None, phase)  # and have read their last gradients
+                self.replica_memories.clear()
+            self.replica_memories.append(ReplicaMemory(memory, addresses))
+
     def _new_segment(self, size: int) -> _core.Segment:
         index = self.device.index or 0
         return self.arena.with_memory(
@@ -271,5 +300,5 @@ class Communicator(_core.Communicator):
 
     def _release(self) -> None:
         self.release()
-        self.reserved, self.grown = [], None
+        self.reserved, self.grown, self.replica_memories = [], None, []
         del self.endpoint, self.arena, self.table

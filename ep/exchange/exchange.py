@@ -80,6 +80,8 @@ class Exchange:
         max_tokens: the most tokens on a rank in a static call. Scratch memory for that many is
             taken now. Other calls may be larger.
         placement: each expert's rank. The default is contiguous ranges.
+        replicas: the copies of other ranks' experts that a rank has room for. With them, `Experts`
+            evens out each call's rows.
         num_sms: the most SMs (on the CPU, threads) that the kernels occupy.
         exact: makes a token's sum the same bits for any rank count, placement and batch.
         timeout: seconds to wait for a live peer.
@@ -98,6 +100,7 @@ class Exchange:
         dtype: torch.dtype = torch.bfloat16,
         max_tokens: int | None = None,
         placement: Placement | None = None,
+        replicas: int = 0,
         num_sms: int | None = None,
         exact: bool = False,
         timeout: float = 600.0,
@@ -125,6 +128,7 @@ class Exchange:
                     max_tokens,
                     nodes=group._nodes,
                     scratch_allowance=scratch_allowance,
+                    replicas=replicas,
                 )
                 self.timeout = require_timeout(timeout)
                 self.num_sms = rules.choose_blocks(num_sms, group.device, group._ranks_on_device)
@@ -133,18 +137,24 @@ class Exchange:
                 )
             rules.require_agreement(channel, settings, _CONSTRUCTION)
             with channel.all_or_none(_CONSTRUCTION):
+                first = settings.for_experts()  # which sizes the flags
                 communicator = Communicator(
-                    group, channel, settings, self.num_sms, self.timeout, limit
+                    group, channel, first, self.num_sms, self.timeout, limit
                 )
                 on_failure.callback(communicator.close)
-                self._adopt(Layer(communicator, 0, settings))
+                self._adopt(Layer(communicator, 0, first), settings)
             communicator.share_segments(_CONSTRUCTION)
             communicator.connect(_CONSTRUCTION)
             on_failure.pop_all()
         self._owner = _Owner(communicator)
 
-    def _adopt(self, layer: Layer) -> None:
-        settings, group = layer.settings, layer.communicator.group
+    def _adopt(self, of_experts: Layer, settings: Settings) -> None:
+        layer, group = of_experts, of_experts.communicator.group
+        if of_experts.slots:
+            number = layer.communicator.add_layer(settings)
+            assert number is not None  # it is the smaller
+            layer = Layer(layer.communicator, number, settings)
+        self._experts_layer, self._experts_name = of_experts, of_experts.name
         self._layer, self._communicator = layer, layer.communicator
         self._name, self._checks, self._side_stream = (
             layer.name,
@@ -160,6 +170,7 @@ class Exchange:
         self.exact = settings.exact
         self.max_tokens = settings.max_tokens
         self.placement = settings.placement
+        self.replicas = settings.replicas
         self.local_experts = [e for e, rank in enumerate(self.placement) if rank == group.rank]
         with torch.inference_mode(False):
             self._compiled_anchor = torch.empty(
@@ -180,8 +191,10 @@ class Exchange:
             if settings not in self._siblings:
                 sibling = copy.copy(self)
                 with channel.all_or_none(_CONSTRUCTION):
-                    if (number := communicator.add_layer(settings)) is not None:
-                        sibling._adopt(Layer(communicator, number, settings))
+                    if (
+                        number := communicator.add_layer(own := settings.for_experts())
+                    ) is not None:
+                        sibling._adopt(Layer(communicator, number, own), settings)
                 communicator.share_segments(_CONSTRUCTION)
                 if number is None:
                     sibling = Exchange(
@@ -291,6 +304,7 @@ class Exchange:
         capacity: int | None,
         quantize: object,
         scales: Tensor | None = None,
+        for_experts: bool = False,
     ) -> Options:
         static = bool(static)
         if static and self.max_tokens is None:  # on all ranks alike
@@ -309,7 +323,7 @@ class Exchange:
                     return self._layer.known_options(*given)
             return self._checks.options(*given, scales)
         except Exception as error:
-            self._layer.refuse(Phase.PLAN, error, static)
+            (self._experts_layer if for_experts else self._layer).refuse(Phase.PLAN, error, static)
 
     def _dispatch(
         self,
@@ -340,6 +354,7 @@ class Exchange:
         weights: Tensor | None,
         scales: Tensor | None,
         options: Options,
+        for_experts: bool = False,
     ) -> Tensor:
         """The native call checks its tensors, but a compiler or a mode must not see wrong ones."""
         try:
@@ -347,7 +362,9 @@ class Exchange:
                 self._checks.dispatch(x, ids, weights, scales, options.fp8) if is_watched() else x
             )
         except Exception as error:
-            self._layer.refuse(Phase.PLAN, error, options.static)
+            (self._experts_layer if for_experts else self._layer).refuse(
+                Phase.PLAN, error, options.static
+            )
 
     def _anchor(self, x: object = None) -> Tensor | None:
         """See `ops`. In eager code, rows that require a gradient are anchor enough."""

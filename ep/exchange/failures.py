@@ -13,6 +13,7 @@ PHASE_NAMES = {
     Phase.DISPATCH_END: "the end of dispatch",
     Phase.COMBINE_START: "combine",
     Phase.COMBINE_END: "the end of combine",
+    Phase.REPLICAS: "the wait for the replicas' weights",
 }
 _COMBINE_PAYLOADS = ("rows", "rows and weights", "nothing", "weights", "FP8", "FP8 and weights")
 
@@ -86,6 +87,10 @@ def _describe_call(call: _core.Call) -> str:
         details.append(f"returning {_COMBINE_PAYLOADS[call.payload]}")
     elif call.payload:
         details.append(f"FP8 {fp8.format_of(call.payload)}")
-    if call.route:
-        details.append(f"route {call.route}")
+    signature, route = divmod(call.route, 1 << 48)
+    if route:
+        details.append(f"route {route}")
+    if signature:
+        what = "the gradients wanted" if route else "the experts' shapes and types"
+        details.append(f"replicas, with #{signature:04x} for {what}")
     return f"{PHASE_NAMES[call.phase]} ({', '.join(details)})"

@@ -47,7 +47,7 @@ class Layer(_core.Layer):
     def __init__(self, communicator: Communicator, number: int, settings: Settings) -> None:
         rank, device = communicator.group.rank, communicator.device
         self.communicator, self.number, self.settings = communicator, number, settings
-        self.checks = checks = Checks(settings, device, settings.placement.count(rank))
+        self.checks = checks = Checks(settings, device, settings.placement_with_slots.count(rank))
         super().__init__(
             communicator,
             number,
@@ -56,6 +56,7 @@ class Layer(_core.Layer):
             settings.ranks,
             settings.node_count > 1,
             settings.token_limit,
+            settings.slots,
             settings.dtype,
             checks.fp8_dtype,
         )
@@ -65,7 +66,9 @@ class Layer(_core.Layer):
         if settings.max_tokens is not None:
             pointer, address, divided = communicator.reserve(budget.reservation(settings))
             self.reserve(pointer, address, *divided)
-        self.may_split = settings.node_count > 1
+        self.slots = settings.slots
+        # Two halves would need the replicas' memory at once.
+        self.may_split = settings.node_count > 1 and not self.slots
         if device.type != "cpu":  # which has no second stream
             by_rows = _ROWS_TO_SPLIT * settings.num_experts // (settings.ranks * settings.top_k)
             by_bytes = _BYTES_TO_SPLIT // (settings.hidden * settings.dtype.itemsize)

@@ -5,7 +5,7 @@ import hashlib
 import os
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from ep.comm.channel import Channel
 MAX_EXPERTS = 1 << 16
 MAX_HIDDEN = 1 << 20
 MAX_ALIGN = 1 << 12
+MAX_REPLICAS = 64
 MAX_ROWS = 2**31 - 2
 SCRATCH_ALLOWANCE = 64 << 20
 MAX_ALLOWANCE = 1 << _core.OFFSET_BITS
@@ -40,6 +41,8 @@ class Settings:
     token_limit: int
     nodes: tuple[int, ...]  # each rank's
     scratch_allowance: int
+    replicas: int = 0
+    has_slots: bool = False  # for them, which only the calls of `Experts` fill
 
     @classmethod
     def checked(
@@ -54,6 +57,7 @@ class Settings:
         max_tokens: int | None,
         nodes: Sequence[int] | None = None,
         scratch_allowance: int = SCRATCH_ALLOWANCE,
+        replicas: int = 0,
     ) -> "Settings":
         num_experts = require_int("num_experts", num_experts, 1, MAX_EXPERTS)
         if not isinstance(dtype, torch.dtype) or dtype not in backends.NATIVE_DTYPES:
@@ -64,6 +68,15 @@ class Settings:
         token_limit = (2**31 - 1 - MAX_EXPERTS * MAX_ALIGN) // (ranks * (top_k + 5))
         if max_tokens is not None:
             max_tokens = require_int("max_tokens", max_tokens, 0, token_limit)
+        nodes = (0,) * ranks if nodes is None else tuple(nodes)
+        replicas = require_int(
+            "replicas", replicas, 0, min(MAX_REPLICAS, (MAX_EXPERTS - num_experts) // ranks)
+        )
+        if replicas and (most := max(map(nodes.count, set(nodes)))) > _core.MAX_RANKS_WITH_REPLICAS:
+            raise InputError(
+                f"replicas is {replicas}, and a node has {most} ranks; with replicas it must have"
+                f" at most {_core.MAX_RANKS_WITH_REPLICAS}"
+            )
         return cls(
             ranks=ranks,
             num_experts=num_experts,
@@ -74,14 +87,28 @@ class Settings:
             exact=exact,
             max_tokens=max_tokens,
             token_limit=token_limit,
-            nodes=(0,) * ranks if nodes is None else tuple(nodes),
+            nodes=nodes,
             scratch_allowance=checked_allowance(scratch_allowance),
+            replicas=replicas,
         )
 
     def arguments(self) -> dict[str, Any]:
         """Those of `Exchange` that made them."""
         names = "num_experts hidden top_k dtype placement exact max_tokens scratch_allowance"
-        return {name: getattr(self, name) for name in names.split()}
+        return {name: getattr(self, name) for name in (*names.split(), "replicas")}
+
+    def for_experts(self) -> "Settings":
+        """A replica needs another rank in its expert's node."""
+        return replace(self, has_slots=self.replicas > 0 and self.node_count < self.ranks)
+
+    @property
+    def slots(self) -> int:
+        """For replicas, on each rank."""
+        return self.replicas * self.has_slots
+
+    @property
+    def placement_with_slots(self) -> tuple[int, ...]:
+        return *self.placement, *(rank for rank in range(self.ranks) for _ in range(self.slots))
 
     @functools.cached_property
     def node_count(self) -> int:
@@ -107,6 +134,7 @@ class Settings:
             "exact": self.exact,
             "max_tokens": self.max_tokens,
             "scratch_allowance": self.scratch_allowance,
+            "replicas": self.replicas,
         }
 
     def fingerprint(self) -> str:

@@ -60,5 +60,5 @@ def layer_config(platform: str, settings: Settings) -> _core.LayerConfig:
         max_tokens=settings.max_tokens or 0,
         exact=settings.exact,
         kernel=switch_table(platform)[choose_kernel(platform, settings)],
-        placement=settings.placement,
+        placement=settings.placement_with_slots,
     )

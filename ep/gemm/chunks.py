@@ -111,10 +111,10 @@ def _parts(problem: GroupedGemm) -> Iterator[GroupedGemm]:
         within = [min(max(each, first), end) for each in ends]
         own_counts = [after - before for before, after in itertools.pairwise(within)]
         groups = Groups(offsets.clamp(first, end) - first, own_counts)
-        yield _sliced(problem, slice(first, end), groups)
+        yield sliced(problem, slice(first, end), groups)
 
 
-def _sliced(problem: GroupedGemm, rows: slice, groups: Groups) -> GroupedGemm:
+def sliced(problem: GroupedGemm, rows: slice, groups: Groups) -> GroupedGemm:
     def part(tensor: Tensor | None) -> Tensor | None:
         return None if tensor is None else tensor[rows]
 
@@ -129,4 +129,5 @@ def _sliced(problem: GroupedGemm, rows: slice, groups: Groups) -> GroupedGemm:
         out=problem.out[rows],
         preactivation=part(problem.preactivation),
         weighting=weighting,
+        cast=problem.cast and problem.cast[rows],
     )

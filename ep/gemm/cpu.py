@@ -11,7 +11,7 @@ from torch import Tensor
 from ep._base.torch_private import has_cpu_kernels
 from ep.gemm import unfused
 from ep.gemm.engine import Engine, Traits, Unsupported
-from ep.gemm.problems import Gemm, WeightGradient, rows_of, spans
+from ep.gemm.problems import Gemm, WeightGradient, is_quantized, rows_of, spans
 
 _WORTH_CONVERTING = 16  # rows; below this, converting the weights costs more than it saves
 
@@ -40,6 +40,8 @@ def operands_by_expert(
         if rows.stop == rows.start or (only is not None and expert not in only):
             continue
         if isinstance(problem, WeightGradient):
+            if is_quantized(problem):  # whose blocks are numbered by their rows' offsets
+                rows = slice(*problem.groups.offsets[expert : expert + 2].tolist())
             grad, x = (rows_of(each, expert, rows) for each in (problem.grad, problem.x))
             yield grad.T, x, None, problem.out[expert]
             continue

@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ep._core import Transfer
-from ep.gemm import casts, ffn, plans, weight_cache
-from ep.gemm.problems import GroupedGemm, Groups, Weights
+from ep.gemm import casts, ffn, weight_cache
+from ep.gemm.problems import Groups, Weights
 from ep.gemm.quantized import Fp8Columns, Fp8Rows, Fp8Weights
 
 
@@ -45,13 +44,6 @@ def feed_forward(
 class Backward(ffn.Backward):
     recipe: Recipe = field(kw_only=True)
 
-    def recompute(self, x: Tensor, up_bias: Tensor | None, transfer: Transfer) -> Tensor:
-        _, outputs, hidden = self.up.shape
-        out = x.new_empty((len(x), outputs), dtype=self.recipe.dtype)
-        operands = self._rows(x, hidden), self.recipe.weights(self.up), self.groups, out, up_bias
-        plans.run(GroupedGemm(*operands, transfer=transfer, sms=self.sms), self.engine)
-        return casts.cast_to_packed(out, self.groups, self.recipe.fp8)
-
     def _plain(self, rows: Tensor, width: int) -> Tensor:
         return casts.dequantize_rows(self._rows(rows, width), self.groups, self.recipe.dtype)
 
@@ -64,5 +56,8 @@ class Backward(ffn.Backward):
         x = self._rows(rows, width) if rows.dtype is torch.uint8 else rows
         return casts.to_columns(x, self.groups, self.recipe.fp8)
 
-    def _transposed(self, weights: Weights, dtype: torch.dtype) -> Fp8Weights:
-        return self.recipe.weights(weights, transposed=True)
+    def _weights(self, weights: Weights, transposed: bool, dtype: torch.dtype) -> Fp8Weights:
+        return self.recipe.weights(weights, transposed)
+
+    def _kept(self, rows: Tensor) -> Tensor:
+        return casts.cast_to_packed(rows, self.groups, self.recipe.fp8)

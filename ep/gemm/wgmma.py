@@ -25,7 +25,7 @@ _FEWEST_STAGES = 2
 
 class WgmmaEngine:
     name = "wgmma"
-    is_fused = True
+    is_fused = takes_any_offsets = True
 
     def plan(self, problem: Gemm, requested: Traits) -> Traits:
         for lack in _lacks(problem):

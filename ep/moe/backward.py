@@ -19,6 +19,7 @@ from torch import Tensor
 
 from ep._base.profiling import in_range, profiled
 from ep._core import Direction, Phase, Transfer
+from ep.balance.replicas import Replicas
 from ep.exchange.fp8 import PACKED
 from ep.exchange.layer import Layer
 from ep.gemm import ffn
@@ -57,6 +58,7 @@ class BackwardPass:
     x: Tensor | None  # the layer's input, if it is to be sent again
     precision: Precision
     biases: tuple[Tensor | None, Tensor | None]
+    replicas: Replicas | None
     overlaps: bool = False
     dots: Tensor | None = None
     # The gradients.
@@ -73,7 +75,10 @@ class BackwardPass:
 
     def first_call(self) -> Call:
         redispatch = in_range("combine.backward", self.layer.redispatch)
-        sent = self.route, self.grad, None, self._code
+        # An owner adds what its replicas make, so all ranks must want the same gradients.
+        choices = *self.wanted, self.x is None, self.kept.preactivation is None, True
+        signature = sum(each << bit for bit, each in enumerate(choices)) if self.replicas else 0
+        sent = self.route, self.grad, None, self._code, None, None, signature
         return Call(redispatch, sent, Phase.REDISPATCH, self.kept.plan)
 
     def from_first_call(self) -> schedule.Pass:
@@ -82,10 +87,14 @@ class BackwardPass:
     def after_first_call(self, got: Any) -> schedule.Pass:
         self.overlaps, plan, beside = got[0] is None, self.kept.plan, None
         arrived = operands.for_transfer(self.layer, got[0], got[1], self._code)
+        if self.replicas is not None:
+            self.steps.send_weights(self.biases, self.kept.preactivation is None, self.grad.dtype)
         if self.x is None:
             y, beside = self._with_kept_rows(arrived)
         else:
             partial, y = self._without_rows(arrived)
+        if self.replicas is not None:
+            self.replicas.finish_sending()
         # With nothing to return the ranks only meet, and so all hear of an error.
         sent = self.route, y, None, None, self.dots, None, self.overlaps or y is None
         packs_sums = self.precision.packs_sums
@@ -109,7 +118,8 @@ class BackwardPass:
             rows = self._empty_rows()
             expanding = self._transfer(Direction.EXPAND, rows, kept.received)
             if preactivation is None:
-                preactivation, expanding = steps.recompute(rows, self.biases[0], expanding), None
+                preactivation = steps.recompute(rows, self.biases[0], expanding, self.grad.dtype)
+                expanding = None
         grad = self._empty_rows() if self._code else self._visible_rows()
         partial = self._through_down(arrived, preactivation, grad)
         self._of_down(partial, expanding)
@@ -120,7 +130,9 @@ class BackwardPass:
             steps.through_up(partial.before, y, None if wanted.up else leaving)
         if wanted.up:
             assert rows is not None
-            if y is not None and leaving is None and self.layer.communicator.has_links:
+            # The combine is what tells an owner that its replicas' gradients are done.
+            may_overlap = self.layer.communicator.has_links and self.replicas is None
+            if y is not None and leaving is None and may_overlap:
                 return y, functools.partial(self._of_up_beside_call, partial.before, rows)
             self.up = steps.of_up(partial.before, rows, leaving)
         return y, None
@@ -163,7 +175,7 @@ class BackwardPass:
             transfer=self._arriving(grad, arrived),
         )
         if wanted.up_bias:
-            self.up_bias = ffn.bias_gradient(before, steps.groups)
+            self.up_bias = steps.of_up_bias(before)
         if wanted.down_bias:
             self.down_bias = steps.of_down_bias(grad)
         return _Partial(grad, before, activated)
@@ -203,6 +215,8 @@ def run(first: BackwardPass, second: BackwardPass | None = None) -> tuple[Tensor
     steps = first.after_first_call(call.function(*call.arguments))
     if second is None:
         schedule.run_whole(first.layer, steps, first.route[4], first.kept.plan)
+        if first.replicas is not None:
+            first.replicas.add_gradients()
         return *first.of_tokens, first.up, first.down, first.up_bias, first.down_bias
     schedule.run_halves(first.layer, steps, second.from_first_call())
     of_tokens: Any = zip(first.of_tokens, second.of_tokens, strict=True)

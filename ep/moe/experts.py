@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ep._base import torch_private
 from ep._core import Phase
+from ep.balance.replicas import Replicas
 from ep.exchange import gradients, ops
 from ep.exchange.checks import Options
 from ep.exchange.exchange import Exchange
@@ -47,10 +48,12 @@ def run(
     precision: Precision,
     forked: bool,
     recompute_dispatch: bool,
+    rank_load: Tensor | None,
 ) -> Tensor:
     """`inputs` are the tokens, their ids and weights, and a bias for the sums.
 
     If `forked`, the dispatch runs on the side stream, beside what the current one has been given.
+    `rank_load` is written without a compiler's knowing, as an op with a gradient cannot say so.
     """
     keep, anchor = _NOTHING, None
     if torch.is_grad_enabled():
@@ -62,7 +65,7 @@ def run(
     network = up.weights, up.bias, down.weights, down.bias, up.scales, down.scales
     gemms = activation.kind, activation.interleaved, *activation.constants, engine
     sizes = options.static, options.max_tokens, options.capacity
-    how = *gemms, keep, forked, *sizes, *precision, exchange._name
+    how = *gemms, keep, forked, *sizes, *precision, rank_load, exchange._experts_name
     out: Tensor = forward(*inputs, anchor, *network, *how)[0]
     return out
 
@@ -82,12 +85,14 @@ def _forward(
     *rest: Any,
 ) -> _Results:
     engine, keep, forked, static, max_tokens, capacity = rest[4:10]
-    layer, precision = find_layer(rest[-1]), Precision(*rest[10:-1])
-    projections = Projection(up, up_scales, up_bias), Projection(down, down_scales, down_bias)
-    keeps = bool(keep & _ROWS) and up_scales is None, keep >= _PREACTIVATION
-    made = ForwardPass(
-        layer, *projections, _activation(*rest[:4]), engine, precision, static, capacity, *keeps
+    layer, precision = find_layer(rest[-1]), Precision(*rest[10:-2])
+    first_gemm, second_gemm = (
+        Projection(up, up_scales, up_bias),
+        Projection(down, down_scales, down_bias),
     )
+    keeps = bool(keep & _ROWS) and up_scales is None, keep >= _PREACTIVATION
+    how = _activation(*rest[:4]), engine, precision, static, capacity
+    made = ForwardPass(layer, first_gemm, second_gemm, *how, *keeps, rest[-2])
     with layer.communicator.lock:
         out = made.run((x, ids, weights), bias, max_tokens, forked)
     if keep == _NOTHING:
@@ -145,7 +150,8 @@ def _fake_half(kept: Kept) -> Kept:
 forward = Op(
     f"experts(Tensor x, Tensor ids, Tensor? weights, Tensor? bias, Tensor? anchor, {_NETWORK},"
     f" {_GEMMS}, int keep, bool forked, bool static,"
-    f" SymInt? max_tokens, SymInt? capacity, {_PRECISION}, str exchange)"
+    f" SymInt? max_tokens, SymInt? capacity, {_PRECISION}, Tensor? rank_load,"
+    " str exchange)"
     f" -> (Tensor{', Tensor?' * 2 * _FIELDS})",
     _forward,
     _fake_forward,
@@ -174,10 +180,11 @@ def _backward(
         groups = operands.groups_of(layer, half.plan, half.host_counts)
         sms = layer.gemm_sms(len(grad), len(halves) > 1)
         weights = weights_operand(up, up_scales), weights_operand(down, down_scales)
-        how = *weights, _activation(*rest[:4]), groups, half.weights, engine, sms
+        replicas = Replicas(layer, half.plan) if layer.slots else None
+        how = *weights, _activation(*rest[:4]), groups, half.weights, engine, sms, None, replicas
         steps = ffn.Backward(*how) if recipe is None else fp8_ffn.Backward(*how, recipe=recipe)
         route, biases = (*half[:3], "indexed", static), (up_bias, down_bias)
-        return BackwardPass(layer, route, steps, half, wanted, grad, x, precision, biases)
+        return BackwardPass(layer, route, steps, half, wanted, grad, x, precision, biases, replicas)
 
     with layer.communicator.lock:
         try:
@@ -225,7 +232,7 @@ backward = Op(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: _Results) -> None:
-    keep, _, static, _, _, *precision, exchange = inputs[16:]
+    keep, _, static, _, _, *precision, _, exchange = inputs[16:]
     ctx.is_tensor = [each is not None for each in inputs[:9]]
     ctx.gemms = *inputs[11:16], *precision
     ctx.tokens = inputs[0].shape[0]

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ep._base.profiling import in_range
 from ep._core import Cause, Direction, Phase
+from ep.balance.replicas import Replicas, signature_of
 from ep.exchange.fp8 import PACKED
 from ep.exchange.layer import Layer
 from ep.gemm import ffn, fp8_ffn
@@ -48,6 +49,7 @@ class ForwardPass:
     capacity: int | None
     keeps_rows: bool
     keeps_preactivation: bool
+    rank_load: Tensor | None
     layout: str = "indexed"
     halves: int = 1
     kept: list[Kept] = field(default_factory=list)
@@ -66,7 +68,8 @@ class ForwardPass:
         may_split = layer.may_split and not static
         capacity = None if may_split else self.capacity
         sent: Any = *inputs, None, self.layout, 1, static, max_tokens, capacity, code
-        first = (*sent, 0) if may_split else sent
+        signature = signature_of(*self.up, *self.down) if layer.slots else 0
+        first: Any = *sent, 0 if may_split else None, self.rank_load, signature
         side_stream = layer.communicator.side_stream
         got = side_stream.join(layer.dispatch, first) if forked else layer.dispatch(*first)
         if not (may_split and layer.has_second_half()):
@@ -76,6 +79,8 @@ class ForwardPass:
         biases = (None, None) if bias is None else (bias[:tokens], bias[tokens:])
         second = self._from_dispatch((*sent, 1), biases[1])
         schedule.run_halves(layer, self._after_dispatch(got, biases[0]), second)
+        if self.rank_load is not None:
+            self.rank_load.data.add_(operands.rank_load_of(layer, self.kept[1].plan))
         return torch.cat(self.sums)
 
     def _choose_layout(self) -> str:
@@ -84,7 +89,7 @@ class ForwardPass:
         code = self.precision.rows
         if code not in (0, PACKED):
             is_direct = operands.takes_fp8_rows(self.up.weights, layer.checks.fp8_dtype, code)
-        elif code == PACKED and (layer.may_split or layer.settings.exact):
+        elif code == PACKED and (layer.settings.node_count > 1 or layer.settings.exact):
             is_direct = not trains
         else:
             is_direct = not (layer.communicator.has_links or self.static or trains)
@@ -125,6 +130,7 @@ class ForwardPass:
             weights_operand(up.weights, up.scales),
             weights_operand(down.weights, down.scales),
         )
+        replicas = Replicas(layer, plan) if layer.slots else None
         feed_forward: Any = ffn.feed_forward
         if recipe is not None:
             feed_forward = functools.partial(fp8_ffn.feed_forward, recipe=recipe)
@@ -137,7 +143,10 @@ class ForwardPass:
             keep_preactivation=self.keeps_preactivation,
             engine=self.engine,
             sms=layer.gemm_sms(tie.shape[0], self.halves > 1),
+            replicas=replicas,
         )
+        if replicas is not None:
+            replicas.finish_sending()
         received = received if self.keeps_rows else None
         self.kept.append(
             Kept(plan, arrivals, tie, host_counts, weights, index, received, preactivation)

@@ -47,6 +47,9 @@ class Experts(ExpertWeights):
         engine: forces a GEMM engine, such as "lt" or "grouped".
         recompute_dispatch: keeps the input for the backward pass, in place of the larger rows that
             arrived, and sends it again there.
+
+    Attributes:
+        rank_load: int32 [R] on the device, the rows that each rank computed in the last call.
     """
 
     def __init__(
@@ -102,6 +105,8 @@ class Experts(ExpertWeights):
                     f"{name} is True, but the activation is {self.activation!r}; it must be one"
                     " that the GEMMs fuse"
                 )
+        if exchange.replicas:
+            require_fused_for_replicas(self.activation)
         if self.quantize_combine:
             require_packed_sums(exchange)
 
@@ -129,11 +134,18 @@ class Experts(ExpertWeights):
             static = arguments.static_by_default(exchange)
             if not static:
                 max_tokens = capacity = None
-        options = exchange._options("expert", 1, static, max_tokens, capacity, self.quantize)
+        options = exchange._options(
+            "expert", 1, static, max_tokens, capacity, self.quantize, None, True
+        )
         forked = shared is not None and not is_compiling() and exchange._side_stream.fork()
         try:
             up, down, bias = self._projection(0), self._projection(1), None
-            if self.precision or self.recompute_dispatch or self.quantize_combine:
+            if (
+                self.precision
+                or self.recompute_dispatch
+                or self.quantize_combine
+                or exchange.replicas
+            ):
                 self._require_compatible_options()
             if shared is not None:
                 x = exchange._checks.dispatch(x, topk_idx, topk_weights, None, options.fp8)
@@ -142,14 +154,14 @@ class Experts(ExpertWeights):
                 bias = bias.to(exchange.dtype)
                 unchanged.wait()
         except Exception as error:
-            exchange._layer.refuse(Phase.PLAN, error, options.static)
+            exchange._experts_layer.refuse(Phase.PLAN, error, options.static)
         inputs = x, topk_idx, topk_weights, bias
         if self.precision:
             precision = in_fp8(self, options.static, self.quantize_combine)
         else:
             precision = Precision(scales_by_row(options.fp8), self.quantize_combine)
         how = self.activation, self.engine, options, precision, forked, self.recompute_dispatch
-        out = run_experts(exchange, inputs, up, down, *how)
+        out = run_experts(exchange, inputs, up, down, *how, self.rank_load)
         self._require_master_weights(out)
         return out
 
@@ -172,6 +184,14 @@ class Experts(ExpertWeights):
         )
 
 
+def require_fused_for_replicas(activation: Function) -> None:
+    if type(activation) is not Activation:
+        raise InputError(
+            f"the exchange has replicas, but the activation is {activation!r}; it must be one that"
+            " the GEMMs fuse"
+        )
+
+
 def run_experts(
     exchange: Exchange,
     inputs: tuple[Tensor, Tensor, Tensor | None, Tensor | None],
@@ -183,20 +203,21 @@ def run_experts(
     precision: Precision,
     forked: bool = False,
     recompute_dispatch: bool = False,
+    rank_load: Tensor | None = None,
 ) -> Tensor:
     """As `ep.moe.experts.run`, for any activation."""
     x, ids, weights, bias = inputs
     if type(activation) is Activation:  # a subclass may compute something else
-        inputs = exchange._traceable(x, ids, weights, None, options), ids, weights, bias
+        inputs = exchange._traceable(x, ids, weights, None, options, True), ids, weights, bias
         how = activation, engine, options, precision, forked, recompute_dispatch
-        return fused.run(exchange, inputs, up, down, *how)
+        return fused.run(exchange, inputs, up, down, *how, rank_load)
     sent = x, ids, weights, None, options._replace(fp8=precision.rows)
     batch = (
         exchange._side_stream.join(exchange._dispatch, sent)
         if forked
         else exchange._dispatch(*sent)
     )
-    layer = up, down, activation, engine, precision
+    layer = up, down, activation, engine, precision, rank_load
     return combined(exchange, batch, lambda: unfused(batch, *layer), bias)
 
 
@@ -207,12 +228,15 @@ def unfused(
     activation: Function,
     engine: str | None,
     precision: Precision,
+    rank_load: Tensor | None = None,
 ) -> Tensor:
     """The experts' results for a batch in the expert layout."""
     offsets, width = batch.offsets, inputs_of(down.weights)
     assert offsets is not None
     valid_rows = offsets[-1] if batch.route.static else None
-    inner = activate(activation, linear.first(batch, up, engine, precision), width, valid_rows)
+    inner = activate(
+        activation, linear.first(batch, up, engine, precision, rank_load), width, valid_rows
+    )
     return linear.last(batch, inner, down, engine, precision)
 
 

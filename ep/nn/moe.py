@@ -89,7 +89,7 @@ class MoE(nn.Module):
             tokens, ids, weights = self._route(x, mask)
         except Exception as error:
             is_static = arguments.static_by_default(self.exchange) if static is None else static
-            self.exchange._layer.refuse(Phase.PLAN, error, bool(is_static))
+            self.exchange._experts_layer.refuse(Phase.PLAN, error, bool(is_static))
         out: Tensor = self.experts(
             tokens,
             ids,

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from ep._base.errors import InputError, require_bool
-from ep._base.torch_private import FSDP_MARK, parameter_table
+from ep._base.torch_private import FSDP_MARK, mark_static_address, parameter_table
+from ep.balance import replicas
 from ep.exchange.exchange import Exchange
 from ep.exchange.tensors import require_tensor
 from ep.moe.operands import Projection
@@ -78,6 +79,10 @@ class ExpertWeights(DefaultDtype):
         )
         self._biases = tuple(Part(f"{p.name}_bias", p.shape[:2]) for p in self._projections)
         self._set_format(self._quantization)
+        replicas.reserve(exchange._experts_layer, self._up[1], self.intermediate)
+        with torch.inference_mode(False):
+            load = torch.zeros(exchange.group.size, dtype=torch.int32, device=self._device)
+        self.rank_load = mark_static_address(load)
 
     def _set_format(self, quantization: Quantization | None) -> None:
         self._quantization = quantization

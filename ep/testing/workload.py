@@ -38,6 +38,7 @@ class Workload:
     max_nodes: int | None = None  # that a token of uniform routing goes to
     skew: float | None = None  # what the logits of rank 0's experts gain, if they are uneven
     precision: str | None = None  # of the experts
+    skew_moves: bool = False  # to the next rank's experts, with each variant
 
     @property
     def tolerance(self) -> float:
@@ -59,6 +60,7 @@ class Workload:
 
     def summary(self) -> dict[str, Any]:
         drawn = "uniform" if self.skew is None else f"skewed by {self.skew}"
+        drawn += ", moving" * self.skew_moves
         return {
             "model": self.name,
             **self.model._asdict(),
@@ -94,9 +96,9 @@ class Workload:
         if self.skew is not None:  # Gumbel noise on logits that all ranks share
             logits = torch.randn(self.model.experts, generator=torch.Generator().manual_seed(0))
             is_hot = torch.tensor(self.placement(len(nodes))) == 0
-            scores = (_LOGITS_SPREAD * logits + self.skew * is_hot).to(scores) - (
-                -scores.log()
-            ).log()
+            shift = variant * int(is_hot.sum()) * self.skew_moves
+            logits = (_LOGITS_SPREAD * logits + self.skew * is_hot).roll(shift)
+            scores = logits.to(scores) - (-scores.log()).log()
         if (
             self.max_nodes is not None
             and len(experts := self.experts_by_node(nodes)) > self.max_nodes

@@ -43,6 +43,25 @@ def test_run_on_the_recorded_routing(command):
     expected = np.histogram(ids, bins=[0, 11, 22, 32])[0].tolist()
     assert [load["rows"] for load in report["load"]] == expected
     assert "OK" in shown
+    layers = report["balance"]["layers"]
+    assert len(layers) == len(np.load(GRANITE_PROSE)["topk_idx"])
+    assert layers[0]["before"] == expected == [load["rows_computed"] for load in report["load"]]
+
+
+@pytest.mark.parametrize("replicas", [0, 1])
+def test_run_shows_what_replicas_would_gain(command, tmp_path, replicas):
+    ids = np.array([np.arange(8), np.arange(0, 32, 4)])[:, None, None]
+    np.savez(routing := tmp_path / "routing.npz", topk_idx=ids)
+    files = "--routing", routing, "--plot", (plot := tmp_path / "load.svg")
+    report, shown, _ = command("run", "--ranks", 2, "--tokens", 32, "--replicas", replicas, *files)
+    skewed, even = report["balance"]["layers"]
+    assert (even["before"], even["after"], even["replicas_needed"]) == ([256] * 2, [256] * 2, 0)
+    assert (skewed["before"], skewed["replicas_needed"]) == ([512, 0], 4)
+    assert skewed["after"] == ([448, 64] if replicas else [256, 256])
+    computed = [load["rows_computed"] for load in report["load"]]
+    assert report["right"] and computed == skewed["after" if replicas else "before"]
+    assert "needs replicas=4" in shown and "2.00 0.00" in shown
+    assert "Without replicas" in plot.read_text()
 
 
 def test_run_joins_torchrun_and_reads_a_routing_file(command, tmp_path):
@@ -216,6 +235,17 @@ def test_the_layer_in_the_scale_model(command, precision):
         )
         assert min(row["microseconds"].values()) > 0
     assert "model" in shown
+
+
+def test_replicas_in_the_scale_model(command):
+    arguments = ("--model", "granite-1b", "--routing", "uniform", "--hidden", 64, "--tokens", 64)
+    report, shown, _ = command(
+        "bench", *arguments, "--ranks", 2, "--dtype", FAST_TYPE, "--scale-model", "--replicas", 4
+    )
+    model = report["scale_model"]
+    assert report["right"] and model["routings"][-1]["busiest_over_mean"] > 1.3
+    assert [row["busiest_over_mean"] < 1.1 for row in model["with_replicas"][1:]] == [True] * 3
+    assert "skewed by 1.4, moving" in shown
 
 
 def test_a_training_step_through_transformers(command):

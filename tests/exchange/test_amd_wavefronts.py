@@ -302,6 +302,32 @@ def test_the_fp8_layer(pools, architecture, nodes, dtype, hidden):
     pools(architecture).run(2, fp8_layer_steps, nodes, dtype, hidden)
 
 
+def balanced_steps(group, nodes, hidden, dtype):
+    """Against a layer without replicas. Rank 0 has all the busy experts."""
+    group, found = topology.regroup(group, nodes), []
+    for replicas in (0, 2):
+        settings = {"hidden": hidden, "dtype": dtype, "max_tokens": 20, "num_sms": 1}
+        exchange = make_exchange(group, top_k=2, replicas=replicas, **settings)
+        exchange._communicator.least_replica_rows = 2
+        torch.manual_seed(0)
+        experts = ep.Experts(exchange, 9, bias=True)
+        trip = Trip(exchange, make_case(exchange, ids=[[[0, 1]] * 20] * group.size))
+        leaves = (x := trip.x.detach().requires_grad_()), *experts.parameters()
+        outs = [experts(x, trip.ids, trip.weights, static=static) for static in (False, True)]
+        found.append([[out, *torch.autograd.grad(out, leaves, trip.x)] for out in outs])
+    assert experts.rank_load.tolist() == ([40] * 3 if nodes == "1x3" else [60, 60, 0])
+    for expected, balanced in zip(*found, strict=True):
+        for wanted, value in zip(expected, balanced, strict=True):
+            assert_near_overall(value, wanted.detach().double(), dtype)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "hidden", "dtype"), [("1x3", 520, torch.bfloat16), ("0,0,1", 33, torch.float32)]
+)
+def test_replicas(run, nodes, hidden, dtype):
+    run(3, balanced_steps, nodes, hidden, dtype)
+
+
 @pytest.mark.parametrize("name", OTHERS)
 def test_a_cross_section_of_the_other_tests(run, name):
     run(*OTHERS[name])

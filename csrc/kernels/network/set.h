@@ -3,6 +3,7 @@
 
 #include "kernels/dispatch.h"
 #include "kernels/network/chunks.h"
+#include "kernels/replicas.h"
 #include "kernels/row_mover.h"
 #include "kernels/table.h"
 
@@ -25,10 +26,11 @@ KernelSet make_network_kernels() {
       .exact_combine = {kernel_of<StageKernel<void, 0, 0>>(),
                         kernel_of<NetworkCombineKernel<0, T, true>>(),
                         kernel_of<CombineChunksKernel<void, NetworkChunk<T, true>>>()},
-      .packed_combine = {
-          kernel_of<StageKernel<Packed<T>, 0, 0>>(),
-          kernel_of<NetworkCombineKernel<0, Packed<T>>>(),
-          kernel_of<CombineChunksKernel<Packed<T>, NetworkChunk<Packed<T>, false>>>()}};
+      .packed_combine =
+          {kernel_of<StageKernel<Packed<T>, 0, 0>>(),
+           kernel_of<NetworkCombineKernel<0, Packed<T>>>(),
+           kernel_of<CombineChunksKernel<Packed<T>, NetworkChunk<Packed<T>, false>>>()},
+      .replicas = make_replica_kernels<T, 0>()};
 }
 
 }  // namespace ep

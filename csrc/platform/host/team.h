@@ -99,7 +99,9 @@ inline uint32_t atomic_increment(uint32_t& counter) {
 // Gives the counter's old value.
 template <class T>
 T atomic_take(T& counter, std::type_identity_t<T> count) {
-  return std::atomic_ref(counter).fetch_add(count, std::memory_order_relaxed);
+  T old = std::atomic_ref(counter).fetch_add(count, std::memory_order_relaxed);
+  asm("" : "+r"(old));  // or GCC 12.2 may compile a caller's `old + count` as `old + old`
+  return old;
 }
 
 // Adds one if the counter has that value.

@@ -76,6 +76,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     text = "the layer with few SMs and a slow link for each rank (default --model: qwen3-30b)"
     choice("--scale-model", action="store_true", help=text)
     add("--precision", choices=("fp8",), help=f"for --scale-model, {' and '.join(_LAYER_PARTS)}")
+    common.add_replicas(parser, "for a second table of --scale-model")
     add("--local-experts", type=whole_number, help=f"for ffn {share}")
     add("--rows", type=whole_number, help=f"for ffn, an expert's mean {share}")
     text = f"calls without a host sync, in a graph on a GPU (default: up to {DECODE_TOKENS} tokens)"
@@ -95,6 +96,8 @@ def start(options: argparse.Namespace) -> int:
         raise ep.InputError("--local-experts and --rows are for the part ffn; add --only ffn")
     if options.scale_model and options.plot:
         raise ep.InputError("--scale-model has no chart; leave --plot out")
+    if options.replicas and not options.scale_model:
+        raise ep.InputError("--replicas needs --scale-model")
     if options.precision and not (
         options.scale_model or set(options.only or PARTS) <= {*_LAYER_PARTS}
     ):
@@ -102,7 +105,9 @@ def start(options: argparse.Namespace) -> int:
     plots.require_format(options.plot)
     workload = common.workload_of(options, model, tokens)
     workload = dataclasses.replace(workload, precision=options.precision)
-    suite = Suite(workload, options.only, sms, static, *sizes, options.scale_model)
+    suite = Suite(
+        workload, options.only, sms, static, *sizes, options.scale_model, options.replicas
+    )
     job = common.job(options, suite.run, _show, plots.plot_bench)
     return run_on_ranks(job, device, options.ranks, common.default_ranks(device, ranks))
 
@@ -177,6 +182,21 @@ def _show_scale_model(model: Report) -> None:
     }
     limits = model["sms"], model["link_bytes_per_second"] / 1e9
     say(table(model["routings"], columns), _MODEL_LEGEND.format(*limits))
+    if model["with_replicas"]:
+        columns = {
+            f"with replicas={model['replicas']}": "{routing}",
+            "busiest": columns["busiest"],
+            "forward": columns["forward"],
+            "ratio": "{over_first_routing[forward]:.2f}",
+            "with backward": columns["with backward"],
+            "its ratio": "{over_first_routing[backward]:.2f}",
+            "error": columns["error"],
+        }
+        say(
+            table(model["with_replicas"], columns),
+            "The ratios are to the first row without replicas. A moving skew is on another rank's"
+            " experts in each call.",
+        )
 
 
 def _show_measurements(report: Report) -> None:

@@ -11,11 +11,13 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from ep._base.errors import require_int, require_timeout
+from ep.balance import replicas as replication
 from ep.balance.placement import chunk_placement
 from ep.comm.collectives import HostCollectives
 from ep.comm.group import Group
 from ep.exchange.exchange import Exchange
-from ep.exchange.settings import MAX_ROWS, SCRATCH_ALLOWANCE, checked_allowance
+from ep.exchange.layer import Layer, find_layer
+from ep.exchange.settings import MAX_REPLICAS, MAX_ROWS, SCRATCH_ALLOWANCE, checked_allowance
 from ep.nn.arguments import require_choice
 
 
@@ -24,6 +26,7 @@ class _Settings:
     timeout: float = 600.0
     max_tokens: int = 128
     scratch_allowance: int = SCRATCH_ALLOWANCE
+    replicas: int = 0
 
 
 @dataclass
@@ -32,6 +35,7 @@ class _LayerSettings:
 
 
 _settings, layer_settings = _Settings(), _LayerSettings()
+_reserved = weakref.WeakKeyDictionary[Layer, set[tuple[int, int]]]()
 _opening = threading.RLock()
 _numbers = itertools.count()
 _by_key: "weakref.WeakValueDictionary[str, Exchanges]" = weakref.WeakValueDictionary()
@@ -83,6 +87,16 @@ def _open(
     return name
 
 
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def reserve_replicas(name: str, up_outputs: int, intermediate: int) -> bool:
+    """Collective for the first layer of each shape. torch.compile runs this while it traces."""
+    layer = find_layer(name)
+    if (shape := (up_outputs, intermediate)) not in (known := _reserved.setdefault(layer, set())):
+        replication.reserve(layer, *shape)
+        known.add(shape)
+    return True
+
+
 def _new_exchange(owner: Exchanges, device: torch.device, sizes: dict[str, Any]) -> Exchange:
     placement = chunk_placement(
         sizes["num_experts"], 1 if owner.group is None else owner.group.size
@@ -103,6 +117,7 @@ def configure(
     timeout: float | None = None,
     max_tokens: int | None = None,
     scratch_allowance: int | None = None,
+    replicas: int | None = None,
     precision: str | None = None,
 ) -> None:
     """Changes the settings that are given. It closes the exchanges, so call it as `close`.
@@ -110,7 +125,7 @@ def configure(
     Args:
         timeout: seconds to wait for a live peer; at first 600.
         max_tokens: the most tokens on a rank in a call that a CUDA graph can hold; at first 128.
-        scratch_allowance: as for an `Exchange`.
+        scratch_allowance, replicas: as for an `Exchange`.
         precision: "fp8" as for `Experts`, or at first "model" for the model's own.
     """
     changes: dict[str, float] = {}
@@ -120,6 +135,8 @@ def configure(
         changes["max_tokens"] = require_int("max_tokens", max_tokens, 0, MAX_ROWS)
     if scratch_allowance is not None:
         changes["scratch_allowance"] = checked_allowance(scratch_allowance)
+    if replicas is not None:
+        changes["replicas"] = require_int("replicas", replicas, 0, MAX_REPLICAS)
     if precision is not None:
         is_fp8 = require_choice("precision", precision, "model", "fp8") == "fp8"
         layer_settings.precision = "fp8" if is_fp8 else None

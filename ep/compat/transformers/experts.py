@@ -11,15 +11,16 @@ from torch import Tensor, nn
 from transformers import activations
 from transformers.integrations.moe import _default_apply_gate
 
+from ep._base.errors import InputError
 from ep._core import Phase
-from ep.compat.transformers.exchanges import ALONE
+from ep.compat.transformers.exchanges import ALONE, reserve_replicas
 from ep.compat.transformers.weights import count_experts, gemm_dtype, precision_of, projection
 from ep.exchange.batch import Batch
 from ep.exchange.exchange import Exchange
 from ep.gemm.activations import Activation
 from ep.moe.operands import inputs_of
 from ep.nn.activations import Function
-from ep.nn.experts import combined, run_experts, unfused
+from ep.nn.experts import combined, require_fused_for_replicas, run_experts, unfused
 
 NAME = "ep"
 
@@ -65,7 +66,9 @@ def on_gemms(
 
     It is static if `max_tokens` is given.
     """
-    options = exchange._options("expert", 1, max_tokens is not None, max_tokens, None, None)
+    options = exchange._options(
+        "expert", 1, max_tokens is not None, max_tokens, None, None, None, True
+    )
     try:
         experts, hidden = len(exchange.local_experts), exchange.hidden
         down = projection(module, "down_proj", x, (experts, hidden, None))
@@ -76,9 +79,14 @@ def on_gemms(
             activation_of(module),
         )
         precision = precision_of(module, exchange, up, options.static)
+        has_norm, balances = getattr(module, "has_post_expert_norm", False), _balances(exchange)
+        if balances:
+            require_fused_for_replicas(module._apply_post_expert_norm if has_norm else activation)
     except Exception as error:
-        exchange._layer.refuse(Phase.PLAN, error, options.static)
-    if not getattr(module, "has_post_expert_norm", False):
+        exchange._experts_layer.refuse(Phase.PLAN, error, options.static)
+    if balances:
+        reserve_replicas(exchange._experts_name, int(outputs), int(inner))
+    if not has_norm:
         inputs = x, ids, weights, None
         return run_experts(exchange, inputs, up, down, activation, None, options, precision)
     batch = exchange._dispatch(x, ids, weights, None, options._replace(fp8=precision.rows))
@@ -90,6 +98,10 @@ def on_gemms(
     return combined(exchange, batch, normalized)
 
 
+def _balances(exchange: Exchange) -> bool:
+    return exchange._experts_name != exchange._name
+
+
 def on_own_forward(
     forward: Callable[[Tensor, Tensor, Tensor], Tensor],
     exchange: Exchange,
@@ -99,6 +111,8 @@ def on_own_forward(
     max_tokens: int | None,
 ) -> Tensor:
     """With any other `experts_implementation`: each row is a token that names one expert."""
+    if _balances(exchange):
+        raise InputError(f"replicas need experts_implementation={NAME!r}")
 
     def run(rows: Tensor, ids: Tensor) -> Tensor:
         return forward(rows, ids[:, None], rows.new_ones((rows.shape[0], 1)))

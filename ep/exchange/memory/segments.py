@@ -28,6 +28,15 @@ class SegmentTable:
         self.unshared[number] = segment
         return number
 
+    def address_of(self, pointer: int) -> int | None:
+        """By which peers name it, if it lies in the arena."""
+        found = (
+            address + pointer - start
+            for start, end, address in self.spans
+            if start <= pointer < end
+        )
+        return next(found, None)
+
     def retire(self, number: int, segment: _core.Segment) -> None:
         self.unshared.pop(number, None)
         self.retired[number] = segment

@@ -78,9 +78,9 @@ def _convert_rows(
     LARGEST: tl.constexpr,
     HEIGHT: tl.constexpr,
 ) -> None:
-    end, blocks = tl.load(offsets + experts), tl.cdiv(width, _BLOCK)
-    for tile in range(tl.program_id(0), tl.cdiv(end, HEIGHT) * blocks, tl.num_programs(0)):
-        rows = span(tile // blocks, HEIGHT)[:, None].to(tl.int64)
+    start, end, blocks = tl.load(offsets), tl.load(offsets + experts), tl.cdiv(width, _BLOCK)
+    for tile in range(tl.program_id(0), tl.cdiv(end - start, HEIGHT) * blocks, tl.num_programs(0)):
+        rows = (start + span(tile // blocks, HEIGHT)[:, None]).to(tl.int64)
         columns = span(tile % blocks, _BLOCK)[None, :]
         real = (rows < end) & (columns < width)
         wide, narrow = (

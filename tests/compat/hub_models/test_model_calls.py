@@ -23,7 +23,9 @@ from support.layers import assert_near_overall
 from support.pool import on_ranks
 
 import ep
+from ep import _core
 from ep.comm.channel import Channel
+from ep.exchange.communicator import LEAST_REPLICA_ROWS
 
 pytestmark = needs_transformers
 
@@ -90,6 +92,25 @@ def test_a_rank_that_stops_early_is_named(group, tmp_path):
     else:
         with pytest.raises(ep.PeerError, match="rank 0"):
             generate(model, ids, 2)
+
+
+@needs_ep_registry
+@pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss"])
+@on_ranks(2)
+def test_replicas(group, tmp_path, kind):
+    checkpoint = Checkpoint(group, tmp_path, kind)
+    model, reference = checkpoint.load("ep", "own batches"), checkpoint.load()
+    job.cleanup.callback(adapter().configure, replicas=0)
+    adapter().configure(replicas=2)
+    job.cleanup.enter_context(mock.patch.dict(LEAST_REPLICA_ROWS, {group.device.type: 1}))
+    batches = [tokens(group.device, 40, rank) for rank in range(2)]
+    waits = mock.patch.object(_core, "serve_replicas", wraps=_core.serve_replicas)
+    with waits as served:
+        assert_same_step(model, reference, batches, group.rank)
+    steps = [call.args[1] for call in served.call_args_list]
+    assert any(job.gather(_core.ReplicaStep.AWAIT_WEIGHTS in steps))
+    with pytest.raises(ep.InputError, match="replicas need experts_implementation='ep'"):
+        checkpoint.load("eager", "own batches")(batches[0])
 
 
 @on_ranks(2)
