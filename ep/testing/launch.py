@@ -82,7 +82,10 @@ def _rank_main(rank: Rank, job: Job, device: str) -> None:
         gloo.join(rank.folder, rank.number, rank.size)
         status = _run(job, ep.init(device))
     except Exception as error:
-        if rank.number == 0 or not isinstance(error, ep.InputError | ep.PeerError):
+        # All ranks raise these two, so the first that is not at fault speaks for them.
+        at_fault = error.ranks if isinstance(error, ep.PeerError) else ()
+        is_first = all(number in at_fault for number in range(rank.number))
+        if is_first or not isinstance(error, ep.InputError | ep.PeerError):
             print_error(error)
         status = EXIT_ERROR
     except KeyboardInterrupt:

@@ -101,10 +101,23 @@ def rank_1_is_killed():
     fail_on_rank_1(lambda: signal.raise_signal(signal.SIGKILL))
 
 
+def rank_0_says_nothing():
+    def forward(self, *inputs):
+        if self.exchange.group.rank == 0:
+            os._exit(2)
+        self.exchange.dispatch(*inputs)
+
+    ep.Experts.forward = forward
+
+
 @cpu_only
 @pytest.mark.parametrize(
     ("patch", "message"),
-    [(a_bug_on_rank_1, "ZeroDivisionError"), (rank_1_is_killed, "rank 1 was ended by SIGKILL")],
+    [
+        (a_bug_on_rank_1, "ZeroDivisionError"),
+        (rank_1_is_killed, "rank 1 was ended by SIGKILL"),
+        (rank_0_says_nothing, "ep: error: rank 0"),
+    ],
 )
 def test_a_rank_that_fails_is_an_error_and_no_wrong_result(command, patch, message):
     assert message in command("run", "--tokens", 1, "--ranks", 2, patch=patch, status=2).err

@@ -53,7 +53,7 @@ def _show(report: Report) -> None:
     )
 
 
-def _balance(balance: Report) -> list[str]:
+def _balance(balance: Report) -> list[object]:
     def shares(loads: list[int]) -> str:
         return " ".join(f"{share:.2f}" for share in over_mean(loads))
 
