@@ -16,6 +16,7 @@ from ep.nn.auxiliary import balance_loss
 from ep.nn.experts import Experts, expert_parameters
 from ep.nn.moe import MoE
 from ep.nn.parallel import parallelize
+from ep.nn.rebalancing import rebalance
 from ep.nn.router import Router
 
 __version__ = _VERSION
@@ -40,4 +41,5 @@ __all__ = [
     "init",
     "init_process_group",
     "parallelize",
+    "rebalance",
 ]

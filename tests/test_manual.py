@@ -28,7 +28,9 @@ from ep.testing.ranks import Exit, Ranks
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
-ONE_PROGRAM = "api checkpoints errors gemm graphs layers memory trainers training transformers"
+ONE_PROGRAM = (
+    "api checkpoints errors gemm graphs layers memory rebalancing trainers training transformers"
+)
 PROGRAMS = {"README.md": 1, "docs/tasks.md": 5} | {f"docs/{n}.md": 1 for n in ONE_PROGRAM.split()}
 TRAIN, FINE_TUNE, SERVE, DEEPEP, MACHINES = range(5)
 HAS_PEFT = importlib.util.find_spec("peft") is not None
@@ -209,6 +211,16 @@ def layers(rank):
 
 def test_the_programs_of_the_layers_and_the_exchange(tmp_path):
     assert all(loaded > 0 for loaded in on_ranks(2, layers, tmp_path))
+
+
+def rebalancing(rank):
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        execute("docs/rebalancing.md")
+    return printed.getvalue()
+
+
+def test_the_load_evens_out(tmp_path):
+    assert on_ranks(2, rebalancing, tmp_path) == ["[256, 0]\n[128, 128]\n"] * 2
 
 
 def mixed_precision(rank):

@@ -38,6 +38,7 @@ class Layer {
         number_(uint16_t(number)),
         ranks_(ranks),
         experts_(int(std::ranges::count(config.placement, rank))),
+        all_experts_(int(config.placement.size()) - ranks * replicas),
         hidden_(config.hidden),
         top_k_(config.top_k),
         token_limit_(token_limit),
@@ -76,12 +77,13 @@ class Layer {
   bool has_second_half() const { return comm_.endpoint().plan_report().most_tokens > split_above; }
 
   // The options have been checked, and a static call has both of its bounds. In indexed layout, the
-  // index takes the place of the ids. With `half`, 0 or 1, only those tokens are sent. `rank_load`
-  // takes the loads in place of the route.
+  // index takes the place of the ids. With `half`, 0 or 1, only those tokens are sent. `table`
+  // is a module's placement. `with_copies` sends rows to its lasting copies, in place of replicas.
   nb::tuple dispatch(nb::handle given_x, nb::handle given_ids, nb::handle given_weights,
                      nb::handle given_scales, std::string_view layout, int align, bool is_static,
                      std::optional<int> max_tokens, std::optional<int> capacity, uint32_t fp8,
-                     std::optional<int> half, const Tensor& rank_load, int signature) {
+                     std::optional<int> half, const Tensor& table, int signature,
+                     bool with_copies) {
     return comm_.run("ep.dispatch", [&] {
       const Stream stream = comm_.stream(is_static);
       const nb::object self = nb::find(this);
@@ -117,7 +119,9 @@ class Layer {
         }
         if (half) first_slot = take_half(args, *half) * top_k_;
         plan = Tensor::empty({plan_words(args.tokens)}, Scalar::kInt32, comm_.device);
-        if (replicas_ != 0) balanced_ids = Tensor::empty(slots, Scalar::kInt32, comm_.device);
+        if (table && !is_placement(table)) self.attr("fail_table")();
+        if (replicas_ != 0 && !with_copies)
+          balanced_ids = Tensor::empty(slots, Scalar::kInt32, comm_.device);
         if (is_static) allocate(args, got, *capacity, ranks_ * *max_tokens, {fp8}, stream);
       });
       if (!problem.is_none()) self.attr("refuse")(Phase::kPlan, problem, is_static);
@@ -127,10 +131,14 @@ class Layer {
       args.offsets = args.by_rank() ? nullptr : plan.data<int32_t>();
       args.counts = plan.data<int32_t>() + experts_ + 1;
       args.rank_counts = args.counts + experts_;
-      args.rank_load = rank_load.is({ranks_}, Scalar::kInt32, comm_.device)
-                           ? rank_load.data<int32_t>()
-                           : args.rank_counts + ranks_;
-      if (replicas_ != 0) balance(args, plan, balanced_ids, signature, stream);
+      args.rank_load = args.rank_counts + ranks_;
+      if (table) place(args, table, with_copies);
+      if (with_copies) {
+        args.signature = uint16_t(signature);
+        args.balancing.slots = replicas_;
+      } else if (replicas_ != 0) {
+        balance(args, plan, balanced_ids, signature, stream);
+      }
 
       Tensor host_counts;
       if (is_static) {
@@ -316,6 +324,18 @@ class Layer {
     args.counter_set = comm_.counter_set = (comm_.counter_set + 1) % kCounterSets;
   }
 
+  // ep/balance/table.py lays it out.
+  int64_t load_words() const { return 2 * (experts_ - replicas_ + kMostSlots); }
+  bool is_placement(const Tensor& table) const {
+    return table.is({load_words() + 2 * all_experts_ + ranks_}, Scalar::kInt32, comm_.device);
+  }
+  void place(DispatchArgs& args, const Tensor& table, bool with_copies) const {
+    int32_t* const ids = table.data<int32_t>() + load_words();
+    args.expert_load = table.data<uint64_t>();
+    args.physical_ids = ids + with_copies * all_experts_;
+    args.rank_load = ids + 2 * all_experts_;
+  }
+
   // Leaves `args` for a dispatch to the experts and replicas that are to compute.
   void balance(DispatchArgs& args, const Tensor& plan, const Tensor& ids, int signature,
                Stream stream) const {
@@ -327,6 +347,8 @@ class Layer {
     interruptibly([&] { comm_.endpoint().balance(first, stream, signal_raised); });
     args.ids = ids.data();
     args.wide_ids = false;
+    args.physical_ids = nullptr;
+    args.expert_load = nullptr;
     args.follows_balancing = true;
   }
 
@@ -608,7 +630,7 @@ class Layer {
   const nb::object owner_;
   Communicator& comm_;
   const uint16_t number_;
-  const int ranks_, experts_, hidden_, top_k_, token_limit_, replicas_;
+  const int ranks_, experts_, all_experts_, hidden_, top_k_, token_limit_, replicas_;
   const bool exact_, spans_nodes_;
   const Scalar dtype_, fp8_dtype_;
   const int64_t row_bytes_;
@@ -645,7 +667,7 @@ void bind_calls(nb::module_& module) {
       .def("dispatch", &Layer::dispatch, arg("x").none(), arg("ids").none(), arg("weights").none(),
            arg("scales").none(), arg("layout"), arg("align"), arg("static"),
            arg("max_tokens").none(), arg("capacity").none(), arg("fp8"), arg("half") = nb::none(),
-           arg("rank_load") = nb::none(), arg("signature") = 0)
+           arg("table") = nb::none(), arg("signature") = 0, arg("with_copies") = false)
       .def(
           "redispatch",
           [](Layer& self, const RouteParts& route, nb::handle x, nb::handle scales, uint32_t fp8,

@@ -53,6 +53,7 @@ std::vector<int32_t> balanced_loads(const std::vector<std::vector<int32_t>>& row
 
 void bind_replicas(nb::module_& module) {
   module.attr("MAX_RANKS_WITH_REPLICAS") = kMostRanksWithReplicas;
+  module.attr("MAX_REPLICAS") = kMostSlots;
   nb::enum_<ReplicaStep>(module, "ReplicaStep")
       .value("SEND_WEIGHTS", ReplicaStep::kSendWeights)
       .value("AWAIT_WEIGHTS", ReplicaStep::kAwaitWeights)

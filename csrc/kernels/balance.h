@@ -31,6 +31,12 @@ struct ChooseReplicasKernel {
     if (team.warp_in_block() == 0) handshake.conclude(status);
     if (status != Status::kOk) return;
 
+    // Before replicas take some of the rows.
+    const int32_t* const own_rows = numbering.tallies.total() + context.first_expert[context.rank];
+    each_in_block(team, args.expert_load != nullptr ? context.local_experts : 0, [&](int expert) {
+      platform::atomic_count(args.expert_load[expert], own_rows[expert]);
+    });
+    team.sync_block();
     const ReplicaPlanner chooser{args.balancing, context.ranks, context.first_expert,
                                  numbering.tallies.total(),
                                  reinterpret_cast<int32_t*>(team.block_memory())};
@@ -56,6 +62,7 @@ struct AssignReplicasKernel {
       const Slot own = numbering.slots[index];
       int id = int(args.id_at(index));
       if (own.rank >= 0) {
+        if (args.physical_ids != nullptr) id = args.physical_ids[id];
         const int column = context.expert_column(own);
         const int row = own.row + numbering.tallies.before_rank()[column] +
                         numbering.before(context.by_top_k.divide(index), column);

@@ -137,6 +137,7 @@ class RowLayout {
       if (rank != context_.rank) return;
       args_.plan->spans(args_.tokens * context_.top_k)[expert] = {offset, count};
       args_.counts[expert] = count;
+      if (args_.expert_load != nullptr) platform::atomic_count(args_.expert_load[expert], count);
       if (!args_.by_rank()) args_.offsets[expert] = offset;
     });
     if (team_.lane() != 0) return;

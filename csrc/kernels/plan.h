@@ -68,7 +68,10 @@ class Planner {
         tallies_(numbering.tallies),
         slots_(numbering.slots) {}
 
-  EP_DEVICE static void prefetch_tables(const Team& team, const Context& context) {
+  EP_DEVICE static void prefetch_tables(const Team& team, const Context& context,
+                                        const DispatchArgs& args) {
+    const int experts = context.experts - context.ranks * args.balancing.slots;
+    prefetch(team, args.physical_ids, args.physical_ids != nullptr ? experts * sizeof(int32_t) : 0);
     prefetch(team, context.locations, context.experts * sizeof(ExpertLocation));
     prefetch(team, context.first_expert, (context.ranks + 1) * sizeof(int32_t));
     prefetch_segments(team, context);
@@ -155,7 +158,7 @@ class Planner {
       const int64_t id = args_.id_at(index);
       ExpertLocation location{-1, -1};
       if (id >= 0 && id < context_.experts - context_.ranks * args_.balancing.slots) {
-        location = context_.locations[id];
+        location = context_.locations[args_.physical_ids != nullptr ? args_.physical_ids[id] : id];
       } else if (id != -1) {
         platform::atomic_max(context_.state->bad_slot_key, kNoBadSlot - index);
         bad = true;
@@ -230,7 +233,7 @@ struct PlanKernel {
   EP_DEVICE static void run(const Team& team, const Params& launch) {
     const Context context = launch.context.specialized<kRanks>().template across<kNodes>();
     const DispatchArgs& args = launch.args;
-    Planner::prefetch_tables(team, context);
+    Planner::prefetch_tables(team, context, args);
     const Handshake handshake(team, context, args, Phase::kPlan);
     Status status = handshake.previous_status();
     if (!handshake.is_off()) {

@@ -77,7 +77,7 @@ struct PostKernel {
     const int64_t slots = team.block() == 0 ? args.tokens * context.top_k : 0;
     prefetch(team, args.ids, slots * (args.wide_ids ? 8 : 4));
     prefetch(team, args.weights, args.weighted ? slots * sizeof(float) : 0);
-    Planner::prefetch_tables(team, context);
+    Planner::prefetch_tables(team, context, args);
     const Handshake handshake(team, context, args, Phase::kPlan);
     if (handshake.is_off()) [[unlikely]] {
       if (team.thread() == 0) args.plan->status = handshake.previous_status();

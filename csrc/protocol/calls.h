@@ -167,6 +167,9 @@ struct DispatchArgs : TransferArgs {
   int32_t* offsets = nullptr;      // [L + 1]
   int32_t* rank_counts = nullptr;  // [R]
   int32_t* rank_load = nullptr;    // [R], the rows of each rank; or null
+  // A layer whose experts can move sends each id on as the expert or slot that now serves it.
+  const int32_t* physical_ids = nullptr;  // [E]; or null
+  uint64_t* expert_load = nullptr;        // [L], to which the counts are added; or null
   Balancing balancing;
   float* received_weights = nullptr;
   int64_t* received_ids = nullptr;

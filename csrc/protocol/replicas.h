@@ -18,6 +18,7 @@ struct alignas(16) Replica {
 };
 
 inline constexpr int kMostRanksWithReplicas = 128;  // in a node
+inline constexpr int kMostSlots = 64;               // of a rank
 
 struct Balancing {
   int32_t slots = 0;            // of each rank

@@ -4,7 +4,7 @@ import functools
 import inspect
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -102,6 +102,11 @@ def assume_constant_result(function: _Function) -> _Function:
     return function
 
 
+def never_compiled(function: _Function) -> _Function:
+    """As `torch.compiler.disable`, but it imports dynamo only when the function is first called."""
+    return cast(_Function, torch._disable_dynamo(cast(Any, function)))
+
+
 def mark_static_address(tensor: Tensor) -> Tensor:
     """As that of `torch._dynamo`, without its import: a compiler's graphs will not copy it."""
     vars(tensor)["_dynamo_static_input_type"] = "unguarded"
@@ -191,6 +196,19 @@ def averaged_parameters(ddp: DistributedDataParallel) -> set[Tensor]:
 def is_in_flat_parameter(tensor: Tensor) -> bool:
     """Whether `FullyShardedDataParallel` has made this view."""
     return hasattr(tensor._base, "_is_flat_param")
+
+
+def has_unreduced_gradients(module: Any) -> bool:
+    """Whether FSDP holds some for this module's own unit, as under `no_sync`."""
+    group: Any = hasattr(module, "_get_fsdp_state") and module._get_fsdp_state()._fsdp_param_group
+    return bool(group) and (
+        group._partial_reduce_output is not None
+        or any(
+            each.unsharded_accumulated_grad is not None
+            or getattr(getattr(each, "_unsharded_param", None), "grad", None) is not None
+            for each in group.fsdp_params
+        )
+    )
 
 
 def shard_offsets(dtensor: Any) -> tuple[int, ...]:

@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import math
 import zlib
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
@@ -40,10 +41,10 @@ def reserve(layer: Layer, up_outputs: int, intermediate: int) -> None:
         layer.communicator.reserve_replicas(size + -size % ALIGNMENT + _MOST_TENSORS * ALIGNMENT)
 
 
-def signature_of(*tensors: Tensor | None) -> int:
+def signature_of(tensors: Iterable[Tensor | None], are_lasting: bool) -> int:
     """Replicas are views of bytes, so all ranks' experts must lie alike."""
     forms = (t if t is None else (t.shape[1:], t.dtype, _is_transposed(t)) for t in tensors)
-    return _digest(tuple(forms))
+    return _digest((*forms, are_lasting))
 
 
 @functools.lru_cache
@@ -183,6 +184,17 @@ class Replicas:
             return False
         chunks.run(gemm, run, getattr(plan.engine, "takes_any_offsets", False))
         return True
+
+
+class LastingCopies(Replicas):
+    """For a forward pass whose slots hold their weights already."""
+
+    def __init__(self, layer: Layer, plan: Tensor, operands: list[Any]) -> None:
+        super().__init__(layer, plan)
+        self._operands = operands
+
+    def send(self, *operands: Weights | None) -> list[Any]:
+        return self._operands
 
 
 def _run_from_any_offset(gemm: Gemm, engine: str | None) -> None:

@@ -61,6 +61,11 @@ class Channel:
     def has_left(self) -> bool:
         return self._has_left or self.plane.is_closed
 
+    @property
+    def has_lost_a_peer(self) -> bool:
+        with self.plane.lock:
+            return any(peer.has_left for peer in self.peers.values())
+
     def is_remote(self, rank: int) -> bool:
         return self.nodes[rank] != self.nodes[self.rank]
 

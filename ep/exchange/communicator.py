@@ -156,6 +156,11 @@ class Communicator(_core.Communicator):
                 stacklevel=2,
             )
 
+    def has_failed(self) -> bool:
+        if not self.is_closed:
+            self._notice_failure()
+        return self.failure is not None or (not self.is_closed and self.channel.has_lost_a_peer)
+
     def _notice_failure(self) -> None:
         if self.failure is not None or (found := self.endpoint.failure()) is None:
             return

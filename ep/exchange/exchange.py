@@ -332,14 +332,18 @@ class Exchange:
         weights: Tensor | None,
         scales: Tensor | None,
         options: Options,
+        table: Tensor | None = None,
     ) -> Batch:
         if torch.is_grad_enabled() or is_compiling() or torch_private.dispatch_modes():
             x = self._traceable(x, ids, weights, scales, options)
             *got, stand_in = ops.dispatch(
-                x, ids, weights, scales, self._anchor(x), *options, self._name
+                x, ids, weights, scales, self._anchor(x), *options, table, self._name
             )
         else:
-            got, stand_in = self._layer.dispatch(x, ids, weights, scales, *options), None
+            got, stand_in = (
+                self._layer.dispatch(x, ids, weights, scales, *options, None, table),
+                None,
+            )
         rows, row_scales, row_weights, row_ids, plan, arrivals, tie, host_counts = got
         form = options.layout, options.static, self._name, len(self.local_experts), self.group.size
         route = Route(plan, arrivals, tie, host_counts, row_ids, *form)

@@ -91,6 +91,8 @@ def _describe_call(call: _core.Call) -> str:
     if route:
         details.append(f"route {route}")
     if signature:
-        what = "the gradients wanted" if route else "the experts' shapes and types"
+        what = (
+            "the gradients wanted" if route else "the experts' shapes and types, and lasting copies"
+        )
         details.append(f"replicas, with #{signature:04x} for {what}")
     return f"{PHASE_NAMES[call.phase]} ({', '.join(details)})"

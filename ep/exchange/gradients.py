@@ -8,6 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
+from ep._base.errors import InputError
+from ep._base.torch_private import version_of
 from ep.exchange import fp8, ops
 from ep.exchange.layer import find_layer
 from ep.exchange.op import only_wanted
@@ -21,6 +23,21 @@ def save_route(ctx: Any, route: tuple[Any, ...], *tensors: Tensor | None) -> Non
     ctx.names = route[3:]
     ctx.layer = find_layer(route[-1])  # which tells whether the exchange has been closed
     ctx.set_materialize_grads(False)
+
+
+def save_table(ctx: Any, table: Tensor | None) -> None:
+    """Hooks on saved tensors, as in checkpointing, would hide a change from autograd."""
+    ctx.table, ctx.table_version = table, table is None or version_of(table)
+
+
+def saved_table(ctx: Any) -> Tensor | None:
+    table: Tensor | None = ctx.table
+    if table is not None and version_of(table) != ctx.table_version:
+        raise InputError(
+            "the experts have moved since the forward pass; call ep.rebalance, and after it"
+            " state_dict(), only between steps"
+        )
+    return table
 
 
 def saved_route(ctx: Any) -> tuple[list[Any], list[Any]]:
@@ -42,7 +59,7 @@ def _send_back(
     tie: Tensor | None,
 ) -> _Gradients:
     """The gradients of a dispatch's rows, weights and anchor."""
-    route, _ = saved_route(ctx)
+    table, (route, _) = saved_table(ctx), saved_route(ctx)
     # With the tie's gradient, a compiler sees this call follow combine's, even on an idle rank.
     route[2] = tie = route[2] if tie is None else tie
     settings, shape = ctx.layer.settings, tie.shape[1:-1]
@@ -53,12 +70,13 @@ def _send_back(
         values = tie.new_zeros((*shape, settings.top_k) if route[3] == "rank" else shape)
     if rows is None and values is None:
         return None, None, None
-    return tuple(ops.dispatch_backward(rows, values, *route))
+    return tuple(ops.dispatch_backward(rows, values, table, *route))
 
 
 def _set_up_dispatch(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
-    got, (layout, _, static, _, _, code, exchange) = ops.Received(*output[:-1]), inputs[5:]
+    got, (layout, _, static, _, _, code, table, exchange) = ops.Received(*output[:-1]), inputs[5:]
     save_route(ctx, (got.plan, got.arrivals, got.tie, layout, static, exchange))
+    save_table(ctx, table)
     _set_up_rows(ctx, code, got.x, got.scales, got.weights is not None)
 
 
@@ -70,6 +88,7 @@ def _dispatch_backward(ctx: Any, *gradients: Any) -> _Gradients:
 
 def _set_up_redispatch(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
     save_route(ctx, inputs[4:])
+    save_table(ctx, None)
     _set_up_rows(ctx, inputs[3], output[0], output[1], False)
 
 

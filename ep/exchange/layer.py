@@ -149,6 +149,9 @@ class Layer(_core.Layer):
         self.checks.tables(plan, arrivals)
         raise InputError("route's tensors have been changed; they must stay as dispatch made them")
 
+    def fail_table(self) -> NoReturn:
+        raise InputError("the layer was made for an exchange with other experts or another device")
+
     def converted(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         return tensor.detach().to(dtype, memory_format=torch.contiguous_format, copy=True)
 

@@ -3,6 +3,10 @@
 An `anchor` is an empty tensor that requires a gradient: it gives a call a backward pass even on an
 idle rank, where no other input may. The last result of each backward op is the gradient of the
 anchor or the tie. It is empty, but a compiler must keep the op to get it.
+
+A `table` is a layer's placement (see `ep.balance.table`). The kernels write its counters without a
+compiler's knowing, as an op with a gradient cannot say so. A backward op takes it only so that
+compiled code saves it, and autograd raises if the experts have moved in between.
 """
 
 from typing import Any, NamedTuple
@@ -78,19 +82,21 @@ def fake_received(layer: Layer, x: Tensor, weighted: bool, options: Options) -> 
 
 def _dispatch(*inputs: Any) -> _Results:
     layer = find_layer(inputs[-1])
-    received = layer.dispatch(*inputs[:4], *inputs[5:-1])
-    return *received, _stand_in(layer, received[0], inputs[-2])
+    given: Any = *inputs[:4], *inputs[5:-2], None, inputs[-2]
+    received = layer.dispatch(*given)
+    return *received, _stand_in(layer, received[0], inputs[-3])
 
 
 def _fake_dispatch(x: Tensor, ids: Tensor, weights: Tensor | None, *rest: Any) -> _Results:
-    layer, options = find_layer(rest[-1]), Options(*rest[2:-1])
+    layer, options = find_layer(rest[-1]), Options(*rest[2:-2])
     received = fake_received(layer, x, weights is not None, options)
     return *received, _stand_in(layer, received.x, options.fp8)
 
 
 dispatch = Op(
     "dispatch(Tensor x, Tensor ids, Tensor? weights, Tensor? scales, Tensor? anchor, str layout,"
-    " int align, bool static, SymInt? max_tokens, SymInt? capacity, int fp8, str exchange)"
+    " int align, bool static, SymInt? max_tokens, SymInt? capacity, int fp8, Tensor? table,"
+    " str exchange)"
     " -> (Tensor, Tensor?, Tensor?, Tensor?, Tensor, Tensor, Tensor, Tensor?, Tensor?)",
     _dispatch,
     _fake_dispatch,
@@ -143,11 +149,15 @@ combine_weights = Op(
 
 
 @profiled("dispatch.backward")
-def _dispatch_backward(rows: Tensor | None, values: Tensor | None, *route: Any) -> _Results:
+def _dispatch_backward(
+    rows: Tensor | None, values: Tensor | None, table: Any, *route: Any
+) -> _Results:
     return *find_layer(route[-1]).combine(route[:-1], rows, values=values), route[2].new_empty(0)
 
 
-def _fake_dispatch_backward(rows: Tensor | None, values: Tensor | None, *route: Any) -> _Results:
+def _fake_dispatch_backward(
+    rows: Tensor | None, values: Tensor | None, table: Any, *route: Any
+) -> _Results:
     return (
         None if rows is None else _fake_sums(rows, *route),
         None if values is None else _fake_slots(values, *route),
@@ -156,7 +166,8 @@ def _fake_dispatch_backward(rows: Tensor | None, values: Tensor | None, *route: 
 
 
 dispatch_backward = Op(
-    f"dispatch_backward(Tensor? rows, Tensor? values, {ROUTE}) -> (Tensor?, Tensor?, Tensor)",
+    f"dispatch_backward(Tensor? rows, Tensor? values, Tensor? table, {ROUTE})"
+    " -> (Tensor?, Tensor?, Tensor)",
     _dispatch_backward,
     _fake_dispatch_backward,
     collective=True,

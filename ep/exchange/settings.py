@@ -18,7 +18,7 @@ from ep.comm.channel import Channel
 MAX_EXPERTS = 1 << 16
 MAX_HIDDEN = 1 << 20
 MAX_ALIGN = 1 << 12
-MAX_REPLICAS = 64
+MAX_REPLICAS = _core.MAX_REPLICAS
 MAX_ROWS = 2**31 - 2
 SCRATCH_ALLOWANCE = 64 << 20
 MAX_ALLOWANCE = 1 << _core.OFFSET_BITS

@@ -51,6 +51,10 @@ def cast(weights: Tensor, dtype: torch.dtype) -> Fp8Weights:
     return made
 
 
+def clear() -> None:
+    _entries.clear()
+
+
 @functools.cache
 def _watch_optimizers() -> None:
-    register_optimizer_step_post_hook(lambda *_: _entries.clear())
+    register_optimizer_step_post_hook(lambda *_: clear())

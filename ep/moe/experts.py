@@ -48,12 +48,12 @@ def run(
     precision: Precision,
     forked: bool,
     recompute_dispatch: bool,
-    rank_load: Tensor | None,
+    table: Tensor | None,
 ) -> Tensor:
     """`inputs` are the tokens, their ids and weights, and a bias for the sums.
 
     If `forked`, the dispatch runs on the side stream, beside what the current one has been given.
-    `rank_load` is written without a compiler's knowing, as an op with a gradient cannot say so.
+    `table` is as in `ep.exchange.ops`.
     """
     keep, anchor = _NOTHING, None
     if torch.is_grad_enabled():
@@ -65,7 +65,7 @@ def run(
     network = up.weights, up.bias, down.weights, down.bias, up.scales, down.scales
     gemms = activation.kind, activation.interleaved, *activation.constants, engine
     sizes = options.static, options.max_tokens, options.capacity
-    how = *gemms, keep, forked, *sizes, *precision, rank_load, exchange._experts_name
+    how = *gemms, keep, forked, *sizes, *precision, table, exchange._experts_name
     out: Tensor = forward(*inputs, anchor, *network, *how)[0]
     return out
 
@@ -150,7 +150,7 @@ def _fake_half(kept: Kept) -> Kept:
 forward = Op(
     f"experts(Tensor x, Tensor ids, Tensor? weights, Tensor? bias, Tensor? anchor, {_NETWORK},"
     f" {_GEMMS}, int keep, bool forked, bool static,"
-    f" SymInt? max_tokens, SymInt? capacity, {_PRECISION}, Tensor? rank_load,"
+    f" SymInt? max_tokens, SymInt? capacity, {_PRECISION}, Tensor? table,"
     " str exchange)"
     f" -> (Tensor{', Tensor?' * 2 * _FIELDS})",
     _forward,
@@ -172,7 +172,7 @@ def _backward(
     *rest: Any,
 ) -> _Results:
     """The gradients of the anchor, the tokens and their weights; then the parameters'."""
-    engine, precision, (wanted, static, exchange) = rest[4], Precision(*rest[5:8]), rest[8:]
+    engine, precision, (wanted, _, static, exchange) = rest[4], Precision(*rest[5:8]), rest[8:]
     layer, wanted, halves = find_layer(exchange), Wanted(*wanted), _halves(kept)
     recipe = precision.recipe(layer)
 
@@ -208,7 +208,7 @@ def _split(tokens: Tensor | None, halves: list[Kept]) -> Any:
 
 
 def _fake_backward(grad: Tensor, x: Tensor | None, kept: list[Any], *rest: Any) -> _Results:
-    up, down, (for_tokens, *wanted), first = rest[0], rest[2], rest[-3], Kept(*kept[:_FIELDS])
+    up, down, (for_tokens, *wanted), first = rest[0], rest[2], rest[-4], Kept(*kept[:_FIELDS])
     slots = grad.shape[0], find_layer(rest[-1]).settings.top_k
     made = (
         first.tie.new_empty(0),
@@ -224,7 +224,8 @@ def _fake_backward(grad: Tensor, x: Tensor | None, kept: list[Any], *rest: Any) 
 
 backward = Op(
     f"experts_backward(Tensor grad, Tensor? x, Tensor?[] kept, {_NETWORK}, {_GEMMS},"
-    f" {_PRECISION}, bool[] wanted, bool static, str exchange) -> (Tensor?{', Tensor?' * 6})",
+    f" {_PRECISION}, bool[] wanted, Tensor? table, bool static, str exchange)"
+    f" -> (Tensor?{', Tensor?' * 6})",
     _backward,
     _fake_backward,
     collective=True,
@@ -232,7 +233,8 @@ backward = Op(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: _Results) -> None:
-    keep, _, static, _, _, *precision, _, exchange = inputs[16:]
+    keep, _, static, _, _, *precision, table, exchange = inputs[16:]
+    gradients.save_table(ctx, table)
     ctx.is_tensor = [each is not None for each in inputs[:9]]
     ctx.gemms = *inputs[11:16], *precision
     ctx.tokens = inputs[0].shape[0]
@@ -245,7 +247,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: _Results) -> None:
 
 
 def _gradients(ctx: Any, grad: Tensor | None, *_: Any) -> _Results:
-    saved = ctx.saved_tensors
+    table, saved = gradients.saved_table(ctx), ctx.saved_tensors
     (*kept, x), network = saved[:-6], saved[-6:]
     if grad is None:  # nothing has used the result on this rank
         grad = kept[0].new_zeros(
@@ -257,7 +259,7 @@ def _gradients(ctx: Any, grad: Tensor | None, *_: Any) -> _Results:
     if not any(wanted):
         return only_wanted(ctx, None, None, None, grad)
     anchor, x, weights, up, down, up_bias, down_bias = backward(
-        grad, x, kept, *network, *ctx.gemms, wanted, *ctx.names
+        grad, x, kept, *network, *ctx.gemms, wanted, table, *ctx.names
     )
     return only_wanted(ctx, x, None, weights, grad, anchor, up, up_bias, down, down_bias)
 

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from ep._base.profiling import in_range
 from ep._core import Cause, Direction, Phase
-from ep.balance.replicas import Replicas, signature_of
+from ep.balance.replicas import LastingCopies, Replicas, signature_of
+from ep.balance.table import lasting_copies, rank_load_of
 from ep.exchange.fp8 import PACKED
 from ep.exchange.layer import Layer
 from ep.gemm import ffn, fp8_ffn
@@ -49,8 +50,9 @@ class ForwardPass:
     capacity: int | None
     keeps_rows: bool
     keeps_preactivation: bool
-    rank_load: Tensor | None
+    table: Tensor | None
     layout: str = "indexed"
+    copies: list[Any] | None = None  # the lasting ones' `up` and `down`, if they serve this call
     halves: int = 1
     kept: list[Kept] = field(default_factory=list)
     sums: list[Tensor] = field(default_factory=list)
@@ -68,8 +70,8 @@ class ForwardPass:
         may_split = layer.may_split and not static
         capacity = None if may_split else self.capacity
         sent: Any = *inputs, None, self.layout, 1, static, max_tokens, capacity, code
-        signature = signature_of(*self.up, *self.down) if layer.slots else 0
-        first: Any = *sent, 0 if may_split else None, self.rank_load, signature
+        signature = self._choose_copies() if layer.slots else 0
+        first: Any = *sent, 0 if may_split else None, self.table, signature, bool(self.copies)
         side_stream = layer.communicator.side_stream
         got = side_stream.join(layer.dispatch, first) if forked else layer.dispatch(*first)
         if not (may_split and layer.has_second_half()):
@@ -77,11 +79,29 @@ class ForwardPass:
             return self.sums[0]
         self.halves, tokens = 2, len(got[6])
         biases = (None, None) if bias is None else (bias[:tokens], bias[tokens:])
-        second = self._from_dispatch((*sent, 1), biases[1])
+        load = None if self.table is None else rank_load_of(self.table, layer.settings.ranks)
+        of_first = None if load is None else load.clone()
+        second = self._from_dispatch((*sent, 1, self.table), biases[1])
         schedule.run_halves(layer, self._after_dispatch(got, biases[0]), second)
-        if self.rank_load is not None:
-            self.rank_load.data.add_(operands.rank_load_of(layer, self.kept[1].plan))
+        if load is not None and of_first is not None:
+            load.add_(of_first)
         return torch.cat(self.sums)
+
+    def _choose_copies(self) -> int:
+        """Gives what all ranks must agree on."""
+        weights, trains = (*self.up, *self.down), self.keeps_rows or self.keeps_preactivation
+        if self.table is not None:
+            self.copies = lasting_copies(self.table, self.layer.slots, weights, trains)
+        return signature_of(weights, bool(self.copies))
+
+    def _replicas(self, plan: Tensor) -> Replicas | None:
+        if not self.copies:
+            return Replicas(self.layer, plan) if self.layer.slots else None
+        recipe, ready = self.precision.recipe(self.layer), list[Any]()
+        for values, scales, bias in (self.copies[:3], self.copies[3:]):
+            weights = weights_operand(values, scales)
+            ready += ffn.usable(weights if recipe is None else recipe.weights(weights)), bias
+        return LastingCopies(self.layer, plan, ready)
 
     def _choose_layout(self) -> str:
         """The expert layout spares a copy, where the rank layout's rows would serve nothing."""
@@ -130,7 +150,7 @@ class ForwardPass:
             weights_operand(up.weights, up.scales),
             weights_operand(down.weights, down.scales),
         )
-        replicas = Replicas(layer, plan) if layer.slots else None
+        replicas = self._replicas(plan)
         feed_forward: Any = ffn.feed_forward
         if recipe is not None:
             feed_forward = functools.partial(fp8_ffn.feed_forward, recipe=recipe)

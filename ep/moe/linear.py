@@ -25,23 +25,21 @@ _BATCH = (
 )
 
 
-def first(
-    batch: Batch, up: Projection, engine: str | None, precision: Precision, rank_load: Tensor | None
-) -> Tensor:
+def first(batch: Batch, up: Projection, engine: str | None, precision: Precision) -> Tensor:
     stays_fp8 = batch.scales is not None and (
         precision.rows == PACKED or operands.takes_fp8_rows(up.weights, batch.x.dtype, batch._fp8)
     )
     rows = (
         (batch.x, batch.scales, batch._stand_in) if stays_fp8 else (batch.dequantize(), None, None)
     )
-    result: Tensor = _op(*rows, *up, rank_load, *_of_batch(batch, False, engine, precision))
+    result: Tensor = _op(*rows, *up, *_of_batch(batch, False, engine, precision))
     return result
 
 
 def last(
     batch: Batch, inner: Tensor, down: Projection, engine: str | None, precision: Precision
 ) -> Tensor:
-    result: Tensor = _op(inner, None, None, *down, None, *_of_batch(batch, True, engine, precision))
+    result: Tensor = _op(inner, None, None, *down, *_of_batch(batch, True, engine, precision))
     return result
 
 
@@ -60,14 +58,11 @@ def _forward(
     weights: Tensor,
     scales: Tensor | None,
     bias: Tensor | None,
-    rank_load: Tensor | None,
     *batch: Any,
 ) -> Tensor:
     plan, host_counts, is_last, engine, is_fp8, caches_casts, exchange = batch
     layer, static = find_layer(exchange), host_counts is None
     try:
-        if rank_load is not None:  # as in `ep.moe.experts`
-            rank_load.data.copy_(operands.rank_load_of(layer, plan))
         out = (
             layer.empty(len(x), static)
             if is_last
@@ -91,7 +86,7 @@ def _fake_forward(x: Tensor, x_scales: Any, stand_in: Any, weights: Tensor, *res
 
 _op = Op(
     "expert_linear(Tensor x, Tensor? x_scales, Tensor? stand_in, Tensor weights, Tensor? scales,"
-    f" Tensor? bias, Tensor? rank_load, {_BATCH}) -> Tensor",
+    f" Tensor? bias, {_BATCH}) -> Tensor",
     _forward,
     _fake_forward,
 )
@@ -158,10 +153,10 @@ _backward_op = Op(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.is_tensor, ctx.names = [each is not None for each in inputs[:6]], inputs[9:]
+    ctx.is_tensor, ctx.names = [each is not None for each in inputs[:6]], inputs[8:]
     # Frozen experts need not keep their rows.
     rows = inputs[:2] if ctx.needs_input_grad[3] else (None, None)
-    ctx.save_for_backward(*rows, *inputs[3:5], *inputs[7:9])
+    ctx.save_for_backward(*rows, *inputs[3:5], *inputs[6:8])
 
 
 def _gradients(ctx: Any, grad: Tensor) -> _Results:

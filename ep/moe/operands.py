@@ -46,11 +46,6 @@ def groups_of(layer: Layer, plan: Tensor, host_counts: Tensor | None) -> Groups:
     return Groups(offsets, None if host_counts is None else host_counts.tolist())
 
 
-def rank_load_of(layer: Layer, plan: Tensor) -> Tensor:
-    ranks = layer.settings.ranks
-    return plan.data[2 * layer.checks.local_experts + 1 + ranks :][:ranks]
-
-
 def takes_fp8_rows(weights: Tensor, rows: torch.dtype | None, code: int) -> bool:
     """Whether the first GEMM takes such rows as they arrive."""
     format = fp8.format_of(code)

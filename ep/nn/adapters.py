@@ -6,7 +6,7 @@ then ordinary dense parameters: their mean over the ranks is right, and so are P
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -15,18 +15,10 @@ from torch.nn.modules.module import register_module_module_registration_hook
 
 from ep._base.errors import InputError
 from ep._base.torch_private import parameter_table
+from ep.balance.table import PlacementTable
 from ep.nn.data_parallel import is_dtensor
 
 _WRAPPER = "ParamWrapper"  # PEFT itself knows the class by this name
-
-
-def mark_spread(layer: nn.Module, num_experts: int, own: Sequence[int]) -> None:
-    """Tells the adapters that `layer` gets from now on which experts it holds."""
-    index: slice | list[int] = list(own)
-    if own and index == list(range(own[0], own[-1] + 1)):
-        index = slice(own[0], own[-1] + 1)  # each use of a list would copy it to the GPU
-    vars(layer)["_spread"] = num_experts, index
-    _watch_peft()
 
 
 def adapt_wrappers(model: nn.Module) -> None:
@@ -37,7 +29,7 @@ def adapt_wrappers(model: nn.Module) -> None:
 
 
 def is_spread(layer: nn.Module) -> bool:
-    return "_spread" in vars(layer)
+    return isinstance(vars(layer).get("_placement"), PlacementTable)
 
 
 def has_peft(layer: nn.Module) -> bool:
@@ -66,7 +58,7 @@ def require_suitable(wrapper: Any, layer: nn.Module) -> None:
 
 
 @functools.cache
-def _watch_peft() -> None:
+def watch_peft() -> None:
     """PEFT has no registry for these layers, and sizes an adapter right after it takes the base."""
 
     def on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
@@ -103,7 +95,7 @@ class _OwnExperts:
 
     def _get_in_out_features(self: Any, module: nn.Module) -> Any:
         features = super()._get_in_out_features(module)  # type: ignore[misc]
-        self.num_experts = self.get_base_layer()._spread[0]
+        self.num_experts = len(self.get_base_layer()._placement.ranks)
         return features
 
     def get_delta_weight(self: Any, adapter_name: str, *args: Any, **kwargs: Any) -> Tensor:
@@ -114,7 +106,7 @@ class _OwnExperts:
                 "adapters cannot be merged after ep.parallelize; save them, and merge them into a"
                 " model that is loaded in one process"
             )
-        return whole[self.get_base_layer()._spread[1]]
+        return whole[self.get_base_layer()._placement.local_experts]
 
     @contextlib.contextmanager
     def _activate_lora(self: Any, active_adapters: list[str]) -> Iterator[None]:
@@ -135,11 +127,11 @@ def _adapted(
     *args: Any,
     **kwargs: Any,
 ) -> Tensor:
-    own, table = layer._spread[1], parameter_table(layer)
+    own, table = layer._placement.local_index, parameter_table(layer)
     adapted = weights = table[name]
     with torch.autocast(weights.device.type, enabled=False):
         for left, right, scale in factors:
-            left, right = left[own].to(weights.dtype), right[own].to(weights.dtype)
+            left, right = (each.index_select(0, own).to(weights.dtype) for each in (left, right))
             adapted = torch.baddbmm(adapted, left, right, alpha=scale)
     table[name] = adapted
     try:

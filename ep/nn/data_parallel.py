@@ -40,6 +40,32 @@ def expert_tensors(layer: Any, count: int | None = None) -> dict[str, Tensor]:
     }
 
 
+def require_clear_owners(
+    model: nn.Module, path: str, layer: Any, tensors: dict[str, Tensor]
+) -> None:
+    """Anything else might be a part of each expert, or common to all of them."""
+    local, inside = len(layer._placement.places), set(layer.modules())
+    added = {name: p for name, p in layer.named_parameters() if not name.startswith("activation.")}
+    for name, parameter in added.items():
+        owner = owner_of(layer, name)[0]
+        # A factor [rank, inputs] of a common adapter looks like a row for each expert.
+        is_doubtful = (
+            owner is not layer
+            and parameter.dim() == 2
+            and local > 1
+            and any(local in p.shape[1:] for p in owner.parameters(recurse=False))
+        )
+        if name in tensors and not is_doubtful:
+            continue
+        others = (module for module in model.modules() if module not in inside)
+        if name not in tensors and any(parameter in set(m.parameters(False)) for m in others):
+            continue
+        raise InputError(
+            f"{path}.{name}".lstrip(".") + f" has shape {list(parameter.shape)}; within experts, a"
+            f" parameter must be [{local}, rows, columns], with an entry for each local expert"
+        )
+
+
 def owner_of(module: nn.Module, name: str) -> tuple[nn.Module, str]:
     """The submodule that holds the tensor of that name, and its name there."""
     path, _, leaf = name.rpartition(".")

@@ -32,7 +32,7 @@ class ExpertView(nn.Module):
             raise AttributeError(name)
         path, tensors = self._path + name, numbering.stacked_tensors(self._layer)
         if path in tensors:
-            local = self._layer.exchange.local_experts.index(self._expert)
+            local = self._layer.local_experts.index(self._expert)
             if is_dtensor(tensors[path]):  # indexing would gather it
                 return numbering.split(self._layer, tensors[path]).get(self._expert)
             return nn.Parameter(tensors[path].detach()[local], requires_grad=False)
@@ -57,6 +57,6 @@ class ExpertView(nn.Module):
             if isinstance(stacked, nn.Parameter):
                 real = nn.Parameter(real, stacked.requires_grad)
             setattr(layer.get_submodule(self._path.removesuffix(".")), name, stacked := real)
-        stacked[layer.exchange.local_experts.index(self._expert)] = value
+        stacked[layer.local_experts.index(self._expert)] = value
         setattr(stacked, LOADED, True)
         setattr(layer, LOADED, True)

@@ -50,6 +50,7 @@ class Experts(ExpertWeights):
 
     Attributes:
         rank_load: int32 [R] on the device, the rows that each rank computed in the last call.
+        local_experts: the expert in each row of the parameters, which `ep.rebalance` changes.
     """
 
     def __init__(
@@ -161,7 +162,7 @@ class Experts(ExpertWeights):
         else:
             precision = Precision(scales_by_row(options.fp8), self.quantize_combine)
         how = self.activation, self.engine, options, precision, forked, self.recompute_dispatch
-        out = run_experts(exchange, inputs, up, down, *how, self.rank_load)
+        out = run_experts(exchange, inputs, up, down, *how, self._placement.table)
         self._require_master_weights(out)
         return out
 
@@ -203,21 +204,21 @@ def run_experts(
     precision: Precision,
     forked: bool = False,
     recompute_dispatch: bool = False,
-    rank_load: Tensor | None = None,
+    table: Tensor | None = None,
 ) -> Tensor:
     """As `ep.moe.experts.run`, for any activation."""
     x, ids, weights, bias = inputs
     if type(activation) is Activation:  # a subclass may compute something else
         inputs = exchange._traceable(x, ids, weights, None, options, True), ids, weights, bias
         how = activation, engine, options, precision, forked, recompute_dispatch
-        return fused.run(exchange, inputs, up, down, *how, rank_load)
-    sent = x, ids, weights, None, options._replace(fp8=precision.rows)
+        return fused.run(exchange, inputs, up, down, *how, table)
+    sent = x, ids, weights, None, options._replace(fp8=precision.rows), table
     batch = (
         exchange._side_stream.join(exchange._dispatch, sent)
         if forked
         else exchange._dispatch(*sent)
     )
-    layer = up, down, activation, engine, precision, rank_load
+    layer = up, down, activation, engine, precision
     return combined(exchange, batch, lambda: unfused(batch, *layer), bias)
 
 
@@ -228,15 +229,12 @@ def unfused(
     activation: Function,
     engine: str | None,
     precision: Precision,
-    rank_load: Tensor | None = None,
 ) -> Tensor:
     """The experts' results for a batch in the expert layout."""
     offsets, width = batch.offsets, inputs_of(down.weights)
     assert offsets is not None
     valid_rows = offsets[-1] if batch.route.static else None
-    inner = activate(
-        activation, linear.first(batch, up, engine, precision, rank_load), width, valid_rows
-    )
+    inner = activate(activation, linear.first(batch, up, engine, precision), width, valid_rows)
     return linear.last(batch, inner, down, engine, precision)
 
 

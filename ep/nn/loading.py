@@ -37,7 +37,7 @@ def find_other_format(layer: "ExpertWeights", keys: Container[str], prefix: str)
 
 
 def _present(layer: "ExpertWeights", keys: Container[str], prefix: str, name: str) -> Iterator[str]:
-    numbered = (f"{prefix}{expert}.{name}" for expert in layer.exchange.local_experts)
+    numbered = (f"{prefix}{expert}.{name}" for expert in layer.local_experts)
     return (key for key in (prefix + name, *numbered) if key in keys)
 
 

@@ -29,7 +29,7 @@ def held_experts(layer: "ExpertWeights", stacked: Tensor) -> list[int]:
     """The global number of each row of the local shard."""
     exchange, (local, offsets) = layer.exchange, local_shard(stacked)
     is_global = layer.is_parallel and is_dtensor(stacked)
-    numbers = range(exchange.num_experts) if is_global else exchange.local_experts
+    numbers = range(exchange.num_experts) if is_global else layer.local_experts
     return list(numbers[offsets[0] : offsets[0] + len(local)])
 
 

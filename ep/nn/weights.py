@@ -11,17 +11,18 @@ import torch
 from torch import Tensor, nn
 
 from ep._base.errors import InputError, require_bool
-from ep._base.torch_private import FSDP_MARK, mark_static_address, parameter_table
+from ep._base.torch_private import FSDP_MARK, parameter_table
 from ep.balance import replicas
+from ep.balance.table import PlacementTable
 from ep.exchange.exchange import Exchange
 from ep.exchange.tensors import require_tensor
 from ep.moe.operands import Projection
 from ep.nn import arguments, data_parallel, loading
-from ep.nn.adapters import mark_spread
 from ep.nn.expert_view import ExpertView
 from ep.nn.formats import DEFAULT_GROUP, Part, Quantization, choose_quantization, require_precision
 from ep.nn.partial_state import name_experts
 from ep.nn.precision import DefaultDtype
+from ep.nn.rebalancing import mark_spread
 
 
 class ExpertWeights(DefaultDtype):
@@ -35,6 +36,7 @@ class ExpertWeights(DefaultDtype):
     gate_up_proj_bias: nn.Parameter | None
     up_proj_bias: nn.Parameter | None
     down_proj_bias: nn.Parameter | None
+    _placement: PlacementTable
     is_parallel = False  # after `ep.parallelize`, whose parameters are DTensors [E, ...]
     was_loaded = False
     precision: str | None = None
@@ -71,7 +73,8 @@ class ExpertWeights(DefaultDtype):
             exchange.dtype,
             exchange.group.device,
         )
-        mark_spread(self, exchange.num_experts, exchange.local_experts)
+        group = exchange.group
+        mark_spread(self, PlacementTable(exchange.placement, group.rank, group.size, group.device))
         experts, hidden = len(exchange.local_experts), exchange.hidden
         self._projections = (
             Part(self._up[0], (experts, self._up[1], hidden)),
@@ -80,9 +83,20 @@ class ExpertWeights(DefaultDtype):
         self._biases = tuple(Part(f"{p.name}_bias", p.shape[:2]) for p in self._projections)
         self._set_format(self._quantization)
         replicas.reserve(exchange._experts_layer, self._up[1], self.intermediate)
-        with torch.inference_mode(False):
-            load = torch.zeros(exchange.group.size, dtype=torch.int32, device=self._device)
-        self.rank_load = mark_static_address(load)
+
+    @property
+    def rank_load(self) -> Tensor:
+        return self._placement.rank_load
+
+    @property
+    def local_experts(self) -> list[int]:
+        return self._placement.local_experts
+
+    def _any_exchange(self) -> Exchange:
+        return self.exchange
+
+    def _expert_tensors(self) -> dict[str, Tensor]:
+        return data_parallel.expert_tensors(self)
 
     def _set_format(self, quantization: Quantization | None) -> None:
         self._quantization = quantization
@@ -104,7 +118,7 @@ class ExpertWeights(DefaultDtype):
             return
         generators = [
             torch.Generator(first.device).manual_seed(seed + expert)
-            for expert in self.exchange.local_experts
+            for expert in self.local_experts
         ]
         bounds = [plain.shape[2] ** -0.5 for plain in self._projections]
         for plain, parts, bound in zip(self._projections, self._stored, bounds, strict=True):
@@ -267,7 +281,7 @@ class ExpertWeights(DefaultDtype):
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Any:
-            if name.isdecimal() and int(name) in self.exchange.local_experts:
+            if name.isdecimal() and int(name) in self.local_experts:
                 return ExpertView(self, int(name))
             return super().__getattr__(name)
 

@@ -6,6 +6,7 @@ The sizes lie on both sides of 32 and 64 lanes, and of the 512 and 1,024 bytes t
 import contextlib
 import ctypes
 import functools
+import itertools
 import re
 import warnings
 
@@ -326,6 +327,28 @@ def balanced_steps(group, nodes, hidden, dtype):
 )
 def test_replicas(run, nodes, hidden, dtype):
     run(3, balanced_steps, nodes, hidden, dtype)
+
+
+def rebalanced_calls(group, nodes):
+    """Two experts of rank 0 get all rows, so one moves, and lasting copies serve rank 2."""
+    settings = {"hidden": 33, "max_tokens": 20, "num_sms": 1, "top_k": 2, "replicas": 2}
+    exchange = make_exchange(topology.regroup(group, nodes), **settings)
+    experts = ep.Experts(exchange, 9, bias=True)
+    trip = Trip(exchange, make_case(exchange, ids=[[[0, 1]] * 20] * group.size))
+    with torch.no_grad():
+        expected = experts(trip.x, trip.ids, trip.weights).double()
+    assert experts._placement.load()[:2] == ([60, 60] if group.rank == 0 else [0, 0])
+    ep.rebalance(experts)
+    for static, trains in itertools.product((False, True), repeat=2):
+        with torch.set_grad_enabled(trains):
+            out = experts(trip.x, trip.ids, trip.weights, static=static)
+        assert_near_overall(out, expected, exchange.dtype)
+        assert max(experts.rank_load.tolist()) <= (60 if trains else 40)
+
+
+@pytest.mark.parametrize("nodes", ["1x3", "0,0,1"])
+def test_rebalancing(run, nodes):
+    run(3, rebalanced_calls, nodes)
 
 
 @pytest.mark.parametrize("name", OTHERS)

@@ -61,7 +61,9 @@ def arguments_of(op, given):
             return value
         return value.detach().clone().requires_grad_(differentiable and value.is_floating_point())
 
-    return tuple(map(fresh, given))
+    # A placement's counters are written on purpose, though no schema can say so.
+    names = (argument.name for argument in op._schema.arguments)
+    return tuple(None if n == "table" else fresh(v) for n, v in zip(names, given, strict=True))
 
 
 @pytest.mark.parametrize(

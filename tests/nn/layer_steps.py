@@ -87,7 +87,7 @@ class ExpertsStep:
         grad = normal(out.shape, 1, exchange.dtype)
         out.backward(grad.double())
 
-        self.expected = {name: value.grad[exchange.local_experts] for name, value in leaves.items()}
+        self.expected = {name: value.grad[experts.local_experts] for name, value in leaves.items()}
         self.expected |= {"out": out.detach()[own], "x": x.grad[own]}
         self.grad, self.ids = grad[own].to(device), case.ids[rank].to(device)
         self.x = case.x[rank].to(device, copy=True).requires_grad_()

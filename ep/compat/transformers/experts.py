@@ -60,7 +60,13 @@ def static_tokens(exchange: Exchange, tokens: int) -> int | None:
 
 
 def on_gemms(
-    module: Any, exchange: Exchange, x: Tensor, ids: Tensor, weights: Tensor, max_tokens: int | None
+    module: Any,
+    exchange: Exchange,
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    max_tokens: int | None,
+    table: Tensor | None = None,
 ) -> Tensor:
     """With ep's GEMMs, which read the module's parameters where they lie.
 
@@ -88,8 +94,10 @@ def on_gemms(
         reserve_replicas(exchange._experts_name, int(outputs), int(inner))
     if not has_norm:
         inputs = x, ids, weights, None
-        return run_experts(exchange, inputs, up, down, activation, None, options, precision)
-    batch = exchange._dispatch(x, ids, weights, None, options._replace(fp8=precision.rows))
+        return run_experts(
+            exchange, inputs, up, down, activation, None, options, precision, table=table
+        )
+    batch = exchange._dispatch(x, ids, weights, None, options._replace(fp8=precision.rows), table)
 
     def normalized() -> Tensor:
         y = unfused(batch, up, down, activation, None, precision)
@@ -109,6 +117,7 @@ def on_own_forward(
     ids: Tensor,
     weights: Tensor,
     max_tokens: int | None,
+    table: Tensor,
 ) -> Tensor:
     """With any other `experts_implementation`: each row is a token that names one expert."""
     if _balances(exchange):
@@ -117,7 +126,8 @@ def on_own_forward(
     def run(rows: Tensor, ids: Tensor) -> Tensor:
         return forward(rows, ids[:, None], rows.new_ones((rows.shape[0], 1)))
 
-    batch = exchange.dispatch(x, ids, weights, static=max_tokens is not None, max_tokens=max_tokens)
+    options = exchange._options("expert", 1, max_tokens is not None, max_tokens, None, None)
+    batch = exchange._dispatch(x, ids, weights, None, options, table)
     return combined(exchange, batch, lambda: _on_each_row(run, batch.x, batch))
 
 

@@ -18,10 +18,10 @@ from ep.compat import dtensors
 from ep.compat.transformers import reach
 from ep.compat.transformers.experts import NAME
 from ep.compat.transformers.transport import Transport, own_experts
-from ep.compat.transformers.weights import hidden_size, is_quantized, quantized_names
+from ep.compat.transformers.weights import is_quantized, quantized_names, stacked_tensors
 from ep.nn import adapters
 from ep.nn.arguments import is_plain
-from ep.nn.data_parallel import expert_tensors, is_dtensor, owner_of
+from ep.nn.data_parallel import is_dtensor, owner_of
 from ep.nn.weights import ExpertWeights
 
 
@@ -98,9 +98,7 @@ def _expert_tensors(layer: Any, mesh: DeviceMesh) -> list[str]:
             f"{total} experts in equal chunks fill only {used} of {ranks} ranks; give"
             " ep.parallelize a mesh whose last dimension divides the number of experts"
         )
-    # A norm that all experts share has one dimension, whose length may happen to be theirs.
-    shared_norm = (hidden_size(layer),)
-    names = [n for n, t in expert_tensors(layer, total).items() if t.shape != shared_norm]
+    names = list(stacked_tensors(layer, total))
     for name in getattr(layer, "parametrizations", ()):
         _require_separable(layer, name, names)
     return names

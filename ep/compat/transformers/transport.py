@@ -9,12 +9,15 @@ from torch import Tensor
 from ep._base import torch_private
 from ep._base.errors import InputError
 from ep.balance.placement import chunk_placement
+from ep.balance.table import PlacementTable
 from ep.comm.group import Group
 from ep.compat.transformers import experts as local
 from ep.compat.transformers.exchanges import Exchanges
 from ep.compat.transformers.shares import Shares
-from ep.compat.transformers.weights import gemm_dtype
-from ep.nn.adapters import mark_spread
+from ep.compat.transformers.weights import gemm_dtype, hidden_size, stacked_tensors
+from ep.exchange.exchange import Exchange
+from ep.nn.data_parallel import is_dtensor
+from ep.nn.rebalancing import mark_spread
 
 
 def own_experts(num_experts: int, mesh: Any) -> list[int]:
@@ -72,7 +75,11 @@ class Transport:
         _by_model[id(model)] = self._ranks
         self._module, self._own_forward = experts, experts.forward
         self._num_experts = num_experts or experts.num_experts * ep_mesh.size()
-        mark_spread(experts, self._num_experts, own_experts(self._num_experts, ep_mesh))
+        group = self.group
+        ranks = chunk_placement(self._num_experts, group.size)
+        self._placement = PlacementTable(ranks, group.rank, group.size, group.device)
+        mark_spread(experts, self._placement)
+        vars(experts).update(_any_exchange=self._any_exchange, _expert_tensors=self._expert_tensors)
 
     @property
     def group(self) -> Group:
@@ -106,10 +113,30 @@ class Transport:
         if shares is not None:
             x, ids, weights = shares.take(x, static), ids[shares.own], shares.take(weights, static)
         if on_gemms:
-            out = local.on_gemms(self._module, exchange, x, ids, weights, most)
+            out = local.on_gemms(
+                self._module, exchange, x, ids, weights, most, self._placement.table
+            )
         else:
-            out = local.on_own_forward(self._own_forward, exchange, x, ids, weights, most)
+            out = local.on_own_forward(
+                self._own_forward, exchange, x, ids, weights, most, self._placement.table
+            )
         return (out if shares is None else shares.join(out, static)).to(hidden_states.dtype)
+
+    def _any_exchange(self) -> Exchange:
+        """The layer's own depends on a call's types."""
+        rows = torch.empty(
+            (0, hidden_size(self._module)), dtype=torch.bfloat16, device=self.group.device
+        )
+        return self._ranks.of_experts.get(self.group.size, 1, rows)
+
+    def _expert_tensors(self) -> dict[str, Tensor]:
+        counts = {True: self._num_experts, False: len(self._placement.places)}
+        return {
+            name: tensor
+            for is_whole, count in counts.items()
+            for name, tensor in stacked_tensors(self._module, count).items()
+            if is_dtensor(tensor) == is_whole
+        }
 
     def _is_on_gemms(self) -> bool:
         """Asked in each call, since a loaded model can change its implementation."""

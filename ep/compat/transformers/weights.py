@@ -12,6 +12,7 @@ from ep.exchange.tensors import require_tensor
 from ep.gemm.quantized import E4M3_FORMATS, FP8_BLOCK, powers_of_two
 from ep.moe.operands import Precision, Projection, in_fp8
 from ep.nn.arguments import is_plain
+from ep.nn.data_parallel import expert_tensors
 from ep.nn.formats import require_precision
 
 PACKED = "_ep_packed"  # marks a module whose weights have the names of the checkpoint
@@ -40,6 +41,13 @@ def quantized_names(module: Any) -> list[str]:
 def hidden_size(module: Any) -> int:
     values, scales = _stored(module, "down_proj")
     return int(values.shape[2 if scales is None and module.is_transposed else 1])
+
+
+def stacked_tensors(module: Any, count: int) -> dict[str, Tensor]:
+    """Those with an entry for each of so many experts."""
+    # A norm that all experts share has one dimension, whose length may happen to be theirs.
+    shared_norm = (hidden_size(module),)
+    return {n: t for n, t in expert_tensors(module, count).items() if t.shape != shared_norm}
 
 
 def _stored(module: Any, name: str) -> tuple[Any, Tensor | None]:

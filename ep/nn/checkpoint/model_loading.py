@@ -43,7 +43,7 @@ def load_safetensors(model: nn.Module, path: str | os.PathLike[str]) -> None:
         key
         for prefix, layer in layers.items()
         for name in layer._exact_names()
-        for key in (prefix + name, *(f"{prefix}{e}.{name}" for e in layer.exchange.local_experts))
+        for key in (prefix + name, *(f"{prefix}{e}.{name}" for e in layer.local_experts))
     }
     entries = Entries(stored)
     conversions = [
@@ -62,6 +62,8 @@ def load_safetensors(model: nn.Module, path: str | os.PathLike[str]) -> None:
             is_fp8 = source.dtype in E4M3_FORMATS
             if is_fp8 and fp8.setdefault(key, source.dtype) is not source.dtype:
                 raise InputError(f"{key} is stored in both e4m3 formats; it must be in one")
+    for layer in layers.values():
+        layer._placement.drop_outdated_copies()
     for key, (_, source, target) in reads:  # all checks came before this first change
         (target.view(source.dtype) if key in fp8 else target).copy_(source)
     for key, dtype in fp8.items():
@@ -113,7 +115,7 @@ def _conversions(
             raise InputError(fault)
         return []
     for name in checkpoint.targets():
-        for head in ("", *(f"{expert}." for expert in layer.exchange.local_experts)):
+        for head in ("", *(f"{expert}." for expert in layer.local_experts)):
             targets.pop(prefix + head + name, None)
     return checkpoint.conversions()
 

@@ -75,7 +75,7 @@ def save_safetensors(
 def _export(layers: dict[str, ExpertWeights], tensors: dict[str, Tensor], like: Entries) -> None:
     for prefix, layer in layers.items():
         exporter, names = Exporter(layer, like, prefix), list(numbering.stacked_tensors(layer))
-        for expert in layer.exchange.local_experts:
+        for expert in layer.local_experts:
             if f"{prefix}{expert}.{names[0]}" in tensors:  # or another copy writes it
                 own = {name: tensors.pop(f"{prefix}{expert}.{name}") for name in names}
                 for key, tensor, part in exporter.entries(expert, own):
@@ -142,7 +142,7 @@ def _own_tensors(
             if layer.is_parallel:
                 rows = _whole_experts(layer, rest.pop(prefix + name))
             else:
-                rows = {e: rest.pop(f"{prefix}{e}.{name}") for e in layer.exchange.local_experts}
+                rows = {e: rest.pop(f"{prefix}{e}.{name}") for e in layer.local_experts}
             if writes:
                 tensors |= {f"{prefix}{e}.{name}": on_host(row) for e, row in rows.items()}
     for key, value in rest.items():

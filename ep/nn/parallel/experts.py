@@ -10,7 +10,7 @@ from ep._base.errors import InputError
 from ep._base.torch_private import parameter_table, tensor_table
 from ep.exchange.exchange import Exchange
 from ep.nn.adapters import has_peft
-from ep.nn.data_parallel import expert_tensors, local_view, owner_of
+from ep.nn.data_parallel import expert_tensors, local_view, owner_of, require_clear_owners
 from ep.nn.experts import Experts
 from ep.nn.moe import MoE
 from ep.nn.parallel.placement import require_ranges
@@ -24,7 +24,7 @@ def find_layers(model: nn.Module) -> list[Layer]:
         if isinstance(module, Experts):
             require_ranges(module.exchange)
             tensors = expert_tensors(module)
-            _require_clear_owners(model, path, module, tensors)
+            require_clear_owners(model, path, module, tensors)
             layers.append(
                 Layer(module, list(tensors), module.exchange.num_experts, module._exact_names())
             )
@@ -58,32 +58,6 @@ def exchange_ranks(exchanges: list[Exchange]) -> list[list[int]]:
                 [m.value for m in communicator.channel.all_gather(dist.get_rank(), "set-up")]
             )
     return found
-
-
-def _require_clear_owners(
-    model: nn.Module, path: str, layer: Experts, tensors: dict[str, Tensor]
-) -> None:
-    """Anything else might be a part of each expert, or common to all of them."""
-    local, inside = len(layer.exchange.local_experts), set(layer.modules())
-    added = {name: p for name, p in layer.named_parameters() if not name.startswith("activation.")}
-    for name, parameter in added.items():
-        owner = owner_of(layer, name)[0]
-        # A factor [rank, inputs] of a common adapter looks like a row for each expert.
-        is_doubtful = (
-            owner is not layer
-            and parameter.dim() == 2
-            and local > 1
-            and any(local in p.shape[1:] for p in owner.parameters(recurse=False))
-        )
-        if name in tensors and not is_doubtful:
-            continue
-        others = (module for module in model.modules() if module not in inside)
-        if name not in tensors and any(parameter in set(m.parameters(False)) for m in others):
-            continue
-        raise InputError(
-            f"{path}.{name}".lstrip(".") + f" has shape {list(parameter.shape)}; within experts, a"
-            f" parameter must be [{local}, rows, columns], with an entry for each local expert"
-        )
 
 
 def use_local_tensors(layer: Layer, ranks: int) -> None:

@@ -57,7 +57,7 @@ def parallelize(
     _require_experts_everywhere({*counts.values(), *(each.num_experts for each in layers)}, meshes)
 
     before = dict(model.named_parameters())
-    move_to_chunks(model, meshes.experts.get_group())
+    move_to_chunks(model)
     _match_precision(model)
     for found in foreign:
         for module, names in found.spread(meshes.experts).items():

@@ -1,18 +1,16 @@
 """A DTensor's shards are `torch.chunk`'s, so the experts must lie on their ranks in that way."""
 
-import math
-
-import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from ep._base.errors import InputError
 from ep.balance.placement import chunk_placement
+from ep.balance.transfer import Send, point_to_point, transfer
 from ep.exchange.exchange import Exchange
 from ep.exchange.settings import default_placement
 from ep.nn.data_parallel import expert_tensors
 from ep.nn.experts import Experts
 from ep.nn.moe import MoE
+from ep.nn.rebalancing import state_dicts
 
 
 def chunked(exchange: Exchange) -> tuple[int, ...]:
@@ -28,18 +26,20 @@ def require_ranges(exchange: Exchange) -> None:
         )
 
 
-def move_to_chunks(model: nn.Module, group: dist.ProcessGroup) -> None:
+def move_to_chunks(model: nn.Module) -> None:
     """The default ranges differ from the chunks if the ranks do not divide the experts.
 
     Then the layers get a sibling of their exchange, which may serve other models too. Collective.
     """
     moved: set[Tensor] = set()
     for layer in model.modules():
+        if isinstance(layer, Experts):
+            state_dicts.undo(layer, "ep.parallelize")
         if isinstance(layer, Experts) and layer.exchange.placement != chunked(layer.exchange):
             old, new = layer.exchange, layer.exchange._sibling(placement=chunked(layer.exchange))
             for tensor in expert_tensors(layer).values():
                 if tensor not in moved:
-                    tensor.grad, tensor.data = None, _move(tensor.detach(), old, new, group)
+                    tensor.grad, tensor.data = None, _move(tensor.detach(), old, new)
                     moved.add(tensor)
             layer._set_exchange(new)
     for layer in model.modules():
@@ -48,19 +48,12 @@ def move_to_chunks(model: nn.Module, group: dist.ProcessGroup) -> None:
             layer.exchange = inner.exchange  # PEFT may have wrapped them
 
 
-def _move(tensor: Tensor, old: Exchange, new: Exchange, group: dist.ProcessGroup) -> Tensor:
+def _move(tensor: Tensor, old: Exchange, new: Exchange) -> Tensor:
     result = tensor.new_empty((len(new.local_experts), *tensor.shape[1:]))
-    if tensor.is_meta:
-        return result
-    size, ranks = math.prod(tensor.shape[1:]) * tensor.itemsize, range(old.group.size)
-    targets = [new.placement[expert] for expert in old.local_experts]
-    sources = [old.placement[expert] for expert in new.local_experts]
-    received = torch.empty(result.nbytes, dtype=torch.uint8, device=old.group.device)
-    dist.all_to_all_single(
-        received,
-        tensor.to(received.device).reshape(-1).view(torch.uint8),
-        [size * sources.count(rank) for rank in ranks],
-        [size * targets.count(rank) for rank in ranks],
-        group,
-    )
-    return received.view(result.dtype).view(result.shape).to(result.device)
+    if not tensor.is_meta:
+        rows = dict(zip(old.local_experts, tensor, strict=True))
+        results = dict(zip(new.local_experts, result, strict=True))
+        ranks = enumerate(zip(old.placement, new.placement, strict=True))
+        sends = [Send(*pair, rows.get(e), results.get(e)) for e, pair in ranks]
+        transfer(point_to_point(old), sends)
+    return result
