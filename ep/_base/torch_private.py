@@ -4,7 +4,7 @@ import functools
 import inspect
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -104,7 +104,7 @@ def assume_constant_result(function: _Function) -> _Function:
 
 def never_compiled(function: _Function) -> _Function:
     """As `torch.compiler.disable`, but it imports dynamo only when the function is first called."""
-    return cast(_Function, torch._disable_dynamo(cast(Any, function)))
+    return torch._disable_dynamo(function)  # type: ignore[attr-defined, call-overload, no-any-return]
 
 
 def mark_static_address(tensor: Tensor) -> Tensor:
@@ -200,14 +200,16 @@ def is_in_flat_parameter(tensor: Tensor) -> bool:
 
 def has_unreduced_gradients(module: Any) -> bool:
     """Whether FSDP holds some for this module's own unit, as under `no_sync`."""
-    group: Any = hasattr(module, "_get_fsdp_state") and module._get_fsdp_state()._fsdp_param_group
-    return bool(group) and (
+    if not hasattr(module, "_get_fsdp_state"):
+        return False
+    state = module._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]  # torch 2.11
+    return any(
         group._partial_reduce_output is not None
-        or any(
-            each.unsharded_accumulated_grad is not None
-            or getattr(getattr(each, "_unsharded_param", None), "grad", None) is not None
-            for each in group.fsdp_params
-        )
+        or each.unsharded_accumulated_grad is not None
+        or getattr(getattr(each, "_unsharded_param", None), "grad", None) is not None
+        for group in filter(None, groups)
+        for each in group.fsdp_params
     )
 
 

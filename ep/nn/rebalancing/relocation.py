@@ -81,6 +81,9 @@ class Relocation:
             yield
 
     def require_movable(self, model: nn.Module, path: str, *, has_optimizer: bool) -> None:
+        names = path.split(".")
+        for depth in range(len(names)):  # FSDP may manage them as part of a larger unit
+            _require_reduced(model.get_submodule(".".join(names[:depth])))
         if self._placement.averages:
             raise InputError(f"{AVERAGED}; average the model's state_dict() instead")
         if not self._is_sharded:
@@ -176,8 +179,7 @@ class Relocation:
         return [each for _, each in stacked]
 
     def _local_tensors(self) -> list[tuple[str, Tensor]]:
-        if torch_private.has_unreduced_gradients(self._layer):
-            raise InputError("FSDP is accumulating the experts' gradients; finish the step first")
+        _require_reduced(self._layer)
         named = list(self._tensors.items())
         named += [(f"{name}.grad", each.grad) for name, each in named if each.grad is not None]
         for optimizer in optimizers.of(self._tensors.values()):
@@ -243,6 +245,11 @@ class Relocation:
         """The next call may be on any stream."""
         if (device := self._placement.table.device).type != "cpu":
             torch.cuda.synchronize(device)
+
+
+def _require_reduced(module: nn.Module) -> None:
+    if torch_private.has_unreduced_gradients(module):
+        raise InputError("FSDP is accumulating gradients, which cannot move; finish the step first")
 
 
 def _places(experts: list[int]) -> list[int]:
