@@ -75,7 +75,8 @@ class Layer(_core.Layer):
             self.split_above = max(by_rows, by_bytes)
         self.known_options = functools.lru_cache(1024)(checks.options)
         # The name holds all that decides an op's shapes, because compile caches are keyed by it.
-        self.name = f"{next(_numbers)}:{settings.fingerprint()}:{checks.local_experts}"
+        sizes = f"{checks.local_experts}:{self.plan_words(0)}:{self.plan_words(1)}"
+        self.name = f"{next(_numbers)}:{settings.fingerprint()}:{sizes}"
         _by_name[self.name] = self
 
     def transfer(
