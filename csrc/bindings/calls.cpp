@@ -53,9 +53,9 @@ class Layer {
   int64_t budget = 0;           // for all scratch
   int split_above = INT32_MAX;  // tokens, for a dispatch in halves
 
-  // A route's `plan` holds the offsets, the counts, the ranks' counts and loads, any replicas, and
+  // A route's `plan` holds the offsets, the counts, the ranks' counts, any replicas, and
   // then the kernels' Plan.
-  int64_t replicas_at() const { return round_up(2 * experts_ + 1 + 2 * ranks_, 4); }
+  int64_t replicas_at() const { return round_up(2 * experts_ + 1 + ranks_, 4); }
   int64_t table_words() const {
     return replicas_at() + ranks_ * replicas_ * int{sizeof(Replica) / 4};
   }
@@ -131,7 +131,6 @@ class Layer {
       args.offsets = args.by_rank() ? nullptr : plan.data<int32_t>();
       args.counts = plan.data<int32_t>() + experts_ + 1;
       args.rank_counts = args.counts + experts_;
-      args.rank_load = args.rank_counts + ranks_;
       if (table) place(args, table, with_copies);
       if (with_copies) {
         args.signature = uint16_t(signature);

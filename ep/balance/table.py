@@ -77,16 +77,15 @@ class PlacementTable:
         torch.autograd.graph.increment_version(self.table)  # which earlier calls have saved
 
     def empty_copies(self, own: Tensor) -> Tensor:
-        """Room for the slots' entries, which lie as those of this rank's experts do."""
-        shape, strides = (self.slots, *own.shape[1:]), (math.prod(own.shape[1:]), *own.stride()[1:])
-        found = self.copies.get(own.data_ptr())
-        if found is None or (found.shape, found.stride(), found.dtype) != (
-            shape,
-            strides,
-            own.dtype,
-        ):
-            return own.new_empty_strided(shape, strides)
-        return found
+        """Room for the slots' entries. That of earlier copies is used again, for the graphs."""
+        form, found = self._form_of_slots(own), self.copies.get(own.data_ptr())
+        if found is not None and found.dtype is own.dtype and (found.shape, found.stride()) == form:
+            return found
+        return own.new_empty_strided(*form)
+
+    def _form_of_slots(self, own: Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """A shape and strides, with which their entries lie as those of this rank's experts do."""
+        return (self.slots, *own.shape[1:]), (math.prod(own.shape[1:]), *own.stride()[1:])
 
     def use_copies(self, plan: Copies, copies: dict[int, Tensor], sources: list[Tensor]) -> None:
         """`copies` have been filled from `sources`, the tensors of this rank and its peers."""
@@ -100,14 +99,14 @@ class PlacementTable:
         self.copies, self._copied, self._operands = copies, plan.experts[self.rank], []
         self._sources = self.served_from, versions
 
-    def drop_copies(self) -> bool:
-        """Gives whether any were in use. Graphs then send their rows to the experts themselves."""
-        sources, self._sources = self._sources, None
+    def drop_copies(self) -> None:
+        """Graphs then send their rows to the experts themselves."""
+        self._sources = None
         self._ids_with_copies.copy_(self._ids)
-        return sources is not None
 
     def drop_outdated_copies(self) -> None:
-        if self._sources is not None and self.drop_copies():
+        if self._sources is not None:
+            self.drop_copies()
             warnings.warn(
                 "ep: a layer's weights have changed, so it does without its lasting copies until"
                 " the next ep.rebalance",
@@ -127,11 +126,10 @@ class PlacementTable:
 
     def _viewed(self, own: Tensor) -> Tensor:
         """A call's weights may be any view of a parameter that keeps its experts apart."""
-        shape, strides = own.shape[1:], own.stride()[1:]
         storage = self.copies[own.data_ptr()].untyped_storage()
         with torch.inference_mode(False):
             view = torch.empty(0, dtype=own.dtype, device=own.device)
-            return view.set_(storage, 0, (self.slots, *shape), (math.prod(shape), *strides))
+            return view.set_(storage, 0, *self._form_of_slots(own))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PlacementTable":
         made = PlacementTable(self.ranks, self.rank, len(self.rank_load), self.table.device)

@@ -53,7 +53,7 @@ def record_calls(group, layout, static, quantize=None):
     return recorder.calls
 
 
-def arguments_of(op, given):
+def arguments_of(op, given, with_table=True):
     differentiable = op.__name__.split(".")[0] in ("dispatch", "redispatch", "combine", "experts")
 
     def fresh(value):
@@ -61,9 +61,8 @@ def arguments_of(op, given):
             return value
         return value.detach().clone().requires_grad_(differentiable and value.is_floating_point())
 
-    # A placement's counters are written on purpose, though no schema can say so.
-    names = (argument.name for argument in op._schema.arguments)
-    return tuple(None if n == "table" else fresh(v) for n, v in zip(names, given, strict=True))
+    kept = (with_table or argument.name != "table" for argument in op._schema.arguments)
+    return tuple(fresh(v) if keeps else None for keeps, v in zip(kept, given, strict=True))
 
 
 @pytest.mark.parametrize(
@@ -74,7 +73,10 @@ def test_opcheck(group, layout, static):
     torch.set_deterministic_debug_mode("error")  # words that nobody writes are then alike
     job.cleanup.callback(torch.set_deterministic_debug_mode, "default")
     for op, given in record_calls(group, layout, static).items():
-        torch.library.opcheck(op, arguments_of(op, given), **_TOLERANCE)
+        # A placement's counters are written on purpose, though no schema can say so.
+        torch.library.opcheck(op, arguments_of(op, given, with_table=False), **_TOLERANCE)
+        checks = ("test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic")
+        torch.library.opcheck(op, arguments_of(op, given), test_utils=checks, **_TOLERANCE)
 
 
 @pytest.mark.parametrize("scale_layout", ["row", "column", "ue8m0"])

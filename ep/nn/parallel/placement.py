@@ -37,9 +37,10 @@ def move_to_chunks(model: nn.Module) -> None:
             state_dicts.undo(layer, "ep.parallelize")
         if isinstance(layer, Experts) and layer.exchange.placement != chunked(layer.exchange):
             old, new = layer.exchange, layer.exchange._sibling(placement=chunked(layer.exchange))
+            by_rank = point_to_point(old)
             for tensor in expert_tensors(layer).values():
                 if tensor not in moved:
-                    tensor.grad, tensor.data = None, _move(tensor.detach(), old, new)
+                    tensor.grad, tensor.data = None, _move(tensor.detach(), old, new, by_rank)
                     moved.add(tensor)
             layer._set_exchange(new)
     for layer in model.modules():
@@ -48,12 +49,12 @@ def move_to_chunks(model: nn.Module) -> None:
             layer.exchange = inner.exchange  # PEFT may have wrapped them
 
 
-def _move(tensor: Tensor, old: Exchange, new: Exchange) -> Tensor:
+def _move(tensor: Tensor, old: Exchange, new: Exchange, by_rank: Exchange) -> Tensor:
     result = tensor.new_empty((len(new.local_experts), *tensor.shape[1:]))
     if not tensor.is_meta:
         rows = dict(zip(old.local_experts, tensor, strict=True))
         results = dict(zip(new.local_experts, result, strict=True))
         ranks = enumerate(zip(old.placement, new.placement, strict=True))
         sends = [Send(*pair, rows.get(e), results.get(e)) for e, pair in ranks]
-        transfer(point_to_point(old), sends)
+        transfer(by_rank, sends)
     return result

@@ -237,8 +237,9 @@ class Relocation:
             for row, values in rows:
                 row.copy_(values)
         weight_cache.clear()
-        placement.drop_copies()
-        if experts != placement.experts:
+        if experts == placement.experts:
+            placement.drop_copies()
+        else:
             placement.place(experts)
 
     def _synchronize(self) -> None:
