@@ -6,8 +6,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND EXISTS ${PROJECT_SOURCE_DIR
   add_library(emulated_hip OBJECT EXCLUDE_FROM_ALL ${EP_BACKEND_SOURCES}
               csrc/platform/gpu/queue.cpp csrc/platform/hip/runtime.cpp
               csrc/platform/hip/segment.cpp tests/wavefront/fiber.cpp tests/wavefront/grid.cpp
-              tests/wavefront/launches.cpp tests/wavefront/memory.cpp
-              tests/wavefront/fused_kernels.cpp)
+              tests/wavefront/launches.cpp tests/wavefront/memory.cpp)
   target_include_directories(emulated_hip PUBLIC csrc tests/wavefront)
   target_compile_definitions(emulated_hip PUBLIC EP_PLATFORM_HIP
                                           PRIVATE EP_ARCHITECTURES="the emulation")
@@ -19,7 +18,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND EXISTS ${PROJECT_SOURCE_DIR
   foreach(architecture gfx942 gfx950)
     set(name emulated_${architecture})
     add_library(${name} MODULE EXCLUDE_FROM_ALL tests/wavefront/kernels.cpp
-                tests/wavefront/casts.cpp csrc/platform/gpu/runtime.cpp)
+                tests/wavefront/fused_kernels.cpp tests/wavefront/casts.cpp
+                csrc/platform/gpu/runtime.cpp)
     target_compile_definitions(${name} PRIVATE __${architecture}__
                                                EP_ARCHITECTURES="${architecture}")
     target_link_libraries(${name} PRIVATE emulated_hip)

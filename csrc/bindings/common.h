@@ -25,6 +25,7 @@ void bind_backend(nb::module_&);
 void bind_code_object(nb::module_&);
 void bind_dispatch_layout(nb::module_&);
 void bind_fabric(nb::module_&);
+void bind_fp8_casts(nb::module_&);
 void bind_gemm(nb::module_&);
 void bind_replicas(nb::module_&);
 void bind_router(nb::module_&);

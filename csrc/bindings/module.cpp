@@ -24,6 +24,7 @@ NB_MODULE(_core, module) {
   bindings::bind_calls(module);
   bindings::bind_dispatch_layout(module);
   bindings::bind_fabric(module);
+  bindings::bind_fp8_casts(module);
   bindings::bind_gemm(module);
   bindings::bind_replicas(module);
   bindings::bind_router(module);

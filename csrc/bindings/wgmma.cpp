@@ -76,9 +76,10 @@ void run(wgmma::Engine& engine, nb::handle object, int tile_rows, int stages, in
 auto tiles_of(nb::handle problem) {
   const Form form = form_of(Gemm(problem));
   std::vector<std::tuple<std::tuple<int, int, int>, int>> tiles;
-  for (int rows = wgmma::most_tile_rows(form); rows > 0; rows -= wgmma::row_unit(form)) {
+  for (int rows = wgmma::kMostTileRows; rows > 0; rows -= wgmma::load_unit(form)) {
+    const int height = round_up(rows, wgmma::row_unit(form));
     tiles.push_back({{rows, wgmma::kTileColumns, wgmma::step_terms(form)},
-                     wgmma::SharedMemoryLayout(form, rows).stages});
+                     wgmma::SharedMemoryLayout(form, height).stages});
   }
   return tiles;
 }

@@ -1,5 +1,6 @@
 // The kernels that wait for no peer, for the platform that includes this.
 #include "fused/count_tokens.h"
+#include "fused/fp8/launch.h"
 #include "fused/logit_gradients.h"
 #include "fused/losses.h"
 #include "fused/select_experts.h"
@@ -41,6 +42,10 @@ void ep_launch_router(ep::router::Kernel kernel, const ep::router::Args& args, i
     case Kernel::kLogitGradients:
       return launch<LogitGradients>(config, args);
   }
+}
+
+void ep_launch_fp8_cast(const ep::fp8::Args& args, int device, ep::Stream stream) {
+  ep::fp8::launch(args, device, stream);
 }
 
 void ep_launch_dispatch_layout(const ep::DispatchLayoutArgs& args, int device, ep::Stream stream) {

@@ -59,16 +59,16 @@ class RowMover {
       : team_(team), transfer_(transfer), memory_(memory), bytes_(bytes) {}
 
   EP_DEVICE void run(int warps) const {
+    run(warps, [](auto) { return true; });
+  }
+
+  // Before each batch it asks `goes_on(has_ready_rows)`, with a function that does not wait.
+  template <class GoesOn>
+  EP_DEVICE void run(int warps, GoesOn goes_on) const {
     ReadyCounters counters(team_, transfer_);
-    const auto bound = [&](int chunk) {
-      return int(int64_t{*transfer_.row_count} * chunk / transfer_.chunks);
-    };
-    const int begin = bound(transfer_.chunk), rows = bound(transfer_.chunk + 1) - begin;
-    // Rows are looked up in batches. Large ones would hold up the first tiles, and end unevenly.
-    const int most = smaller(bytes_ / mover_list_bytes(transfer_.top_k), smaller(kLanes, 16));
-    const int size = smaller(larger(rows / (16 * warps), smaller(rows / warps + 1, 4)), most);
+    const auto [begin, rows, size] = batches(warps);
     const bool has_counters = transfer_.signals_per_row != 0;
-    while (rows > 0) {
+    while (rows > 0 && goes_on([&] { return has_ready_rows(counters, rows, size); })) {
       const int64_t taken = int64_t{take_batch()} * size;
       if (taken >= rows) return;
       const int first = begin + int(taken), end = first + smaller(size, rows - int(taken));
@@ -78,7 +78,20 @@ class RowMover {
     }
   }
 
+  // Whether a combine's next batch could go at once.
+  EP_DEVICE bool has_ready_rows(int warps) const {
+    ReadyCounters counters(team_, transfer_);
+    const Batches all = batches(warps);
+    return has_ready_rows(counters, all.rows, all.size);
+  }
+
  private:
+  struct Batches {
+    int begin;
+    int rows;
+    int size;
+  };
+
   // What a lane has found for its row.
   struct Found {
     int rows = 0;  // in its list, or 0 if another row moves the arrival
@@ -99,9 +112,27 @@ class RowMover {
     return platform::highest_lane(lowest);
   }
 
+  // Rows are looked up in batches. Large ones would hold up the first tiles, and end unevenly.
+  EP_DEVICE Batches batches(int warps) const {
+    const auto bound = [&](int chunk) {
+      return int(int64_t{*transfer_.row_count} * chunk / transfer_.chunks);
+    };
+    const int begin = bound(transfer_.chunk), rows = bound(transfer_.chunk + 1) - begin;
+    const int wanted = sums() && transfer_.row_bytes <= 4096 ? 32 : 16;
+    const int most = smaller(bytes_ / mover_list_bytes(transfer_.top_k), smaller(kLanes, wanted));
+    return {begin, rows, smaller(larger(rows / (16 * warps), smaller(rows / warps + 1, 4)), most)};
+  }
+
+  EP_DEVICE uint32_t& taken() const {
+    return state().transfers[transfer_.number].taken[transfer_.chunk];
+  }
   EP_DEVICE int take_batch() const {
-    uint32_t& taken = state().transfers[transfer_.number].taken[transfer_.chunk];
-    return team_.shuffle(team_.lane() == 0 ? int(platform::atomic_increment(taken)) : 0, 0);
+    return team_.shuffle(team_.lane() == 0 ? int(platform::atomic_increment(taken())) : 0, 0);
+  }
+
+  EP_DEVICE bool has_ready_rows(ReadyCounters& counters, int rows, int size) const {
+    const int64_t first = int64_t{team_.shuffle(int(platform::checked_in(taken())), 0)} * size;
+    return first < rows && counters.are_ready(smaller(int(first) + size, counters.rows()));
   }
 
   EP_DEVICE void move(int first, int end) const {

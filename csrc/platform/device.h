@@ -8,6 +8,7 @@
 //   touch, admit_next_kernel, ring  hints, which a platform may ignore, as is sleep_briefly
 //   copy_row, sum_rows, fill_row    one warp moves one row, or a range of it
 //   cast_row, weigh_row             the same, with a cast to FP8 or with combine's gradients
+//   pack, unpack                    a word of any element type, from f32 and to it
 //   sum_packed_rows                 a sum whose terms or result are `PackedRow`s
 //   kernel_of<Body>()               the launchable form of `Body::run(team, params)`
 //

@@ -42,6 +42,16 @@ EP_ANYWHERE float decode_fp8(uint32_t code) {
          float_of((254 - Format::kBias) << 23);
 }
 
+// Four codes, NaN's too.
+template <class Format>
+EP_ANYWHERE void decode_fp8_word(uint32_t word, float (&values)[4]) {
+  for (int i = 0; i < 4; ++i) {
+    const uint32_t code = word >> 8 * i & 0xff;
+    const bool is_nan = code == Format::kNaN || code == (Format::kNaN | 0x80);
+    values[i] = is_nan ? float_of(0x7fc00000) : decode_fp8<Format>(code);
+  }
+}
+
 // Their order is that of the magnitudes. NaN counts as infinity, and so spoils its block's scale.
 EP_ANYWHERE uint32_t magnitude_bits(float value) {
   return smaller(bits_of(value) & 0x7fffffff, 0x7f800000u);
@@ -66,6 +76,16 @@ struct PackedRow {
   int elements;
 
   EP_ANYWHERE static constexpr Scaling scaling() { return {kBlock, true, 1e-30f}; }
+
+  // As `scaling()` gives it, but with no division. NaN counts as infinity.
+  template <class Format>
+  EP_ANYWHERE static float scale_for(uint32_t magnitude_bits) {
+    const uint32_t bits = larger(magnitude_bits, bits_of(scaling().least));
+    const uint32_t rounded_up = bits + 0x3fffffff - bits_of(Format::kLargest);
+    return float_of((bits >= 0x7f800000 ? bits : rounded_up) & 0x7f800000);
+  }
+  EP_ANYWHERE static float inverse(float scale) { return float_of(0x7f000000 - bits_of(scale)); }
+
   EP_ANYWHERE int scales_at() const { return round_up(elements, 16); }
   EP_ANYWHERE int bytes() const {
     return scales_at() + round_up(4 * ceil_div(elements, kBlock), 16);

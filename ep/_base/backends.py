@@ -85,6 +85,11 @@ def load_router(device: torch.device) -> _core.Router:
     return _core.Router(_loadable_path(platform_of(device)))
 
 
+@functools.cache
+def load_fp8_casts(device: torch.device) -> _core.Fp8Casts:
+    return _core.Fp8Casts(_loadable_path(platform_of(device)))
+
+
 def load_dispatch_layout(device: torch.device, nodes: tuple[int, ...]) -> _core.DispatchLayout:
     return _core.DispatchLayout(_loadable_path(platform_of(device)), nodes)
 

@@ -4,18 +4,12 @@
 """
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from ep.gemm.portable import require_triton
-from ep.gemm.problems import Groups, spans
+from ep._base.backends import load_fp8_casts
+from ep._core import FP8_SAMPLE_STEP
+from ep.gemm.problems import Groups
 from ep.gemm.quantized import FP8_BLOCK, Fp8Columns, Fp8Rows, Fp8Weights
-
-
-def takes_triton(tensor: Tensor) -> bool:
-    if not tensor.is_cpu:
-        require_triton("layers with precision='fp8'")
-    return not tensor.is_cpu and tensor.numel() > 0
 
 
 def empty_packed(like: Tensor, rows: int, inputs: int) -> Tensor:
@@ -42,64 +36,51 @@ def to_rows(x: Tensor, groups: Groups, dtype: torch.dtype) -> Fp8Rows:
 
 
 def cast_rows(x: Tensor, groups: Groups, out: Fp8Rows) -> None:
-    if takes_triton(x):
-        from ep.gemm.portable import casts
-
-        casts.convert_rows(x, out, groups.offsets, to_fp8=True)
-    elif x.numel():
-        real = slice(sum(groups.counts()))
-        made = Fp8Rows.quantize(x[real], out.values.dtype)
-        out.values[real], out.scales[real] = made.values, made.scales
+    load_fp8_casts(x.device).to_rows(_by_row(x), groups.offsets, out.values, out.scales)
 
 
 def dequantize_rows(rows: Fp8Rows, groups: Groups, plain: torch.dtype) -> Tensor:
     out = rows.values.new_empty(rows.shape, dtype=plain)
-    if takes_triton(out):
-        from ep.gemm.portable import casts
-
-        casts.convert_rows(out, rows, groups.offsets, to_fp8=False)
-    elif out.numel():
-        real = slice(sum(groups.counts()))
-        out[real] = rows[real].dequantize(plain)
+    load_fp8_casts(out.device).from_rows(rows.values, rows.scales, groups.offsets, out)
     return out
 
 
 def to_columns(x: Tensor | Fp8Rows, groups: Groups, dtype: torch.dtype) -> Fp8Columns:
     (rows, width), offsets = x.shape, groups.offsets
-    shape = (rows // FP8_BLOCK + len(offsets) - 1 if len(offsets) > 1 else 0), width
+    experts = offsets.shape[0] - 1
+    shape = (rows // FP8_BLOCK + experts if experts else 0), width
     values = offsets.new_empty((*shape, FP8_BLOCK), dtype=dtype)
-    out = Fp8Columns(values, offsets.new_empty(shape, dtype=torch.float32))
-    if takes_triton(values):
-        from ep.gemm.portable import casts
-
-        casts.cast_columns(x, offsets, out)
-        return out
-    for expert, own in spans(groups.counts() if values.numel() else ()):
-        part, blocks = x[own], Fp8Columns.blocks_of(expert, own)
-        wide = part if isinstance(part, Tensor) else part.dequantize(torch.float32)
-        padded = F.pad(wide, (0, 0, 0, FP8_BLOCK * (blocks.stop - blocks.start) - len(wide)))
-        made = Fp8Rows.quantize(padded.unflatten(0, (-1, FP8_BLOCK)).mT, dtype)
-        out.values[blocks], out.scales[blocks] = made.values, made.scales[..., 0]
-    return out
+    scales = offsets.new_empty(shape, dtype=torch.float32)
+    source = (_by_row(x), None) if isinstance(x, Tensor) else (x.values, x.scales)
+    load_fp8_casts(values.device).to_columns(*source, offsets, values, scales)
+    return Fp8Columns(values, scales)
 
 
-def to_weights(weights: Tensor, dtype: torch.dtype) -> Fp8Weights:
-    """Contiguous, however `weights` lie."""
+def to_weights(weights: Tensor, dtype: torch.dtype, sample: Tensor | None = None) -> Fp8Weights:
+    """Contiguous, however `weights` lie. It also fills a sample from `empty_sample`."""
     experts, *sizes = weights.shape
     blocks = (-(-size // FP8_BLOCK) for size in sizes)
     scales = weights.new_empty((experts, *blocks), dtype=torch.float32)
-    out = Fp8Weights(weights.new_empty(weights.shape, dtype=dtype), scales)
-    cast_weights(weights, out)
-    return out
+    values = weights.new_empty(weights.shape, dtype=dtype)
+    load_fp8_casts(values.device).to_weights(_either_way(weights), values, scales, sample, False)
+    return Fp8Weights(values, scales)
 
 
-def cast_weights(weights: Tensor, out: Fp8Weights, only_if: Tensor | None = None) -> None:
-    """`only_if` is a bool on the device, for which the host does not wait."""
-    if takes_triton(weights):
-        from ep.gemm.portable import casts
+def empty_sample(weights: Tensor) -> Tensor:
+    experts, *sizes = weights.shape
+    down, across = (-(-size // FP8_SAMPLE_STEP) for size in sizes)
+    return weights.new_zeros(experts * down * across + 1, dtype=torch.int32)
 
-        casts.cast_weights(weights, out, only_if)
-    elif weights.numel() and (only_if is None or only_if):
-        for expert, own in enumerate(weights):
-            made = Fp8Weights.quantize(own, out.values.dtype)
-            out.values[expert], out.scales[expert] = made.values, made.scales
+
+def recast_weights(weights: Tensor, out: Fp8Weights, sample: Tensor) -> None:
+    """Only if they differ from their last sample. The host does not wait for that."""
+    kernels = load_fp8_casts(weights.device)
+    kernels.to_weights(_either_way(weights), out.values, out.scales, sample, True)
+
+
+def _by_row(x: Tensor) -> Tensor:
+    return x if x.stride(-1) == 1 else x.contiguous()
+
+
+def _either_way(weights: Tensor) -> Tensor:
+    return weights if weights.stride(1) == 1 else _by_row(weights)

@@ -38,7 +38,7 @@ class Fp8Rows:
         inputs = rows.shape[-1]
         blocks = F.pad(rows.float(), (0, -inputs % FP8_BLOCK)).unflatten(-1, (-1, FP8_BLOCK))
         largest = blocks.abs().amax(-1).nan_to_num(torch.inf, torch.inf).clamp_min(LEAST_MAGNITUDE)
-        exact = (largest / torch.finfo(dtype).max).view(torch.int32)
+        exact = _divide(largest, torch.finfo(dtype).max).view(torch.int32)
         scales = (exact + 0x7FFFFF & 0x7F800000).view(torch.float32)
         return cls((blocks / scales[..., None]).flatten(-2)[..., :inputs].to(dtype), scales)
 
@@ -104,7 +104,7 @@ class Fp8Weights:
         """`dtype` is the device's e4m3 type."""
         outputs, inputs = weights.shape[-2:]
         largest = torch.finfo(dtype).max
-        scales = _usable(_largest_in_blocks(weights.abs()).float() / largest)
+        scales = _usable(_divide(_largest_in_blocks(weights.abs()).float(), largest))
         spread = _spread(_spread(scales, -1, inputs), -2, outputs)
         return cls((weights.float() / spread).clamp(-largest, largest).to(dtype), scales)
 
@@ -215,6 +215,11 @@ def powers_of_two(exponents: Tensor) -> Tensor:
 
 def _aligned(size: int) -> int:
     return size + -size % _ROW_ALIGNMENT
+
+
+def _divide(values: Tensor, by: float) -> Tensor:
+    """On a GPU, torch would multiply by a plain number's inverse, which rounds otherwise."""
+    return values / values.new_full((), by)
 
 
 def _largest_in_blocks(sizes: Tensor) -> Tensor:

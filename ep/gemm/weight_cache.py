@@ -17,8 +17,6 @@ from ep.gemm import casts
 from ep.gemm.planning.machine import is_capturing
 from ep.gemm.quantized import Fp8Weights
 
-_SAMPLE_STEP = 31  # between its rows, and between its columns
-
 
 class _Entry(NamedTuple):
     version: tuple[int, int, int]  # with the address, and the stream that made it
@@ -39,14 +37,14 @@ def cast(weights: Tensor, dtype: torch.dtype) -> Fp8Weights:
     version = torch_private.version_of(weights), weights.data_ptr(), stream
     views = _entries.setdefault(weights.untyped_storage(), {})
     view = weights.storage_offset(), weights.shape, weights.stride(), weights.dtype
-    with torch.inference_mode(False), torch.no_grad():
-        sample = weights[:, ::_SAMPLE_STEP, ::_SAMPLE_STEP].clone()
-        if view in views and views[view].version == version:
-            _, before, made = views.pop(view)
-            casts.cast_weights(weights, made, only_if=(sample != before).any())
-        else:
-            views.pop(view, None)  # which frees its memory first
-            made = casts.to_weights(weights, dtype)
+    if view in views and views[view].version == version:
+        _, sample, made = views[view]
+        casts.recast_weights(weights, made, sample)
+        return made
+    views.pop(view, None)  # which frees its memory first
+    with torch.inference_mode(False):
+        sample = casts.empty_sample(weights)
+        made = casts.to_weights(weights, dtype, sample)
     views[view] = _Entry(version, sample, made)
     return made
 

@@ -31,7 +31,7 @@ class WgmmaEngine:
         for lack in _lacks(problem):
             raise Unsupported(self.name, lack)
         backends.load_wgmma_engine()
-        choices: dict[str, tuple[Any, ...]] = {  # each with its default first
+        choices: dict[str, tuple[Any, ...]] = {  # but for the tile, with the default first
             "tile": tuple(tile for tile, _ in _core.wgmma_tiles(problem)),
             "stages": tuple(range(_core.WGMMA_MOST_STAGES, _FEWEST_STAGES - 1, -1)),
             "scheduler": ("dynamic",),
@@ -44,15 +44,13 @@ class WgmmaEngine:
             if value not in choices[name]:
                 others = ", ".join(map(str, choices[name]))
                 raise Unsupported(self.name, f"{name}={value}; for this GEMM it has {others}")
-        return Traits(**{name: given.get(name, own[0]) for name, own in choices.items()})
+        defaults = {name: own[0] for name, own in choices.items()}
+        return Traits(**(defaults | {"tile": _default_tile(problem)} | given))
 
     def candidates(self, problem: Gemm) -> list[Traits]:
-        """The highest tile, and the highest that leaves shared memory for one more stage."""
-        (highest, stages), *lower = _core.wgmma_tiles(problem)
-        deeper = next(tile for tile, fitting in lower if fitting > stages)
         return [
             self.plan(problem, Traits(tile=tile, cluster=cluster))
-            for tile in (highest, deeper)
+            for tile in _best_tiles(problem)
             for cluster in _CLUSTERS
         ]
 
@@ -68,6 +66,20 @@ class WgmmaEngine:
         except RuntimeError as error:
             shape = list(problem.out.shape)
             raise Error(f"the wgmma engine, for a result of {shape}: {error}") from error
+
+
+def _best_tiles(problem: Gemm) -> tuple[tuple[int, int, int], tuple[int, int, int]]:
+    """The highest, and the highest that leaves shared memory for one more stage."""
+    (highest, stages), *lower = _core.wgmma_tiles(problem)
+    return highest, next(tile for tile, fitting in lower if fitting > stages)
+
+
+def _default_tile(problem: Gemm) -> tuple[int, int, int]:
+    """One more stage pays with 16-bit rows, if an expert needs several tiles anyway."""
+    highest, deeper = _best_tiles(problem)
+    has_plain_rows = isinstance(problem, GroupedGemm) and isinstance(problem.x, Tensor)
+    is_large = problem.out.shape[0] > 2 * highest[0] * problem.shape[0]
+    return deeper if has_plain_rows and is_large else highest
 
 
 @functools.cache

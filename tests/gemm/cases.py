@@ -12,11 +12,12 @@ import math
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 
 from ep.gemm import casts, fusions
 from ep.gemm.activations import Activation
 from ep.gemm.engine import Traits
-from ep.gemm.problems import DOT_COLUMNS, GroupedGemm, Groups, WeightGradient, Weighting
+from ep.gemm.problems import DOT_COLUMNS, GroupedGemm, Groups, WeightGradient, Weighting, spans
 from ep.gemm.quantized import FP8_BLOCK, Fp8Columns, Fp8Rows, Fp8Weights, Int4Weights, Mxfp4Weights
 
 WEIGHTINGS = [("weights", "activated", "dots"), ("activated",), ("weights", "dots")]
@@ -66,6 +67,20 @@ def groups_of(counts, device, on_host=False):
     return Groups(offsets, list(counts) if on_host else None)
 
 
+def expected_columns(x, counts, fp8):
+    """Of rows in f32. Unused blocks are NaN."""
+    shape = len(x) // FP8_BLOCK + len(counts), x.shape[1]
+    out = Fp8Columns(
+        x.new_full((*shape, FP8_BLOCK), torch.nan, dtype=fp8), x.new_full(shape, torch.nan)
+    )
+    for expert, own in spans(counts):
+        blocks = Fp8Columns.blocks_of(expert, own)
+        padded = F.pad(x[own], (0, 0, 0, FP8_BLOCK * (blocks.stop - blocks.start) - len(x[own])))
+        made = Fp8Rows.quantize(padded.unflatten(0, (-1, FP8_BLOCK)).mT, fp8)
+        out.values[blocks], out.scales[blocks] = made.values, made.scales[..., 0]
+    return out
+
+
 class Operands:
     """Run `problem`, then `verify()`. To replay a graph on other counts, `refill(counts)`."""
 
@@ -98,7 +113,7 @@ class Operands:
         for name, (plain, _) in zip(("grad", "x"), self._row_operands, strict=True):
             plain *= self._powers(1, plain.shape[1]).to(plain.dtype)
             plain[self._rows // 2 :] *= 2
-            made = casts.to_columns(plain.cpu(), groups_of(self._counts, "cpu"), self.case.fp8)
+            made = expected_columns(plain.cpu().float(), self._counts, self.case.fp8)
             own = getattr(self.problem, name)
             own.values.fill_(torch.nan)
             own.scales.fill_(torch.nan)

@@ -1,13 +1,17 @@
 """Every cast of `ep.gemm.casts`, on operands with outliers, zeros and ragged edges."""
 
-import torch
-from cases import groups_of
+import itertools
 
+import torch
+from cases import expected_columns, groups_of
+
+from ep.exchange.fp8 import weights_dtype
 from ep.gemm import casts
 from ep.gemm.problems import spans
-from ep.gemm.quantized import Fp8Columns
+from ep.gemm.quantized import Fp8Columns, Fp8Rows, Fp8Weights
 
-COUNTS, SURPLUS, WIDTH = (0, 130, 1, 0, 128, 77), 140, 200
+COUNTS, SURPLUS = (0, 130, 1, 0, 128, 77), 140
+WIDTHS = (272, 200, 131)  # rows that are aligned in all types, in some, and in none
 
 
 def awkward(*shape, dtype, seed=0):
@@ -20,27 +24,33 @@ def awkward(*shape, dtype, seed=0):
     return values.to(dtype)
 
 
-def all_casts(device, fp8, dtype):
-    real, groups = sum(COUNTS), groups_of(COUNTS, device)
-    x = awkward(real + SURPLUS, WIDTH, dtype=dtype).to(device)
-    x[real:] = torch.nan
-    rows = casts.to_rows(x, groups, fp8)
-    made = {"rows": rows.values[:real], "their scales": rows.scales[:real]}
-    made["dequantised"] = casts.dequantize_rows(rows, groups, dtype)[:real]
-    for name, source in {"columns": x, "columns of FP8": rows}.items():
-        columns = casts.to_columns(source, groups, fp8)
-        for expert, own in spans(COUNTS):
-            blocks = Fp8Columns.blocks_of(expert, own)
-            made[f"{name} {expert}"] = columns.values[blocks]
-            made[f"scales of {name} {expert}"] = columns.scales[blocks]
-    weights = awkward(2, 136, WIDTH, dtype=dtype, seed=1).to(device)
-    for name, view in {"weights": weights, "transposed": weights.mT}.items():
-        own = casts.to_weights(view, fp8)
-        casts.cast_weights(view * 2, own, only_if=torch.tensor(name == "weights", device=device))
-        made |= {name: own.values, f"scales of {name}": own.scales}
-    return made
+def assert_same(found, expected, part=slice(None)):
+    for name in ("values", "scales"):
+        pair = (getattr(each, name)[part].cpu().float() for each in (found, expected))
+        assert torch.equal(*pair), name
 
 
-def assert_same_casts(found, expected):
-    for name, values in expected.items():
-        assert torch.equal(found[name].cpu().float(), values.float()), name
+def check_casts(group, dtype, width):
+    """They have the bits that `ep.gemm.quantized` gives on the CPU."""
+    device, fp8 = group.device, weights_dtype(group.device)
+    real, groups = slice(sum(COUNTS)), groups_of(COUNTS, device)
+    x = awkward(real.stop + SURPLUS, width, dtype=dtype)
+    x[real.stop :] = torch.nan
+    rows, expected = casts.to_rows(x.to(device), groups, fp8), Fp8Rows.quantize(x, fp8)
+    assert_same(rows, expected, real)
+    plain = casts.dequantize_rows(rows, groups, dtype)
+    assert torch.equal(plain[real].cpu(), expected[real].dequantize(dtype))
+    for source, wide in ((x.to(device), x.float()), (rows, expected.dequantize(torch.float32))):
+        found = casts.to_columns(source, groups, fp8)
+        for blocks in itertools.starmap(Fp8Columns.blocks_of, spans(COUNTS)):
+            assert_same(found, expected_columns(wide, COUNTS, fp8), blocks)
+    weights = awkward(2, 144, width, dtype=dtype, seed=1).to(device)
+    for view in (weights, weights.mT, weights[:, 1:, ::2]):
+        sample = casts.empty_sample(view)
+        found = casts.to_weights(view, fp8, sample)
+        for factor in (1, -0.5):
+            casts.recast_weights(view.mul_(factor), found, sample)
+            assert_same(found, Fp8Weights.quantize(view.cpu(), fp8))
+        found.scales.zero_()
+        casts.recast_weights(view, found, sample)
+        assert not found.scales.any(), "unchanged weights were cast again"

@@ -32,7 +32,6 @@ def _pretend(hardware):
     for module in ("engine", "passes"):
         _patch(f"ep.gemm.portable.{module}.hardware_of", lambda device: hardware)
     _patch("ep.gemm.unfused.takes_triton", lambda groups: True)
-    _patch("ep.gemm.casts.takes_triton", lambda tensor: tensor.numel() > 0)
 
 
 def only_compile(gpu):

@@ -9,9 +9,10 @@ import pytest
 import torch
 from cases import WEIGHTINGS, Case, check, groups_of
 from fp8_casts import awkward
-from support import job
-from support.environment import ON_GPU, gpu_only
-from support.pool import on_ranks
+from support import emulation, job
+from support.environment import ON_GPU, cpu_only
+from support.pool import nodes_pool, on_ranks
+from support.trips import DTYPES
 
 from ep.exchange.fp8 import weights_dtype
 from ep.gemm import Activation, casts, plans, weight_cache
@@ -20,8 +21,8 @@ from ep.gemm.quantized import Fp8Rows
 
 each_engine = pytest.mark.parametrize("engine", ["wgmma", "triton"] if ON_GPU else ["cpu"])
 BF16 = torch.bfloat16
-# Hopper's tensor cores keep about 14 bits of a block's sum.
-SUM_ERROR = 2**-11 if ON_GPU else 2**-20
+# Hopper's tensor cores cut each of a block's 128 terms off about 14 bits below the largest.
+SUM_ERROR = 2**-7 if ON_GPU else 2**-20
 
 
 @each_engine
@@ -98,14 +99,21 @@ def test_a_cast_hides_no_overflow(group, value):
     assert (found[::2] == 1).all() and (found[:, :128] == 1).all()
 
 
-@gpu_only
-@pytest.mark.parametrize("dtype", [BF16, torch.float32], ids=str)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("width", fp8_casts.WIDTHS)
 @on_ranks(1)
-def test_casts_have_the_bits_of_the_cpu(group, dtype):
-    made = (
-        fp8_casts.all_casts(d, weights_dtype(group.device), dtype) for d in (group.device, "cpu")
-    )
-    fp8_casts.assert_same_casts(*made)
+def test_casts_have_the_bits_of_torch(group, dtype, width):
+    fp8_casts.check_casts(group, dtype, width)
+
+
+@cpu_only
+@pytest.mark.parametrize("architecture", emulation.ARCHITECTURES)
+def test_casts_on_amd_wavefronts(architecture):
+    if not emulation.library_of(architecture).exists():
+        pytest.skip("needs `make native-tests`, on x86-64")
+    with nodes_pool("1x1", EP_TEST_EMULATE=architecture) as pool:
+        for dtype, width in zip(DTYPES, fp8_casts.WIDTHS, strict=True):
+            pool.run(1, fp8_casts.check_casts, dtype, width)
 
 
 def step_of(optimizer, **options):

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-import fp8_casts
 import pytest
 import torch
 from cases import WEIGHTINGS, Case, Operands, check, groups_of
@@ -120,25 +119,12 @@ def test_dequantizing_pass(interpreter):
     )
 
 
-def check_casts(group, fp8, dtype):
-    expected = fp8_casts.all_casts("cpu", fp8, dtype)
-    interpret(MI300)
-    fp8_casts.assert_same_casts(fp8_casts.all_casts("cpu", fp8, dtype), expected)
-
-
-@pytest.mark.parametrize(("fp8", "dtype"), [(FN, torch.bfloat16), (FNUZ, F32)], ids=str)
-def test_casts_have_the_bits_of_the_cpu(interpreter, fp8, dtype):
-    interpreter(check_casts, fp8, dtype)
-
-
 def test_fp8_formats(interpreter):
     base = Case(weights="fp8", fp8=FNUZ, activation=CLAMPED)
     cases = [base, replace(base, fp8_rows="row"), replace(base, fp8_rows="column", dtype=F32)]
-    cases += [
-        replace(base, fp8_rows="row", cast=True),
-        replace(base, fp8_rows="row", weight_gradient=True),
-    ]
+    cases.append(replace(base, fp8_rows="row", weight_gradient=True))
     interpreter(check_cases, cases, hardware=MI300)
+    interpreter(check_cases, [replace(base, fp8_rows="row", cast=True, fp8=FN)])
 
 
 @pytest.mark.parametrize("depth", [32, 256])

@@ -5,7 +5,6 @@ import sys
 from dataclasses import replace
 from unittest import mock
 
-import fp8_casts
 import pytest
 import torch
 from cases import WEIGHTINGS, Case, Operands
@@ -15,7 +14,7 @@ from support.environment import cpu_only
 from support.pool import on_ranks
 
 import ep
-from ep.gemm import casts, portable, unfused
+from ep.gemm import portable, unfused
 from ep.gemm.activations import Activation
 from ep.gemm.engine import Traits, Unsupported
 from ep.gemm.portable import engine as engine_module
@@ -152,7 +151,6 @@ def test_missing_triton_is_explained(monkeypatch, request):
 @on_ranks(1)
 def test_kernels_compile_and_fit(group, form, gpu):
     compiled, hardware = only_compile(gpu), GPUS[gpu]
-    job.cleanup.enter_context(mock.patch.object(casts, "takes_triton", lambda tensor: False))
     if form.get("weights") == "fp8" and not hardware.fp8:
         with pytest.raises(Unsupported, match="float8_e4m3fn on this GPU"):
             ENGINE.plan(problem_of(**form), Traits())
@@ -216,16 +214,3 @@ def test_dequantizing_compiles(group, gpu):
         weights = problem_of(hardware=hardware, weights=kind).weights
         dequantize_all(weights, torch.empty(weights.shape, dtype=torch.bfloat16))
     assert len(compiled) == len(kinds)
-
-
-@cpu_only
-@pytest.mark.parametrize("gpu", [name for name, hardware in GPUS.items() if hardware.fp8])
-@on_ranks(1)
-def test_casts_compile(group, gpu):
-    compiled = only_compile(gpu)
-    fp8_casts.all_casts("cpu", GPUS[gpu].fp8[-1], torch.bfloat16)
-    assert {kernel.name for kernel in compiled} == {
-        "_convert_rows",
-        "_cast_columns",
-        "_cast_weights",
-    }

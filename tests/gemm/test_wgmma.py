@@ -70,7 +70,8 @@ def test_every_candidate_and_the_least_pipeline(group, form):
     candidates = ENGINE.candidates(Operands(case, group.device).problem)
     assert len(set(candidates)) == 4
     least = Traits(tile=(64, *candidates[0].tile[1:]), stages=2)
-    for traits in (*candidates, least):
+    uneven = [] if case.weight_gradient else [Traits(tile=(112, *least.tile[1:]), stages=2)]
+    for traits in (*candidates, least, *uneven):
         check(ENGINE, group.device, case, traits)
 
 
@@ -101,7 +102,8 @@ def test_activations(group, activation):
             check(ENGINE, group.device, Case(**common, **more, dtype=dtype, transposed=transposed))
     for form in ("fp8_weights", "fp8_by_column", "int4_64", "mxfp4_odd"):
         check(ENGINE, group.device, dataclasses.replace(FORMS[form], **common))
-    for more in ({"cast": True, "keep": True}, {"cast": True, "outputs": 1040}, weighted[0]):
+    casts = [{"cast": True, "keep": True, "outputs": outputs} for outputs in (288, 512, 1040)]
+    for more in (*casts, {"cast": True, "bias": True}, weighted[0]):
         case = dataclasses.replace(FORMS["fp8_by_row"], **common, **more)
         for cluster in (1, 2):
             check(ENGINE, group.device, case, Traits(cluster=cluster))
@@ -132,6 +134,23 @@ def test_every_fp8_value_is_dequantized_exactly(group):
         operands.problem.x.copy_(torch.eye(128))
         ENGINE.run(operands.problem, ENGINE.plan(operands.problem, Traits()))
         operands.verify()
+
+
+@hopper_only
+@on_ranks(1)
+def test_fp8_weights_are_not_rounded_by_their_scales(group):
+    torch.manual_seed(0)
+    for dtype, rows in itertools.product((torch.bfloat16, torch.float16), (40, 300)):
+        case = Case((rows,), 0, inputs=2048, outputs=256, dtype=dtype, weights="fp8")
+        problem = Operands(case, group.device).problem
+        scales = problem.weights.scales
+        scales.copy_(torch.randn(scales.shape) * 2.0 ** torch.randint(-10, 2, scales.shape))
+        scales[0, 0, 3], scales[0, 1, 7] = 0, torch.finfo(torch.float32).tiny
+        ENGINE.run(problem, ENGINE.plan(problem, Traits()))
+        x, weights = problem.x.double(), problem.weights.dequantize(torch.float32)[0].double().T
+        expected = x @ weights
+        bound = torch.finfo(dtype).eps / 2 * expected.abs() + 2**-18 * (x.abs() @ weights.abs())
+        assert ((problem.out - expected).abs() <= bound).all()
 
 
 @hopper_only
@@ -215,7 +234,7 @@ def test_graphs_and_streams_at_once_have_counters_of_their_own(group):
         (Case(), Traits(split_k=2), "split_k=2"),
         (Case(), Traits(stages=1), "stages=1"),
         (Case(), Traits(warps=4), "warps=4"),
-        (Case(weights="fp8"), Traits(tile=(256, 128, 128)), r"tile=\(256, 128, 128\)"),
+        (Case(weights="fp8"), Traits(tile=(272, 128, 128)), r"tile=\(272, 128, 128\)"),
     ],
     ids=str,
 )
@@ -224,6 +243,18 @@ def test_what_it_lacks_is_refused_by_name(monkeypatch, case, requested, lack):
     monkeypatch.setattr("ep._base.backends.load_wgmma_engine", lambda: None)
     with pytest.raises(Unsupported, match=f"the wgmma engine does not support .*{lack}"):
         ENGINE.plan(Operands(case, "cpu").problem, requested)
+
+
+def test_stored_tiles_stay_valid_and_large_batches_get_a_deeper_pipeline(monkeypatch):
+    monkeypatch.setattr("ep.gemm.wgmma.is_hopper", lambda device: True)
+    monkeypatch.setattr("ep._base.backends.load_wgmma_engine", lambda: None)
+    for form in ("fp8_weights", "fp8_by_row", "int4_64"):
+        problem = Operands(FORMS[form], "cpu").problem
+        for rows in range(16, 129, 16):
+            tile = (rows, *ENGINE.plan(problem, Traits()).tile[1:])
+            assert ENGINE.plan(problem, Traits(tile=tile)).tile == tile
+    problems = (Operands(Case((rows,)), "cpu").problem for rows in (250, 600))
+    assert [ENGINE.plan(problem, Traits()).tile[0] for problem in problems] == [256, 208]
 
 
 def test_other_devices_are_refused():

@@ -9,7 +9,8 @@
 mtype = {
   NOTHING,
   /* safeguards: */
-  wait_for_rows, wait_for_tiles, signal_after_stores, roles_by_start, helping_at_the_end
+  wait_for_rows, wait_for_tiles, signal_after_stores, roles_by_start, helping_at_the_end,
+  pausing_without_a_tile
   /* end of safeguards */
 };
 
@@ -53,8 +54,18 @@ inline move_rows() {
   od
 }
 
+/* A sender that has seen a batch ready may draw a later one, and wait for that. */
+inline pause() {
+  do
+  :: is_mover && !brings && batches < ROWS && holds(ready, batches) ->
+     draw(batches);
+     if :: row < ROWS -> consume(wait_for_tiles) :: else fi
+  :: break
+  od
+}
+
 proctype block(byte number) {
-  byte row;
+  byte row, held;
   bool is_mover;
   d_step {
     started - ended < room;
@@ -62,16 +73,19 @@ proctype block(byte number) {
     started++;
     is_mover = (brings -> number : BLOCKS - 1 - number) < movers
   };
-  if :: is_mover -> move_rows() :: else fi;
+  if :: is_mover && brings -> move_rows() :: else fi;
   do
-  :: draw(tiles);
+  :: if :: has(pausing_without_a_tile) -> pause() :: else fi;
+     draw(tiles);
      if
      :: row >= ROWS -> break
      :: row < ROWS && brings -> consume(wait_for_rows)
-     :: row < ROWS && !brings -> produce()
+     :: row < ROWS && !brings ->
+        if :: has(pausing_without_a_tile) :: else -> held = row; pause(); row = held fi;
+        produce()
      fi
   od;
-  if :: !brings && !is_mover && has(helping_at_the_end) -> move_rows() :: else fi;
+  if :: !brings && has(helping_at_the_end) -> move_rows() :: else fi;
   atomic { ended++; assert(ended < BLOCKS || used == ALL) }
 }
 

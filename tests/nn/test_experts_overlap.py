@@ -105,8 +105,10 @@ def test_many_tiles(group, again):
     step.run()
     expected = all_results(step)
     assert_all_same(all_results(step, static=True), expected)
-    exchange._communicator.gemm_sms, exchange._communicator.link_rate = 3, 2e9
-    assert_all_same(all_results(step), expected)
+    # With 8 SMs one cluster sends. It pauses often, unless the link holds it up.
+    for limits in ((8, 1e12), (8, 2e9), (3, 2e9))[0 if ON_GPU else 2 :]:
+        exchange._communicator.gemm_sms, exchange._communicator.link_rate = limits
+        assert_all_same(all_results(step), expected)
 
 
 @both_savings

@@ -2,11 +2,13 @@
 #include <string>
 
 #include "fused/dispatch_layout.h"
+#include "fused/fp8/casts.h"
 #include "fused/router.h"
 #include "hip/hip_runtime.h"
 #include "kernels/table.h"
 
 bool is_router_kernel(const void* entry);
+bool is_cast_kernel(const void* entry);
 bool is_layout_kernel(const void* entry);
 
 namespace ep::platform {
@@ -53,13 +55,14 @@ hipError_t launch(const void* entry, dim3 grid, dim3 block, void** params, size_
                   bool cooperative) {
   if (entry == nullptr || grid.x == 0 || !fits(block.x, shared_bytes)) return hipErrorInvalidValue;
   // Each lane takes a fiber, and these kernels loop over whatever grid they get.
-  const bool loops = is_router_kernel(entry) || is_layout_kernel(entry);
+  const bool loops = is_router_kernel(entry) || is_layout_kernel(entry) || is_cast_kernel(entry);
   if (loops && grid.x > kMultiprocessors) grid.x = kMultiprocessors;
   char* const shared = reinterpret_cast<char*>(ep::platform::memory);
   try {
     emulation::run_grid({int(grid.x), int(block.x), cooperative, shared, shared_bytes},
                         is_router_kernel(entry)   ? bound<ep::router::Args>(entry, *params)
                         : is_layout_kernel(entry) ? bound<ep::DispatchLayoutArgs>(entry, *params)
+                        : is_cast_kernel(entry)   ? bound<ep::fp8::Args>(entry, *params)
                         : is_combine(entry) ? bound<ep::Launch<ep::CombineArgs>>(entry, *params)
                                             : bound<ep::Launch<ep::DispatchArgs>>(entry, *params));
   } catch (const std::runtime_error& error) {

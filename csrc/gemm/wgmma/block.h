@@ -6,8 +6,7 @@
 //
 // Before or after those, all of them may move rows between ranks. See movers.h.
 //
-// A tile is 128 columns of the sums for some of an expert's rows. The weights are wgmma's A and the
-// rows its B, since B may have any height: an expert's rows are padded to 16, not to 128.
+// A tile is 128 columns of the sums for some of an expert's rows.
 #pragma once
 
 #include "gemm/wgmma/problem.h"
@@ -21,14 +20,10 @@ inline constexpr int kMainLoopWarps = 8;
 inline constexpr int kEpilogueWarps = 3;
 inline constexpr int kThreads = 32 * (kMainLoopWarps + 1 + kEpilogueWarps);
 
-// Four warps of the main loop take each half of a tile's columns.
 inline constexpr int kHalfColumns = kTileColumns / 2;
 inline constexpr int kHalfBytes = kHalfColumns * kLineBytes;
 inline constexpr int kSumsRowBytes = 2 * kTileColumns;
 inline constexpr int kFp8Block = 128;
-
-// Tiles in flight go down bands of this many, and so share their operands in L2.
-inline constexpr int kBand = 12;
 
 struct Tile {
   int32_t expert;
@@ -50,6 +45,7 @@ struct Params {
   int32_t column_tiles;  // a cluster's neighbouring tiles count as one
   int32_t mover_clusters;
   Divisor tile_rows;
+  int32_t band;  // tiles in flight go down bands of this many, and so share their operands in L2
   Divisor band_tiles;
 
   EP_DEVICE int column_of(const Tile& tile, uint32_t own) const {
@@ -58,7 +54,7 @@ struct Params {
 };
 
 // The start of a block's shared memory.
-struct alignas(kSharedStorageBytes) SharedStorage {
+struct alignas(1024) SharedStorage {
   platform::Barrier full[kMostStages];
   platform::Barrier empty[kMostStages];  // by all blocks of the cluster
   platform::Barrier epilogue_full;
@@ -68,11 +64,13 @@ struct alignas(kSharedStorageBytes) SharedStorage {
   Tile starting[kMostStages];  // valid where a tile's first step lies
   Tile finished;
   uint32_t is_mover;  // valid in the cluster's first block
+  bool has_paused;    // the GEMM, to send rows
+  uint8_t resumes;
   // For a cast, the exponents of each row's scale. The other block's come by turns, since it may
   // be a tile ahead.
   platform::Barrier exponents_full[2];
-  uint8_t other_exponents[2][most_tile_rows(Form::kFp8)];
-  uint8_t own_exponents[most_tile_rows(Form::kFp8)];
+  uint8_t other_exponents[2][kMostTileRows];
+  uint8_t own_exponents[kMostTileRows];
 };
 static_assert(sizeof(SharedStorage) == kSharedStorageBytes);
 
@@ -88,14 +86,16 @@ EP_ANYWHERE constexpr int box_rows(Form form, int height) {
   return form == Form::kWeightGradient ? 64 : row_lines(form) > 1 ? height : height / 2;
 }
 
-// A stage's FP8 scales are one for each 8 columns, or in a weight gradient for each column, and
-// then one for each row.
-template <Form kForm>
-inline constexpr int kRowScalesAt = 4 * (sums_over_rows(kForm) ? kTileColumns : kTileColumns / 8);
-
-// int4 scales come in batches of so many words a column, which last for up to four steps. The
-// batches go through the stages' buffers for scales at their own pace.
+// The scales of int4 weights and of FP8 rows come in batches of so many words each, which last for
+// up to four steps. The batches go through the buffers for scales at their own pace.
 inline constexpr int kScaleWords = 4;
+
+// FP8 scales are one for each 8 columns, or in a weight gradient for each column, and then one for
+// each row.
+template <Form kForm>
+inline constexpr int kColumnScales = sums_over_rows(kForm) ? kTileColumns : kTileColumns / 8;
+template <Form kForm>
+inline constexpr int kScaleStride = kForm == Form::kFp8 ? 4 * kScaleWords : 4;
 
 EP_DEVICE constexpr int scale_words_a_step(int group) {
   return step_terms(Form::kInt4Weights) / 2 / group;
@@ -114,9 +114,12 @@ template <Form kForm>
 struct Buffers {
   uint32_t sums;
   uint32_t first_stage;
+  uint32_t first_weights;
   uint32_t plane_bytes;  // one line of every row
   uint32_t stage_bytes;
   int stages;
+  int weight_stages;
+  bool by_plane;  // a stage is less than a step
 
   EP_DEVICE Buffers(const Params& params, SharedStorage& shared, int lane) {
     const Problem& problem = params.problem;
@@ -130,21 +133,24 @@ struct Buffers {
       most = platform::warp_max(most);
     }
     const int height = round_up(smaller(most, params.traits.tile_rows), kRowUnit<kForm>);
-    const SharedMemoryLayout layout(kForm, height);
+    const SharedMemoryLayout layout(kForm, height, params.traits.stages);
     sums = platform::shared_address(&shared + 1);
     first_stage = sums + layout.sums_bytes;
     plane_bytes = height * kLineBytes;
     stage_bytes = layout.stage_bytes;
-    stages = smaller(layout.stages, params.traits.stages);
+    stages = layout.stages;
+    first_weights = first_stage + stages * stage_bytes;
+    by_plane = layout.stages_a_step > 1;
+    weight_stages = layout.weight_stages;
   }
 
   EP_DEVICE uint32_t weights(int stage, int half) const {
-    return first_stage + stage * stage_bytes + half * kHalfBytes;
+    return first_weights + stage * weight_stage_bytes(kForm) + half * kHalfBytes;
   }
   EP_DEVICE uint32_t rows(int stage, int plane) const {
-    return weights(stage, 2) + plane * plane_bytes;
+    return first_stage + stage * stage_bytes + plane * plane_bytes;
   }
-  EP_DEVICE uint32_t scales(int stage) const { return rows(stage, kRowLines<kForm>); }
+  EP_DEVICE uint32_t scales(int stage) const { return weights(stage, 2); }
 };
 
 // A place in the ring of stages.

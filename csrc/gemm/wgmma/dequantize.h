@@ -8,16 +8,35 @@
 
 namespace ep::wgmma {
 
-EP_DEVICE uint32_t dequantize_fp8(Float16, uint16_t pair) {
-  return platform::fp8_pair_to_f16(pair);
-}
+// Turns two FP8 values, each spread over 16 bits with its sign, into their products with a scale's
+// power of two, which are exact. With their bits moved into place the values are too small by the
+// difference of the exponents' biases. Sums of the results lack kFactor and the mantissa.
+template <class T>
+class Fp8Scale {
+ public:
+  static constexpr bool kIsBFloat16 = std::is_same_v<T, BFloat16>;
+  static constexpr float kFactor = kIsBFloat16 ? 0x1p32f : 1;
 
-// No instruction does this. With its bits moved into place a value is 2^120 too small.
-EP_DEVICE uint32_t dequantize_fp8(BFloat16, uint16_t pair) {
-  constexpr uint32_t kTwoTo120 = 0x7b807b80;
-  const uint32_t moved = platform::pick_bytes(pair, 0, 0x9180) << 4 & 0x87f087f0;
-  return platform::multiply_pairs(BFloat16{}, moved, kTwoTo120);
-}
+  EP_DEVICE explicit Fp8Scale(float scale) {
+    const float power = platform::float_of(platform::bits_of(scale) & 0xff800000) *
+                        (kIsBFloat16 ? 0x1p88f : 0x1p8f);
+    const float twice[] = {power, power};
+    power_ = platform::pack(T{}, twice);
+  }
+
+  EP_DEVICE static float mantissa_of(float scale) {
+    return platform::float_of(
+        platform::mask_and_set(platform::bits_of(scale), 0x7fffff, 0x3f800000));
+  }
+
+  EP_DEVICE uint32_t dequantize(uint32_t spread) const {
+    const uint32_t values = kIsBFloat16 ? spread << 4 & 0x87f087f0 : spread << 7 & 0xbf80bf80;
+    return platform::multiply_pairs(T{}, values, power_);
+  }
+
+ private:
+  uint32_t power_;
+};
 
 // Turns a byte into `(nibble - 8) * scale` for its two nibbles, rounded once. The byte comes in
 // both halves of a word, and each half keeps one nibble where it lies. Sums of the results lack

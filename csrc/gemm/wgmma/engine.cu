@@ -93,8 +93,16 @@ class RowMaps {
   std::map<Key, std::vector<platform::TensorMap>> maps_;
 };
 
+// A low band lets a tile follow the arrival of its rows closely, and their departure the tile. But
+// each band reads the expert's weights again, so they must stay in L2.
+int band_of(const Problem& problem) {
+  const bool is_small = int64_t{problem.inputs} * problem.outputs <= 4 << 20;
+  return problem.transfer.signals_per_row != 0 && is_small ? 2 : 12;
+}
+
 // All but the rows' maps and the counter.
 Params params_of(const Problem& problem, Traits traits) {
+  traits.tile_rows = round_up(traits.tile_rows, row_unit(problem.form));
   Params params{.weights = platform::map_tensor(weights_of(problem), kHalfColumns),
                 .problem = problem,
                 .traits = traits};
@@ -109,7 +117,8 @@ Params params_of(const Problem& problem, Traits traits) {
     params.problem.transfer.signals_per_row = params.column_tiles * traits.cluster * kEpilogueWarps;
   }
   params.tile_rows = Divisor(traits.tile_rows);
-  params.band_tiles = Divisor(kBand * params.column_tiles);
+  params.band = band_of(problem);
+  params.band_tiles = Divisor(params.band * params.column_tiles);
   return params;
 }
 
@@ -123,10 +132,12 @@ int64_t most_tiles(const Params& params) {
   return row_tiles * params.column_tiles;
 }
 
-// Enough for NVLink's rate. A row that comes is stored about twice, and one that goes only once.
+// A quarter reach NVLink's rate. An eighth keep up with a GEMM that takes long over each row.
 int count_movers(const Problem& problem, int clusters) {
-  const int movers =
-      larger(clusters / (problem.transfer.direction == Direction::kCombine ? 8 : 4), 1);
+  const bool is_long = problem.awaits_rows()    ? problem.outputs >= 2048
+                       : problem.signals_rows() ? problem.inputs > 1024
+                                                : problem.transfer.direction == Direction::kCombine;
+  const int movers = larger(clusters / (is_long ? 8 : 4), 1);
   return problem.signals_rows() ? smaller(movers, clusters - 1) : movers;
 }
 
@@ -134,8 +145,12 @@ class HopperEngine final : public Engine {
  public:
   void run(const Problem& problem, const Traits& traits, int device, Stream stream) override {
     const platform::DeviceGuard guard(device);
+#ifdef EP_ONLY
+    const void* const entry = reinterpret_cast<const void*>(&grouped_gemm<EP_ONLY, BFloat16>);
+#else
     const void* const entry = problem.dtype == DType::kBFloat16 ? entry_of<BFloat16>(problem.form)
                                                                 : entry_of<Float16>(problem.form);
+#endif
     Params params = params_of(problem, traits);
     const int all = prepare(device, entry, stream, params);
     const int sms = traits.sms != 0 ? smaller(traits.sms, all) : all;

@@ -93,9 +93,8 @@ class Epilogue {
   };
 
   template <bool kGated>
-  EP_DEVICE Share share() const {
+  EP_DEVICE Share share(int own) const {
     const bool interleaved = problem_.activation.interleaved;
-    const int own = thread_ % (kGated ? kPieces / 2 : kPieces);
     const int piece = interleaved ? 2 * own : own;
     const int column = tile_.first_column + 8 * piece;
     return {piece, piece + (interleaved ? 1 : kPieces / 2), column < params_.columns,
@@ -106,12 +105,15 @@ class Epilogue {
   EP_DEVICE void activate() const {
     constexpr bool kGated = kKind != ActivationKind::kRelu2;
     constexpr int kOwners = kGated ? kPieces / 2 : kPieces;
-    const Share own = share<kGated>();
+    const Share own = share<kGated>(thread_ % kOwners);
     if (!own.exists) return;
     char* const out = at(problem_.out, own.column);
 #pragma unroll 2
     for (int row = thread_ / kOwners; row < tile_.rows; row += kEpilogueThreads / kOwners) {
-      platform::store_vector(out + row * problem_.out.row_stride, activated<kKind>(own, row));
+      const VectorPair pieces = preactivation<kGated>(own, row);
+      if (keeps()) keep<kGated>(own, row, pieces);
+      platform::store_vector(out + row * problem_.out.row_stride,
+                             activated<kKind>(deinterleaved(pieces)));
     }
   }
 
@@ -119,34 +121,50 @@ class Epilogue {
   template <ActivationKind kKind>
   EP_DEVICE void activate_and_cast() const {
     constexpr int kOwners = PairedCast<T>::kThreadsToARow, kRowStep = kEpilogueThreads / kOwners;
-    const Share own = share<true>();
+    const int first_piece = 2 * (thread_ % kOwners);
+    const Share own[] = {share<true>(first_piece), share<true>(first_piece + 1)};
     const PairedCast<T> cast(problem_, shared_, tile_, turn_, thread_);
-#pragma unroll 2
+    EP_NO_UNROLL
     for (int first = 0; first < tile_.rows; first += kRowStep) {
-      const int row = first + thread_ / kOwners;
-      Vector result{};
-      if (own.exists && row < tile_.rows) {
-        result = activated<kKind>(own, row);
-        platform::store_shared_vector(address_of(row, own.piece), result);
+      const int row = first + thread_ / kOwners, real = smaller(row, tile_.rows - 1);
+      VectorPair pieces[] = {preactivation<true>(own[0], real), preactivation<true>(own[1], real)};
+      EP_UNROLL
+      for (int i = 0; i < 2 && keeps(); ++i) {
+        if (own[i].exists && row == real) keep<true>(own[i], row, pieces[i]);
       }
-      cast.measure(row, result);
+      if (problem_.activation.interleaved)
+        pieces[0] = deinterleaved(pieces[0]), pieces[1] = deinterleaved(pieces[1]);
+      Vector results[] = {activated<kKind>(pieces[0]), activated<kKind>(pieces[1])};
+      EP_UNROLL
+      for (int i = 0; i < 2; ++i) {
+        if (!own[i].exists) results[i] = {};
+        if (row == real) platform::store_shared_vector(address_of(row, own[i].piece), results[i]);
+      }
+      cast.measure(row, results);
     }
     cast.exchange();
 #pragma unroll 2
-    for (int row = thread_ / kOwners; own.exists && row < tile_.rows; row += kRowStep)
-      cast.store(row, own.column, sums(row, own.piece));
+    for (int row = thread_ / kOwners; own[0].exists && row < tile_.rows; row += kRowStep)
+      cast.store(row, own[0].column, {sums(row, own[0].piece), sums(row, own[1].piece)},
+                 own[1].exists);
   }
 
-  // It also stores the preactivation.
+  template <bool kGated>
+  EP_DEVICE VectorPair preactivation(const Share& own, int row) const {
+    return {sums(row, own.piece), kGated ? sums(row, own.partner) : Vector{}};
+  }
+
+  EP_DEVICE bool keeps() const { return problem_.preactivation.data != nullptr; }
+  template <bool kGated>
+  EP_DEVICE void keep(const Share& own, int row, const VectorPair& pieces) const {
+    store<kGated>(own.kept + row * problem_.preactivation.row_stride,
+                  bytes_apart(problem_.outputs / 2), pieces);
+  }
+
   template <ActivationKind kKind>
-  EP_DEVICE Vector activated(const Share& own, int row) const {
-    constexpr bool kGated = kKind != ActivationKind::kRelu2;
+  EP_DEVICE Vector activated(const VectorPair& halves) const {
     const Activation& activation = problem_.activation;
-    const Operand& kept = problem_.preactivation;
-    const VectorPair pieces{sums(row, own.piece), kGated ? sums(row, own.partner) : Vector{}};
-    if (kept.data != nullptr)
-      store<kGated>(own.kept + row * kept.row_stride, bytes_apart(problem_.outputs / 2), pieces);
-    const auto [gates, ups] = deinterleaved(pieces);
+    const auto [gates, ups] = halves;
     Vector result;
     EP_UNROLL
     for (int word = 0; word < 4; ++word) {
@@ -167,7 +185,7 @@ class Epilogue {
   template <ActivationKind kKind>
   EP_DEVICE void differentiate() const {
     constexpr bool kGated = kKind != ActivationKind::kRelu2;
-    constexpr int kAhead = 3;
+    constexpr int kAhead = kForm == Form::kFp8 ? 2 : 3;  // as the registers allow
     constexpr int kRowStep = kEpilogueThreads / kPieces;
     if (tile_.first_column >= params_.columns) return;
     const int piece = thread_ % kPieces;

@@ -1,5 +1,6 @@
 // A GEMM's blocks also move the rows of its transfer. A few of them start with that and join the
-// GEMM when it is done, and the others help with what is left when the tiles have run out.
+// GEMM when it is done, or pause the GEMM whenever some of its result can be sent. The others help
+// with what is left when the tiles have run out.
 //
 // Roles go by the order in which clusters start. The first ones bring rows and the last ones send
 // them, so no block ever waits for one that has yet to start.
@@ -89,15 +90,34 @@ EP_DEVICE bool starts_as_mover(const Params& params) {
   return (params.problem.signals_rows() ? clusters - 1 - place : place) < params.mover_clusters;
 }
 
-// Whole block, while its tile of sums and its stages are not in use.
+inline constexpr int kListsBytes = 8 << 10;  // of a warp
+
+EP_DEVICE int mover_warps(const Params& params) {
+  return larger(params.mover_clusters, 1) * params.traits.cluster * (kThreads / 32);
+}
+
+// One warp.
+EP_DEVICE bool has_rows_to_send(const Params& params) {
+  const Team team;
+  return RowMover<BFloat16>(team, params.problem.transfer, nullptr, kListsBytes)
+      .has_ready_rows(mover_warps(params));
+}
+
+// Whole block, while its tile of sums and its stages are not in use. In a pause, the first warp
+// that finds no rows ready calls the whole cluster back to the GEMM.
 template <class T>
-EP_DEVICE void move_rows(const Params& params, SharedStorage& shared, int warp) {
-  constexpr int kListsBytes = 8 << 10;
+EP_DEVICE void move_rows(const Params& params, SharedStorage& shared, int warp, bool is_pause) {
   const Team team;
   char* const lists = reinterpret_cast<char*>(&shared + 1) + warp * kListsBytes;
-  const int blocks = larger(params.mover_clusters, 1) * params.traits.cluster;
   RowMover<T, SeveralAtOnce<T>>(team, params.problem.transfer, lists, kListsBytes)
-      .run(blocks * (kThreads / 32));
+      .run(mover_warps(params), [&](auto has_ready_rows) {
+        if (!is_pause) return true;
+        const bool resumes = static_cast<volatile uint8_t&>(shared.resumes);
+        if (team.ballot(resumes) == 0 && has_ready_rows()) return true;
+        if (team.lane() < params.traits.cluster)
+          platform::store_in_block(shared.resumes, team.lane(), 1);
+        return false;
+      });
 }
 
 }  // namespace ep::wgmma

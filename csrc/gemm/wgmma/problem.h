@@ -71,17 +71,17 @@ struct Problem {
 };
 
 struct Traits {
-  int32_t tile_rows = 0;  // at most; a multiple of `row_unit`
+  int32_t tile_rows = 0;  // at most; a multiple of `load_unit`
   int32_t stages = 0;     // at most
   int32_t cluster = 0;    // 1 or 2
   int32_t sms = 0;        // at most, or 0 for all
 };
 
 inline constexpr int kTileColumns = 128;
+inline constexpr int kMostTileRows = 256;
 inline constexpr int kMostStages = 12;
 inline constexpr int kSharedBytes = 227 << 10;
-inline constexpr int kSharedStorageBytes = 1 << 10;
-inline constexpr int kScaleBytes = 2 << 10;  // of a stage
+inline constexpr int kSharedStorageBytes = 2 << 10;
 
 EP_ANYWHERE constexpr bool is_quantized(Form form) { return form >= Form::kFp8Weights; }
 EP_ANYWHERE constexpr bool has_nibbles(Form form) { return form >= Form::kInt4Weights; }
@@ -92,13 +92,10 @@ EP_ANYWHERE constexpr bool sums_over_rows(Form form) {
   return form == Form::kWeightGradient || form == Form::kFp8WeightGradient;
 }
 
-// Registers set the limit. FP8 needs a second set of sums, and dequantised weights need some too.
-EP_ANYWHERE constexpr int most_tile_rows(Form form) {
-  return !is_quantized(form) ? 256 : has_fp8_rows(form) ? 128 : 96;
-}
-
-// Tiles' heights are multiples of this.
-EP_ANYWHERE constexpr int row_unit(Form form) { return form == Form::kWeightGradient ? 64 : 16; }
+// A tile's rows are loaded in multiples of this,
+EP_ANYWHERE constexpr int load_unit(Form form) { return form == Form::kWeightGradient ? 64 : 16; }
+// and multiplied in multiples of this.
+EP_ANYWHERE constexpr int row_unit(Form form) { return has_fp8_rows(form) ? 64 : load_unit(form); }
 
 // A step takes 128 bytes of each line of the weights.
 EP_ANYWHERE constexpr int step_terms(Form form) {
@@ -110,19 +107,36 @@ EP_ANYWHERE constexpr int row_lines(Form form) {
   return has_fp8_rows(form) ? 1 : step_terms(form) / 64;
 }
 
-// What follows the SharedStorage in shared memory, for tiles of a height: their sums, then the
-// stages.
+// A step's weights and their scales.
+EP_ANYWHERE constexpr int weight_stage_bytes(Form form) {
+  return 128 * kTileColumns + (form == Form::kFp8 ? 5 << 10 : is_quantized(form) ? 2 << 10 : 0);
+}
+
+// Above this height too few whole steps would fit. A stage then has one line of each row, and the
+// weights come with a step's first stage.
+inline constexpr int kMostWholeStepRows = 96;
+
+// What follows the SharedStorage in shared memory, for tiles of a height: their sums, the stages of
+// rows, and those of weights.
 struct SharedMemoryLayout {
   int sums_bytes;
+  int stages_a_step;
   int stage_bytes;
   int stages;
+  int weight_stages;
 
-  EP_ANYWHERE constexpr SharedMemoryLayout(Form form, int height)
+  EP_ANYWHERE constexpr SharedMemoryLayout(Form form, int height, int most_stages = kMostStages)
       : sums_bytes(2 * kTileColumns * height),
-        stage_bytes(128 * (kTileColumns + row_lines(form) * height) +
-                    (is_quantized(form) ? kScaleBytes : 0)),
-        stages(smaller((kSharedBytes - kSharedStorageBytes - sums_bytes) / stage_bytes,
-                       kMostStages)) {}
+        stages_a_step(height > kMostWholeStepRows ? row_lines(form) : 1),
+        stage_bytes(128 * height * row_lines(form) / stages_a_step),
+        stages(smaller(fitting(weight_stage_bytes(form) / stages_a_step), most_stages)),
+        weight_stages((stages + 2 * stages_a_step - 2) / stages_a_step) {}
+
+ private:
+  EP_ANYWHERE constexpr int fitting(int weights_share) const {
+    const int room = kSharedBytes - kSharedStorageBytes - sums_bytes;
+    return (room - (2 * stages_a_step - 2) * weights_share) / (stage_bytes + weights_share);
+  }
 };
 
 class Engine {

@@ -3,7 +3,7 @@
 // Which block makes a tile does not affect its bits.
 #pragma once
 
-#include "gemm/wgmma/block.h"
+#include "gemm/wgmma/movers.h"
 
 namespace ep::wgmma {
 
@@ -17,8 +17,12 @@ struct WorkTile {
 template <Form kForm>
 class TileScheduler {
  public:
-  EP_DEVICE TileScheduler(const Params& params, SharedStorage& shared, int lane)
-      : params_(params), shared_(shared), lane_(lane), place_(platform::place_in_cluster()) {
+  EP_DEVICE TileScheduler(const Params& params, SharedStorage& shared, int lane, bool may_pause)
+      : params_(params),
+        shared_(shared),
+        lane_(lane),
+        place_(platform::place_in_cluster()),
+        may_pause_(may_pause) {
     draw();
     look_at(0, 0);
     post();
@@ -26,7 +30,16 @@ class TileScheduler {
     find_tile();
   }
 
-  EP_DEVICE WorkTile next() const { return next_; }
+  // In a way that shows the compiler that all lanes agree. Bulk copies then take fewer
+  // instructions.
+  EP_DEVICE WorkTile next() const {
+    using platform::warp_max;
+    const Tile& tile = next_.tile;
+    return {{warp_max(tile.expert), warp_max(tile.first_row), warp_max(tile.rows),
+             warp_max(tile.first_column), warp_max(tile.steps)},
+            warp_max(next_.start),
+            warp_max(next_.count)};
+  }
 
   // Finding the next tile at one go would drain the pipeline, so it is spread over the last steps
   // of this one. Drawn sooner, a tile could wait here while other blocks are idle.
@@ -41,15 +54,21 @@ class TileScheduler {
  private:
   static constexpr bool kSumsOverRows = sums_over_rows(kForm);
   static constexpr int kNoTile = -1;
+  static constexpr int kPause = -1;  // in place of a number
 
   EP_DEVICE void draw() {
-    if (lane_ == 0 && place_ == 0) drawn_ = platform::draw_number(*params_.counter);
+    if (place_ != 0) return;
+    if (may_pause_ && has_rows_to_send(params_)) {
+      drawn_ = kPause;
+    } else if (lane_ == 0) {
+      drawn_ = platform::draw_number(*params_.counter);
+    }
   }
 
   EP_DEVICE void post() {
     ++turn_;
     if (lane_ == 0 && place_ == 0 && params_.traits.cluster > 1) {
-      platform::post_to_block(slot(), 1, uint64_t{turn_} << 32 | drawn_);
+      platform::post_to_block(slot(), 1, uint64_t{turn_} << 32 | uint32_t(drawn_));
     }
   }
 
@@ -66,6 +85,11 @@ class TileScheduler {
   // Numbers only rise, so the search goes on where the last one ended.
   EP_DEVICE void find_expert() {
     const int number = receive();
+    if (number == kPause) {
+      shared_.has_paused = true;
+      within_expert_ = kNoTile;
+      return;
+    }
     for (int end; number >= (end = platform::warp_shuffle(end_, 31));) {
       if (first_expert_ + 32 >= params_.problem.experts) {
         // Each cluster draws one number too many, so this is the launch's last use of the counter.
@@ -94,8 +118,8 @@ class TileScheduler {
     const uint32_t row_tiles = row_tiles_of(next_.count);
     const uint32_t band = params_.band_tiles.divide(within_expert_);
     const uint32_t within_band = within_expert_ - band * params_.band_tiles.value;
-    const uint32_t band_height = smaller<uint32_t>(row_tiles - band * kBand, kBand);
-    const uint32_t row_tile = band * kBand + within_band % band_height;
+    const uint32_t band_height = smaller<uint32_t>(row_tiles - band * params_.band, params_.band);
+    const uint32_t row_tile = band * params_.band + within_band % band_height;
     tile.first_column =
         (within_band / band_height * params_.traits.cluster + place_) * params_.tile_step;
 
@@ -133,7 +157,8 @@ class TileScheduler {
   SharedStorage& shared_;
   const int lane_;
   const int place_;
-  uint32_t drawn_ = 0;
+  const bool may_pause_;
+  int drawn_ = 0;
   uint32_t turn_ = 0;
   int within_expert_ = kNoTile;
   WorkTile next_{};

@@ -20,7 +20,17 @@ EP_DEVICE bool is_elected() {
   return elected;
 }
 
+EP_DEVICE bool warp_any(bool condition) { return __any_sync(kAllLanes, condition); }
 EP_DEVICE int warp_max(int value) { return __reduce_max_sync(kAllLanes, value); }
+
+// The same pointer, which the compiler then keeps once for the warp.
+template <class T>
+EP_DEVICE T* uniform(T* pointer) {
+  const auto half = [&](int shift) {
+    return uint64_t{uint32_t(warp_max(int(uintptr_t(pointer) >> shift)))} << shift;
+  };
+  return reinterpret_cast<T*>(half(0) | half(32));
+}
 
 EP_DEVICE int warp_running_sum(int value, int lane) {
   EP_UNROLL
@@ -33,6 +43,13 @@ EP_DEVICE int warp_running_sum(int value, int lane) {
 
 // Not an addition, which the compiler spreads over the warp and so waits for at once.
 EP_DEVICE uint32_t draw_number(uint32_t& counter) { return atomicInc(&counter, INT32_MAX); }
+
+// Whole warpgroup. To grow, it waits until others have shrunk.
+template <int kFrom, int kTo>
+EP_DEVICE void resize_registers() {
+  if constexpr (kTo > kFrom) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" : : "n"(kTo));
+  if constexpr (kTo < kFrom) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" : : "n"(kTo));
+}
 
 EP_DEVICE int place_in_cluster() {
   int place;
@@ -93,6 +110,9 @@ struct Barrier {
   EP_DEVICE void initialize(int arrivals) {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" : : "r"(address()), "r"(arrivals));
   }
+  EP_DEVICE void invalidate() {
+    asm volatile("mbarrier.inval.shared::cta.b64 [%0];" : : "r"(address()) : "memory");
+  }
   EP_DEVICE void arrive() {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" : : "r"(address()) : "memory");
   }
@@ -124,6 +144,16 @@ struct Barrier {
         :
         : "r"(address()), "r"(parity)
         : "memory");
+  }
+  EP_DEVICE bool has_ended(uint32_t parity) {
+    uint32_t ended;
+    asm volatile(
+        "{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2;"
+        " selp.u32 %0, 1, 0, p;}"
+        : "=r"(ended)
+        : "r"(address()), "r"(parity)
+        : "memory");
+    return ended;
   }
   // These two also order stores to the other block's memory.
   EP_DEVICE void release_to_block(int block) {
@@ -218,7 +248,14 @@ EP_DEVICE T& shared_at(uint32_t address) {
   return *static_cast<T*>(__cvta_shared_to_generic(address));
 }
 
-// Four 8 by 8 matrices of 16-bit values, each transposed. Lane 8m + r names row r of matrix m.
+// Four 8 by 8 matrices of 16-bit values. Lane 8m + r names row r of matrix m.
+EP_DEVICE void store_matrices(uint32_t to, const Vector& v) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+               :
+               : "r"(to), "r"(v.words[0]), "r"(v.words[1]), "r"(v.words[2]), "r"(v.words[3])
+               : "memory");
+}
+
 EP_DEVICE void store_transposed(uint32_t to, const Vector& v) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
                :
@@ -257,6 +294,8 @@ EP_DEVICE uint32_t mask_and_set(uint32_t value, uint32_t kept, uint32_t set) {
   return value;
 }
 
+EP_DEVICE uint32_t larger_halves(uint32_t a, uint32_t b) { return __vmaxu2(a, b); }
+
 EP_DEVICE uint32_t multiply_pairs(BFloat16, uint32_t a, uint32_t b) {
   asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   return a;
@@ -272,12 +311,6 @@ EP_DEVICE uint32_t multiply_add_pairs(BFloat16, uint32_t a, uint32_t b, uint32_t
 EP_DEVICE uint32_t multiply_add_pairs(Float16, uint32_t a, uint32_t b, uint32_t c) {
   asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
   return a;
-}
-
-EP_DEVICE uint32_t fp8_pair_to_f16(uint16_t pair) {
-  uint32_t wide;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(wide) : "h"(pair));
-  return wide;
 }
 
 // `__expf` takes three more instructions, for results below 2^-126.

@@ -199,4 +199,15 @@ EP_DEVICE uint32_t pack_fp8(float low, float high) {
   return __nv_cvt_float2_to_fp8x2({low, high}, __NV_SATFINITE, __NV_E4M3);
 }
 
+EP_DEVICE uint32_t pack(Fp8, const float (&values)[4]) {
+  return pack_fp8(values[0], values[1]) | pack_fp8(values[2], values[3]) << 16;
+}
+EP_DEVICE void unpack(Fp8, uint32_t word, float (&values)[4]) {
+  for (int half = 0; half < 2; ++half) {
+    const float2 pair = __half22float2(__nv_cvt_fp8x2_to_halfraw2(word >> 16 * half, __NV_E4M3));
+    values[2 * half] = pair.x;
+    values[2 * half + 1] = pair.y;
+  }
+}
+
 }  // namespace ep::platform

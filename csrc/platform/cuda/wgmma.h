@@ -20,16 +20,29 @@ EP_DEVICE uint32_t swizzled(uint32_t line, uint32_t piece) { return (piece ^ lin
 
 template <Lines kLines>
 struct SharedMatrix {
-  uint64_t descriptor;
+  uint32_t start;  // the lower half of its descriptor
 
-  // The `slice`th K of the matrix at `address`.
-  EP_DEVICE SharedMatrix(uint32_t address, int slice) {
-    constexpr uint64_t kSwizzle = uint64_t{1} << 62;
-    constexpr uint64_t kEightLines = uint64_t{8 * kLineBytes / 16} << 32;
+  EP_DEVICE explicit SharedMatrix(uint32_t address) {
     constexpr uint32_t kNextBox = kLines == Lines::kAcross ? 64 * kLineBytes / 16 << 16 : 0;
-    constexpr uint32_t kSliceBytes = kLines == Lines::kAcross ? 16 * kLineBytes : 32;
-    descriptor =
-        kSwizzle | kEightLines | ((address & 0x3ffff) / 16 + kNextBox + slice * (kSliceBytes / 16));
+    start = (address & 0x3ffff) / 16 + kNextBox;
+  }
+
+  EP_DEVICE SharedMatrix operator+(uint32_t bytes) const {
+    SharedMatrix moved = *this;
+    moved.start += bytes / 16;
+    return moved;
+  }
+
+  // Its `number`th K.
+  EP_DEVICE SharedMatrix slice(int number) const {
+    return *this + number * (kLines == Lines::kAcross ? 16 * kLineBytes : 32);
+  }
+
+  EP_DEVICE uint64_t descriptor() const {
+    constexpr uint32_t kSwizzle = 1 << 30, kEightLines = 8 * kLineBytes / 16;
+    uint64_t whole;
+    asm("mov.b64 %0, {%1, %2};" : "=l"(whole) : "r"(start), "n"(kSwizzle | kEightLines));
+    return whole;
   }
 };
 
@@ -105,8 +118,8 @@ EP_DEVICE void pin(T (&values)[kCount]) {
 #define EP_WGMMA(N, KIND, A, TRANSPOSES)                                                        \
   asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; wgmma.mma_async.sync.aligned.m64n" #N KIND \
                " {" EP_NAMES_##N "}, " A ", %1, p, 1, 1" TRANSPOSES ";}"                        \
-               : "+r"(adds), "+l"(b.descriptor), "+l"(descriptor), "+r"(held.pairs[0]),         \
-                 "+r"(held.pairs[1]), "+r"(held.pairs[2]), "+r"(held.pairs[3]), EP_SUMS_##N)
+               : "+r"(adds), "+l"(of_b), "+l"(of_a), "+r"(held.pairs[0]), "+r"(held.pairs[1]),  \
+                 "+r"(held.pairs[2]), "+r"(held.pairs[3]), EP_SUMS_##N)
 
 #define EP_WGMMA_16_BITS(N, KIND)                                     \
   if constexpr (kHeld)                                                \
@@ -135,12 +148,12 @@ EP_DEVICE void start_product(float (&sums)[kSums], A a, SharedMatrix<kLinesOfB> 
   static_assert(kSums % 8 == 0 && kSums <= 128);
   static_assert(kLinesOfB == Lines::kAlong || std::is_same_v<A, SharedMatrix<Lines::kAcross>>);
   constexpr bool kHeld = std::is_same_v<A, Fragment>;
-  uint64_t descriptor = 0;
+  uint64_t of_a = 0, of_b = b.descriptor();
   Fragment held{};
   if constexpr (kHeld) {
     held = a;
   } else {
-    descriptor = a.descriptor;
+    of_a = a.descriptor();
   }
   // clang-format off
   EP_WGMMA_OF(16) EP_WGMMA_OF(32) EP_WGMMA_OF(48) EP_WGMMA_OF(64)

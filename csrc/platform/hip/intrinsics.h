@@ -161,4 +161,11 @@ EP_DEVICE uint32_t pack_fp8(float low, float high) {
   return encode_fp8<Fp8>(low) | encode_fp8<Fp8>(high) << 8;
 }
 
+EP_DEVICE uint32_t pack(Fp8, const float (&values)[4]) {
+  return pack_fp8(values[0], values[1]) | pack_fp8(values[2], values[3]) << 16;
+}
+EP_DEVICE void unpack(Fp8, uint32_t word, float (&values)[4]) {
+  decode_fp8_word<Fp8>(word, values);
+}
+
 }  // namespace ep::platform

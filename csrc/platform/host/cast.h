@@ -1,10 +1,12 @@
 // The cast to FP8 on the host.
 #pragma once
 
+#include <algorithm>
+#include <array>
 #include <cstring>
 
 #include "platform/fp8.h"
-#include "platform/host/team.h"
+#include "platform/host/rows.h"
 
 namespace ep::platform {
 
@@ -17,6 +19,29 @@ inline float widened(Float16 value) {
   const float finite = float_of(uint32_t(value.bits & 0x7fff) << 13) * 0x1p112f;
   const uint32_t special = finite >= 65536.0f ? 0x7f800000 : 0;
   return float_of(bits_of(finite) | special | uint32_t(value.bits & 0x8000) << 16);
+}
+
+template <class T, size_t kCount>
+void unpack(T, uint32_t word, float (&values)[kCount]) {
+  if constexpr (std::is_same_v<T, Fp8>) {
+    decode_fp8_word<Fp8>(word, values);
+  } else {
+    std::ranges::transform(std::bit_cast<std::array<T, kCount>>(word), values,
+                           [](T value) { return widened(value); });
+  }
+}
+
+template <class T, size_t kCount>
+uint32_t pack(T, const float (&values)[kCount]) {
+  uint32_t words[16] = {};
+  if constexpr (std::is_same_v<T, Fp8>) {
+    for (size_t i = 0; i < kCount; ++i) words[0] |= encode_fp8<Fp8>(values[i]) << 8 * i;
+  } else {
+    float padded[16] = {};
+    std::ranges::copy(values, padded);
+    row_sums().narrow_by_dtype[int(kDTypeOf<T>)](reinterpret_cast<char*>(words), padded, 16);
+  }
+  return words[0];
 }
 
 inline int cast_piece_elements(int elements, Scaling) { return elements; }

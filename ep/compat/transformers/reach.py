@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 from transformers import PreTrainedModel
 
@@ -13,6 +14,8 @@ from ep.compat.transformers.experts import NAME
 from ep.compat.transformers.weights import PACKED, is_fp8
 
 _EXPERTS_CLASS = re.compile(r"(Experts|Mo[Ee]|Mo[Ee]MLP|Mo[Ee]Block)$")
+
+_FSDP_ON_INTEGERS = "only Tensors of floating point dtype can require gradients"
 
 
 def registry_experts(model: nn.Module) -> list[Any]:
@@ -63,7 +66,15 @@ def _after_loading(load: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(load)
     def from_pretrained(*args: Any, **kwargs: Any) -> Any:
-        loaded = load(*args, **kwargs)
+        try:
+            loaded = load(*args, **kwargs)
+        except RuntimeError as error:
+            if _FSDP_ON_INTEGERS not in str(error) or torch.__version__ >= "2.12":
+                raise
+            raise InputError(
+                f"FSDP in torch {torch.__version__} cannot hold packed 4-bit experts. Upgrade"
+                " torch, or load the model without fsdp_size and call ep.parallelize"
+            ) from error
         _check(model := loaded[0] if isinstance(loaded, tuple) else loaded)
         for module in registry_experts(model):
             if module.config._experts_implementation == NAME and is_fp8(module):

@@ -103,7 +103,9 @@ def on_two_dimensions(group, folder):
 
 def with_lora_on_four_ranks(group, folder):
     for experts in (10, 6):  # ep.parallelize moves them, and of 6 the last rank gets none
-        model, reference = (WithMoE(each, experts) for each in (group, group_of_one(group)))
+        model, reference = (
+            WithMoE(each, experts).to(group.device) for each in (group, group_of_one(group))
+        )
         assert_same_training(group, ep.parallelize(with_lora(model)), with_lora(reference))
 
     checkpoint = Checkpoint(group, folder, "mixtral")

@@ -126,6 +126,10 @@ def expert_bytes(model):
 @on_ranks(2)
 def test_the_logits_and_gradients_of_the_dequantised_model(group, tmp_path, name, layout):
     checkpoint, reference = quantized(group, tmp_path, name)
+    if layout == "own batches" and name != "fp8" and torch.__version__ < "2.12":
+        with pytest.raises(ep.InputError, match="cannot hold packed 4-bit experts"):
+            checkpoint.load("ep", layout)
+        return
     model, before = checkpoint.load("ep", None if layout == "parallel" else layout), gemms()
     if layout == "parallel":
         ep.parallelize(model, DeviceMesh.from_group(job.subgroups[2], group.device.type))
