@@ -65,7 +65,7 @@ struct alignas(1024) SharedStorage {
   Tile finished;
   uint32_t is_mover;  // valid in the cluster's first block
   bool has_paused;    // the GEMM, to send rows
-  uint8_t resumes;
+  uint8_t resumes;    // set by either block, to end that pause
   // For a cast, the exponents of each row's scale. The other block's come by turns, since it may
   // be a tile ahead.
   platform::Barrier exponents_full[2];

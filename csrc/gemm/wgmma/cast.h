@@ -30,10 +30,9 @@ class PairedCast {
     }
     float halves[2];
     platform::unpack(T{}, largest, halves);
-    const uint32_t exponent =
-        platform::bits_of(platform::PackedRow::scale_for<platform::Fp8>(
-            larger(platform::bits_of(halves[0]), platform::bits_of(halves[1])))) >>
-        23;
+    largest = larger(platform::bits_of(halves[0]), platform::bits_of(halves[1]));
+    const float scale = platform::PackedRow::scale_for<platform::Fp8>(largest);
+    const uint32_t exponent = platform::bits_of(scale) >> 23;
     if (thread_ % kThreadsToARow != 0 || row >= tile_.rows) return;
     shared_.own_exponents[row] = uint8_t(exponent);
     platform::store_in_block(shared_.other_exponents[turn_ % 2][row], other_block(), exponent);

@@ -145,12 +145,8 @@ class HopperEngine final : public Engine {
  public:
   void run(const Problem& problem, const Traits& traits, int device, Stream stream) override {
     const platform::DeviceGuard guard(device);
-#ifdef EP_ONLY
-    const void* const entry = reinterpret_cast<const void*>(&grouped_gemm<EP_ONLY, BFloat16>);
-#else
     const void* const entry = problem.dtype == DType::kBFloat16 ? entry_of<BFloat16>(problem.form)
                                                                 : entry_of<Float16>(problem.form);
-#endif
     Params params = params_of(problem, traits);
     const int all = prepare(device, entry, stream, params);
     const int sms = traits.sms != 0 ? smaller(traits.sms, all) : all;

@@ -67,7 +67,7 @@ class Fp8MainLoop : Consumer<kForm> {
           scales_state_.advance(buffers_.stages);
         operands = operands_of(step + 1);
         for (Matrix* each : {&operands.rows, &operands.weights})
-          each->start = platform::opaque(each->start);
+          each->start = platform::opaque(each->start);  // or it would be made later
         is_full = !platform::warp_any(!this->shared_.full[state_.stage].has_ended(state_.parity));
       };
       EP_UNROLL

@@ -30,8 +30,7 @@ class TileScheduler {
     find_tile();
   }
 
-  // In a way that shows the compiler that all lanes agree. Bulk copies then take fewer
-  // instructions.
+  // Shows the compiler that all lanes agree, so that bulk copies take fewer instructions.
   EP_DEVICE WorkTile next() const {
     using platform::warp_max;
     const Tile& tile = next_.tile;
@@ -56,6 +55,7 @@ class TileScheduler {
   static constexpr int kNoTile = -1;
   static constexpr int kPause = -1;  // in place of a number
 
+  // A sender pauses only between tiles, so no rows that it waits for are its own to make.
   EP_DEVICE void draw() {
     if (place_ != 0) return;
     if (may_pause_ && has_rows_to_send(params_)) {
