@@ -107,6 +107,7 @@ void bind_communicator(nb::module_& module) {
       .def("is_capturing", &Communicator::is_capturing)
       .def("is_visible",
            [](const Communicator& self, const Tensor& it) { return self.locate(it).visible(); })
+      .def("forget_scratch", &Communicator::forget_scratch)
       .def("release", &Communicator::release);
 }
 

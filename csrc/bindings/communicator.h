@@ -111,6 +111,7 @@ class Communicator {
   // the budget, unless the call cannot move in chunks.
   Scratch scratch(const Reservation&, int64_t budget, int64_t metadata, int64_t staging,
                   bool has_chunks);
+  void forget_scratch() { grown_ = {}, grown_bytes_ = 0; }  // the one that grows
 
   const Device device;
   bool is_usable = true;

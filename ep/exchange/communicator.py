@@ -235,11 +235,30 @@ class Communicator(_core.Communicator):
     def grow_scratch(self, size: int) -> tuple[int, int, int]:
         """For other calls. Gives its pointer, its address and its size."""
         segment = self._new_segment(size)
+        self._retire_scratch()
+        self.grown = self.table.add(segment), segment
+        return segment.pointer, self.grown[0] << _core.OFFSET_BITS, segment.size
+
+    def _retire_scratch(self) -> None:
         if self.grown is not None:
             self.grown[1].mark_idle()  # by the time that the table lets go of it
             self.table.retire(*self.grown)
-        self.grown = self.table.add(segment), segment
-        return segment.pointer, self.grown[0] << _core.OFFSET_BITS, segment.size
+            self.grown = None
+            self.forget_scratch()
+
+    def trim(self) -> None:
+        """Collective. The scratch of static calls stays, since graphs have its address."""
+        if self.is_capturing():
+            raise InputError("trim waits for its peers, so a CUDA graph cannot capture it")
+        with self:
+            self.synchronize()
+            self.check()
+            self.channel.all_gather(None, "trim")  # so no peer's kernel uses this rank's memory
+            self._retire_scratch()
+            self.arena.trim()
+            if self.device.type == "cuda":  # the arena frees a segment only after its stream
+                torch.cuda.synchronize(self.device)
+            self.share_segments("trim")
 
     def reserve_replicas(self, size: int) -> None:
         """So many bytes for their weights, and as many for their gradients. Collective."""

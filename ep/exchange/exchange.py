@@ -588,6 +588,10 @@ class Exchange:
             within * counted.combined + between * counted.combined_between_nodes,
         )
 
+    def trim(self) -> None:
+        """Gives back the memory that no live result and no static call uses. Collective."""
+        self._communicator.trim()
+
     def close(self) -> None:
         """Releases the exchange, without waiting for peers to do so. Results stay valid."""
         self._owner.on_drop.detach()

@@ -51,8 +51,8 @@ def to_columns(x: Tensor | Fp8Rows, groups: Groups, dtype: torch.dtype) -> Fp8Co
     shape = (rows // FP8_BLOCK + experts if experts else 0), width
     values = offsets.new_empty((*shape, FP8_BLOCK), dtype=dtype)
     scales = offsets.new_empty(shape, dtype=torch.float32)
-    source = (_by_row(x), None) if isinstance(x, Tensor) else (x.values, x.scales)
-    load_fp8_casts(values.device).to_columns(*source, offsets, values, scales)
+    source, its_scales = (_by_row(x), None) if isinstance(x, Tensor) else (x.values, x.scales)
+    load_fp8_casts(values.device).to_columns(source, its_scales, offsets, values, scales)
     return Fp8Columns(values, scales)
 
 

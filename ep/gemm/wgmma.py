@@ -45,7 +45,8 @@ class WgmmaEngine:
                 others = ", ".join(map(str, choices[name]))
                 raise Unsupported(self.name, f"{name}={value}; for this GEMM it has {others}")
         defaults = {name: own[0] for name, own in choices.items()}
-        return Traits(**(defaults | {"tile": _default_tile(problem)} | given))
+        defaults["tile"] = _default_tile(problem)
+        return Traits(**defaults | given)
 
     def candidates(self, problem: Gemm) -> list[Traits]:
         return [

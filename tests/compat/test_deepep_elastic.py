@@ -108,12 +108,21 @@ def test_without_multiple_reduction(group):
         check_round_trip(buffer, Inputs(group), expand, sync=True)
 
 
+@on_ranks(3)
+def test_domain_sizes_need_no_buffer(group):
+    for _ in range(10):  # each time, the fastest rank drops its connections first
+        nodes, each = deep_ep.get_logical_domain_size(job.subgroups[3])
+        assert nodes * each == 3 and (nodes == 1) == (len(set(group._nodes)) == 1)
+
+
 @cpu_only
 @on_ranks(4)
 def test_across_nodes(group):
     group = topology.regroup(group, "2x2")
     buffer = deep_ep.ElasticBuffer(group, num_max_tokens_per_rank=MOST)
     assert buffer.get_physical_domain_size() == buffer.get_logical_domain_size() == (2, 2)
+    assert deep_ep.get_physical_domain_size(group) == (2, 2)
+    assert deep_ep.get_logical_domain_size(group, allow_hybrid_mode=False) == (1, 4)
     for sync in (False, True):
         check_round_trip(buffer, Inputs(group), True, sync)
     buffer.destroy()

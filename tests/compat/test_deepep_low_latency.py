@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from drop_in import EXPERTS, Inputs, assert_close, exchanges_of, expert, moe, v1_buffer
+from drop_in import EXPERTS, Inputs, assert_close, deep_ep, exchanges_of, expert, moe, v1_buffer
 from support import reference
 from support.capture import capture
 from support.environment import ON_GPU
@@ -170,8 +170,16 @@ def test_what_is_not_supported_names_itself(group):
         "combine_wait_recv": lambda: combine(combine_wait_recv_cost_stats=stats),
         "dispatch_wait_recv": lambda: send(buffer, inputs, dispatch_wait_recv_cost_stats=stats),
         "round_scale": lambda: send(buffer, inputs, use_fp8=True, use_ue8m0=True),
+        "overlap": lambda: combine(overlap=True, comp_signal=stats, block_m=64, threshold=1),
+        "use_nvfp4": lambda: send(buffer, inputs, use_nvfp4=True),
+        "x_global_scale": lambda: send(buffer, inputs, x_global_scale=stats),
+        "Buffer.get_local_buffer_tensor": lambda: buffer.get_local_buffer_tensor(torch.int32),
+        "ElasticBuffer.get_pp_buffer": lambda: deep_ep.ElasticBuffer.get_pp_buffer_size_hint(1, 1),
         "mask": lambda: buffer.low_latency_update_mask_buffer(1, True),
     }
     for message, call in calls.items():
         with pytest.raises(ep.InputError, match=message):
             call()
+    # SGLang passes these even when it does not overlap.
+    combine(overlap=False, packed_recv_count=stats, comp_signal=None, block_m=64, num_sms=3)
+    combine(overlap=False, src_signals=None, src_signal_expect_value=0)

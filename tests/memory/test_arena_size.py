@@ -12,6 +12,7 @@ from support.resources import shared_bytes
 from support.trips import Trip, is_peer_visible, make_case, make_exchange
 
 import ep
+from ep.testing.timing import capture
 
 MIB = 1 << 20
 HIDDEN = 16384 if ON_GPU else 2048
@@ -42,6 +43,51 @@ def round_trips(exchange, tokens, layers):
         assert torch.equal(exchange.combine(y, batch.route, weights=None), 4 * x)
         del y
     return (layers + 1) * batches[0].x.nbytes
+
+
+@pytest.mark.parametrize("max_tokens", [None, 4])
+@on_ranks(1, 4)
+def test_trim_gives_back_all_that_is_idle(group, max_tokens):
+    exchange = make_exchange(group, num_experts=8, top_k=4, hidden=HIDDEN, max_tokens=max_tokens)
+    communicator = exchange._communicator
+    exchange.trim()
+    at_first, scratch = shared_bytes(), communicator.scratch_bytes
+    for _ in range(2):
+        most = round_trips(exchange, 300, 2) if max_tokens is None else round_trips(exchange, 4, 2)
+        assert max_tokens or (arena_bytes(exchange) >= most and communicator.scratch_bytes > 0)
+        exchange.trim()
+        assert (arena_bytes(exchange), communicator.scratch_bytes) == (0, scratch)
+        assert shared_bytes() <= at_first + 2 * MIB * ON_GPU  # the peers' segments too
+
+
+@on_ranks(2)
+def test_trim_keeps_results_routes_and_graphs(group):
+    exchange = make_exchange(group, num_experts=8, top_k=4, hidden=HIDDEN, max_tokens=64)
+    x, ids = inputs(exchange, 64)
+
+    def static_trip():
+        batch = exchange.dispatch(x, ids, static=True)
+        return exchange.combine(batch.x, batch.route, weights=None)
+
+    replay, batch = capture(group.device, static_trip), exchange.dispatch(x, ids)
+    round_trips(exchange, 64, LAYERS)
+    before = arena_bytes(exchange)
+    exchange.trim()
+    assert batch.x.nbytes <= arena_bytes(exchange) < before
+    assert torch.equal(exchange.combine(batch.x, batch.route, weights=None), 4 * x)
+    assert torch.equal(replay(), 4 * x)
+
+
+@pytest.mark.ends_a_rank
+@on_ranks(2)
+def test_trim_names_a_dead_peer(group):
+    exchange = make_exchange(group)
+    job.barrier()
+    if group.rank == 1:
+        job.die()
+    with pytest.raises(ep.PeerError) as caught:
+        exchange.trim()
+    assert list(caught.value.ranks) == [1]
 
 
 @pytest.mark.parametrize("sizes", TOKENS)

@@ -16,6 +16,7 @@ from ep.compat.deepep.runtime import (
     Path,
     Runtime,
     Shape,
+    lacking,
     refuse_unsupported,
     report_errors,
     require_matrix,
@@ -48,6 +49,7 @@ class Config:
         return 0
 
 
+@lacking("get_local_buffer_tensor", "internode_combine", "internode_dispatch")
 class Buffer(LowLatencyCalls):
     """Collective. `group` is a torch.distributed group of any backend, or `comm` one of mpi4py."""
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ep._base.errors import InputError, require_int
+from ep.comm.group import Group
 from ep.compat.deepep import routes
 from ep.compat.deepep.events import Event, EventHandle, EventOverlap, handle_of
 from ep.compat.deepep.handles import EPHandle, most_expanded_rows
@@ -14,6 +15,7 @@ from ep.compat.deepep.runtime import (
     Path,
     Runtime,
     Shape,
+    lacking,
     refuse_unsupported,
     report_errors,
     require_matrix,
@@ -30,6 +32,23 @@ def _wait(event: Event) -> None:
         handle.current_stream_wait()
 
 
+def get_physical_domain_size(group: Any) -> tuple[int, int]:
+    """Nodes, and ranks on each. Collective."""
+    return _as_grid((group if isinstance(group, Group) else Group(group))._nodes)
+
+
+def get_logical_domain_size(group: Any, allow_hybrid_mode: bool = True) -> tuple[int, int]:
+    nodes, each = get_physical_domain_size(group)
+    return (nodes, each) if allow_hybrid_mode else (1, nodes * each)
+
+
+@lacking(
+    *("engram_fetch", "engram_write", "get_engram_storage_size_hint"),
+    *("get_pp_buffer_size_hint", "pp_recv", "pp_send", "pp_set_config"),
+    *("agrs_get_inplace_tensor", "agrs_new_session", "agrs_set_config", "all_gather"),
+    *("create_agrs_session", "destroy_agrs_session"),
+    *("get_agrs_buffer_size_hint", "get_agrs_num_max_session_bytes"),
+)
 class ElasticBuffer:
     """Collective. `group` is a torch.distributed group of any backend."""
 

@@ -73,9 +73,16 @@ class LowLatencyCalls:
         use_ue8m0: bool = False,
         async_finish: bool = False,
         return_recv_hook: bool = False,
+        *,
+        use_nvfp4: bool = False,
+        x_global_scale: Tensor | None = None,
     ) -> tuple[Rows, Tensor, LowLatencyHandle, EventOverlap, Hook]:
         """Gives rows [L, R · M, H], how many of each expert's are valid, a handle and two waits."""
-        refuse_unsupported(dispatch_wait_recv_cost_stats=dispatch_wait_recv_cost_stats is not None)
+        refuse_unsupported(
+            dispatch_wait_recv_cost_stats=dispatch_wait_recv_cost_stats,
+            use_nvfp4=use_nvfp4,
+            x_global_scale=x_global_scale,
+        )
         if use_fp8 and use_ue8m0 and not round_scale:
             raise InputError("round_scale is False; with use_ue8m0 it must be True")
         format = _FORMATS[bool(round_scale), bool(use_ue8m0)] if use_fp8 else None
@@ -117,11 +124,24 @@ class LowLatencyCalls:
         return_recv_hook: bool = False,
         out: Tensor | None = None,
         combine_wait_recv_cost_stats: Tensor | None = None,
+        *,
+        overlap: bool = False,
+        packed_recv_count: Tensor | None = None,
+        comp_signal: Tensor | None = None,
+        block_m: int = 0,
+        threshold: int = 0,
+        num_sms: int = 0,
+        src_signals: Tensor | None = None,
+        src_signal_expect_value: int = 0,
     ) -> tuple[Tensor, EventOverlap, Hook]:
-        """Gives each token the sum of its rows of `x`, times `topk_weights`."""
+        """Gives each token the sum of its rows of `x`, times `topk_weights`.
+
+        The arguments after `overlap` are SGLang's, and mean nothing without it.
+        """
         refuse_unsupported(
             use_logfmt=use_logfmt,
-            combine_wait_recv_cost_stats=combine_wait_recv_cost_stats is not None,
+            combine_wait_recv_cost_stats=combine_wait_recv_cost_stats,
+            overlap=overlap,
         )
         handle = LowLatencyHandle._checked(handle, self._runtime)
         y = handle._answers if zero_copy and handle._answers is not None else x

@@ -1,6 +1,8 @@
 """What a buffer holds. It learns its shapes only from calls, so it adds them on demand."""
 
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,6 +16,7 @@ from ep.exchange.exchange import Exchange
 from ep.exchange.settings import MAX_ALLOWANCE
 
 TIMEOUT = 600.0
+_Class = TypeVar("_Class", bound=type)
 
 
 class Shape(NamedTuple):
@@ -49,8 +52,22 @@ def report_errors(path: Path) -> None:
 
 def refuse_unsupported(**used: object) -> None:
     for name, value in used.items():
-        if value:
+        if isinstance(value, Tensor) or value:
             raise InputError(f"{name} is not supported by ep's deep_ep; leave it at its default")
+
+
+def lacking(*names: str) -> Callable[[_Class], _Class]:
+    """Gives a class those of DeepEP's methods that can only say that they are not supported."""
+
+    def refuse(name: str, *arguments: object, **options: object) -> NoReturn:
+        raise InputError(f"{name} is not supported by ep's deep_ep")
+
+    def decorate(cls: _Class) -> _Class:
+        for name in names:
+            setattr(cls, name, staticmethod(functools.partial(refuse, f"{cls.__name__}.{name}")))
+        return cls
+
+    return decorate
 
 
 def require_matrix(name: str, value: object) -> Tensor:

@@ -3,7 +3,11 @@
 import torch
 
 from ep.compat.deepep.buffer import Buffer, Config
-from ep.compat.deepep.elastic import ElasticBuffer
+from ep.compat.deepep.elastic import (
+    ElasticBuffer,
+    get_logical_domain_size,
+    get_physical_domain_size,
+)
 from ep.compat.deepep.events import EventHandle, EventOverlap
 from ep.compat.deepep.handles import EPHandle
 
@@ -15,6 +19,8 @@ __all__ = [
     "ElasticBuffer",
     "EventHandle",
     "EventOverlap",
+    "get_logical_domain_size",
+    "get_physical_domain_size",
     "topk_idx_t",
 ]
 
