@@ -6,7 +6,7 @@
 import torch
 from torch import Tensor
 
-from ep._base.backends import load_fp8_casts
+from ep._base.backends import NATIVE_DTYPES, load_fp8_casts
 from ep._core import FP8_SAMPLE_STEP
 from ep.gemm.problems import Groups
 from ep.gemm.quantized import FP8_BLOCK, Fp8Columns, Fp8Rows, Fp8Weights
@@ -83,4 +83,7 @@ def _by_row(x: Tensor) -> Tensor:
 
 
 def _either_way(weights: Tensor) -> Tensor:
+    """Parameters may have any floating-point type, and the kernels read only the rows' types."""
+    if weights.dtype not in NATIVE_DTYPES:
+        weights = weights.detach().float()
     return weights if weights.stride(1) == 1 else _by_row(weights)

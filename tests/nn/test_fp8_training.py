@@ -189,6 +189,15 @@ def test_quantising_the_weights_changes_no_bit(group):
 
 
 @on_ranks(2)
+def test_parameters_in_f64(group):
+    step = fp8_step(with_links(group, hidden=272), 20, 144)
+    expected = all_results(step)[:3]
+    step.experts.double()
+    for _ in range(2):  # the second call finds the casts in the cache
+        assert_all_same(all_results(step)[:3], expected)
+
+
+@on_ranks(2)
 def test_transposed_weights(group):
     step = fp8_step(with_links(group), 20)
     expected = named_results(step)
