@@ -97,11 +97,15 @@ def choose_quantization(
     return Quantization(format, size, torch.int32, exchange.dtype)
 
 
+def require_precision_name(precision: object) -> None:
+    if precision is not None and not (isinstance(precision, str) and precision == "fp8"):
+        raise InputError(f"precision is {precision!r}; it must be None or 'fp8'")
+
+
 def require_precision(precision: object, exchange: Exchange, weight_format: str | None) -> None:
+    require_precision_name(precision)
     if precision is None:
         return
-    if not isinstance(precision, str) or precision != "fp8":
-        raise InputError(f"precision is {precision!r}; it must be None or 'fp8'")
     if fp8.weights_dtype(exchange.group.device) is None:
         gpu = fp8.architecture(exchange.group.device)
         raise InputError(f"precision is 'fp8', which {gpu} lacks; it must be None")

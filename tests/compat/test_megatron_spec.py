@@ -26,7 +26,7 @@ def pool(shared_gpu):
         yield pool
 
 
-def start(experts_over, tensor_over=1):
+def start(experts_over):
     """Without a GPU, what Megatron puts on the current one goes to the CPU."""
     job.cleanup.enter_context(warnings.catch_warnings(action="ignore"))  # of optional packages
     job.cleanup.enter_context(torch.compiler.set_stance("force_eager"))  # compiling takes long
@@ -35,7 +35,7 @@ def start(experts_over, tensor_over=1):
 
     vars(moe_utils).setdefault("te_general_gemm", None)  # which 0.16 omits without its engine
     parallel_state.initialize_model_parallel(
-        tensor_over, expert_model_parallel_size=experts_over, expert_tensor_parallel_size=1
+        expert_model_parallel_size=experts_over, expert_tensor_parallel_size=1
     )
     job.cleanup.callback(parallel_state.destroy_model_parallel)
     if ON_GPU:
@@ -118,15 +118,15 @@ def experts_of(model):
     return [layer.mlp.experts for layer in model.decoder.layers if hasattr(layer.mlp, "experts")]
 
 
-def loss_of(group, model, step, length=LENGTH):
+def loss_of(group, model, step):
     random = torch.Generator().manual_seed(step % 2 * group.size + group.rank)
-    ids = torch.randint(VOCABULARY, (2, length + 1), generator=random).to(group.device)
-    places = torch.arange(length, device=group.device).expand(2, -1)
-    mask = torch.ones(1, 1, length, length, dtype=torch.bool, device=group.device).triu(1)
+    ids = torch.randint(VOCABULARY, (2, LENGTH + 1), generator=random).to(group.device)
+    places = torch.arange(LENGTH, device=group.device).expand(2, -1)
+    mask = torch.ones(1, 1, LENGTH, LENGTH, dtype=torch.bool, device=group.device).triu(1)
     return model(ids[:, :-1], places, mask, labels=ids[:, 1:]).mean()
 
 
-def train(group, model, steps=4, length=LENGTH):
+def train(group, model, steps=4):
     """With Megatron's DDP. Gives each step's loss, and the norm of this rank's gradients."""
     from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 
@@ -134,7 +134,7 @@ def train(group, model, steps=4, length=LENGTH):
     history = []
     for step in range(steps):
         wrapped.zero_grad_buffer()
-        (loss := loss_of(group, wrapped, step, length)).backward()
+        (loss := loss_of(group, wrapped, step)).backward()
         wrapped.finish_grad_sync()
         norm = torch.nn.utils.get_total_norm(each.main_grad for each in model.parameters())
         for parameter in model.parameters():

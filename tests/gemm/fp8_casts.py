@@ -41,9 +41,9 @@ def check_casts(group, dtype, width):
     plain = casts.dequantize_rows(rows, groups, dtype)
     assert torch.equal(plain[real].cpu(), expected[real].dequantize(dtype))
     for source, wide in ((x.to(device), x.float()), (rows, expected.dequantize(torch.float32))):
-        found = casts.to_columns(source, groups, fp8)
+        found, columns = casts.to_columns(source, groups, fp8), expected_columns(wide, COUNTS, fp8)
         for blocks in itertools.starmap(Fp8Columns.blocks_of, spans(COUNTS)):
-            assert_same(found, expected_columns(wide, COUNTS, fp8), blocks)
+            assert_same(found, columns, blocks)
     weights = awkward(2, 144, width, dtype=dtype, seed=1).to(device)
     for view in (weights, weights.mT, weights[:, 1:, ::2]):
         sample = casts.empty_sample(view)

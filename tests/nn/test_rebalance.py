@@ -1,71 +1,33 @@
 """`ep.rebalance` on plain layers. tests/parallel has it after `ep.parallelize`."""
 
-import contextlib
 import copy
 import functools
-import gc
 import random
-import time
-from unittest import mock
 
 import numpy as np
 import pytest
 import torch
-from layer_steps import (
-    ExpertsStep,
-    all_results,
-    both_paths,
-    compile_once,
-    make_layer,
-    whole_state,
-)
+from layer_steps import ExpertsStep, both_paths, compile_once, make_layer, whole_state
+from rebalance_steps import F32, assert_serves, crowded, on_first_rank, serve, train, trained
 from support import job, topology
 from support.capture import capture
 from support.layers import assert_near_overall
-from support.pool import Pool, on_ranks
+from support.pool import on_ranks
 from support.trips import assert_same, make_case
 from test_experts_overlap import both_kinds
 from test_replicas import balancing, skewed
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 import ep
-from ep import _core
-from ep.balance import transfer
 from ep.balance.placement import choose_copies, swap_experts
-from ep.nn.checkpoint import OptimizerState, load_safetensors, save_safetensors
-from ep.nn.rebalancing.relocation import Relocation
+from ep.nn.checkpoint import load_safetensors, save_safetensors
 from ep.testing.routing import GRANITE_PROSE
-
-F32 = torch.float32
 
 
 @pytest.fixture
 def pool(mesh_pool):
     """Three of its ranks leave no room for a second exchange."""
     return mesh_pool
-
-
-def on_first_rank(exchange, tokens=60):
-    """Experts 0 to 3 get all slots."""
-    ids = [[token % 2, 2 + token % 2] for token in range(tokens)]
-    return make_case(exchange, ids=[ids] * exchange.group.size)
-
-
-def crowded(group, replicas=0, settings=None, **options):
-    exchange = balancing(group, replicas, top_k=2, **settings or {})
-    return ExpertsStep(*make_layer(exchange, bias=True, **options), on_first_rank(exchange))
-
-
-def serve(step, call=None, **options):
-    with torch.no_grad():
-        return (step.experts if call is None else call)(
-            step.x, step.ids, step.topk_weights, **options
-        )
-
-
-def assert_serves(step, call=None, **options):
-    assert_near_overall(serve(step, call, **options), step.expected["out"], step.x.dtype)
 
 
 def over_mean(experts):
@@ -197,105 +159,6 @@ def test_graphs_count_the_load_and_stay_valid(group, replicas, way):
     assert over_mean(experts) <= (1.25 if replicas else 1.5)
 
 
-def one_busy_expert(group, hidden=72, rows=torch.bfloat16, **options):
-    exchange = balancing(group, 1, top_k=1, hidden=hidden, dtype=rows)
-    exchange._communicator.least_replica_rows = 256  # as in decode, where no replica pays
-    layer = make_layer(exchange, 128, bias=True, **options)
-    return ExpertsStep(*layer, make_case(exchange, ids=[[[9]] * 8] * group.size))
-
-
-@both_kinds
-@pytest.mark.parametrize("nodes", ["1x4", "2x2"])
-@pytest.mark.parametrize("form", ["plain", "transposed", "fp8", "int4", "mxfp4", "precision"])
-@on_ranks(4)
-def test_lasting_copies(group, form, nodes, static):
-    options = {"precision": "fp8"} if form == "precision" else {}
-    experts = (step := one_busy_expert(topology.regroup(group, nodes), 128, **options)).experts
-    if form == "transposed":
-        experts.down_proj = nn.Parameter(experts.down_proj.detach().mT.contiguous().mT)
-    elif form not in ("plain", "precision"):
-        experts.quantize_weights(form)
-    before = serve(step, static=static)
-    assert experts.rank_load.tolist() == [0, 0, 32, 0]
-    for _ in range(2):  # the second time from the copies' load
-        ep.rebalance(experts)
-        sent = experts.exchange.traffic()
-        with mock.patch.object(_core, "serve_replicas", side_effect=AssertionError):
-            assert_near_overall(serve(step, static=static), before.cpu().double(), step.x.dtype)
-        assert experts.rank_load.tolist() == [8] * 4 and experts.exchange.traffic() == sent
-    if form == "plain":
-        step.run(static=static)
-        assert experts.rank_load.tolist() == [0, 0, 32, 0]
-
-
-@on_ranks(4)
-def test_a_graph_with_lasting_copies_follows_new_ones(group):
-    step = one_busy_expert(group)
-    experts, weights = step.experts, make_layer(step.experts.exchange, 128, bias=True)[1]
-    serve(step)
-    ep.rebalance(experts)
-    replay, memory = capture(functools.partial(serve, step, static=True)), experts._placement.copies
-    other = ExpertsStep(experts, weights, make_case(experts.exchange, ids=[[[2]] * 8] * 4))
-    step.ids.copy_(other.ids)
-    ep.rebalance(experts)
-    replay()
-    ep.rebalance(experts)
-    assert_near_overall(replay(), other.expected["out"], step.x.dtype)
-    assert experts.rank_load.tolist() == [8] * 4
-    assert all(experts._placement.copies[key] is tensor for key, tensor in memory.items())
-
-
-@pytest.mark.parametrize("way", ["in place", "assigned", "state dict", "file", "fused step"])
-@on_ranks(4)
-def test_lasting_copies_are_never_outdated(group, tmp_path, way):
-    step = one_busy_expert(group, rows=F32)
-    experts, (other, weights) = step.experts, make_layer(step.experts.exchange, 128, True, 1)
-    save_safetensors(other, tmp_path)
-    serve(step)
-    ep.rebalance(experts)
-    with pytest.warns(RuntimeWarning, match="does without its lasting copies"), torch.no_grad():
-        if way == "state dict":
-            experts.load_state_dict(weights)
-        elif way == "file":
-            load_safetensors(experts, tmp_path)
-        for name, old in list(experts.named_parameters()):
-            new = weights[name][experts.local_experts].to(old)
-            if way == "in place":
-                old.copy_(new)
-            elif way == "assigned":
-                setattr(experts, name, nn.Parameter(new))
-            old.grad = old - new
-        if way == "fused step":
-            torch.optim.SGD(experts.parameters(), 1.0, fused=True).step()
-        out = serve(step)
-    assert_near_overall(out, serve(step, other).cpu().double(), step.x.dtype)
-    assert experts.rank_load.tolist() == [0, 0, 32, 0]
-    if way != "fused step":
-        ep.rebalance(experts)
-        assert_near_overall(serve(step), out.cpu().double(), step.x.dtype)
-        assert experts.rank_load.tolist() == [8] * 4
-
-
-@on_ranks(4)
-def test_weights_that_each_call_casts_get_no_lasting_copies(group):
-    step = one_busy_expert(group, dtype=F32)
-    serve(step)
-    ep.rebalance(step.experts)
-    assert_serves(step)
-    assert not step.experts._placement.copies
-
-
-@on_ranks(4)
-def test_a_slots_id_is_no_expert(group):
-    step = one_busy_expert(group)
-    serve(step)
-    ep.rebalance(step.experts)
-    ids = step.ids.masked_fill(torch.tensor(group.rank == 1, device=group.device), 16)
-    with pytest.raises(ep.InputError, match="from 0 to 15"), torch.no_grad():
-        step.experts(step.x, ids, step.topk_weights)
-    assert_serves(step)
-
-
 @on_ranks(3)
 def test_serving_goes_on_between_the_layers_in_inference_mode(group):
     with torch.inference_mode():
@@ -334,24 +197,6 @@ def test_a_served_layer_is_saved_and_loaded_where_it_lies(group, tmp_path):
         assert_serves(step, layer)
     assert twin.local_experts == experts.local_experts != fresh.local_experts
     assert over_mean(twin) == 1.5 and twin.rank_load.data_ptr() != experts.rank_load.data_ptr()
-
-
-def train(step, optimizer, steps, before_step=lambda number: None):
-    losses = []
-    for number in steps:
-        case = skewed(step.experts.exchange, 60, number // 15)
-        ids = case.ids[step.experts.exchange.group.rank].to(step.x.device)
-        losses.append((step.experts(step.x, ids, step.topk_weights) - step.grad).square().mean())
-        losses[-1].backward()
-        before_step(number)
-        optimizer.step()
-        optimizer.zero_grad()
-    return torch.stack(losses).detach()
-
-
-def trained(group, kind=torch.optim.AdamW, **options):
-    step = crowded(group, settings={"dtype": F32})
-    return step, kind(step.experts.parameters(), lr=0.01, **options)
 
 
 @pytest.mark.parametrize("kind", ["AdamW", "SGD", "not given"])
@@ -409,148 +254,6 @@ def test_each_ranks_own_files_resume_without_the_placement(group, closed):
         found = train(step, optimizer, range(6, 9))
         torch.testing.assert_close(found, expected[6:], rtol=1e-4, atol=0)
         assert step.experts._placement.experts == chosen
-
-
-@pytest.mark.parametrize("way", ["eager", "checkpoint", "compiled"])
-@both_paths
-@on_ranks(2)
-def test_a_backward_pass_from_before_a_move_raises(group, activation, way):
-    step = crowded(group, dtype=F32, activation=activation)  # whose casts autograd does not watch
-    call = {
-        "eager": step.experts,
-        "checkpoint": functools.partial(checkpoint, step.experts, use_reentrant=False),
-        "compiled": functools.partial(compile_once(step.experts), static=True),
-    }[way]
-    out = call(step.x, step.ids, step.topk_weights)
-    ep.rebalance(step.experts)
-    message = (
-        "modified by an inplace" if way == "compiled" else "have moved since|Recomputed values"
-    )
-    with pytest.raises((ep.InputError, RuntimeError), match=message):
-        out.backward(step.grad)
-    assert_serves(step)
-
-
-def everything(step, optimizer):
-    """This rank's part of the state, under the experts' numbers."""
-    state = OptimizerState(step.experts, optimizer).state_dict()["state"]
-    return copy.deepcopy({"model": dict(step.experts.state_dict()), "optimizer": state})
-
-
-@pytest.mark.parametrize("stage", ["_sends", "_as_rows", "_bytes", "_synchronize"])
-@pytest.mark.parametrize("culprit", [0, 2])
-@on_ranks(3)
-def test_an_error_on_one_rank_changes_nothing(group, culprit, stage):
-    step, optimizer = trained(group)
-    train(step, optimizer, range(2))
-    before, owner = (
-        everything(step, optimizer),
-        Relocation if hasattr(Relocation, stage) else transfer,
-    )
-    original, calls = getattr(owner, stage), []
-
-    def failing(*arguments):
-        calls.append(None)
-        if group.rank == culprit and len(calls) == (1 if owner is Relocation else 5):
-            raise MemoryError("no room")
-        return original(*arguments)
-
-    with mock.patch.object(owner, stage, failing), pytest.raises(ep.Error, match="no room"):
-        ep.rebalance(step.experts, optimizer)
-    assert not step.experts._placement.has_moved
-    torch.testing.assert_close(everything(step, optimizer), before, rtol=0, atol=0)
-    ep.rebalance(step.experts, optimizer)  # the load is still there too
-    assert step.experts._placement.has_moved
-
-
-def fail_on_the_way(group, stage, how):
-    step = crowded(group, settings={"dtype": F32, "timeout": 1})
-    optimizer = torch.optim.AdamW(step.experts.parameters())
-    train(step, optimizer, range(2))
-    before = job.gather(everything(step, optimizer))
-    before = {key: {k: v for own in before for k, v in own[key].items()} for key in before[0]}
-    ep.rebalance(step.experts, optimizer)
-    held = step.experts.local_experts
-    step.ids = skewed(step.experts.exchange, 60, 3).ids[group.rank].to(group.device)
-    serve(step)
-    owner = Relocation if hasattr(Relocation, stage) else transfer
-    original = getattr(owner, stage)
-
-    def failing(*arguments):
-        if group.rank == group.size - 1:
-            how()
-        return original(*arguments)
-
-    with mock.patch.object(owner, stage, failing), pytest.raises(ep.PeerError):
-        ep.rebalance(step.experts, optimizer)
-    assert step.experts.local_experts == held != step.experts.exchange.local_experts
-    for key, own in everything(step, optimizer).items():
-        assert {int(name.split(".")[0]) for name in own} == {*held}
-        torch.testing.assert_close(own, {name: before[key][name] for name in own}, rtol=0, atol=0)
-
-
-def be_late(group, stage):
-    pauses = iter([5.5])
-    fail_on_the_way(group, stage, lambda: time.sleep(next(pauses, 0)))
-
-
-@pytest.mark.parametrize("stage", ["_as_rows", "_store"])
-def test_a_late_rank_loses_no_expert_and_no_state(pool, stage):
-    pool.run(3, be_late, stage)
-
-
-def die(group, stage):
-    fail_on_the_way(group, stage, job.die)
-
-
-@pytest.mark.parametrize("stage", ["_as_rows", "_store"])
-def test_survivors_keep_their_experts_and_state(shared_gpu, stage):
-    with contextlib.closing(Pool(3)) as pool:
-        pool.run(3, die, stage)
-
-
-@on_ranks(3)
-def test_refusals(group):
-    def refused(message, *arguments):
-        with pytest.raises(ep.InputError, match=message):
-            ep.rebalance(*arguments)
-        assert not experts._placement.has_moved
-
-    experts = (step := crowded(group)).experts
-    all_results(step)
-    refused("model is a list", [experts])
-    refused("optimizer is a list", experts, [])
-    refused("has no experts", nn.Linear(1, 1))
-    refused("does not hold gate_up_proj", experts, torch.optim.SGD(nn.Linear(1, 1).parameters()))
-    (other := ep.Experts(experts.exchange, 48)).down_proj = experts.down_proj
-    refused("1 shares down_proj with 0", nn.Sequential(experts, other))
-    refused("is on meta", ep.Experts(experts.exchange, 8, device="meta"))
-    experts.down_proj.grad = torch.zeros_like(experts.down_proj) if group.rank else None
-    refused("ranks 1, 2 differ from rank 0's", experts)
-    experts.zero_grad()
-    experts.adapters = nn.ModuleList(nn.Linear(3, 3) for _ in experts.local_experts)
-    refused("adapters.0.weight has shape", experts)
-    del experts.adapters
-    average = torch.optim.swa_utils.AveragedModel(experts)
-    refused("an AveragedModel follows", experts)
-    del average
-    gc.collect()
-
-    serve(step)
-    ep.rebalance(experts)
-    with pytest.raises(ep.InputError, match="an AveragedModel follows"):
-        torch.optim.swa_utils.AveragedModel(experts)
-    late = torch.optim.Adagrad(experts.parameters())
-    with pytest.raises(ep.InputError, match="sum of gate_up_proj has not moved"):
-        late.step()
-
-
-@on_ranks(3)
-def test_a_state_without_a_row_for_each_expert_is_refused(group):
-    step, optimizer = trained(group, torch.optim.Adafactor)
-    train(step, optimizer, range(1))
-    with pytest.raises(ep.InputError, match=r"col_var of gate_up_proj_bias .* \[1, 96\]"):
-        ep.rebalance(step.experts)
 
 
 def test_the_plans_for_granites_routing():

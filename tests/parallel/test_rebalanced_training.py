@@ -3,6 +3,7 @@
 import pytest
 import torch
 from support import job
+from support.layers import has_moved
 from support.pool import on_ranks
 from test_training import LAYOUTS, finish, train_alone
 from training import (
@@ -23,10 +24,6 @@ import ep
 
 def placements(model):
     return [block.moe.experts._placement.experts for block in model.blocks]
-
-
-def has_moved(model):
-    return any(block.moe.experts._placement.has_moved for block in model.blocks)
 
 
 def start(group, layout, shard, lora, folder):

@@ -70,6 +70,11 @@ def balance_loss(ids, probabilities):
     return experts * shares @ probabilities.sum(0) / max(len(ids), 1)
 
 
+def has_moved(model):
+    layers = (each for each in model.modules() if hasattr(each, "_placement"))
+    return any(layer._placement.has_moved for layer in layers)
+
+
 def leaf(tensor):
     return tensor.detach().to("cpu", torch.float64, copy=True).requires_grad_()
 

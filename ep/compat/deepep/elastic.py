@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from ep._base.errors import InputError, require_int
-from ep.comm.group import Group
 from ep.compat.deepep import routes
 from ep.compat.deepep.events import Event, EventHandle, EventOverlap, handle_of
 from ep.compat.deepep.handles import EPHandle, most_expanded_rows
@@ -15,6 +14,7 @@ from ep.compat.deepep.runtime import (
     Path,
     Runtime,
     Shape,
+    as_group,
     lacking,
     refuse_unsupported,
     report_errors,
@@ -34,7 +34,7 @@ def _wait(event: Event) -> None:
 
 def get_physical_domain_size(group: Any) -> tuple[int, int]:
     """Nodes, and ranks on each. Collective."""
-    return _as_grid((group if isinstance(group, Group) else Group(group))._nodes)
+    return _as_grid(as_group(group)._nodes)
 
 
 def get_logical_domain_size(group: Any, allow_hybrid_mode: bool = True) -> tuple[int, int]:
@@ -84,9 +84,10 @@ class ElasticBuffer:
         self.num_allocated_qps = num_allocated_qps or 1
         self.explicitly_destroy = explicitly_destroy
 
-        self.num_rdma_ranks, self.num_nvlink_ranks = _as_grid(self._runtime.group._nodes)
-        self.num_scaleout_ranks = self.num_rdma_ranks if allow_hybrid_mode else 1
-        self.num_scaleup_ranks = self.num_ranks // self.num_scaleout_ranks
+        self.num_rdma_ranks, self.num_nvlink_ranks = get_physical_domain_size(self._runtime.group)
+        self.num_scaleout_ranks, self.num_scaleup_ranks = get_logical_domain_size(
+            self._runtime.group, allow_hybrid_mode
+        )
         self.scaleout_rank_idx, self.scaleup_rank_idx = divmod(
             self.rank_idx, self.num_scaleup_ranks
         )

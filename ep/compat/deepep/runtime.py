@@ -78,10 +78,14 @@ def require_matrix(name: str, value: object) -> Tensor:
     return value
 
 
+def as_group(comm: Any) -> Group:
+    return comm if isinstance(comm, Group) else Group(comm)
+
+
 class Runtime:
     def __init__(self, comm: Any, timeout: float | None = None) -> None:
         self.comm = comm
-        self.group = comm if isinstance(comm, Group) else Group(comm)
+        self.group = as_group(comm)
         self.device = self.group.device
         self.streams = Streams(self.device)
         self._timeout = timeout or TIMEOUT

@@ -42,7 +42,7 @@ def require_supported(config: Any) -> None:
     for name, allowed in _ALLOWED.items():
         if (value := getattr(config, name, allowed[0])) not in allowed:
             raise InputError(f"{name} is {value!r}; with ep's experts it must be {allowed[0]!r}")
-    activation_of(config)
+    activation_of(config)  # to refuse it before the ranks make an exchange
 
 
 def row_dtype(config: Any) -> torch.dtype:

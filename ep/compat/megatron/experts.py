@@ -14,6 +14,7 @@ from ep.balance import replicas
 from ep.compat.megatron.config import activation_of
 from ep.exchange.exchange import Exchange
 from ep.moe.operands import Precision, Projection, in_fp8
+from ep.nn.activations import up_projection
 from ep.nn.experts import run_experts
 from ep.nn.formats import require_precision
 
@@ -57,7 +58,7 @@ class Experts(nn.Module):
             exchange.hidden,
             config.moe_ffn_hidden_size,
         )
-        outputs = inner * (2 if self.activation.gated else 1)
+        _, outputs = up_projection(self.activation, inner)
         device = torch.device("cpu") if config.use_cpu_initialization else exchange.group.device
         self.linear_fc1 = GroupedLinear(config, (experts, outputs, hidden), device)
         self.linear_fc2 = GroupedLinear(config, (experts, hidden, inner), device)

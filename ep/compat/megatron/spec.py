@@ -16,6 +16,8 @@ from ep.comm.group import Group
 from ep.compat.megatron.config import require_supported, row_dtype
 from ep.compat.megatron.experts import Experts
 from ep.exchange.exchange import Exchange
+from ep.exchange.settings import MAX_REPLICAS
+from ep.nn.formats import require_precision_name
 
 
 class PassThroughDispatcher(MoETokenDispatcher):  # type: ignore[misc]
@@ -63,9 +65,8 @@ def with_ep(
         precision: "fp8", as for `ep.Experts`. A config with `fp8` implies it.
         replicas, timeout: as for `ep.Exchange`. The layers of one spec share an exchange.
     """
-    if precision not in (None, "fp8"):
-        raise InputError(f"precision is {precision!r}; it must be None or 'fp8'")
-    require_int("replicas", replicas, 0, 1 << 16)
+    require_precision_name(precision)
+    require_int("replicas", replicas, 0, MAX_REPLICAS)
 
     @functools.cache
     def exchange_of(ranks: Any, **shape: Any) -> Exchange:

@@ -4,7 +4,7 @@ import pytest
 import torch
 from small_models import Checkpoint, adapter, experts_of, needs_ep_registry, tokens
 from support import job
-from support.layers import assert_near_overall
+from support.layers import assert_near_overall, has_moved
 from support.pool import on_ranks
 from test_trainer import assert_same_run, make_trainer
 from tuning import Models, as_under_torchrun, needs, train_alone
@@ -12,11 +12,6 @@ from tuning import Models, as_under_torchrun, needs, train_alone
 import ep
 
 pytestmark = needs("transformers", "peft", "accelerate")
-
-
-def has_moved(model):
-    layers = (each for each in model.modules() if hasattr(each, "_placement"))
-    return any(layer._placement.has_moved for layer in layers)
 
 
 @needs_ep_registry
