@@ -6,6 +6,7 @@ from ep._base.errors import Error, InputError, PeerError
 from ep._core import VERSION as _VERSION
 from ep.comm.group import Group, init
 from ep.comm.process_group import init_process_group
+from ep.comm.rejoin import rejoin
 from ep.exchange import ops as _ops
 from ep.exchange.batch import Batch, Route
 from ep.exchange.exchange import Exchange
@@ -17,6 +18,7 @@ from ep.nn.experts import Experts, expert_parameters
 from ep.nn.moe import MoE
 from ep.nn.parallel import parallelize
 from ep.nn.rebalancing import rebalance
+from ep.nn.rebalancing.admission import admit
 from ep.nn.router import Router
 
 __version__ = _VERSION
@@ -35,6 +37,7 @@ __all__ = [
     "Pending",
     "Route",
     "Router",
+    "admit",
     "balance_loss",
     "expert_parameters",
     "gemm",
@@ -42,4 +45,5 @@ __all__ = [
     "init_process_group",
     "parallelize",
     "rebalance",
+    "rejoin",
 ]

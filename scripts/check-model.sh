@@ -56,4 +56,6 @@ check_safeguards transfer
 check_safeguards network
 must_hold replicas replicas.pml
 check_safeguards replicas
+must_hold masks masks.pml
+check_safeguards masks
 wait $!

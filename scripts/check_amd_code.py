@@ -108,7 +108,7 @@ def kernel_faults(name: str, lines: list[str], dialect: Dialect) -> Iterator[str
     if "SendWeightsKernel" in name:  # which only raises flags
         yield from (fault for fault in flag_faults(steps, dialect) if "store" in fault)
     # For these, an earlier kernel has met the peers.
-    elif not re.search(r"(Collect|RowTransfer|AssignReplicas|AddGradients)Kernel", name):
+    elif not re.search(r"(Collect|RowTransfer|AssignReplicas|AddGradients|Survivors)Kernel", name):
         yield from flag_faults(steps, dialect)
         if not any("s_sleep" in line for line in lines):
             yield "its polls do not sleep"

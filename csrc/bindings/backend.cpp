@@ -121,10 +121,14 @@ void bind_endpoint(nb::module_& module) {
            arg("top_k"), arg("max_tokens"), arg("exact"), arg("kernel"), arg("placement"));
   nb::class_<EndpointConfig>(module, "EndpointConfig")
       .def(nb::init<const LayerConfig&, int, int, int, int, double, std::vector<int32_t>, int64_t,
-                    int, int>(),
+                    int, int, bool>(),
            arg("first"), nb::kw_only(), arg("device") = 0, arg("rank"), arg("ranks"),
            arg("blocks") = 1, arg("timeout") = 0.0, arg("nodes"), arg("staging_buffer_bytes") = 0,
-           arg("staging_buffers") = 0, arg("ranks_on_device") = 1);
+           arg("staging_buffers") = 0, arg("ranks_on_device") = 1, arg("masks") = false)
+      .def("report_to", [](EndpointConfig& self, const Tensor& waited, const Tensor& active) {
+        self.waited_nanoseconds = waited.data<uint64_t>();
+        self.active = active.data<bool>();
+      });
   nb::class_<Port>(module, "Port");
   nb::class_<Endpoint>(module, "Endpoint")
       .def("add_layer", &Endpoint::add_layer, WithoutGil())
@@ -141,7 +145,35 @@ void bind_endpoint(nb::module_& module) {
       .def("was_captured", &Endpoint::was_captured)
       .def("void_graphs", &Endpoint::void_graphs)
       .def("traffic", &Endpoint::traffic, WithoutGil())
-      .def("mark_gone", &Endpoint::mark_gone);
+      .def("mark_gone", &Endpoint::mark_gone)
+      .def("masks", &Endpoint::masks, nb::rv_policy::reference_internal)
+      .def("epoch", &Endpoint::epoch)
+      .def("restart", &Endpoint::restart)
+      .def("detach", &Endpoint::detach)
+      .def("set_asleep", &Endpoint::set_asleep);
+}
+
+void bind_masks(nb::module_& module) {
+  nb::class_<Stall>(module, "Stall")
+      .def_ro("since", &Stall::since)
+      .def_ro("ranks", &Stall::ranks)
+      .def_ro("unreachable", &Stall::unreachable);
+  nb::class_<SentHeader>(module, "SentHeader")
+      .def_ro("epoch", &SentHeader::epoch)
+      .def_prop_ro("bytes", [](const SentHeader& self) {
+        return nb::bytes(self.bytes.data(), self.bytes.size());
+      });
+  nb::class_<Masks>(module, "Masks")
+      .def("stall", &Masks::stall)
+      .def("avoid", [](Masks& self, int rank) { self.set(rank, kGone); })
+      .def("suspect", [](Masks& self, int rank) { self.set(rank, kSuspected); })
+      .def("mask", &Masks::set, nb::arg("rank"), nb::arg("epoch"))
+      .def("last_headers", &Masks::last_headers)
+      .def("supply",
+           [](Masks& self, int rank, uint64_t epoch, const nb::bytes& bytes) {
+             self.supply(rank, {epoch, std::string(view_of(bytes))});
+           })
+      .def("interrupt", &Masks::interrupt);
 }
 
 }  // namespace
@@ -149,6 +181,7 @@ void bind_endpoint(nb::module_& module) {
 void bind_backend(nb::module_& module) {
   bind_memory(module);
   bind_reports(module);
+  bind_masks(module);
   bind_endpoint(module);
   nb::class_<KernelShape>(module, "KernelShape")
       .def_ro("ranks", &KernelShape::ranks)

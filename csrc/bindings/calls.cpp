@@ -43,6 +43,7 @@ class Layer {
         top_k_(config.top_k),
         token_limit_(token_limit),
         replicas_(replicas),
+        landing_rows_(Landing::of(ranks, top_k_, false, comm_.masks).token_rows),
         exact_(config.exact),
         spans_nodes_(spans_nodes),
         dtype_(scalar_of(dtype)),
@@ -325,14 +326,16 @@ class Layer {
 
   // ep/balance/table.py lays it out.
   int64_t load_words() const { return 2 * (experts_ - replicas_ + kMostSlots); }
+  int64_t id_words() const { return 3 * all_experts_ + ranks_ * kMostSlots; }
   bool is_placement(const Tensor& table) const {
-    return table.is({load_words() + 2 * all_experts_ + ranks_}, Scalar::kInt32, comm_.device);
+    return table.is({load_words() + id_words() + ranks_}, Scalar::kInt32, comm_.device);
   }
   void place(DispatchArgs& args, const Tensor& table, bool with_copies) const {
     int32_t* const ids = table.data<int32_t>() + load_words();
     args.expert_load = table.data<uint64_t>();
     args.physical_ids = ids + with_copies * all_experts_;
-    args.rank_load = ids + 2 * all_experts_;
+    if (with_copies) args.next_holders = ids + 2 * all_experts_;
+    args.rank_load = ids + id_words();
   }
 
   // Leaves `args` for a dispatch to the experts and replicas that are to compute.
@@ -382,6 +385,9 @@ class Layer {
       return;
     }
     for (;;) {
+      // An overlapped combine's sums have landed already.
+      if (comm_.masks && !(std::is_same_v<Args, CombineArgs> && args.overlaps))
+        args.fenced_ranks = comm_.fence_masked_ranks();
       const nb::object problem = attempt(offer);
       // Memory that the arena has just given back is free only once the peers have let go of it.
       const bool refuses = !problem.is_none() && !comm_.has_retired_segments();
@@ -414,6 +420,7 @@ class Layer {
       if (last.serves(args)) {
         args.least_rows = last.least_rows;
         args.most_rows = std::min(last.most_rows, capacity.value_or(INT32_MAX));
+        if (comm_.masks) args.fenced_ranks = comm_.fence_masked_ranks();
         const nb::object problem = attempt([&] {
           allocate(args, got, args.most_rows, last.most_arrivals, fp8, stream);
           offer_result(args, got);
@@ -488,7 +495,7 @@ class Layer {
     const int words = fp8.sent_words(hidden_);
     if (is_fp8) {
       sent.scales = inputs.take(scales, {tokens, words}, fp8.scale_dtype());
-    } else if (!args.is_static && !args.overlaps) {  // which cast straight into the scratch
+    } else if (spans_nodes_ || !(args.is_static || args.overlaps)) {  // those cast into the scratch
       sent.scales = Tensor::empty({tokens, words}, Scalar::kFloat32, comm_.device);
     }
     args.payload = fp8.code;
@@ -569,14 +576,18 @@ class Layer {
   // Room for the posted rows and the sums, which a static scratch has in its two copies.
   void offer_posting(DispatchArgs& args) {
     const int64_t metadata = metadata_size(args.capacity.arrivals, 0);
-    const int64_t posted = args.tokens * row_bytes_, sums = std::min(ranks_, top_k_) * posted;
-    const bool has_copies = metadata + sums <= reservation.copy_bytes();
+    const int64_t posted = args.tokens * row_bytes_, sums = landing_rows_ * posted;
+    const bool has_copies = !comm_.masks && metadata + sums <= reservation.copy_bytes();
     offer_scratch(args, metadata, has_copies ? sums : posted + sums);
-    args.scratch.posted_bytes = posted;
+    if (args.scratch.copy_bytes == 0) args.scratch.posted_bytes = posted;
   }
 
   void offer_scratch(TransferArgs& args, int64_t metadata, int64_t staging,
                      bool has_chunks = false) {
+    if (comm_.masks) {  // in the reserved scratch, each peer may write only its own places
+      args.scratch = comm_.scratch({}, budget, metadata, staging, false);
+      return;
+    }
     // Chunks take all that the budget allows.
     args.scratch =
         args.in_chunks
@@ -630,6 +641,7 @@ class Layer {
   Communicator& comm_;
   const uint16_t number_;
   const int ranks_, experts_, all_experts_, hidden_, top_k_, token_limit_, replicas_;
+  const int landing_rows_;  // of a token
   const bool exact_, spans_nodes_;
   const Scalar dtype_, fp8_dtype_;
   const int64_t row_bytes_;
@@ -653,12 +665,13 @@ void bind_calls(nb::module_& module) {
       .def("has_second_half", &Layer::has_second_half)
       .def("reserve",
            [](Layer& self, uintptr_t pointer, Address address, int64_t metadata, int64_t staging,
-              int copies, bool is_rationed) {
+              int copies, bool is_rationed, int64_t posted) {
              self.reservation = {{reinterpret_cast<char*>(pointer), address},
                                  metadata,
                                  staging,
                                  copies,
-                                 is_rationed};
+                                 is_rationed,
+                                 posted};
            })
       .def_prop_ro("replicas_at", &Layer::replicas_at)
       .def_prop_ro("table_words", &Layer::table_words)

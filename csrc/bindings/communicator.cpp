@@ -51,6 +51,7 @@ Stream Communicator::stream(bool is_static) const {
 }
 
 Buffer Communicator::locate(const Tensor& tensor) const {
+  if (masks) return {tensor.data()};  // a masked rank may write to wherever it was last told to
   const auto pointer = reinterpret_cast<uintptr_t>(tensor.data());
   for (const nb::handle span : spans_) {
     const auto [start, end, address] = nb::cast<std::tuple<uintptr_t, uintptr_t, Address>>(span);
@@ -65,7 +66,7 @@ bool Communicator::is_shared(Buffer buffer) const {
 
 Tensor Communicator::empty_result(const Shape& shape, Scalar dtype, int itemsize,
                                   Stream stream) const {
-  if (shape.product() * itemsize <= smallest_visible_bytes) {
+  if (masks || shape.product() * itemsize <= smallest_visible_bytes) {
     return Tensor::empty(shape, dtype, device);
   }
   return Tensor(python().attr("arena").attr("empty")(shape.to_tuple(), torch_dtype(dtype), stream));
@@ -89,6 +90,12 @@ Scratch Communicator::scratch(const Reservation& reserved, int64_t budget, int64
   return {grown_, grown_.advanced(metadata), 0, bytes, wanted > bytes};
 }
 
+int Communicator::fence_masked_ranks() {
+  const int masked = endpoint_->masks().count();
+  if (std::exchange(fenced_ranks_, masked) != masked) forget_scratch();
+  return masked;
+}
+
 void bind_communicator(nb::module_& module) {
   module.attr("LAUNCH_FLAG_BYTES") = LaunchFlags::kFlagBytes;
   nb::class_<Communicator>(module, "Communicator")
@@ -96,6 +103,8 @@ void bind_communicator(nb::module_& module) {
       .def_rw("is_usable", &Communicator::is_usable)
       .def_rw("warns_of_chunks", &Communicator::warns_of_chunks)
       .def_rw("smallest_visible_bytes", &Communicator::smallest_visible_bytes)
+      .def_rw("masks", &Communicator::masks)
+      .def_rw("warns_of_masks", &Communicator::warns_of_masks)
       .def_rw("has_links", &Communicator::has_links)
       .def_rw("transfer_sms", &Communicator::transfer_sms)
       .def_rw("least_replica_rows", &Communicator::least_replica_rows)

@@ -59,12 +59,14 @@ struct Reservation {
   int64_t staging = 0;
   int copies = 1;
   bool is_rationed = false;  // too small for some routings
+  int64_t posted = 0;        // bytes, as in `Scratch`
 
   int64_t copy_bytes() const { return metadata + staging; }
   int64_t bytes() const { return copies * copy_bytes(); }
   Scratch divided(int64_t metadata_bytes, bool rationed) const {
-    return {base, base.advanced(metadata_bytes), copies > 1 ? copy_bytes() : 0, copy_bytes(),
-            rationed};
+    return {
+        base,  base.advanced(metadata_bytes), copies > 1 ? copy_bytes() : 0, copy_bytes(), rationed,
+        posted};
   }
   Scratch for_static_call() const { return divided(metadata, is_rationed); }
 };
@@ -88,7 +90,9 @@ class Communicator {
       if (!is_usable || endpoint_->has_failed() || (warns_of_chunks && endpoint_->chunks() != 0)) {
         python().attr("check")();
       }
-      return body();
+      auto result = body();
+      if (warns_of_masks) python().attr("warn_of_masks")();
+      return result;
     } catch (const nb::python_error& error) {
       python().attr("left_call")(error.value());
       throw;
@@ -112,10 +116,15 @@ class Communicator {
   Scratch scratch(const Reservation&, int64_t budget, int64_t metadata, int64_t staging,
                   bool has_chunks);
   void forget_scratch() { grown_ = {}, grown_bytes_ = 0; }  // the one that grows
+  // A rank that was masked while it had the address of that one may yet write there, so the next
+  // call gets another. Gives `TransferArgs::fenced_ranks`.
+  int fence_masked_ranks();
 
   const Device device;
   bool is_usable = true;
   bool warns_of_chunks = true;
+  bool masks = false;
+  bool warns_of_masks = false;
   bool has_links = true;  // unless all ranks are on one GPU
   int64_t smallest_visible_bytes = 0;
   LaunchFlags launch_flags;
@@ -139,6 +148,7 @@ class Communicator {
   nb::dict unshared_, retired_;
   Buffer grown_;
   int64_t grown_bytes_ = 0;
+  int fenced_ranks_ = 0;
 };
 
 }  // namespace ep::bindings

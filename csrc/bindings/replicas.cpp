@@ -29,6 +29,7 @@ void serve(nb::object communicator, ReplicaStep step, int layer, int slots,
     interruptibly([&] {
       comm.endpoint().serve_replicas(step, args, link_seconds, blocks, stream, signal_raised);
     });
+    return true;
   });
 }
 

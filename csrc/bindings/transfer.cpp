@@ -39,6 +39,7 @@ void Transfer::run(int chunk, int chunks, bool beside) {
     const Stream stream = comm.device.current_stream();
     interruptibly(
         [&] { comm.endpoint().move_rows(part, beside ? sms : INT32_MAX, stream, signal_raised); });
+    return true;
   });
 }
 

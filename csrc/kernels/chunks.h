@@ -97,10 +97,11 @@ struct CombineChunksKernel {
 
   EP_DEVICE void offer(const Team& team, const Context& chunk) const {
     const CombineArgs& args = launch.args;
-    if (args.stages_values(chunk.exact)) stage_values(team, chunk, args, args.scratch);
+    const Scratch scratch = chunk.resolve(args.scratch);
+    if (args.stages_values(chunk.exact)) stage_values(team, chunk, args, scratch);
     Rounds(team, chunk)
         .run(chunk.state->taken.staging, args.stages_rows(chunk.exact) ? args.plan->arrivals : 0,
-             launch.shares.round_size, Stage<Staged, 0>{team, chunk, args, args.scratch});
+             launch.shares.round_size, Stage<Staged, 0>{team, chunk, args, scratch, kNoAddress});
   }
 
   EP_DEVICE void transfer(const Team& team, const Context& chunk) const {

@@ -71,7 +71,7 @@ struct PostedArrivals {
     MetadataField entry{-1, 0.0f};
     if (slot.rank == context.rank) entry = {slot.expert, slot.weight};
     if (slot.rank == context.rank && !args.by_rank()) {
-      const int32_t* const before = context.own_flags().counts(context.state->epoch, origin.source);
+      const int32_t* const before = context.own_flags().sums(origin.source);
       entry.value = spans()[slot.expert].first +
                     before[context.first_expert[context.rank] + slot.expert] + slot.number;
     }
@@ -158,6 +158,7 @@ struct Fetch {
 
   EP_DEVICE void move_scales(const Job& job) const {
     const int token = job.numbers[0];
+    if (context.masks && job.rows[0] == context.zeros) return spread_scales(job, context.zeros);
     char* const staging = context.row(job.rows[0], -int64_t{token});
     spread_scales(
         job, reinterpret_cast<const char*>(posted_scales(context, args.scales, staging, token)));

@@ -105,8 +105,8 @@ struct Sum {
       return kExact ? exact_row(context, token, k) : token.place(context, slot);
     };
     Term term{in_place ? context.row(peer.rows, slot.row)
-              : landed ? context.row(args.overlaps ? context.state->landed : context.self().staging,
-                                     landing_row(context, token.number, k, slot.rank))
+              : landed ? context.row(context.state->landed,
+                                     context.landing.row(token.number, k, slot.rank))
                        : context.row(peer.staging, staged_row())};
     if (kExact && args.weighted) {
       term.weight = staged_value(context, token, k);

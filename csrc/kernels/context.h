@@ -27,14 +27,14 @@ struct alignas(128) DoneFlag {
   uint64_t weights_sent;  // the epoch in which replicas last got theirs
 };
 
-// A view of segment 0 of some rank; each entry is written by one source rank. Headers and counts
-// are double-buffered by epoch, since a peer can be one kernel ahead and no more.
-// A column of counts is an expert (in order of rank, then local number) or, after those, a rank.
+// A view of segment 0 of some rank; each entry is written by one source rank, or by its own host.
+// Headers and counts are double-buffered by epoch, since a peer can be one kernel ahead and no
+// more. A column of counts is an expert (in order of rank, then local number) or, after those, a
+// rank.
 struct Flags {
   char* base;
   int ranks;
-  int columns;
-  int most_columns;  // of any layer, so that the two copies never overlap
+  int most_columns;  // of any layer, so that a source has the same places in all
 
   EP_ANYWHERE Header& header(uint64_t epoch, int source) const {
     return reinterpret_cast<Header*>(base)[int(epoch % 2) * ranks + source];
@@ -44,12 +44,23 @@ struct Flags {
   }
   EP_ANYWHERE uint64_t& done(int source) const { return done_flag(source).epoch; }
   EP_ANYWHERE uint64_t& weights_sent(int source) const { return done_flag(source).weights_sent; }
-  EP_ANYWHERE int32_t* counts(uint64_t epoch, int source) const {
-    auto* const first = reinterpret_cast<int32_t*>(base + bytes(ranks, 0));
-    return first + int(epoch % 2) * ranks * most_columns + source * columns;
+  EP_ANYWHERE uint64_t& mask(int peer) const {
+    return reinterpret_cast<uint64_t*>(&done_flag(ranks))[peer];
   }
+  EP_ANYWHERE uint64_t& masked_ranks() const { return mask(ranks); }
+  EP_ANYWHERE int32_t* counts(uint64_t epoch, int source) const {
+    return column_sets(int(epoch % 2)) + source * most_columns;
+  }
+  // Of the sources before that one, in the last plan.
+  EP_ANYWHERE int32_t* sums(int source) const { return column_sets(2) + source * most_columns; }
   EP_ANYWHERE static size_t bytes(int ranks, int columns) {
-    return ranks * (2 * sizeof(Header) + sizeof(DoneFlag) + 2 * columns * sizeof(int32_t));
+    return ranks * (2 * sizeof(Header) + sizeof(DoneFlag) + 3 * columns * sizeof(int32_t)) +
+           round_up((ranks + 1) * sizeof(uint64_t), size_t{128});
+  }
+
+ private:
+  EP_ANYWHERE int32_t* column_sets(int set) const {
+    return reinterpret_cast<int32_t*>(base + bytes(ranks, 0)) + set * ranks * most_columns;
   }
 };
 
@@ -60,6 +71,7 @@ struct Peer {
   char* metadata;
   Address scales;
   int32_t first_arrival;  // of its tokens here
+  bool is_masked;
 };
 
 // Pieces of work handed out so far, by step. Cleared at the start of each transfer, which is
@@ -89,8 +101,9 @@ struct State {
   Taken taken;
   uint32_t finished_blocks;
   bool any_rows_visible;
+  bool lacks_rows;  // the call's route may have rows from masked ranks
   Progress last_handshake;
-  char* landed;  // the sums of the last overlapped call
+  char* landed;  // the sums of the last static combine or overlapped call
   Peer peers[kMaxRanks];
   TransferCounters transfers[kCounterSets * kMostTransfers];
   uint64_t link_is_free_at;
@@ -141,6 +154,10 @@ struct Context {
   int token_limit;  // of any call
   int most_columns;
   bool exact;
+  bool masks;
+  Landing landing;
+  int64_t token_lists_at;  // in the metadata of the one-pass protocol
+  uint32_t tick_nanoseconds;
   uint64_t timeout_ticks;
   uint64_t sequence;
   uint64_t reported_refusals;
@@ -151,6 +168,9 @@ struct Context {
   const ExpertLocation* locations;
   const int32_t* first_expert;  // [R + 1]
   int32_t* tallies;
+  uint64_t* waited;  // [R] nanoseconds; or null
+  bool* active;      // [R], with masks; or null
+  char* zeros;       // with masks: a row of them, and then room for one token's sums
   Network* network;  // null within one node
   int nodes;
   int round_tokens;  // of this call, between nodes
@@ -173,10 +193,15 @@ struct Context {
     const Address offset = address & ((Address{1} << kOffsetBits) - 1);
     return segments[owner * kMaxSegments + int(address >> kOffsetBits)] + offset;
   }
-  EP_ANYWHERE Flags flags_of(int owner) const {
-    return {resolve(owner, 0), ranks, columns(), most_columns};
+  // A graph keeps a call's pointers, but the memory behind an address can change while it sleeps.
+  EP_ANYWHERE Scratch resolve(Scratch own) const {
+    own.metadata.pointer = resolve(rank, own.metadata.address);
+    own.staging.pointer = resolve(rank, own.staging.address);
+    return own;
   }
-  EP_ANYWHERE Flags own_flags() const { return {flags, ranks, columns(), most_columns}; }
+  EP_ANYWHERE char* discarded_sums() const { return zeros + round_up(row_bytes, 256); }
+  EP_ANYWHERE Flags flags_of(int owner) const { return {resolve(owner, 0), ranks, most_columns}; }
+  EP_ANYWHERE Flags own_flags() const { return {flags, ranks, most_columns}; }
   template <class Byte>
   EP_ANYWHERE Byte* row(Byte* first, int64_t index) const {
     return first + index * row_bytes;

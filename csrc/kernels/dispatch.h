@@ -33,22 +33,35 @@ struct DispatchKernel {
       if (is_static && !goes_ahead(status)) void_result(team, context, args);
       return;
     }
+    if (context.masks && context.state->lacks_rows && !args.along_route) {
+      if (team.warp() == 0) skip_masked_slots(team, context, args);
+      team.sync_grid();
+    }
     Receiver::prepare(team, context, args);
     Transfer{team, context, args}.run();
     zero_padding(team, context, args);
     team.sync_grid();
-    if (team.warp() == 0) end_transfer(team, context, Phase::kDispatchEnd);
+    if (team.warp() == 0) end_dispatch(team, context, args);
     team.sync_grid();
     if (context.state->status != Status::kOk) [[unlikely]] {
       // The call may have returned by now, and its ids and counts may be used as indices.
       void_result(team, context, args);
       return;
     }
-    // Rows that are to be weighted stay in the scratch, for a third kernel.
+    // These rows, and those that are to be weighted, stay in the scratch for a third kernel.
+    if (context.masks && context.state->lacks_rows) return;
     if (!context.spans_nodes || !args.weighs_rows()) Receiver::run(team, context, args);
   }
 
  private:
+  EP_DEVICE static void end_dispatch(const Team& team, const Context& context,
+                                     const DispatchArgs& args) {
+    end_transfer(team, context, Phase::kDispatchEnd);
+    if (!context.masks) return;
+    const bool lacks_rows = leave_out_masked(team, context, args, kSuspected - 1);
+    if (team.lane() == 0) context.state->lacks_rows = lacks_rows;
+  }
+
   EP_DEVICE static void offer_buffers(const Team& team, const Context& context,
                                       const DispatchArgs& args) {
     prefetch_segments(team, context);

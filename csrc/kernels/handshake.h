@@ -64,8 +64,12 @@ class Handshake {
            (phase_ == Phase::kPlan && args_.follows_balancing && previous_ != Status::kOk);
   }
   EP_DEVICE Status previous_status() const { return previous_; }
-  EP_DEVICE Scratch scratch() const { return args_.scratch.of_epoch(epoch_); }
-  EP_DEVICE Header& header_of(int peer) const { return context_.own_flags().header(epoch_, peer); }
+  EP_DEVICE Scratch scratch() const { return context_.resolve(args_.scratch.of_epoch(epoch_)); }
+  // Of this call's sums. An overlapped dispatch names that of its combine, in the next epoch.
+  EP_DEVICE Address landing() const { return args_.scratch.landing(epoch_ + names_landing()); }
+  // The two that follow hold once the peers have met.
+  EP_DEVICE bool leaves_out(int peer) const { return is_masked(mask_of(context_, peer), epoch_); }
+  EP_DEVICE Header& header_of(int peer) const { return header_in(context_, epoch_, peer); }
 
   // Peers do not look until `meet`, so this can come early, while rows move.
   EP_DEVICE void write_headers(Status status, const Refusal& refusal) const {
@@ -73,6 +77,10 @@ class Handshake {
     // An error that this host has yet to raise stops the call on all ranks, so they stay in step.
     const bool owes_error =
         !args_.is_static && context_.state->refused_calls > context_.reported_refusals;
+    if (context_.masks && status == Status::kOk &&
+        platform::load_relaxed(context_.own_flags().masked_ranks()) > uint64_t(args_.fenced_ranks))
+      status = Status::kShare;
+    const Scratch scratch = args_.scratch.of_epoch(epoch_);
     each_neighbour(team_, context_, [&](int peer) {
       Header& header = context_.flags_of(peer).header(epoch_, context_.rank);
       header.call = {phase_,
@@ -86,29 +94,30 @@ class Handshake {
       header.capacity = args_.capacity;
       if (context_.can_overflow()) header.space = args_.space;
       header.refusal = refusal;
-      header.rows = names_landing() ? landing().address : args_.rows.address;
+      header.rows = names_landing() ? landing() : args_.rows.address;
       header.scales = args_.result_scales;
-      header.staging = scratch().staging.address;
-      header.metadata = scratch().metadata.address;
+      header.staging = scratch.staging.address;
+      header.metadata = scratch.metadata.address;
     });
   }
 
   EP_DEVICE Status meet() const {
-    if (context_.spans_nodes) team_.sync_warp();  // the relay reads what other lanes have written
+    // The relay reads what other lanes have written, and so may a host that masks this rank.
+    if (context_.spans_nodes || context_.masks) team_.sync_warp();
     each_neighbour(team_, context_, [&](int peer) {
+      if (await_mask(context_, peer) != kActive) return;  // it may have got no header
       platform::store_release(context_.flags_of(peer).header(epoch_, context_.rank).epoch, epoch_);
     });
     if (context_.spans_nodes)
       return HeaderRelay(team_, context_, phase_, epoch_).run(context_.count_due(args_.tokens));
-    const Status status = await_peers(team_, context_, phase_, [&](int peer) {
-      return platform::load_acquire(header_of(peer).epoch) == epoch_;
-    });
+    const Status status = await_peers(team_, context_, phase_,
+                                      [&](int peer) { return has_come(context_, epoch_, peer); });
     platform::admit_next_kernel();  // no peer needs the room any more
     // The acquire has emptied L1.
     each_lane(team_, context_.ranks, [&](int peer) {
       platform::touch(context_.segments + peer * kMaxSegments);
       for (int at = 0; at < int(offsetof(Header, epoch)); at += 32) {
-        platform::touch(reinterpret_cast<char*>(&header_of(peer)) + at);
+        platform::touch(reinterpret_cast<char*>(&context_.own_flags().header(epoch_, peer)) + at);
       }
     });
     return status;
@@ -141,12 +150,15 @@ class Handshake {
                            return rows != nullptr;
                          });
     team_.sync_warp();
+    const bool lacks_rows = context_.masks && status == Status::kOk && apply_masks();
     if (team_.lane() != 0) return;
+    state.lacks_rows = lacks_rows;
     state.epoch = epoch_;
     state.status = status;
     state.any_rows_visible = visible;
     state.taken = {};
-    if (names_landing()) state.landed = landing().pointer;
+    if (names_landing() || (phase_ == Phase::kCombineStart && !args_.overlaps))
+      state.landed = context_.resolve(context_.rank, landing());
     state.last_handshake.phase = phase_;
     // Unlike a load and a store, this does not wait for memory.
     if (opens_call(phase_, previous_)) platform::atomic_count(state.last_handshake.call, 1);
@@ -160,7 +172,18 @@ class Handshake {
 
  private:
   EP_DEVICE bool names_landing() const { return args_.overlaps && phase_ != Phase::kCombineStart; }
-  EP_DEVICE Buffer landing() const { return args_.scratch.landing(epoch_); }
+
+  // True if a masked rank has a part in an old route. A new one has yet to be finished.
+  EP_DEVICE bool apply_masks() const {
+    each_lane(team_, context_.active != nullptr ? context_.ranks : 0, [&](int peer) {
+      if (leaves_out(peer)) context_.active[peer] = false;
+    });
+    if (!leave_out_masked(team_, context_, args_, epoch_) || phase_ == Phase::kPlan) return false;
+    if (phase_ == Phase::kDispatchStart) return true;
+    skip_masked_slots(team_, context_, args_);
+    merge_masked_arrivals(team_, context_, args_);
+    return true;
+  }
 
   EP_DEVICE bool makes_other_call(int peer) const {
     const Call own = header_of(context_.rank).call;
@@ -198,8 +221,9 @@ class Handshake {
     if (own.status == Status::kRefused && own.refusal.cause <= Cause::kMemory) {
       return Status::kDeferred;  // this host raises at once
     }
-    const int culprit = find_first(team_, context_.ranks,
-                                   [&](int peer) { return header_of(peer).status == status; });
+    const int culprit = find_first(team_, context_.ranks, [&](int peer) {
+      return header_of(peer).status == status && !leaves_out(peer);
+    });
     Refusal refusal = header_of(culprit).refusal;
     refusal.rank = culprit;
     return defer(team_, context_, refusal);
@@ -218,7 +242,7 @@ template <class OfSpace>
 EP_DEVICE int most_of_any_rank(const Team& team, const Context& context, OfSpace of_space) {
   int most = 0;
   each_lane(team, context.ranks, [&](int peer) {
-    most = larger(most, of_space(context.own_flags().header(context.state->epoch, peer).space));
+    most = larger(most, of_space(header_in(context, context.state->epoch, peer).space));
   });
   return warp_max(team, most);
 }
@@ -246,6 +270,12 @@ EP_DEVICE bool is_last_warp(const Team& team, const Context& context) {
   return team.outlasts_others(context.state->finished_blocks) && team.warp_in_block() == 0;
 }
 
+// If so, it may have written over what this rank has just read.
+EP_DEVICE bool has_left_out_this_rank(const Context& context, int peer) {
+  return context.masks && !is_avoided(context, peer) &&
+         platform::load_acquire(context.flags_of(peer).mask(context.rank)) != kActive;
+}
+
 // One warp only, after the rest of the grid. Says that this rank's rows have moved, and
 // returns once no peer needs this rank's memory.
 EP_DEVICE Status end_transfer(const Team& team, const Context& context, Phase phase) {
@@ -261,8 +291,9 @@ EP_DEVICE Status end_transfer(const Team& team, const Context& context, Phase ph
   if (status == Status::kOk) {
     tell_neighbours(epoch);
     status = await_peers(team, context, phase, [&](int peer) {
-      return !is_near(context, peer) ||
-             platform::load_acquire(context.own_flags().done(peer)) >= epoch;
+      if (!is_near(context, peer) || is_masked(await_mask(context, peer))) return true;
+      return platform::load_acquire(context.own_flags().done(peer)) >= epoch &&
+             !has_left_out_this_rank(context, peer);
     });
     // The program may now write over `y`, so a peer that has yet to read it must fail too.
     if (status != Status::kOk) tell_neighbours(0);

@@ -34,10 +34,11 @@ class RowLayout {
         tallies_(tallies),
         received_(*reinterpret_cast<RowCounts*>(team.block_memory())) {}
 
-  // Leaves each source's counts in `Flags` replaced by the sums of the sources before it.
+  // Fills the `sums` of the flags.
   EP_DEVICE void sum_over_ranks() const {
     prefetch(team_, context_.first_expert, (context_.ranks + 1) * sizeof(int32_t));
-    int32_t* const counts = context_.own_flags().counts(handshake_.epoch(), 0);
+    const int32_t* const counts = context_.own_flags().counts(handshake_.epoch(), 0);
+    int32_t* const sums = context_.own_flags().sums(0);
     const int own_column = context_.rank_column(context_.rank);
     const int from_end = team_.block_threads() - 1 - team_.thread_in_block();
     each(from_end, tallies_.columns, team_.block_threads(), [&](int column) {
@@ -46,10 +47,12 @@ class RowLayout {
       each(0, context_.ranks, kBatch, [&](int start) {
         int batch[kBatch];
         for (int i = 0; i < kBatch; ++i) {
-          batch[i] = counts[smaller(start + i, context_.ranks - 1) * tallies_.columns + column];
+          batch[i] =
+              counts[smaller(start + i, context_.ranks - 1) * context_.most_columns + column];
         }
         for (int i = 0; i < kBatch && start + i < context_.ranks; ++i) {
-          counts[(start + i) * tallies_.columns + column] = sum;
+          if (handshake_.leaves_out(start + i)) batch[i] = 0;
+          sums[(start + i) * context_.most_columns + column] = sum;
           if (start + i == context_.rank) tallies_.before_rank()[column] = sum;
           if (column == own_column) describe_source(start + i, sum, batch[i]);
           sum += batch[i];
@@ -69,7 +72,9 @@ class RowLayout {
   EP_DEVICE Status check_capacities() const {
     const int rank = find_first(team_, context_.ranks, [&](int peer) {
       const Capacity capacity = handshake_.header_of(peer).capacity;
-      return (received_.rows[peer] > capacity.rows) | (arrivals_on(peer) > capacity.arrivals);
+      const bool is_full =
+          (received_.rows[peer] > capacity.rows) | (arrivals_on(peer) > capacity.arrivals);
+      return is_full && !handshake_.leaves_out(peer);
     });
     if (rank == context_.ranks) [[likely]]
       return context_.spans_nodes && overflows() ? Status::kOverflow : Status::kOk;
@@ -88,7 +93,8 @@ class RowLayout {
 
   EP_DEVICE bool overflows() const {
     return any_peer(team_, context_, [&](int peer) {
-      return arrivals_on(peer) > handshake_.header_of(peer).space.arrivals;
+      return arrivals_on(peer) > handshake_.header_of(peer).space.arrivals &&
+             !handshake_.leaves_out(peer);
     });
   }
 

@@ -103,8 +103,9 @@ class Planner {
       const int total =
           tallies_.blocks == 1 ? *by_block : scan_column(context_, by_block, team_.blocks());
       for (int index = 0; index < count_neighbours(context_); ++index) {
-        context_.flags_of(neighbour(context_, index))
-            .counts(handshake_.epoch(), context_.rank)[column] = total;
+        const int peer = neighbour(context_, index);
+        if (is_avoided(context_, peer)) continue;
+        context_.flags_of(peer).counts(handshake_.epoch(), context_.rank)[column] = total;
       }
     });
   }
@@ -158,7 +159,9 @@ class Planner {
       const int64_t id = args_.id_at(index);
       ExpertLocation location{-1, -1};
       if (id >= 0 && id < context_.experts - context_.ranks * args_.balancing.slots) {
-        location = context_.locations[args_.physical_ids != nullptr ? args_.physical_ids[id] : id];
+        const int physical = args_.physical_ids != nullptr ? args_.physical_ids[id] : int(id);
+        location = context_.masks ? locate_active(context_, args_, physical)
+                                  : context_.locations[physical];
       } else if (id != -1) {
         platform::atomic_max(context_.state->bad_slot_key, kNoBadSlot - index);
         bad = true;

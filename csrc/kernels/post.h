@@ -17,8 +17,8 @@ struct PostedMetadata {
 
   EP_DEVICE PostedSlot* slots() const { return reinterpret_cast<PostedSlot*>(metadata); }
   EP_DEVICE int32_t* tokens_from(int source) const {
-    return reinterpret_cast<int32_t*>(
-        metadata + posted_metadata_bytes(context.max_tokens, context.top_k, source));
+    return reinterpret_cast<int32_t*>(metadata + context.token_lists_at) +
+           int64_t{source} * context.max_tokens;
   }
 };
 

@@ -238,8 +238,7 @@ class RowMover {
     list.count() = count;
     if (is_local || has_failed) return {count};
     const Peer& peer = state().peers[source];
-    const int64_t landing =
-        landing_row(transfer_.ranks, top_k, false, token, last_slot, transfer_.rank);
+    const int64_t landing = transfer_.landing.row(token, last_slot, transfer_.rank);
     list.far() = sums() ? row(peer.rows, landing) : row(peer.staging, token);
     return {count, source != transfer_.rank};
   }

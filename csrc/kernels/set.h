@@ -9,6 +9,7 @@
 #include "kernels/replicas.h"
 #include "kernels/row_mover.h"
 #include "kernels/table.h"
+#include "kernels/unpack_survivors.h"
 
 namespace ep {
 
@@ -29,6 +30,7 @@ KernelSet make_kernels() {
           .collect_scaled = kernel_of<CollectKernel<PostedArrivals, Payload::kAny>>(),
           .collect_again = kernel_of<CollectKernel<KnownArrivals, Payload::kAny>>(),
           .collect_weighted = kernel_of<CollectKernel<KnownArrivals, Payload::kWeighted, 0, T>>(),
+          .unpack_survivors = kernel_of<UnpackSurvivorsKernel<>>(),
           .move_rows = kernel_of<RowTransferKernel<T>>(),
           .combine = {kernel_of<StageKernel<T, kRowBytes>>(),
                       kernel_of<CombineKernel<kRanks, T, kHidden>>()},

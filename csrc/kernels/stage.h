@@ -23,10 +23,6 @@ inline constexpr bool kIsPacked = false;
 template <class T>
 inline constexpr bool kIsPacked<Packed<T>> = true;
 
-EP_DEVICE int64_t landing_row(const Context& context, int64_t token, int k, int rank) {
-  return landing_row(context.ranks, context.top_k, context.exact, token, k, rank);
-}
-
 // An exact exchange packs the rows that it stages, wherever there is room. Each arrival's first row
 // is noted at the end of the metadata, which the staging follows.
 EP_DEVICE int32_t& first_staged_row(char* staging, int place) {
@@ -89,6 +85,7 @@ struct Stage {
   const Context& context;
   const CombineArgs& args;
   const Scratch scratch;
+  const Address landing;
 
   EP_DEVICE int pass_bytes() const {
     const int unit = platform::range_unit(context.row_bytes);
@@ -99,6 +96,7 @@ struct Stage {
     Term head;
     int arrival;
     int place;
+    int source;
     bool foreign;
   };
 
@@ -107,12 +105,13 @@ struct Stage {
     const int token = fields[context.top_k];
     const int source = fields[context.top_k + 1];
     char* const staging =
-        context.resolve(context.lands(args) ? source : context.rank, scratch.staging.address);
+        context.lands(args) ? context.resolve(source, landing) : scratch.staging.pointer;
     const int place = own_place(context, args, arrival);
-    const int64_t row = context.lands(args) ? landing_row(context, token, 0, context.rank)
+    const int64_t row = context.lands(args) ? context.landing.row(token, 0, context.rank)
                         : kExact            ? 0
                                             : place;
-    return {{context.row(staging, row), 1.0f, token}, arrival, place, source != context.rank};
+    return {
+        {context.row(staging, row), 1.0f, token}, arrival, place, source, source != context.rank};
   }
 
   EP_DEVICE Term term(const Found& found, int k) const {
@@ -126,6 +125,7 @@ struct Stage {
   EP_DEVICE bool settle(const Found& found, Job& job) const {
     int16_t& terms = job.summary.terms;
     const bool crosses = found.foreign && context.lands(args);
+    if (crosses && is_avoided(context, found.source)) return false;
     // It belongs to another chunk, or its sender broke its word.
     if ((context.spans_nodes || context.in_chunk) && terms == 0) return false;
     if (kExact) {
@@ -133,7 +133,7 @@ struct Stage {
       if (crosses) platform::atomic_count(context.state->traffic.combined, terms);
       return true;
     }
-    if (context.lands(args) && lands_by_slot(context.ranks, context.top_k, false)) {
+    if (context.lands(args) && context.landing.slot_step != 0) {
       job.rows[0] = context.row(job.rows[0], job.numbers[terms]);
     }
     if (args.by_rank()) terms = 1;  // each slot has named the same row
@@ -202,7 +202,7 @@ struct StageKernel {
       stage_values(team, context, args, handshake.scratch());
     }
     if (moves_rows && own_status == Status::kOk) {
-      const Work stage{team, context, args, handshake.scratch()};
+      const Work stage{team, context, args, handshake.scratch(), handshake.landing()};
       rounds.run(context.state->taken.staging, args.plan->arrivals, launch.shares.round_size,
                  stage);
     }

@@ -48,6 +48,7 @@ struct KernelSet {
   DispatchStep collect_scaled{};
   DispatchStep collect_again{};
   DispatchStep collect_weighted;
+  DispatchStep unpack_survivors;
   DispatchStep chunks{};
   platform::Kernel<RowTransfer> move_rows;
   CombineSteps combine;

@@ -1,7 +1,7 @@
 // Waits for peers, none of which is for ever. Each function is for one warp.
 #pragma once
 
-#include "kernels/warp.h"
+#include "kernels/masks.h"
 
 namespace ep {
 
@@ -35,42 +35,101 @@ EP_DEVICE Status record_failure(const Team& team, const Context& context, Status
   return status;
 }
 
-// Records and gives the reason to end a wait that began at `start`, or kOk if there is none.
-// `late` are those of the `missing` peers that nobody else holds up.
-template <class Missing, class Late>
-EP_DEVICE Status find_trouble(const Team& team, const Context& context, Phase phase, uint64_t start,
-                              Missing missing, Late late) {
-  Mailbox& mailbox = *context.mailbox;
-  // In this order: a peer that arrived and then left is no fault.
-  const auto lost = [&](int peer) {
-    return platform::load_acquire(mailbox.gone[peer]) != 0 && missing(peer);
-  };
-  Status status = Status::kTimeout;
-  if (any_lane(team, platform::load_acquire(mailbox.interrupted) != 0 || team.interrupted())) {
-    status = Status::kInterrupted;
-  } else if (any_peer(team, context, lost)) {
-    status = Status::kLost;
-  } else if (!any_lane(team, platform::ticks() - start > context.timeout_ticks) ||
-             !any_peer(team, context, late)) {
-    return Status::kOk;
+// One wait. `late` are those of the `missing` peers that nobody else holds up.
+class Wait {
+ public:
+  EP_DEVICE Wait(const Team& team, const Context& context, Phase phase)
+      : team_(team),
+        context_(context),
+        phase_(phase),
+        start_(platform::ticks()),
+        counted_(start_) {}
+  Wait(const Wait&) = delete;
+  EP_DEVICE ~Wait() { withdraw(); }
+
+  // After progress.
+  EP_DEVICE void restart() {
+    withdraw();
+    start_ = platform::ticks();
   }
-  return record_failure(team, context, status, phase, [&](int peer) {
-    if (!missing(peer)) return Presence::kArrived;
-    return (status == Status::kLost ? lost(peer) : late(peer)) ? Presence::kBlamed
-                                                               : Presence::kMissing;
-  });
-}
+
+  // Between two polls. Records and gives the reason to end the wait, or kOk if there is none.
+  template <class Missing, class Late>
+  EP_DEVICE Status pause(uint32_t polls, Missing missing, Late late) {
+    constexpr uint32_t kUncountedPolls = 16;  // so that a short wait costs no more
+    const bool is_long = team_.pause(polls);
+    if (polls >= kUncountedPolls && context_.waited != nullptr) count(late);
+    return is_long ? find_trouble(missing, late) : Status::kOk;
+  }
+
+  template <class Missing, class Late>
+  EP_DEVICE Status find_trouble(Missing missing, Late late) {
+    Mailbox& mailbox = *context_.mailbox;
+    if (context_.masks) tell_host(missing);
+    // In this order: a peer that arrived and then left is no fault.
+    const auto lost = [&](int peer) {
+      return !context_.masks && platform::load_acquire(mailbox.gone[peer]) != 0 && missing(peer);
+    };
+    Status status = Status::kTimeout;
+    if (any_lane(team_, platform::load_acquire(mailbox.interrupted) != 0 || team_.interrupted())) {
+      status = Status::kInterrupted;
+    } else if (any_peer(team_, context_, lost)) {
+      status = Status::kLost;
+    } else if (!any_lane(team_, platform::ticks() - start_ > context_.timeout_ticks) ||
+               !any_peer(team_, context_, late)) {
+      return Status::kOk;
+    }
+    return record_failure(team_, context_, status, phase_, [&](int peer) {
+      if (!missing(peer)) return Presence::kArrived;
+      return (status == Status::kLost ? lost(peer) : late(peer)) ? Presence::kBlamed
+                                                                 : Presence::kMissing;
+    });
+  }
+
+ private:
+  template <class Late>
+  EP_DEVICE void count(Late late) {
+    const uint64_t now = platform::ticks();
+    each_lane(team_, context_.ranks, [&](int peer) {
+      if (late(peer))
+        platform::atomic_count(context_.waited[peer], (now - counted_) * context_.tick_nanoseconds);
+    });
+    counted_ = now;
+  }
+
+  // The hosts mask a rank that is lost or late, which ends the wait for it.
+  template <class Missing>
+  EP_DEVICE void tell_host(Missing missing) {
+    Mailbox& mailbox = *context_.mailbox;
+    each_lane(team_, context_.ranks,
+              [&](int peer) { platform::store_release(mailbox.awaited[peer], missing(peer)); });
+    team_.sync_warp();
+    if (team_.lane() == 0) platform::store_release(mailbox.waiting_since, start_ | 1);
+    is_told_ = true;
+  }
+
+  EP_DEVICE void withdraw() {
+    if (is_told_ && team_.lane() == 0) platform::store_release(context_.mailbox->waiting_since, 0);
+    is_told_ = false;
+  }
+
+  const Team& team_;
+  const Context& context_;
+  const Phase phase_;
+  uint64_t start_;
+  uint64_t counted_;
+  bool is_told_ = false;
+};
 
 // Waits until `arrived(peer)` holds for every peer, or the wait is hopeless.
 template <class Arrived>
 EP_DEVICE Status await_peers(const Team& team, const Context& context, Phase phase,
                              Arrived arrived) {
   const auto missing = [&](int peer) { return !arrived(peer); };
-  const uint64_t start = platform::ticks();
+  Wait wait(team, context, phase);
   for (uint32_t polls = 0; any_peer(team, context, missing); ++polls) {
-    if (!team.pause(polls)) continue;
-    const Status status = find_trouble(team, context, phase, start, missing, missing);
-    if (status != Status::kOk) return status;
+    if (const Status status = wait.pause(polls, missing, missing); status != Status::kOk)
+      return status;
   }
   team.sync_warp();
   return Status::kOk;

@@ -3,6 +3,7 @@
 //   kLanes, LaneMask                the warp, with count_lanes and highest_lane
 //   Team                            a thread's place in the grid, syncs, votes, and `pause`
 //   load_acquire, store_release     flags, at system scope
+//   load_relaxed                    a word that the host may be writing; it may give the old value
 //   check_in, checked_in            counters that order the accesses within a device
 //   atomic_add, atomic_count, atomic_increment, atomic_max, atomic_take, advance_from, ticks
 //   touch, admit_next_kernel, ring  hints, which a platform may ignore, as is sleep_briefly

@@ -31,7 +31,8 @@ std::shared_ptr<CodeObject> load_code_object(int device, std::string_view image)
 // Both kinds of memory start as zeros.
 std::shared_ptr<void> allocate_on_device(int device, size_t bytes);
 std::shared_ptr<void> allocate_shared_with_host(int device, size_t bytes);
-// In either direction; done on return. It waits for no kernel.
+// In either direction; done on return. It waits for no kernel, which sees an aligned word change
+// all at once.
 void copy_now(int device, void* to, const void* from, size_t bytes);
 
 template <class T>

@@ -81,16 +81,15 @@ struct Scratch {
   int64_t bytes = 0;       // of one copy
   // It may be too small for the call. The endpoint then decides where the staging begins.
   bool is_rationed = false;
-  int64_t posted_bytes = 0;  // of an overlapped call's staging, that its own rows may take
+  int64_t posted_bytes = 0;  // at the start of the staging, in which no sums may land
 
   EP_ANYWHERE Scratch of_epoch(uint64_t epoch) const {
     const int64_t offset = epoch % 2 == 0 ? 0 : copy_bytes;
     return {metadata.advanced(offset), staging.advanced(offset)};
   }
-  // Where an overlapped call's sums land: in the next epoch's copy, or else after the posted rows.
-  EP_ANYWHERE Buffer landing(uint64_t epoch) const {
-    if (!staging.visible()) return {};
-    return of_epoch(epoch + 1).staging.advanced(copy_bytes == 0 ? posted_bytes : 0);
+  // Where the sums of a combine in that epoch land.
+  EP_ANYWHERE Address landing(uint64_t epoch) const {
+    return staging.visible() ? of_epoch(epoch).staging.address + posted_bytes : kNoAddress;
   }
 };
 
@@ -115,6 +114,8 @@ struct TransferArgs {
   uint16_t layer = 0;
   uint16_t signature = 0;  // of all else that must be alike on the ranks of a call with replicas
   uint32_t payload = 0;
+  // The masked ranks that have never heard of the scratch. If there are more, it must be replaced.
+  int32_t fenced_ranks = kMaxRanks;
   int32_t tokens = 0;
   Plan* plan = nullptr;
   int32_t* arrivals = nullptr;     // [arrivals, arrival_fields(K)]
@@ -169,6 +170,7 @@ struct DispatchArgs : TransferArgs {
   int32_t* rank_load = nullptr;    // [R], the rows of each rank; or null
   // A layer whose experts can move sends each id on as the expert or slot that now serves it.
   const int32_t* physical_ids = nullptr;  // [E]; or null
+  const int32_t* next_holders = nullptr;  // of each of those, the next for its expert; or null
   uint64_t* expert_load = nullptr;        // [L], to which the counts are added; or null
   Balancing balancing;
   float* received_weights = nullptr;
@@ -209,6 +211,11 @@ struct CombineArgs : TransferArgs {
   EP_ANYWHERE bool stages_values(bool exact) const { return returns_values || (exact && weighted); }
 };
 
+// What a rank holds of a peer. Any other value is the first epoch in which that peer has no part.
+inline constexpr uint64_t kActive = 0;
+inline constexpr uint64_t kSuspected = UINT64_MAX - 1;  // the ranks are agreeing on that epoch
+inline constexpr uint64_t kGone = UINT64_MAX;           // it has left, but no call has missed it
+
 inline constexpr int kKeptRefusals = 64;
 
 // Host memory that the kernels can reach.
@@ -232,6 +239,10 @@ struct Mailbox {
   Call calls[kMaxRanks];
   Presence presence[kMaxRanks];
   uint64_t failure;  // a Status
+
+  // To the host, with masks: when the present long wait began, or 0, and whom it is for.
+  uint64_t awaited[kMaxRanks];
+  uint64_t waiting_since;
 
   // To the kernels.
   uint64_t interrupted;

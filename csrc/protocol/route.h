@@ -85,20 +85,32 @@ struct alignas(16) PostedSlot {
   float weight;
 };
 
-// A rank's own posted slots, then for each source a list of the tokens to fetch from it.
-EP_ANYWHERE constexpr int64_t posted_metadata_bytes(int64_t max_tokens, int top_k, int ranks) {
-  return max_tokens * int64_t(top_k * sizeof(PostedSlot) + ranks * sizeof(int32_t));
+// A rank's own posted slots, then for each source a list of the tokens to fetch from it. With
+// masks, the lists also lie behind a combine's values, since a source may write its own at any
+// time.
+constexpr int64_t token_lists_at(int64_t max_tokens, int top_k, int ranks, bool masks) {
+  return max_tokens * top_k * int64_t(larger(sizeof(PostedSlot), masks * ranks * sizeof(float)));
+}
+constexpr int64_t posted_metadata_bytes(int64_t max_tokens, int top_k, int ranks, bool masks) {
+  return token_lists_at(max_tokens, top_k, ranks, masks) + max_tokens * ranks * sizeof(int32_t);
 }
 
-// Whether a static combine's rows land by slot or by rank. The first needs K rows a token.
-EP_ANYWHERE constexpr bool lands_by_slot(int ranks, int top_k, bool exact) {
-  return exact || top_k < ranks;
-}
+// Where the sums of a static or overlapped combine land in their source's scratch.
+struct Landing {
+  int32_t token_rows = 0;
+  int32_t slot_step = 0;
+  int32_t rank_step = 0;
 
-// The row of a source's scratch that takes what `rank` has for slot k of a token.
-EP_ANYWHERE constexpr int64_t landing_row(int ranks, int top_k, bool exact, int64_t token, int k,
-                                          int rank) {
-  return lands_by_slot(ranks, top_k, exact) ? token * top_k + k : token * ranks + rank;
-}
+  // By slot or by rank, whichever is less. With masks no row is ever written by two ranks.
+  static constexpr Landing of(int ranks, int top_k, bool exact, bool masks) {
+    if (masks && exact) return {ranks * top_k, 1, top_k};
+    return !masks && (exact || top_k < ranks) ? Landing{top_k, 1, 0} : Landing{ranks, 0, 1};
+  }
+
+  // The row that takes what `rank` has for slot k of a token.
+  EP_ANYWHERE int64_t row(int64_t token, int k, int rank) const {
+    return token * token_rows + (k * slot_step + rank * rank_step);
+  }
+};
 
 }  // namespace ep

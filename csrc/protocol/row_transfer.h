@@ -2,7 +2,7 @@
 // of its combine.
 #pragma once
 
-#include "types.h"
+#include "protocol/route.h"
 
 namespace ep {
 
@@ -27,7 +27,7 @@ struct RowTransfer {
   int32_t number = 0;  // of its counters, which its dispatch has cleared
   int32_t layer = 0;
   int32_t rank = 0;
-  int32_t ranks = 0;
+  Landing landing;
   int32_t top_k = 0;
   int32_t row_bytes = 0;
   bool packs_sums = false;  // as in `CombineArgs`

@@ -8,6 +8,7 @@
 
 #include "protocol/calls.h"
 #include "protocol/row_transfer.h"
+#include "runtime/masks.h"
 #include "transport/port.h"
 
 namespace ep {
@@ -45,6 +46,12 @@ struct EndpointConfig : LayerConfig {
   int64_t staging_buffer_bytes = 0;  // raised to what one token needs
   int staging_buffers = 0;           // to a link: a power of two up to 16
   int ranks_on_device = 1;           // whose cooperative grids must fit beside NCCL's together
+  // The host then masks a rank that is lost or late, and the timeout only bounds that. With several
+  // nodes, each rank must be one.
+  bool masks = false;
+  // [R] each, on the device, or null. The kernels add to the first, and clear the second's entries.
+  uint64_t* waited_nanoseconds = nullptr;
+  bool* active = nullptr;
 };
 
 // What the last plan found.
@@ -124,6 +131,16 @@ class Endpoint {
 
   // Ends any wait for that rank, now or later. May be called from any thread.
   virtual void mark_gone(int rank) = 0;
+  virtual Masks& masks() = 0;
+
+  // The rest is for when no call runs on any active rank.
+  virtual uint64_t epoch() const = 0;
+  // Forgets all masks, and all that peers have sent. No proxy may be running.
+  virtual void restart(uint64_t epoch) = 0;
+  // Takes away all of a peer's segments.
+  virtual void detach(int rank) = 0;
+  // While it sleeps its kernels touch no scratch, and give no result.
+  virtual void set_asleep(bool) = 0;
 };
 
 }  // namespace ep

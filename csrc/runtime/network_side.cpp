@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <cstring>
 #include <system_error>
 
 namespace ep {
@@ -77,10 +78,10 @@ NetworkSide::NetworkSide(const EndpointConfig& config, int row_bytes, std::share
     : network_(config.device, 1),
       send_states_(config.device, kMostStagingBuffers),
       workspaces_(config.device, count_workspaces(config)),
-      port_(make_port(config, row_bytes, std::move(mailbox))) {
+      port_(make_port(config, row_bytes, std::move(mailbox))),
+      at_first_(std::make_unique<Network>()) {
   const Topology topology(config.nodes);
-  std::vector<Network> one(1);
-  Network& network = one.front();
+  Network& network = *at_first_;
   network.staging_buffers = port_.staging_buffers;
   network.staging_buffer_bits = std::countr_zero(unsigned(port_.staging_buffers.shape.per_link));
   network.doorbell = port_.doorbell;
@@ -97,7 +98,13 @@ NetworkSide::NetworkSide(const EndpointConfig& config, int row_bytes, std::share
   for (size_t link = 0; link < port_.links.size(); ++link) {
     network.peer[link] = int16_t(port_.links[link].peer);
   }
-  network_.write(0, one);
+  network_.write(0, {&network, 1});
+}
+
+void NetworkSide::restart() {
+  network_.write(0, {at_first_.get(), 1});
+  send_states_.write(0, std::vector<SendState>(kMostStagingBuffers));
+  std::memset(port_.staging_buffers.base, 0, port_.staging_buffers.buffers_at());
 }
 
 size_t NetworkSide::bytes(const EndpointConfig& config, int row_bytes) {

@@ -26,6 +26,9 @@ class NetworkSide {
   Network* on_device() const { return network_.data(); }
   const Port& port() const { return port_; }
 
+  // As it was made, for a new proxy.
+  void restart();
+
   // Enough rounds to use all staging buffers, unless their writes would be too short to be worth
   // it.
   int round_tokens(const PacketLayout&, int tokens) const;
@@ -35,6 +38,7 @@ class NetworkSide {
   platform::DeviceArray<SendState> send_states_;
   platform::DeviceArray<Workspace> workspaces_;
   Port port_;
+  std::unique_ptr<Network> at_first_;
 };
 
 }  // namespace ep

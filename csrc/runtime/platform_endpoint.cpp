@@ -13,6 +13,7 @@
 #include "kernels/table.h"
 #include "platform/runtime.h"
 #include "runtime/network_side.h"
+#include "runtime/platform_masks.h"
 #include "runtime/scratch.h"
 #include "runtime/shares.h"
 
@@ -66,6 +67,7 @@ struct Layer {
   const CombineSteps& combine;
   DeviceArray<ExpertLocation> locations;
   DeviceArray<int32_t> first_expert;
+  std::optional<DeviceArray<char>> zeros;
   Context context;
 };
 
@@ -83,6 +85,7 @@ class PlatformEndpoint final : public Endpoint {
         mailbox_memory_(platform::allocate_shared_with_host(
             config.device, sizeof(Mailbox) + most_experts(config) * sizeof(int32_t))),
         mailbox_(*static_cast<Mailbox*>(mailbox_memory_.get())),
+        masks_(config.device, {flags_->data(), config.ranks, most_columns_}, mailbox_),
         queue_(config.device, blocks_, config.ranks_on_device) {
     attach(config.rank, 0, flags_);
     if (count_nodes(config) > 1) network_.emplace(config, row_bytes_of(config), mailbox_memory_);
@@ -116,46 +119,60 @@ class PlatformEndpoint final : public Endpoint {
                 config.exact ? kernels.exact_combine : kernels.combine,
                 {device, size_t(experts)},
                 {device, size_t(ranks + 1)},
+                {},
                 {}};
+    if (config_.masks) {
+      const int rows = nodes == 1 ? 1 + ranks : 1;
+      layer.zeros.emplace(device, size_t(rows) * round_up(row_bytes_of(config), 256));
+    }
     layer.locations.write(0, placement.locations);
     layer.first_expert.write(0, placement.first_expert);
     const auto tallies = tallies_.try_emplace(columns, device, tally_entries(columns)).first;
     const double ticks = config_.timeout_seconds * ticks_per_second_;
-    layer.context = {.layer = int(layers_.size()),
-                     .rank = config_.rank,
-                     .ranks = ranks,
-                     .by_ranks = Divisor(ranks),
-                     .experts = experts,
-                     .local_experts = placement.experts_on(config_.rank),
-                     .most_local_experts = placement.most_experts(),
-                     .top_k = config.top_k,
-                     .by_top_k = Divisor(config.top_k),
-                     .hidden = config.hidden,
-                     .row_bytes = row_bytes_of(config),
-                     .max_tokens = config.max_tokens,
-                     .token_limit = (INT32_MAX - kMaxExperts * kMaxAlign) / (ranks * config.top_k),
-                     .most_columns = most_columns_,
-                     .exact = config.exact,
-                     .timeout_ticks = uint64_t(std::min(ticks, 1e19)),
-                     .sequence = 0,
-                     .reported_refusals = 0,
-                     .state = state_.data(),
-                     .mailbox = &mailbox_,
-                     .flags = flags_->data(),
-                     .segments = segments_.data(),
-                     .locations = layer.locations.data(),
-                     .first_expert = layer.first_expert.data(),
-                     .tallies = tallies->second.data(),
-                     .network = network_ ? network_->on_device() : nullptr,
-                     .nodes = nodes,
-                     .round_tokens = 1,
-                     .spans_nodes = nodes > 1};
+    layer.context = {
+        .layer = int(layers_.size()),
+        .rank = config_.rank,
+        .ranks = ranks,
+        .by_ranks = Divisor(ranks),
+        .experts = experts,
+        .local_experts = placement.experts_on(config_.rank),
+        .most_local_experts = placement.most_experts(),
+        .top_k = config.top_k,
+        .by_top_k = Divisor(config.top_k),
+        .hidden = config.hidden,
+        .row_bytes = row_bytes_of(config),
+        .max_tokens = config.max_tokens,
+        .token_limit = (INT32_MAX - kMaxExperts * kMaxAlign) / (ranks * config.top_k),
+        .most_columns = most_columns_,
+        .exact = config.exact,
+        .masks = config_.masks,
+        .landing = Landing::of(ranks, config.top_k, config.exact, config_.masks),
+        .token_lists_at = token_lists_at(config.max_tokens, config.top_k, ranks, config_.masks),
+        .tick_nanoseconds = uint32_t(std::lround(1e9 / ticks_per_second_)),
+        .timeout_ticks = uint64_t(std::min(ticks, 1e19)),
+        .sequence = 0,
+        .reported_refusals = 0,
+        .state = state_.data(),
+        .mailbox = &mailbox_,
+        .flags = flags_->data(),
+        .segments = segments_.data(),
+        .locations = layer.locations.data(),
+        .first_expert = layer.first_expert.data(),
+        .tallies = tallies->second.data(),
+        .waited = config_.waited_nanoseconds,
+        .active = config_.active,
+        .zeros = layer.zeros ? layer.zeros->data() : nullptr,
+        .network = network_ ? network_->on_device() : nullptr,
+        .nodes = nodes,
+        .round_tokens = 1,
+        .spans_nodes = nodes > 1};
     // Loading a kernel later could wait for one that is itself waiting for a peer.
     for (const DispatchStep& step :
          {kernels.plan, kernels.send, kernels.send_scaled, kernels.send_metadata,
           kernels.send_metadata_scaled, kernels.post, kernels.post_scaled, kernels.post_again,
           kernels.collect, kernels.collect_scaled, kernels.collect_again, kernels.collect_weighted,
-          kernels.chunks, kernels.replicas.choose, kernels.replicas.assign}) {
+          kernels.unpack_survivors, kernels.chunks, kernels.replicas.choose,
+          kernels.replicas.assign}) {
       queue_.load(step);
     }
     for (const CombineSteps& steps : {layer.combine, kernels.packed_combine}) {
@@ -235,7 +252,7 @@ class PlatformEndpoint final : public Endpoint {
     return {.state = context.state,
             .layer = layer,
             .rank = context.rank,
-            .ranks = context.ranks,
+            .landing = context.landing,
             .top_k = context.top_k,
             .row_bytes = context.row_bytes,
             .link_ticks = uint32_t(std::ceil(link_seconds * ticks_per_second_))};
@@ -313,9 +330,7 @@ class PlatformEndpoint final : public Endpoint {
   // After a failure the kernels read only these few tables, which are kept for good.
   void void_graphs() override {
     if (!was_captured()) return;
-    State state = state_.read(0);
-    state.status = Status::kInterrupted;
-    state_.write(0, {&state, 1});
+    set_asleep(true);
     new std::tuple(state_, segments_, layers_);
   }
 
@@ -323,7 +338,35 @@ class PlatformEndpoint final : public Endpoint {
 
   void mark_gone(int rank) override { raise_flag(mailbox_.gone[rank]); }
 
+  Masks& masks() override { return masks_; }
+
+  uint64_t epoch() const override { return state_.read(0).epoch; }
+
+  void restart(uint64_t epoch) override {
+    masks_.clear();
+    if (network_) network_->restart();
+    change_state([&](State& state) { state.epoch = epoch; });
+  }
+
+  void detach(int rank) override {
+    for (int number = 0; number < kMaxSegments; ++number) {
+      if (mapped_.contains(size_t(rank) * kMaxSegments + number)) attach(rank, number, nullptr);
+    }
+  }
+
+  void set_asleep(bool is_asleep) override {
+    change_state(
+        [&](State& state) { state.status = is_asleep ? Status::kInterrupted : Status::kOk; });
+  }
+
  private:
+  template <class Change>
+  void change_state(Change change) {
+    State state = state_.read(0);
+    change(state);
+    state_.write(0, {&state, 1});
+  }
+
   void begin_call(const TransferArgs& args) {
     layer_ = &layers_.at(args.layer);
     context_ = layer_->context;
@@ -347,6 +390,7 @@ class PlatformEndpoint final : public Endpoint {
     const int least = args.weighs_rows() ? kLeastWeightedArrivals : kLeastArrivals;
     launch.shares.round_size = round_size(context_, args.capacity.arrivals, blocks, least);
     queue_.launch(transfer_kernel(args), launch, blocks);
+    if (!args.is_static && !(args.along_route && args.is_posted())) unpack_survivors(launch);
   }
 
   // Static calls are planned too.
@@ -368,8 +412,15 @@ class PlatformEndpoint final : public Endpoint {
       launch.shares.round_size =
           round_size(context_, args.capacity.arrivals, blocks_, kLeastWeightedArrivals);
       queue_.launch(layer_->kernels.collect_weighted, launch, blocks_);
+    } else {
+      unpack_survivors(launch);
     }
     launch_chunks(layer_->kernels.chunks, launch);
+  }
+
+  // After a kernel whose senders store the rows.
+  void unpack_survivors(const Launch<DispatchArgs>& launch) {
+    if (context_.masks) queue_.launch(layer_->kernels.unpack_survivors, launch, blocks_);
   }
 
   // A static call's host never learns whether it overflows, so the kernel decides.
@@ -459,6 +510,7 @@ class PlatformEndpoint final : public Endpoint {
   std::deque<Layer> layers_;
   std::shared_ptr<void> mailbox_memory_;
   Mailbox& mailbox_;
+  PlatformMasks masks_;
   std::optional<NetworkSide> network_;
   uint64_t sequence_ = 0;
   uint64_t plan_sequence_ = 0;

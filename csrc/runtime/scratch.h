@@ -15,14 +15,11 @@ struct ScratchUse {
   int64_t metadata_bytes;  // of an arrival
   int64_t row_bytes;       // likewise
   int rows_each = 1;       // at most, for an arrival
-  int64_t tail_bytes = 0;  // at the end, for a static cast's scales
 
   static ScratchUse of(const Context& context, const DispatchArgs& args) {
     const int words = args.scales.words;
-    const bool casts_here = args.is_static && args.scales.cast;
     return {ep::metadata_bytes(context.top_k, words),
-            words != 0 ? context.hidden : context.row_bytes, 1,
-            casts_here ? int64_t{context.max_tokens} * words * 4 : 0};
+            words != 0 ? context.hidden : context.row_bytes};
   }
   static ScratchUse of(const Context& context, const CombineArgs& args) {
     return {ep::metadata_bytes(context.top_k, 0), args.sums_rows ? context.row_bytes : 0,
@@ -31,22 +28,15 @@ struct ScratchUse {
 
   // How many rows fit, each with an arrival's metadata.
   int32_t fitting(int64_t bytes) const {
-    const int64_t free = std::max<int64_t>(bytes - tail_bytes - 2 * kAlignment, 0);
+    const int64_t free = std::max<int64_t>(bytes - 2 * kAlignment, 0);
     return int32_t(std::min<int64_t>(free / (metadata_bytes + row_bytes), INT32_MAX));
   }
 
-  // Gives the tail.
-  char* divide(Scratch& scratch) const {
+  void divide(Scratch& scratch) const {
     const int64_t rows = fitting(scratch.bytes);
     scratch.staging = scratch.metadata.advanced(round_up(rows * metadata_bytes, kAlignment));
-    return scratch.staging.pointer + round_up(rows * row_bytes, kAlignment);
   }
 };
-
-inline void use_tail(DispatchArgs& args, char* tail) {
-  if (args.is_static && args.scales.cast) args.scales.sent = reinterpret_cast<float*>(tail);
-}
-inline void use_tail(CombineArgs&, char*) {}
 
 // Once all ranks have met, neither copy is in use.
 inline int64_t chunk_bytes(const Scratch& scratch) { return scratch.copy_bytes + scratch.bytes; }
@@ -65,7 +55,7 @@ void fit_to_scratch(const Context& context, Args& args) {
   Space& space = args.space;
   space.tokens = args.tokens;
   if (scratch.is_rationed) {
-    use_tail(args, use.divide(scratch));
+    use.divide(scratch);
     space.arrivals = use.fitting(scratch.bytes);
   }
   const int64_t staging = scratch.bytes - (scratch.staging.pointer - scratch.metadata.pointer);
@@ -92,7 +82,7 @@ void fit_to_chunks(const Context& context, Args& args) {
   Scratch& scratch = args.scratch;
   scratch.bytes = chunk_bytes(scratch);
   scratch.copy_bytes = 0;
-  use_tail(args, use.divide(scratch));
+  use.divide(scratch);
   args.space.arrivals = INT32_MAX;
   args.space.rows = use.fitting(scratch.bytes);
   args.result_scales = kNoAddress;

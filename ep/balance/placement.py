@@ -64,16 +64,25 @@ def _best_swap(rows: _Array, own: _Array, others: _Array, gaps: _Array) -> tuple
 
 
 def choose_copies(
-    load: Sequence[int], owners: Sequence[int], nodes: Sequence[int], slots: int
+    load: Sequence[int],
+    owners: Sequence[int],
+    nodes: Sequence[int],
+    slots: int,
+    spares: bool = False,
 ) -> Copies:
-    """A sender gives all its rows for an expert to one holder. Senders are taken to be alike."""
+    """A sender gives all its rows for an expert to one holder. Senders are taken to be alike.
+
+    With `spares`, as many experts as there are slots for first get a copy each, in case of a loss.
+    """
     count = len(nodes)
     # The senders that each rank serves, for each expert that it holds. Loads are times `count`.
     held: list[dict[int, int]] = [{} for _ in nodes]
     for expert, owner in enumerate(owners):
         held[owner][expert] = count
     loads = [count * sum(load[expert] for expert in own) for own in held]
-    experts: list[list[int]] = [[] for _ in nodes]
+    experts = _spare_copies(load, owners, nodes, slots) if spares else [[] for _ in nodes]
+    for rank, copied in enumerate(experts):
+        held[rank] |= dict.fromkeys(copied, 0)
     mean = sum(loads) / count
     while loads[busiest := loads.index(max(loads))] > (1 + _TOLERANCE) * mean:
         options = [(0, 0, 0, 0)]
@@ -97,6 +106,31 @@ def choose_copies(
     copied = sorted({expert for own in experts for expert in own})
     shares = ([own.get(expert, 0) for own in held] for expert in copied)
     return Copies(experts, {e: _nearest(s, nodes) for e, s in zip(copied, shares, strict=True)})
+
+
+def _spare_copies(
+    load: Sequence[int], owners: Sequence[int], nodes: Sequence[int], slots: int
+) -> list[list[int]]:
+    """The busiest come first. A rank's experts go to many others, in other nodes if it can."""
+    count = len(nodes)
+    # Each step moves all ranks alike, so that ranks with equally many experts get equally many.
+    steps = sorted(
+        range(1, count),
+        key=lambda step: sum(nodes[r] == nodes[(r + step) % count] for r in range(count)),
+    )
+    far = [
+        s for s in steps if all(nodes[r] != nodes[(r + s) % count] for r in range(count))
+    ] or steps
+    experts: list[list[int]] = [[] for _ in nodes]
+    given = [0] * count
+    for expert in sorted(range(len(owners)), key=lambda expert: -load[expert]):
+        owner = owners[expert]
+        for step in (far[given[owner] % len(far)], *steps):
+            if len(held := experts[(owner + step) % count]) < slots:
+                held.append(expert)
+                break
+        given[owner] += 1
+    return experts
 
 
 def _nearest(shares: list[int], nodes: Sequence[int]) -> list[int]:

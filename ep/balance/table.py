@@ -14,6 +14,7 @@ from ep._base.errors import InputError
 from ep._base.torch_private import callers_arguments, mark_static_address, version_of
 from ep._core import MAX_REPLICAS
 from ep.balance.placement import Copies
+from ep.exchange.layer import Layer
 
 AVERAGED = (
     "an AveragedModel follows the parameters row by row, so ep.rebalance would mix its experts"
@@ -30,21 +31,25 @@ class PlacementTable:
         self.experts = list(range(len(ranks)))  # in each place
         self.local_experts = self.places
         # As csrc/bindings/calls.cpp reads them.
-        sizes = [2 * (len(self.places) + MAX_REPLICAS), len(ranks), len(ranks), size]
+        all_ids = len(ranks) + size * MAX_REPLICAS
+        sizes = [2 * (len(self.places) + MAX_REPLICAS), len(ranks), len(ranks), all_ids, size]
         with torch.inference_mode(False):
             self.table = torch.zeros(sum(sizes), dtype=torch.int32, device=device)
             self.local_index = torch.tensor(self.places, dtype=torch.int64, device=device)
-            counters, self._ids, self._ids_with_copies, rank_load = self.table.data.split(sizes)
+            counters, *tables, rank_load = self.table.data.split(sizes)
+            # The last leads round the ids that hold an expert, for when a rank is masked.
+            self._ids, self._ids_with_copies, self._next_holders = tables
             self.rank_load: Tensor = rank_load
             self._counters = counters.view(torch.int64)
-            for ids in (self._ids, self._ids_with_copies):
-                torch.arange(len(ranks), out=ids, device=device)
+            for ids in tables:
+                torch.arange(len(ids), out=ids, device=device)
         for tensor in (self.table, self.local_index):
             mark_static_address(tensor)
         self._load = [0] * len(ranks)  # what has been taken from the counters
         self.slots = 0  # of the exchange that ran the last call
         self.served_from: tuple[int, ...] = ()  # its weights' addresses, if it had no gradient
         self.copies: dict[int, Tensor] = {}  # by those addresses; graphs keep reading them
+        self.plan: Copies | None = None  # of the copies, while they are in use
         self._copied: list[int] = []  # the experts in this rank's slots
         self._sources: tuple[tuple[int, ...], list[tuple[Tensor, int]]] | None = None
         self._operands: list[Tensor | None] = []
@@ -90,19 +95,30 @@ class PlacementTable:
     def use_copies(self, plan: Copies, copies: dict[int, Tensor], sources: list[Tensor]) -> None:
         """`copies` have been filled from `sources`, the tensors of this rank and its peers."""
         self.load()
-        ids = self._ids.tolist()
+        ids, next_holders = self._ids.tolist(), list(range(len(self._next_holders)))
+        for holder, held in enumerate(plan.experts):
+            for slot, expert in enumerate(held):
+                own, copy = ids[expert], len(ids) + holder * self.slots + slot
+                next_holders[copy], next_holders[own] = next_holders[own], copy
+        self._next_holders.copy_(torch.tensor(next_holders, device="cpu"))
         for expert, targets in plan.targets.items():
             if expert in (held := plan.experts[target := targets[self.rank]]):
                 ids[expert] = len(ids) + target * self.slots + held.index(expert)
         self._ids_with_copies.copy_(torch.tensor(ids, device="cpu"))
         versions = [(each, version_of(each)) for each in sources if not each.is_inference()]
         self.copies, self._copied, self._operands = copies, plan.experts[self.rank], []
-        self._sources = self.served_from, versions
+        self._sources, self.plan = (self.served_from, versions), plan
 
     def drop_copies(self) -> None:
         """Graphs then send their rows to the experts themselves."""
-        self._sources = None
+        self._sources = self.plan = None
         self._ids_with_copies.copy_(self._ids)
+        torch.arange(len(self._next_holders), out=self._next_holders, device=self.table.device)
+
+    def holders(self, expert: int) -> list[int]:
+        copies = enumerate(self.plan.experts if self.plan else ())
+        owner = self.ranks[self.experts.index(expert)]
+        return [owner, *(rank for rank, held in copies if expert in held)]
 
     def drop_outdated_copies(self) -> None:
         if self._sources is not None:
@@ -114,12 +130,26 @@ class PlacementTable:
                 stacklevel=2,
             )
 
-    def _copies_of(self, weights: Sequence[Tensor | None]) -> list[Tensor | None] | None:
-        if self._sources is None:
-            return None
-        addresses, versions = self._sources
-        if addresses != self.served_from or any(version_of(t) != old for t, old in versions):
+    def drop_copies_if_written(self) -> None:
+        if self._sources and any(version_of(each) != old for each, old in self._sources[1]):
             self.drop_outdated_copies()
+
+    @property
+    def copied_from(self) -> tuple[int, ...]:
+        return self._sources[0] if self._sources else ()
+
+    def serve_from(self, layer: Layer, weights: Sequence[Tensor | None]) -> None:
+        """Notes the weights of a call without a gradient, or none for a call with one."""
+        if self.slots != layer.slots:
+            self.slots = layer.slots
+            layer.holders.add(self)
+        self.served_from = tuple(each.data_ptr() for each in weights if each is not None)
+
+    def _copies_of(self, weights: Sequence[Tensor | None]) -> list[Tensor | None] | None:
+        self.drop_copies_if_written()
+        if self.copied_from != self.served_from:
+            self.drop_outdated_copies()
+        if self._sources is None:
             return None
         self._operands = self._operands or [w if w is None else self._viewed(w) for w in weights]
         return self._operands
@@ -143,14 +173,13 @@ class PlacementTable:
 
 
 def lasting_copies(
-    table: Tensor, slots: int, weights: Sequence[Tensor | None], trains: bool
+    table: Tensor, layer: Layer, weights: Sequence[Tensor | None], trains: bool
 ) -> list[Tensor | None] | None:
     """For a call on an exchange with replicas: the copies' `weights`, if it is to use those."""
     placement = _by_address.get(table.data_ptr())
     if placement is None:  # a tool has cloned the op's arguments
         return None
-    placement.slots = slots
-    placement.served_from = () if trains else tuple(w.data_ptr() for w in weights if w is not None)
+    placement.serve_from(layer, () if trains else weights)
     return None if trains else placement._copies_of(weights)
 
 

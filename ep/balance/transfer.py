@@ -38,7 +38,8 @@ def transfer(exchange: Exchange, sends: Sequence[Send]) -> None:
     arrived, result = None, None
     for own in (*rounds, []):
         try:
-            if arrived is not None and result is not None:
+            # A source that has been masked has sent nothing, or zeros. The caller asks about that.
+            if arrived is not None and result is not None and len(arrived):
                 _bytes(result).copy_(_bytes(arrived)[: result.nbytes])
             arrived, result = None, next((s.result for s in own if s.target == rank), None)
             rows, ids = _as_rows(exchange, next((s for s in own if s.source == rank), None))

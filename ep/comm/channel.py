@@ -13,7 +13,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ep._base.errors import Error, InputError, PeerError
 from ep.comm.collectives import MAX_ERROR_CHARACTERS, HostCollectives
@@ -22,18 +22,23 @@ from ep.comm.control_plane import JOIN_SECONDS, ControlPlane
 from ep.comm.failures import Cause, Diagnosis, Report
 from ep.comm.membership import agree_on_members
 
+if TYPE_CHECKING:
+    from ep.comm.masks import RankMasks
+
 LIVENESS_CHECK_SECONDS = 3.0
 # A remote rank's data takes another way than its hang-up, and may come after it.
 GRACE_SECONDS = 1.0
 _WATCH_SECONDS = 0.02
 _PIECE = MAX_MESSAGE_BYTES // 2 - 64  # JSON within JSON is at most twice as long
-_GENERATION = (
-    1 << 32
-)  # the channel numbers of a group, before those of the group that it shrinks to
+# A channel's number has its split's in the low bits, then its group's shrinks, then its branch's.
+_GENERATION, _BRANCH = 1 << 24, 1 << 40
 
 
 class Channel:
-    """Once a call fails, all later ones do, and the peers hear why."""
+    """Once a call fails, all later ones do, and the peers hear why.
+
+    Ranks without a connection are masked. With `masks`, so are those that fail later.
+    """
 
     def __init__(
         self,
@@ -56,6 +61,7 @@ class Channel:
         self._relayed: Report | None = None  # the peer's that explains the failure
         self._watcher: threading.Thread | None = None
         self.refusal: Error | None = None  # set by `shrink`
+        self.masks: RankMasks | None = None
 
     @property
     def has_left(self) -> bool:
@@ -68,6 +74,19 @@ class Channel:
 
     def is_remote(self, rank: int) -> bool:
         return self.nodes[rank] != self.nodes[self.rank]
+
+    def is_masked(self, rank: int) -> bool:
+        if self.masks is not None:
+            return rank in self.masks.cuts
+        return rank != self.rank and rank not in self.peers
+
+    def branch(self, number: int, ranks: Iterable[int], timeout: float | None = None) -> "Channel":
+        """A channel with some of the peers, which make it with the same `number`, from 1."""
+        connections = {rank: self._connections[rank] for rank in ranks}
+        number = self._number + number * _BRANCH
+        return Channel(
+            self.rank, self.nodes, connections, timeout or self._timeout, self.plane, number
+        )
 
     def split(self, timeout: float) -> "Channel":
         """A new channel between the same ranks, with messages and a lifetime of its own."""
@@ -127,7 +146,25 @@ class Channel:
         Descriptors reach only the ranks of this node. The caller closes them.
         """
         self._require_unshrunk()
-        peers, timeout = self.peers, timeout or self._timeout
+        with self.plane.lock, self._leaving_on_failure(phase):
+            if self.has_left:
+                raise self.explain_gone(sorted(self.peers), phase)
+            try:
+                if self.masks is not None:
+                    messages = self.masks.all_gather(value, phase, descriptors)
+                else:
+                    self.send(self.peers, Kind.DATA, value, descriptors)
+                    messages = self._receive(phase, timeout or self._timeout)
+            except PeerError:
+                raise
+            except Error as error:
+                raise PeerError(str(error), [self.rank]) from None
+        messages[self.rank] = Message(json.loads(json.dumps(value)))
+        stand_in = Message(messages[min(messages)].value, is_stand_in=True)
+        return [messages.get(rank, stand_in) for rank in range(self.size)]
+
+    def _receive(self, phase: str, timeout: float) -> dict[int, Message]:
+        peers = self.peers
 
         def gone() -> list[int]:
             return sorted(
@@ -141,22 +178,13 @@ class Channel:
                 if not p.inbox or (p.connection.unsent and not p.has_left)
             )
 
-        with self.plane.lock, self._leaving_on_failure(phase):
-            if self.has_left:
-                raise self.explain_gone(gone(), phase)
-            try:
-                self.send(peers, Kind.DATA, value, descriptors)
-            except Error as error:
-                raise PeerError(str(error), [self.rank]) from None
-            self.plane.wait(lambda: gone() or not awaited(), timeout)
-            if ranks := gone():
-                raise self.explain_gone(ranks, phase)
-            if ranks := awaited():
-                # A rank that holds up another in the last round is itself missing from this one.
-                raise self._explain_late(ranks, ranks if len(ranks) > 1 else [], phase, timeout)
-            messages = {rank: peer.inbox.popleft() for rank, peer in peers.items()}
-        messages[self.rank] = Message(json.loads(json.dumps(value)))
-        return [messages[rank] for rank in range(self.size)]
+        self.plane.wait(lambda: gone() or not awaited(), timeout)
+        if ranks := gone():
+            raise self.explain_gone(ranks, phase)
+        if ranks := awaited():
+            # A rank that holds up another in the last round is itself missing from this one.
+            raise self._explain_late(ranks, ranks if len(ranks) > 1 else [], phase, timeout)
+        return {rank: peer.inbox.popleft() for rank, peer in peers.items()}
 
     def collectives(self, phase: str, timeout: float | None = None) -> HostCollectives:
         """Its values may be of any length."""
@@ -166,8 +194,10 @@ class Channel:
             while not rounds or any(message.value[1] for message in rounds[-1]):
                 piece, rest = rest[:_PIECE], rest[_PIECE:]
                 rounds.append(self.all_gather([piece, bool(rest)], phase, timeout=timeout))
-            by_rank = zip(*rounds, strict=True)
-            return [json.loads("".join(m.value[0] for m in messages)) for messages in by_rank]
+            # A rank that is masked between two pieces has given nothing.
+            by_rank = [None if m[-1].is_stand_in else m for m in zip(*rounds, strict=True)]
+            first = next(filter(None, by_rank))
+            return [json.loads("".join(m.value[0] for m in each or first)) for each in by_rank]
 
         return HostCollectives(self.rank, self.size, gather)
 
@@ -275,6 +305,8 @@ class Channel:
         try:
             self.leave()
         finally:
+            if self.masks is not None:
+                self.masks.stop()
             if self._watcher not in (None, threading.current_thread()):
                 self._watcher.join(JOIN_SECONDS)  # its callbacks hold the exchange's memory
             self.plane.close_channel(self._number)

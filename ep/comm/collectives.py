@@ -43,11 +43,11 @@ class HostCollectives:
         text = (
             str(problem) if isinstance(problem, Error) else f"{type(problem).__name__}: {problem}"
         )
-        own = problem and (isinstance(problem, InputError), text[:MAX_ERROR_CHARACTERS])
+        own = problem and (isinstance(problem, InputError), text[:MAX_ERROR_CHARACTERS], self.rank)
         problems, values = zip(*self.gather([own, value]), strict=True)
         ranks_by_text: dict[str, list[int]] = {}
         for rank, found in enumerate(problems):
-            if found:
+            if found and found[2] == rank:  # or else it stands in for a masked rank's
                 ranks_by_text.setdefault(found[1], []).append(rank)
         if ranks_by_text:
             texts = (f"on {name_ranks(ranks)}: {text}" for text, ranks in ranks_by_text.items())

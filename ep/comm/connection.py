@@ -35,6 +35,7 @@ class Kind(enum.IntEnum):
 class Message(NamedTuple):
     value: Any
     descriptors: Sequence[int] = ()
+    is_stand_in: bool = False  # for a masked rank's: the value is that of the lowest other rank
 
 
 def encode(channel: int, kind: Kind, value: Any) -> bytes:

@@ -27,6 +27,8 @@ class Group:
     it; otherwise the choice is that of `ep.init`.
     """
 
+    _is_new = False  # from `ep.rejoin`, and so without a connection to any other rank
+
     def __init__(self, comm: Any, device: DeviceLike = None) -> None:
         is_ours = isinstance(comm, HostCollectives)
         bootstrap = comm if is_ours else launchers.wrap_communicator(comm)

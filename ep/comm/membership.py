@@ -11,6 +11,7 @@ cannot be delivered, only the larger side goes on.
 """
 
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from ep._base.errors import Error, name_ranks
@@ -26,10 +27,8 @@ _DELIVERY_CHECK_SECONDS = 0.005
 
 def agree_on_members(channel: "Channel", timeout: float) -> tuple[int, ...]:
     """Raises if this rank is not one of them. The caller holds the control plane's lock."""
-    out = _decide(channel, timeout)
-    others = channel.peers.keys() - out
-    channel.send(others, Kind.DECISION, sorted(out))
-    members = sorted({channel.rank, *others})
+    out = decide(channel, timeout)
+    members = sorted({channel.rank, *channel.peers} - out)
     unreached = _await_delivery(channel, out)
     if unreached and (len(unreached), -unreached[0]) > (len(members), -members[0]):
         raise Error(
@@ -39,7 +38,14 @@ def agree_on_members(channel: "Channel", timeout: float) -> tuple[int, ...]:
     return tuple(members)
 
 
-def _decide(channel: "Channel", timeout: float) -> set[int]:
+def decide(channel: "Channel", timeout: float, known: Callable[[], set[int]] = set) -> set[int]:
+    """Gives the ranks that are out, with any `known` to be. Both sides of a partition decide."""
+    out = _propose(channel, timeout, known)
+    channel.send(channel.peers.keys() - out, Kind.DECISION, sorted(out))
+    return out
+
+
+def _propose(channel: "Channel", timeout: float, known: Callable[[], set[int]]) -> set[int]:
     out = set[int]()
     patience: float | None = None  # until the first proposal
     while True:
@@ -50,7 +56,7 @@ def _decide(channel: "Channel", timeout: float) -> set[int]:
                 return set(peer.latest[Kind.DECISION])
         proposals = {rank: peer.latest.get(Kind.PROPOSAL) for rank, peer in rest.items()}
         ended = (rank for rank, peer in rest.items() if peer.connection.has_ended)
-        found = out.union(ended, *filter(None, proposals.values()))
+        found = out.union(ended, known(), *filter(None, proposals.values()))
         if found == out and patience is not None:
             if not (awaited := [rank for rank in rest if proposals[rank] != sorted(out)]):
                 return out

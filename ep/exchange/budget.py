@@ -22,6 +22,7 @@ class Reservation(NamedTuple):
     staging: int
     copies: int
     is_rationed: bool = False  # too small for some routings
+    posted: int = 0  # of the staging, in which no sums may land
 
     @property
     def copy_bytes(self) -> int:
@@ -47,12 +48,14 @@ def reservation(settings: Settings) -> Reservation:
     if settings.node_count > 1:  # every call ends with done flags, so one copy serves
         worst = ranks * tokens * rows_each * (_arrival_bytes(settings) + _PADDING) + _SLACK
         return Reservation(0, min(_aligned(worst), most), 1, is_rationed=True)
-    posted = _core.posted_metadata_bytes(tokens, top_k, ranks)
+    posted = _core.posted_metadata_bytes(tokens, top_k, ranks, settings.masks)
     metadata = max(_aligned(posted), _metadata_bytes(settings, ranks * tokens))
 
     def staging(rows: int) -> int:  # the rest is for the scales of very short FP8 rows
         return _aligned(tokens * (rows * settings.row_bytes + 4) + 16)
 
+    if settings.masks:  # each peer has places of its own
+        return Reservation(metadata, staging(1) + staging(ranks * rows_each), 2, posted=staging(1))
     if 2 * top_k <= ranks:
         return Reservation(metadata, staging(top_k), 2)
     # With R rows a token, other calls need no scratch of their own.
@@ -67,6 +70,8 @@ def most_bytes(settings: Settings) -> int:
     worst = (
         _metadata_bytes(settings, arrivals) + arrivals * _rows_each(settings) * settings.row_bytes
     )
+    if settings.masks:  # other calls never use the reserved scratch
+        return reserved.size + (worst + tokens * settings.row_bytes) * 5 // 4
     if worst <= reserved.copy_bytes:
         return reserved.size
     growth = min(worst * 5 // 4, max(budget(settings, tokens) - reserved.size, 0))

@@ -8,6 +8,7 @@ import os
 import threading
 import warnings
 import weakref
+from collections.abc import Callable
 from typing import NoReturn, Self
 
 import torch
@@ -15,18 +16,19 @@ import torch.distributed as dist
 
 from ep import _core
 from ep._base import backends
-from ep._base.errors import Error, InputError, PeerError
+from ep._base.errors import Error, InputError, PeerError, name_ranks
 from ep._core import Status
 from ep.comm import fabric
 from ep.comm.channel import GRACE_SECONDS, Channel
 from ep.comm.group import Group
+from ep.comm.masks import RankMasks, patience
 from ep.exchange import failures, switch
-from ep.exchange.budget import Reservation
 from ep.exchange.memory import segments, sharing
 from ep.exchange.memory.arena import Arena
 from ep.exchange.memory.replicas import ReplicaMemory
+from ep.exchange.memory.scratch import Scratch
 from ep.exchange.pending import SideStream
-from ep.exchange.settings import Settings
+from ep.exchange.settings import MAX_ROWS, Settings
 
 _DRAIN_SECONDS = 30.0
 # Up to here, a GPU copies a result out of the scratch sooner than the host takes it from the arena.
@@ -59,27 +61,36 @@ class Communicator(_core.Communicator):
             rank=group.rank,
             ranks=group.size,
             blocks=num_sms,
-            timeout=timeout,
+            timeout=patience(timeout) if first.masks else timeout,
             nodes=first.nodes,
             # Leaving room for NCCL costs ranks that share a GPU up to 4%.
             ranks_on_device=group._ranks_on_device if may_use_nccl else 1,
+            masks=first.masks,
         )
+        with torch.inference_mode(False):  # the kernels write these
+            self.waited = torch.zeros(group.size, dtype=torch.int64, device=self.device)
+            self.active = torch.ones(group.size, dtype=torch.bool, device=self.device)
+        config.report_to(self.waited, self.active)
         self.endpoint = self._backend.create_endpoint(config)
         self.table = table = segments.SegmentTable(self.endpoint.flags())
         self.arena = Arena(self._backend, self.device, table, arena_limit)
         self.side_stream = SideStream(self.device)
         self.layer_settings = [first]  # by their numbers
-        self.reserved: list[tuple[_core.Segment, Reservation]] = []
-        self.grown: tuple[int, _core.Segment] | None = None
+        self.scratch = Scratch(table, self._new_segment)
         self.failure: PeerError | None = None
-        self.is_closed = False
+        self.is_closed = self.is_asleep = False
+        self.is_new = group._is_new  # until it is admitted
+        self.lost_experts: Callable[[], list[int]] = list  # for the warning
         self._proxy: fabric.Proxy | None = None
         self.lock = threading.RLock()
         self._owner = os.getpid()
         gpu = -1 if self.device.type == "cpu" else self.device.index
         super().__init__(self.endpoint, gpu, self.lock, table.spans, table.unshared, table.retired)
         self.smallest_visible_bytes = 0 if gpu < 0 else _SMALLEST_VISIBLE_BYTES
-        self.least_replica_rows = LEAST_REPLICA_ROWS[self.device.type]
+        self.masks = first.masks
+        # An owner that dies while it sends would leave a replica with half its weights.
+        self.least_replica_rows = MAX_ROWS if self.masks else LEAST_REPLICA_ROWS[self.device.type]
+        self.replica_bytes = 0
         self.replica_memories: list[ReplicaMemory] = []  # graphs may still use all but the last
         self.gemm_sms: int | None = None  # only a benchmark limits them, to model a smaller GPU
         self.own_sms: int | None = None  # this rank's share of its GPU
@@ -92,19 +103,74 @@ class Communicator(_core.Communicator):
             self.own_sms, self.call_sms = max(share, 2), max(min(share // 6, num_sms), 1)
 
     def connect(self, phase: str) -> None:
-        forget = None
         if self.group._network is not None:
+            self.start_proxy(phase)
+        else:
+            flags = self.new_launch_flags(self.channel, phase)
+            self.use_launch_flags(flags, self.group.rank, self.group.size)
+        if self.masks:
+            self.start_masks()
+            self.warns_of_masks = self.is_new
+        else:
+            forget = self._proxy.forget if self._proxy else None
+            self.channel.watch(self.endpoint.mark_gone, forget, self.endpoint.failure)
+
+    @property
+    def has_proxy(self) -> bool:
+        return self._proxy is not None
+
+    def new_launch_flags(self, channel: Channel, phase: str) -> _core.Segment:
+        return sharing.share_host_memory(channel, channel.size * _core.LAUNCH_FLAG_BYTES, phase)
+
+    def start_proxy(self, phase: str) -> None:
+        assert self.group._network is not None
+        if not self.channel.peers:  # it has yet to be admitted
+            return
+        try:
             with self.channel.all_or_none(phase):
-                self._proxy = fabric.Proxy(self.group._network, self.endpoint.port())
-                address, forget = self._proxy.address(), self._proxy.forget
+                proxy = fabric.Proxy(self.group._network, self.endpoint.port())
+                self._proxy, address = proxy, proxy.address()
             addresses = [message.value for message in self.channel.all_gather(address, phase)]
             with self.channel.all_or_none(phase):
-                self._proxy.connect(addresses)
-        else:
-            ranks = self.group.size
-            flags = sharing.share_host_memory(self.channel, ranks * _core.LAUNCH_FLAG_BYTES, phase)
-            self.use_launch_flags(flags, self.group.rank, ranks)
-        self.channel.watch(self.endpoint.mark_gone, forget, self.endpoint.failure)
+                proxy.connect(addresses)
+        except Error:
+            self.stop_proxy()
+            raise
+        for rank in self.masked_ranks:
+            proxy.forget(rank)
+
+    def start_masks(self) -> None:
+        def on_change() -> None:
+            self.warns_of_masks = True
+            self.is_usable &= not (self.channel.masks and self.channel.masks.eviction)
+
+        def on_gone(rank: int) -> None:
+            if (proxy := self._proxy) is not None:
+                proxy.forget(rank)
+
+        channel, kernels = self.channel, self.endpoint.masks()
+        self.active.fill_(True)[self.masked_ranks] = False
+        with channel.plane.lock:
+            channel.masks = RankMasks(
+                channel, kernels, self.endpoint.epoch(), self.timeout, on_change, on_gone
+            )
+
+    @property
+    def masked_ranks(self) -> list[int]:
+        return [rank for rank in range(self.group.size) if self.channel.is_masked(rank)]
+
+    def warn_of_masks(self) -> None:
+        self.warns_of_masks, lost = False, self.lost_experts()
+        if not self.masked_ranks:  # it is this rank that is out
+            return
+        effect = (
+            f"no active rank holds {len(lost)} of the experts, so their slots are skipped; see"
+            " exchange.lost_experts"
+            if lost
+            else "the other ranks serve all experts"
+        )
+        text = f"ep: the exchange goes on without {name_ranks(self.masked_ranks)}, and {effect}"
+        warnings.warn(text, RuntimeWarning, stacklevel=2)
 
     def add_layer(self, settings: Settings) -> int | None:
         """Gives its number, unless the flags or the staging buffers are too small for it."""
@@ -146,6 +212,8 @@ class Communicator(_core.Communicator):
         self._notice_failure()
         if self.failure is not None:
             raise PeerError(str(self.failure), self.failure.ranks)
+        if self.is_asleep:
+            raise InputError("the exchange is asleep; call wake() first")
         if self.warns_of_chunks and self.endpoint.chunks():
             self.warns_of_chunks = False
             warnings.warn(
@@ -162,6 +230,8 @@ class Communicator(_core.Communicator):
         return self.failure is not None or (not self.is_closed and self.channel.has_lost_a_peer)
 
     def _notice_failure(self) -> None:
+        if self.channel.masks is not None and self.channel.masks.eviction is not None:
+            self.give_up(self.channel.masks.eviction)
         if self.failure is not None or (found := self.endpoint.failure()) is None:
             return
         phase = failures.PHASE_NAMES[found.at.phase]
@@ -200,6 +270,7 @@ class Communicator(_core.Communicator):
             except InputError as earlier:
                 problem = problem or earlier
             self.channel.vote(problem, phase)
+            raise Error(f"{phase} failed on a rank that has been masked since")
 
     def refuse_capture(self) -> NoReturn:
         raise InputError(
@@ -211,54 +282,27 @@ class Communicator(_core.Communicator):
         self.endpoint.synchronize()
         if self.endpoint.was_captured():  # a graph may be replaying on any stream
             torch.cuda.synchronize(self.device)
+        if self.channel.masks is not None:  # the peers may have written over what they read
+            self.channel.masks.catch_up()
 
     def share_segments(self, phase: str) -> None:
         sharing.share_segments(self.channel, self.endpoint, self.table, self.device, phase)
         self.arena.drop_released()
 
-    def reserve(self, wanted: Reservation) -> tuple[int, int, Reservation]:
-        """The scratch for a layer's static calls: its pointer, its address and its division."""
-        for index, (_, held) in enumerate(self.reserved):  # noqa: B007
-            if wanted.copy_bytes <= held.copy_bytes:
-                break
-        else:
-            index, held = len(self.reserved), wanted
-            if index == len(segments.RESERVED):
-                raise InputError(f"an exchange's static calls can grow at most {index} times")
-            self.reserved.append((self._new_segment(wanted.size), wanted))
-            self.table.unshared[segments.RESERVED[index]] = self.reserved[index][0]
-        # The second copy must begin at the same place for all layers.
-        divided = wanted._replace(staging=held.copy_bytes - wanted.metadata)
-        address = segments.RESERVED[index] << _core.OFFSET_BITS
-        return self.reserved[index][0].pointer, address, divided
-
     def grow_scratch(self, size: int) -> tuple[int, int, int]:
-        """For other calls. Gives its pointer, its address and its size."""
-        segment = self._new_segment(size)
-        self._retire_scratch()
-        self.grown = self.table.add(segment), segment
-        return segment.pointer, self.grown[0] << _core.OFFSET_BITS, segment.size
+        return self.scratch.grow(size)
 
-    def _retire_scratch(self) -> None:
-        if self.grown is not None:
-            self.grown[1].mark_idle()  # by the time that the table lets go of it
-            self.table.retire(*self.grown)
-            self.grown = None
-            self.forget_scratch()
+    def retire_grown_scratch(self) -> None:
+        self.scratch.retire_grown()
+        self.forget_scratch()
 
-    def trim(self) -> None:
-        """Collective. The scratch of static calls stays, since graphs have its address."""
+    def await_quiet(self, phase: str) -> None:
+        """Until no kernel of any rank runs. Collective, within `with self`."""
         if self.is_capturing():
-            raise InputError("trim waits for its peers, so a CUDA graph cannot capture it")
-        with self:
-            self.synchronize()
-            self.check()
-            self.channel.all_gather(None, "trim")  # so no peer's kernel uses this rank's memory
-            self._retire_scratch()
-            self.arena.trim()
-            if self.device.type == "cuda":  # the arena frees a segment only after its stream
-                torch.cuda.synchronize(self.device)
-            self.share_segments("trim")
+            raise InputError(f"{phase} waits for its peers, so a CUDA graph cannot capture it")
+        self.synchronize()
+        self.check()
+        self.channel.all_gather(None, phase)
 
     def reserve_replicas(self, size: int) -> None:
         """So many bytes for their weights, and as many for their gradients. Collective."""
@@ -283,6 +327,7 @@ class Communicator(_core.Communicator):
                 self.channel.all_gather(None, phase)  # and have read their last gradients
                 self.replica_memories.clear()
             self.replica_memories.append(ReplicaMemory(memory, addresses))
+            self.replica_bytes = size
 
     def _new_segment(self, size: int) -> _core.Segment:
         index = self.device.index or 0
@@ -292,8 +337,7 @@ class Communicator(_core.Communicator):
 
     @property
     def scratch_bytes(self) -> int:
-        grown = 0 if self.grown is None else self.grown[1].size
-        return grown + sum(segment.size for segment, _ in self.reserved)
+        return self.scratch.size
 
     def close(self) -> None:
         if os.getpid() != self._owner:  # a forked worker must not end its parent's exchange
@@ -315,14 +359,18 @@ class Communicator(_core.Communicator):
         else:
             self.close()
 
+    def stop_proxy(self, seconds: float = 0.0) -> None:
+        if self._proxy is not None:
+            proxy, self._proxy = self._proxy, None
+            proxy.close(seconds)
+
     def _close_proxy(self) -> None:
         """Other nodes may still need its last writes; after a failure, to learn the same cause."""
-        if self._proxy is not None:
-            failed = self.failure or self.endpoint.failure()
-            self._proxy.close(GRACE_SECONDS if failed else min(self.timeout, _DRAIN_SECONDS))
-            self._proxy = None
+        failed = self.failure or self.endpoint.failure()
+        self.stop_proxy(GRACE_SECONDS if failed else min(self.timeout, _DRAIN_SECONDS))
 
     def _release(self) -> None:
         self.release()
-        self.reserved, self.grown, self.replica_memories = [], None, []
-        del self.endpoint, self.arena, self.table
+        self.replica_memories = []
+        self.channel.masks, self.lost_experts = None, list
+        del self.endpoint, self.arena, self.table, self.scratch

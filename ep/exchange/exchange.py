@@ -21,7 +21,7 @@ from ep._core import Cause, Phase
 from ep.comm.group import Group
 from ep.comm.launchers import SET_UP_TIMEOUT
 from ep.comm.nodes import nodes_of_sizes
-from ep.exchange import budget, ops, switch
+from ep.exchange import budget, ops, sleep, switch
 from ep.exchange import settings as rules
 from ep.exchange.batch import Batch, Route
 from ep.exchange.checks import Options
@@ -85,6 +85,7 @@ class Exchange:
         num_sms: the most SMs (on the CPU, threads) that the kernels occupy.
         exact: makes a token's sum the same bits for any rank count, placement and batch.
         timeout: seconds to wait for a live peer.
+        on_failure: with "mask", the other ranks go on without one that dies or is that late.
         max_arena_bytes: the most peer-visible memory for results. The default is half the device.
         scratch_allowance: bytes of scratch that are allowed even if they exceed two batches of one
             node. A call that needs more moves its tokens in several steps, which is slower.
@@ -104,6 +105,7 @@ class Exchange:
         num_sms: int | None = None,
         exact: bool = False,
         timeout: float = 600.0,
+        on_failure: Literal["raise", "mask"] = "raise",
         max_arena_bytes: int | None = None,
         scratch_allowance: int = rules.SCRATCH_ALLOWANCE,
     ) -> None:
@@ -113,9 +115,9 @@ class Exchange:
             patience = require_timeout(timeout)
         except InputError:
             patience = SET_UP_TIMEOUT  # raised again below, where the peers hear of it
-        with contextlib.ExitStack() as on_failure:
+        with contextlib.ExitStack() as undo:
             channel = group._channel.split(patience)
-            on_failure.callback(channel.close)
+            undo.callback(channel.close)
             with channel.all_or_none(_CONSTRUCTION):
                 settings = Settings.checked(
                     group.size,
@@ -129,23 +131,28 @@ class Exchange:
                     nodes=group._nodes,
                     scratch_allowance=scratch_allowance,
                     replicas=replicas,
+                    on_failure=on_failure,
                 )
+                if group._is_new and not settings.masks:
+                    raise InputError("a group from ep.rejoin needs on_failure='mask'")
                 self.timeout = require_timeout(timeout)
                 self.num_sms = rules.choose_blocks(num_sms, group.device, group._ranks_on_device)
                 limit = rules.choose_arena_limit(
                     max_arena_bytes, group.device, group._ranks_on_device
                 )
             rules.require_agreement(channel, settings, _CONSTRUCTION)
+            channel.nodes = settings.nodes
             with channel.all_or_none(_CONSTRUCTION):
                 first = settings.for_experts()  # which sizes the flags
                 communicator = Communicator(
                     group, channel, first, self.num_sms, self.timeout, limit
                 )
-                on_failure.callback(communicator.close)
+                undo.callback(communicator.close)
                 self._adopt(Layer(communicator, 0, first), settings)
             communicator.share_segments(_CONSTRUCTION)
             communicator.connect(_CONSTRUCTION)
-            on_failure.pop_all()
+            communicator.lost_experts = self._experts_layer.lost_experts
+            undo.pop_all()
         self._owner = _Owner(communicator)
 
     def _adopt(self, of_experts: Layer, settings: Settings) -> None:
@@ -162,7 +169,7 @@ class Exchange:
             layer.communicator.side_stream,
         )
         self._siblings: dict[Settings, Exchange] = {}
-        self.group = group
+        self.group, self._nodes = group, settings.nodes
         self.num_experts = settings.num_experts
         self.hidden = settings.hidden
         self.top_k = settings.top_k
@@ -171,6 +178,7 @@ class Exchange:
         self.max_tokens = settings.max_tokens
         self.placement = settings.placement
         self.replicas = settings.replicas
+        self.on_failure = settings.on_failure
         self.local_experts = [e for e, rank in enumerate(self.placement) if rank == group.rank]
         with torch.inference_mode(False):
             self._compiled_anchor = torch.empty(
@@ -196,6 +204,11 @@ class Exchange:
                     ) is not None:
                         sibling._adopt(Layer(communicator, number, own), settings)
                 communicator.share_segments(_CONSTRUCTION)
+                if number is None and settings.masks:
+                    raise InputError(
+                        "with on_failure='mask', all layers must share their flags and staging"
+                        " buffers, which are too small for this one; make the largest layer first"
+                    )
                 if number is None:
                     sibling = Exchange(
                         self.group, **arguments, num_sms=self.num_sms, timeout=self.timeout
@@ -214,6 +227,7 @@ class Exchange:
         dtype: torch.dtype = torch.bfloat16,
         exact: bool = False,
         scratch_allowance: int = rules.SCRATCH_ALLOWANCE,
+        on_failure: Literal["raise", "mask"] = "raise",
     ) -> int:
         """The bytes that one rank holds beyond results.
 
@@ -236,10 +250,12 @@ class Exchange:
             max_tokens,
             nodes,
             scratch_allowance,
+            on_failure=on_failure,
         )
         backend, layer = backends.load_backend(platform), switch.layer_config(platform, settings)
         configs = (
-            _core.EndpointConfig(layer, rank=rank, ranks=len(nodes), nodes=nodes) for rank in ranks
+            _core.EndpointConfig(layer, rank=rank, ranks=len(nodes), nodes=settings.nodes)
+            for rank in ranks
         )
         return budget.most_bytes(settings) + max(map(backend.endpoint_bytes, configs))
 
@@ -552,7 +568,7 @@ class Exchange:
         self._require_own(route)
         shape, device = (*route.rows, self.hidden), self.group.device
         # Only torch's own memory can be reserved for a graph.
-        if is_compiling() or self._communicator.is_capturing():
+        if is_compiling() or self._communicator.is_capturing() or self._communicator.masks:
             return torch.empty(shape, dtype=self.dtype, device=device)
         with self._communicator as communicator:
             try:
@@ -564,6 +580,8 @@ class Exchange:
 
     def check(self, wait: bool = True) -> None:
         """Raises a pending error; with `wait`, once the calls issued so far have finished."""
+        if self._communicator.is_asleep:
+            return
         with self._communicator as communicator:
             if wait:
                 communicator.synchronize()
@@ -590,7 +608,29 @@ class Exchange:
 
     def trim(self) -> None:
         """Gives back the memory that no live result and no static call uses. Collective."""
-        self._communicator.trim()
+        sleep.trim(self._communicator)
+
+    def sleep(self) -> None:
+        """Also gives back the memory of static calls. No call can run until `wake`. Collective."""
+        sleep.sleep(self._communicator)
+
+    def wake(self) -> None:
+        """Takes that memory again. Graphs from before `sleep` are valid. Collective."""
+        sleep.wake(self._communicator)
+
+    @property
+    def active(self) -> Tensor:
+        """bool [R] on the device: the ranks that had a part in the last call. Calls write to it."""
+        return self._communicator.active
+
+    @property
+    def lost_experts(self) -> list[int]:
+        """Those that no active rank holds, in one or more of the layers."""
+        return self._experts_layer.lost_experts()
+
+    def wait_times(self) -> Tensor:
+        """f64 [R] on the device: the seconds that all calls have waited for each rank."""
+        return self._communicator.waited.double() * 1e-9
 
     def close(self) -> None:
         """Releases the exchange, without waiting for peers to do so. Results stay valid."""

@@ -7,7 +7,8 @@ import functools
 import itertools
 import warnings
 import weakref
-from typing import NoReturn
+from collections.abc import Sequence
+from typing import NoReturn, Protocol
 
 import torch
 from torch import Tensor
@@ -33,6 +34,11 @@ _ROWS_TO_SPLIT, _BYTES_TO_SPLIT = 512, 4 << 20
 _PEERS_KNOW = "_ep_peers_know"  # marks an error, so that it is not sent to them twice
 _numbers = itertools.count()
 _by_name: "weakref.WeakValueDictionary[str, Layer]" = weakref.WeakValueDictionary()
+
+
+class Holders(Protocol):
+    def holders(self, expert: int) -> Sequence[int]:
+        """The ranks that can serve it."""
 
 
 def find_layer(name: str) -> "Layer":
@@ -64,9 +70,10 @@ class Layer(_core.Layer):
         self.kernel = switch.choose_kernel(communicator.platform, settings)
         self.budget = budget.budget(settings, settings.max_tokens or 0)
         if settings.max_tokens is not None:
-            pointer, address, divided = communicator.reserve(budget.reservation(settings))
+            pointer, address, divided = communicator.scratch.reserve(settings)
             self.reserve(pointer, address, *divided)
         self.slots = settings.slots
+        self.holders: weakref.WeakSet[Holders] = weakref.WeakSet()  # of the layers that it has run
         # Two halves would need the replicas' memory at once.
         self.may_split = settings.node_count > 1 and not self.slots
         if device.type != "cpu":  # which has no second stream
@@ -103,6 +110,16 @@ class Layer(_core.Layer):
         # Ranks that share a GPU run small GEMMs side by side, so their starts and ends overlap.
         is_small = tokens * settings.ranks * settings.top_k <= _FEW_ROWS * settings.num_experts
         return share if is_small else communicator.gemm_sms
+
+    def lost_experts(self) -> list[int]:
+        """Those that, in some module, only masked ranks hold."""
+        modules, masked = list(self.holders), set(self.communicator.masked_ranks)
+        return [
+            expert
+            for expert, owner in enumerate(self.settings.placement)
+            if owner in masked
+            and (not modules or any({*each.holders(expert)} <= masked for each in modules))
+        ]
 
     def rows(self, count: int) -> Tensor:
         """Uninitialised, in torch's own memory."""

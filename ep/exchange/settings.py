@@ -42,6 +42,7 @@ class Settings:
     nodes: tuple[int, ...]  # each rank's
     scratch_allowance: int
     replicas: int = 0
+    masks: bool = False
     has_slots: bool = False  # for them, which only the calls of `Experts` fill
 
     @classmethod
@@ -58,6 +59,7 @@ class Settings:
         nodes: Sequence[int] | None = None,
         scratch_allowance: int = SCRATCH_ALLOWANCE,
         replicas: int = 0,
+        on_failure: str = "raise",
     ) -> "Settings":
         num_experts = require_int("num_experts", num_experts, 1, MAX_EXPERTS)
         if not isinstance(dtype, torch.dtype) or dtype not in backends.NATIVE_DTYPES:
@@ -69,6 +71,16 @@ class Settings:
         if max_tokens is not None:
             max_tokens = require_int("max_tokens", max_tokens, 0, token_limit)
         nodes = (0,) * ranks if nodes is None else tuple(nodes)
+        if on_failure not in ("raise", "mask"):
+            raise InputError(f"on_failure is {on_failure!r}; it must be 'raise' or 'mask'")
+        if masks := on_failure == "mask":
+            if scratch_allowance not in (SCRATCH_ALLOWANCE, MAX_ALLOWANCE):
+                raise InputError(
+                    f"scratch_allowance is {scratch_allowance!r}, but with on_failure='mask' the"
+                    " scratch must hold any routing; leave it at its default"
+                )
+            # No rank may be another's gateway.
+            nodes, scratch_allowance = tuple(range(ranks)) if any(nodes) else nodes, MAX_ALLOWANCE
         replicas = require_int(
             "replicas", replicas, 0, min(MAX_REPLICAS, (MAX_EXPERTS - num_experts) // ranks)
         )
@@ -90,16 +102,22 @@ class Settings:
             nodes=nodes,
             scratch_allowance=checked_allowance(scratch_allowance),
             replicas=replicas,
+            masks=masks,
         )
 
     def arguments(self) -> dict[str, Any]:
         """Those of `Exchange` that made them."""
         names = "num_experts hidden top_k dtype placement exact max_tokens scratch_allowance"
-        return {name: getattr(self, name) for name in (*names.split(), "replicas")}
+        return {name: getattr(self, name) for name in (*names.split(), "replicas", "on_failure")}
+
+    @property
+    def on_failure(self) -> str:
+        return "mask" if self.masks else "raise"
 
     def for_experts(self) -> "Settings":
-        """A replica needs another rank in its expert's node."""
-        return replace(self, has_slots=self.replicas > 0 and self.node_count < self.ranks)
+        """A replica needs another rank in its expert's node. With masks, slots hold only copies."""
+        has_room = self.ranks > 1 if self.masks else self.node_count < self.ranks
+        return replace(self, has_slots=self.replicas > 0 and has_room)
 
     @property
     def slots(self) -> int:
@@ -133,6 +151,7 @@ class Settings:
             "placement": "#" + _digest(self.placement),
             "exact": self.exact,
             "max_tokens": self.max_tokens,
+            "on_failure": self.on_failure,
             "scratch_allowance": self.scratch_allowance,
             "replicas": self.replicas,
         }

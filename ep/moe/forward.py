@@ -91,7 +91,7 @@ class ForwardPass:
         """Gives what all ranks must agree on."""
         weights, trains = (*self.up, *self.down), self.keeps_rows or self.keeps_preactivation
         if self.table is not None:
-            self.copies = lasting_copies(self.table, self.layer.slots, weights, trains)
+            self.copies = lasting_copies(self.table, self.layer, weights, trains)
         return signature_of(weights, bool(self.copies))
 
     def _replicas(self, plan: Tensor) -> Replicas | None:

@@ -71,7 +71,8 @@ class AuxiliaryState:
                 parts = communicator.channel.all_gather(
                     values.tolist(), "the router's sum over the ranks"
                 )
-            values.copy_(torch.tensor([each.value for each in parts], dtype=torch.float64).sum(0))
+            given = [each.value for each in parts if not each.is_stand_in]
+            values.copy_(torch.tensor(given, dtype=torch.float64).sum(0))
 
     def epoch(self) -> int:
         """Of a call that is made now."""

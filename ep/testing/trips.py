@@ -46,7 +46,7 @@ def make_case(
         weights=normal(top_k, torch.float32) if weighted else None,
         bias=normal(exchange.hidden, exchange.dtype) if bias else None,
         exact=exchange.exact,
-        nodes=exchange.group._nodes,
+        nodes=exchange._nodes,
     )
 
 

@@ -22,8 +22,8 @@ def process_group(group):
     """What a client would give a buffer. Buffers are closed when the test ends."""
     make = runtime.Runtime.__init__
 
-    def make_and_close_later(self, *arguments):
-        make(self, *arguments)
+    def make_and_close_later(self, *arguments, **options):
+        make(self, *arguments, **options)
         job.cleanup.callback(self.close)
 
     job.cleanup.enter_context(mock.patch.object(runtime.Runtime, "__init__", make_and_close_later))
@@ -66,6 +66,7 @@ class Inputs:
         ids[torch.rand(ids.shape, generator=generator) < 0.1] = -1
         settings = types.SimpleNamespace(
             group=group,
+            _nodes=group._nodes,
             top_k=TOP_K,
             hidden=hidden,
             dtype=dtype,

@@ -167,19 +167,68 @@ def test_what_is_not_supported_names_itself(group):
 
     calls = {
         "use_logfmt": lambda: combine(use_logfmt=True),
-        "combine_wait_recv": lambda: combine(combine_wait_recv_cost_stats=stats),
-        "dispatch_wait_recv": lambda: send(buffer, inputs, dispatch_wait_recv_cost_stats=stats),
+        "combine_wait_recv_cost_stats has shape": lambda: combine(
+            combine_wait_recv_cost_stats=stats
+        ),
+        "dispatch_wait_recv_cost_stats has shape": lambda: send(
+            buffer, inputs, dispatch_wait_recv_cost_stats=stats
+        ),
         "round_scale": lambda: send(buffer, inputs, use_fp8=True, use_ue8m0=True),
-        "overlap": lambda: combine(overlap=True, comp_signal=stats, block_m=64, threshold=1),
+        "overlap needs return_recv_hook": lambda: combine(
+            overlap=True, comp_signal=stats, block_m=64, threshold=1
+        ),
         "use_nvfp4": lambda: send(buffer, inputs, use_nvfp4=True),
         "x_global_scale": lambda: send(buffer, inputs, x_global_scale=stats),
         "Buffer.get_local_buffer_tensor": lambda: buffer.get_local_buffer_tensor(torch.int32),
         "ElasticBuffer.get_pp_buffer": lambda: deep_ep.ElasticBuffer.get_pp_buffer_size_hint(1, 1),
-        "mask": lambda: buffer.low_latency_update_mask_buffer(1, True),
+        "masking a rank needs a Buffer that was made with enable_shrink": lambda: (
+            buffer.low_latency_update_mask_buffer(1, True)
+        ),
     }
     for message, call in calls.items():
         with pytest.raises(ep.InputError, match=message):
             call()
+    with pytest.raises(ep.InputError, match="low_latency_dispatch_fp4 is not supported"):
+        buffer.low_latency_dispatch_fp4()
     # SGLang passes these even when it does not overlap.
     combine(overlap=False, packed_recv_count=stats, comp_signal=None, block_m=64, num_sms=3)
     combine(overlap=False, src_signals=None, src_signal_expect_value=0)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("zero_copy", [False, True])
+def test_inputs_may_be_reused_before_the_hook(group, zero_copy):
+    buffer, inputs = v1_buffer(group), Inputs(group, tokens=MOST)
+    arrival, x, ids, weights = (
+        arrival_of(inputs),
+        inputs.x.clone(),
+        inputs.ids.clone(),
+        inputs.weights.clone(),
+    )
+    rows, _, handle, _, hook = buffer.low_latency_dispatch(
+        x, ids, MOST, EXPERTS, use_fp8=False, return_recv_hook=True
+    )
+    x.zero_(), ids.zero_(), hook()
+    assert_same(rows.cpu()[arrival.defined], arrival.x[arrival.defined])
+    y = inputs.here(arrival.y)
+    if zero_copy:
+        buffer.get_next_low_latency_combine_buffer(handle).copy_(y)
+    summed, _, hook = buffer.low_latency_combine(
+        y, ids.copy_(inputs.ids), weights, handle, zero_copy=zero_copy, return_recv_hook=True
+    )
+    y.zero_(), ids.zero_(), weights.zero_(), hook()
+    assert_same(summed, expected_sum(inputs))
+
+
+@on_ranks(2)
+def test_sglangs_overlap_reads_the_rows_only_at_the_hook(group):
+    buffer, inputs = v1_buffer(group), Inputs(group)
+    rows, counts, handle = send(buffer, inputs)
+    signals = {"packed_recv_count": counts, "comp_signal": torch.zeros_like(counts), "threshold": 1}
+    with pytest.warns(RuntimeWarning, match="after the GEMM rather than beside it"):
+        summed, _, hook = buffer.low_latency_combine(
+            rows, inputs.ids, inputs.weights, handle, return_recv_hook=True, overlap=True, **signals
+        )
+    rows.copy_(arrival_of(inputs).y)
+    hook()
+    assert_same(summed, expected_sum(inputs))

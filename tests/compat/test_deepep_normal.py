@@ -222,7 +222,6 @@ def test_wrong_arguments_are_named(group):
     x, ids, weights = inputs.x, inputs.ids, inputs.weights
     rows, _, _, _, handle, _ = v1_dispatch(buffer, x, ids, weights)
     calls = {
-        "enable_shrink": lambda: v1_buffer(group, enable_shrink=True),
         "num_experts is 7": lambda: buffer.get_dispatch_layout(ids, 7),
         "num_tokens_per_expert": lambda: buffer.dispatch(x, topk_idx=ids),
         "topk_weights is given without": lambda: buffer.dispatch(x, handle, topk_weights=weights),

@@ -119,11 +119,11 @@ def test_memory_needed_does_not_grow_with_experts():
 def test_memory_needed_covers_the_worst_routing(group):
     settings = {"num_experts": 16, "hidden": 2048, "top_k": 3, "max_tokens": 200}
     exchange = make_exchange(group, **settings)
-    scratch = exchange._communicator.reserved[0][0]
+    scratch = exchange._communicator.scratch.reserved[0]
     needed = ep.Exchange.memory_needed(group, **settings)
     staging = {1: 0, 2: 32 << 20}.get(len(set(group._nodes)), 64 << 20)
     assert abs(needed - scratch.size - staging) < 4 << 20  # segments come in whole pages
     case = make_case(exchange, ids=[[0, 1, 2] * 200] * 4)
     check_both_layouts(exchange, case)
     Trip(exchange, case, static=True).check_gradients()
-    assert exchange._communicator.grown is None
+    assert exchange._communicator.scratch.grown is None

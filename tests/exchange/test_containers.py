@@ -40,7 +40,7 @@ def move_more_than_fits(group, nodes):
     sizes = os.statvfs("/dev/shm")
     assert sizes.f_blocks * sizes.f_frsize == 64 * MIB
     exchange = make_exchange(topology.regroup(group, nodes), hidden=4096, top_k=1, max_tokens=2500)
-    assert exchange._communicator.reserved[0][0].size > 32 * MIB  # on each of two ranks
+    assert exchange._communicator.scratch.reserved[0].size > 32 * MIB  # on each of two ranks
     Trip(exchange, make_case(exchange, 2500, bias=False)).run()
     assert not os.listdir("/dev/shm")
 

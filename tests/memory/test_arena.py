@@ -122,7 +122,7 @@ def test_y_may_be_any_slice_of_the_arena(group):
 
 def fill_scratch_with_nan(exchange):
     """All bits set is a NaN in every float type."""
-    scratch, device = exchange._communicator.reserved[0][0], exchange.group.device
+    scratch, device = exchange._communicator.scratch.reserved[0], exchange.group.device
     if device.type == "cpu":
         ctypes.memset(scratch.pointer, 0xFF, scratch.size)
         return

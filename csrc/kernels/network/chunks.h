@@ -28,7 +28,7 @@ struct ChunkArrivals {
 
   EP_DEVICE int places() const { return context.ranks * context.chunk_tokens; }
   EP_DEVICE MetadataField* metadata(int place) const {
-    return metadata_of<true>(context, args, args.scratch.metadata.pointer, place);
+    return metadata_of<true>(context, args, context.resolve(args.scratch).metadata.pointer, place);
   }
   EP_DEVICE int32_t& arrival_at(int place) const { return metadata(place)[context.top_k].value; }
 
@@ -61,7 +61,7 @@ struct ChunkFetch : Fetch<ChunkArrivals, kPayload, 0, T> {
   using Found = typename Rows::Found;
 
   EP_DEVICE Found find(int place) const {
-    const char* const row = this->context.row(this->args.scratch.staging.pointer, place);
+    const char* const row = this->context.row(this->context.self().staging, place);
     return {{row}, this->arrivals.origin(place)};
   }
 
@@ -74,7 +74,7 @@ struct ChunkFetch : Fetch<ChunkArrivals, kPayload, 0, T> {
     const DispatchArgs& args = this->args;
     if (kPayload == Payload::kWeighted || range.begin != 0) return;
     this->spread_scales(
-        job, scales_of(this->context, args, args.scratch.metadata.pointer, job.summary.index));
+        job, scales_of(this->context, args, this->context.self().metadata, job.summary.index));
   }
 };
 

@@ -54,7 +54,7 @@ struct SourceSum : Sum<T, 8, kExact> {
     if (token.slots[k].rank < 0) return {};
     if (is_near(this->context, token.slots[k].rank)) return this->near_term(token, k);
     const PacketSlot packet_slot = packets.packet_slot(found.token, k);
-    if (!kExact && !packet_slot.is_last) return {};
+    if ((!kExact && !packet_slot.is_last) || !packets.is_answered(packet_slot)) return {};
     const auto* const weights = reinterpret_cast<const float*>(packets.extra(packet_slot));
     return {packets.row(packet_slot), kExact && this->args.weighted ? weights[k] : 1.0f};
   }
@@ -98,17 +98,22 @@ struct CombineTasks {
 
   EP_DEVICE void finish(const Run& run) const {
     const OwnPackets packets(team, context, form, run);
+    packets.drop_unanswered();
     each_in_block(team, args.returns_values ? run.tokens * context.top_k : 0, [&](int index) {
       const Token token = Token::routed(context, args, run.first + index / context.top_k);
       const int k = index % context.top_k;
-      args.values[token.number * context.top_k + k] =
-          token.slots[k].rank < 0                 ? 0.0f
-          : is_near(context, token.slots[k].rank) ? staged_value(context, token, k)
-                                                  : reinterpret_cast<const float*>(packets.extra(
-                                                        packets.packet_slot(token.number, k)))[k];
+      args.values[token.number * context.top_k + k] = value_of(packets, token, k);
     });
     if (!args.sums_rows) return;
     rounds.run_alone(run.first, run.tokens, SourceSum<T, kExact>{{team, context, args}, packets});
+  }
+
+  EP_DEVICE float value_of(const OwnPackets& packets, const Token& token, int k) const {
+    if (token.slots[k].rank < 0) return 0.0f;
+    if (is_near(context, token.slots[k].rank)) return staged_value(context, token, k);
+    const PacketSlot packet_slot = packets.packet_slot(token.number, k);
+    if (!packets.is_answered(packet_slot)) return 0.0f;
+    return reinterpret_cast<const float*>(packets.extra(packet_slot))[k];
   }
 };
 

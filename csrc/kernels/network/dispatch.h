@@ -123,7 +123,13 @@ struct StagedArrivals : KnownArrivals {
   static constexpr bool kLieWithPeers = false;
   using KnownArrivals::KnownArrivals;
 
-  EP_DEVICE Origin origin(int arrival) const { return {arrival, context.rank, arrival}; }
+  EP_DEVICE Origin origin(int arrival) const {
+    if (context.masks) {
+      const int source = KnownArrivals::origin(arrival).source;
+      if (context.state->peers[source].is_masked) return {arrival, source, 0};
+    }
+    return {arrival, context.rank, arrival};
+  }
 };
 
 }  // namespace ep

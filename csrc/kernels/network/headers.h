@@ -33,12 +33,10 @@ class HeaderRelay {
     const auto late = [&](int peer) {
       return missing(peer) && (is_near(context_, peer) || has_arrived(network_.gateway_of[peer]));
     };
-    const uint64_t start = platform::ticks();
+    Wait wait(team_, context_, phase_);
     for (uint32_t polls = 0; any_peer(team_, context_, missing); ++polls) {
       Status trouble = relay_landed();
-      if (trouble == Status::kOk && team_.pause(polls)) {
-        trouble = find_trouble(team_, context_, phase_, start, missing, late);
-      }
+      if (trouble == Status::kOk) trouble = wait.pause(polls, missing, late);
       if (trouble != Status::kOk) return trouble;
     }
     team_.sync_warp();
@@ -54,8 +52,12 @@ class HeaderRelay {
   EP_DEVICE static uint32_t* words_of(Header& header) {
     return reinterpret_cast<uint32_t*>(&header);
   }
-  EP_DEVICE bool has_arrived(int peer) const {
-    return platform::load_acquire(context_.own_flags().header(epoch_, peer).epoch) == epoch_;
+  EP_DEVICE bool has_arrived(int peer) const { return has_come(context_, epoch_, peer); }
+  // The host brings a suspected rank's last headers.
+  EP_DEVICE bool awaits_header(int peer) const {
+    const uint64_t epoch = platform::load_acquire(context_.own_flags().header(epoch_, peer).epoch);
+    const uint64_t mask = await_mask(context_, peer);
+    return epoch != epoch_ && (mask == kActive || mask == kGone);
   }
 
   EP_DEVICE void send(uint64_t round, int tokens) const {
@@ -90,7 +92,7 @@ class HeaderRelay {
     for (int first = links_.outward(); first < links_.all(); first += kLanes) {
       const int own = first + team_.lane();
       // Once a source's header is here, what lands next belongs to the call's transfer.
-      LaneMask landed = team_.ballot(own < links_.all() && !has_arrived(network_.peer[own]) &&
+      LaneMask landed = team_.ballot(own < links_.all() && awaits_header(network_.peer[own]) &&
                                      links_.has_landed(own, network_.served[own]));
       team_.sync_warp();
       for (; landed != 0; landed &= landed - 1) {

@@ -2,8 +2,8 @@
 // here have constant answers, and cost nothing.
 #pragma once
 
+#include "kernels/masks.h"
 #include "kernels/network/state.h"
-#include "kernels/warp.h"
 
 namespace ep {
 
@@ -20,10 +20,12 @@ EP_DEVICE int neighbour(const Context& context, int index) {
   return context.spans_nodes ? context.network->neighbour[index] : index;
 }
 
-// One warp. This rank is among them.
+// One warp. This rank is among them, and those that it avoids are not.
 template <class Step>
 EP_DEVICE void each_neighbour(const Team& team, const Context& context, Step step) {
-  each_lane(team, count_neighbours(context), [&](int index) { step(neighbour(context, index)); });
+  each_lane(team, count_neighbours(context), [&](int index) {
+    if (!is_avoided(context, neighbour(context, index))) step(neighbour(context, index));
+  });
 }
 
 // The links below `outward()` lead to this rank's gateways, and the others to its sources.
@@ -44,11 +46,17 @@ class Links {
     return landings(link, round) >= network_.trip_of(round);
   }
   EP_DEVICE bool is_free_for(int outward_link, uint64_t round) const {
-    return landings(outward_link, round) + 1 >= network_.trip_of(round);
+    return landings(outward_link, round) + 1 >= network_.trip_of(round) ||
+           leads_to_masked(outward_link);
+  }
+  // With masks, each rank is a node of its own.
+  EP_DEVICE bool leads_to_masked(int link) const {
+    return context_.masks && is_masked(await_mask(context_, network_.peer[link]));
   }
 
   // One thread, after all that have used the buffer.
   EP_DEVICE void post(int link, uint64_t round, int64_t begin, int64_t end) const {
+    if (leads_to_masked(link)) return;
     Posting& posting = network_.staging_buffers.posting(link, network_.staging_buffer_of(round));
     posting.offset = uint32_t(begin);
     posting.bytes = uint32_t(end - begin);

@@ -57,7 +57,21 @@ class OwnPackets {
     links_.wake_proxy();
   }
 
+  // Before the answers are used. A rank that was masked before its answer came has none.
+  EP_DEVICE void drop_unanswered() const {
+    if (!context_.masks) return;
+    each_in_block(team_, links_.outward(), [&](int link) {
+      if (links_.has_landed(link, run_.round)) return;
+      send_state_.loads[link] = {};
+      if (context_.active != nullptr) context_.active[network_.peer[link]] = false;
+    });
+    team_.sync_block();
+  }
+
   // Any thread, for a slot on another node.
+  EP_DEVICE bool is_answered(const PacketSlot& packet_slot) const {
+    return !context_.masks || send_state_.loads[packet_slot.link].records != 0;
+  }
   EP_DEVICE PacketSlot& packet_slot(int token, int k) const {
     return send_state_.packet_slots[(token - run_.first) * context_.top_k + k];
   }

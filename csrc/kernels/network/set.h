@@ -6,6 +6,7 @@
 #include "kernels/replicas.h"
 #include "kernels/row_mover.h"
 #include "kernels/table.h"
+#include "kernels/unpack_survivors.h"
 
 namespace ep {
 
@@ -19,6 +20,7 @@ KernelSet make_network_kernels() {
       .send_scaled = kernel_of<DispatchKernel<NetworkTransfer<0, T>>>(),
       .post_again = kernel_of<RepostKernel<void, 0>>(),
       .collect_weighted = kernel_of<CollectKernel<StagedArrivals, Payload::kWeighted, 0, T>>(),
+      .unpack_survivors = kernel_of<UnpackSurvivorsKernel<>>(),
       .chunks = kernel_of<DispatchChunksKernel<T>>(),
       .move_rows = kernel_of<RowTransferKernel<T>>(),
       .combine = {kernel_of<StageKernel<T, 0, 0>>(), kernel_of<NetworkCombineKernel<kNodes, T>>(),

@@ -80,12 +80,14 @@ class Tasks {
 
   // Only the first block looks for trouble. It stays for as long as any task is left.
   EP_DEVICE void await_task(Workspace& workspace, bool has_answers) const {
-    uint64_t start = platform::ticks();
+    Wait wait(team_, context_, phase_);
     uint64_t claims = 0;
     for (uint32_t polls = 0; read_together(network_.abandoned) == 0; ++polls) {
       const uint64_t answered = has_answers ? read_together(network_.answered) : network_.end_round;
       const uint64_t sent = read_together(network_.sent);
-      const auto has_answer = [&](int link) { return links_.has_landed(link, answered); };
+      const auto has_answer = [&](int link) {
+        return links_.has_landed(link, answered) || links_.leads_to_masked(link);
+      };
       const auto is_free = [&](int link) { return links_.is_free_for(link, sent); };
       if (answered < sent && links_.on_all_outward(has_answer) &&
           claim(workspace, team_.lane() == 0, network_.answered, answered, Task::kFinish, 0)) {
@@ -103,14 +105,14 @@ class Tasks {
 
       if (const uint64_t now = read_together(network_.claims); now != claims) {
         claims = now;
-        start = platform::ticks();
+        wait.restart();
       }
       const auto missing = [&](int peer) {
         const int link = links_.link_to_gateway(peer);
         return owes_packet(peer) || (link >= 0 && ((answered < sent && !has_answer(link)) ||
                                                    (sent < network_.end_round && !is_free(link))));
       };
-      const Status status = find_trouble(team_, context_, phase_, start, missing, missing);
+      const Status status = wait.find_trouble(missing, missing);
       if (status != Status::kOk) abandon(status);
       team_.sync_warp();
     }
@@ -123,12 +125,16 @@ class Tasks {
            read_together(send_state_of(round).finished) + staging_buffers > round;
   }
 
+  EP_DEVICE bool expects(int link, uint64_t round) const {
+    return round < network_.served_end[link] && !links_.leads_to_masked(link);
+  }
+
   EP_DEVICE bool owes_packet(int rank) const {
     bool owes = false;
     each(links_.outward(), links_.all(), 1, [&](int link) {
       if (network_.peer[link] != rank) return;
       const uint64_t round = platform::load_acquire(network_.served[link]);
-      owes = round < network_.served_end[link] && !links_.has_landed(link, round);
+      owes = expects(link, round) && !links_.has_landed(link, round);
     });
     return owes;
   }
@@ -141,7 +147,7 @@ class Tasks {
     for (int first = 0; first < sources; first += kLanes) {
       const int link = links_.outward() + (skipped + first + team_.lane()) % sources;
       const uint64_t round = platform::load_acquire(network_.served[link]);
-      const bool expected = first + team_.lane() < sources && round < network_.served_end[link];
+      const bool expected = first + team_.lane() < sources && expects(link, round);
       has_sources |= any_lane(team_, expected);
       LaneMask landed = team_.ballot(expected && links_.has_landed(link, round));
       for (; landed != 0; landed &= landed - 1) {

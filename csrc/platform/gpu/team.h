@@ -72,6 +72,8 @@ struct Team {
   EP_DEVICE bool interrupted() const { return false; }
 };
 
+EP_DEVICE uint64_t load_relaxed(uint64_t& word) { return word; }
+
 EP_DEVICE void atomic_count(uint64_t& counter, uint64_t value) {
   atomicAdd(reinterpret_cast<unsigned long long*>(&counter), value);
 }

@@ -1,6 +1,7 @@
 #include "platform/runtime.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cstdlib>
 #include <cstring>
 #include <stdexcept>
@@ -66,6 +67,13 @@ std::shared_ptr<void> allocate_shared_with_host(int device, size_t bytes) {
   return allocate_on_device(device, bytes);
 }
 
-void copy_now(int, void* to, const void* from, size_t bytes) { std::memcpy(to, from, bytes); }
+void copy_now(int, void* to, const void* from, size_t bytes) {
+  if (bytes == sizeof(uint64_t) && (uintptr_t(to) | uintptr_t(from)) % bytes == 0) {
+    auto* const word = static_cast<uint64_t*>(const_cast<void*>(from));
+    std::atomic_ref(*static_cast<uint64_t*>(to)).store(std::atomic_ref(*word).load());
+  } else {
+    std::memcpy(to, from, bytes);
+  }
+}
 
 }  // namespace ep::platform

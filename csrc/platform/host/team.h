@@ -72,6 +72,10 @@ inline uint64_t load_acquire(uint64_t& flag) {
   return std::atomic_ref(flag).load(std::memory_order_acquire);
 }
 
+inline uint64_t load_relaxed(uint64_t& word) {
+  return std::atomic_ref(word).load(std::memory_order_relaxed);
+}
+
 inline void store_release(uint64_t& flag, uint64_t value) {
   std::atomic_ref(flag).store(value, std::memory_order_release);
 }

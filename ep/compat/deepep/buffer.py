@@ -17,7 +17,6 @@ from ep.compat.deepep.runtime import (
     Runtime,
     Shape,
     lacking,
-    refuse_unsupported,
     report_errors,
     require_matrix,
 )
@@ -49,7 +48,7 @@ class Config:
         return 0
 
 
-@lacking("get_local_buffer_tensor", "internode_combine", "internode_dispatch")
+@lacking("internode_combine", "internode_dispatch", "low_latency_dispatch_fp4")
 class Buffer(LowLatencyCalls):
     """Collective. `group` is a torch.distributed group of any backend, or `comm` one of mpi4py."""
 
@@ -70,14 +69,13 @@ class Buffer(LowLatencyCalls):
         *,
         use_fabric: bool = False,
     ) -> None:
-        refuse_unsupported(enable_shrink=enable_shrink)
         self.group = comm if group is None else group
-        super().__init__(Runtime(self.group))
+        super().__init__(Runtime(self.group, masks=bool(enable_shrink)))
         self.rank, self.group_size = self._runtime.group.rank, self._runtime.group.size
         self.num_nvl_bytes, self.num_rdma_bytes = num_nvl_bytes, num_rdma_bytes
         self.low_latency_mode = low_latency_mode
         self.explicitly_destroy = explicitly_destroy
-        self.enable_shrink = False
+        self.enable_shrink = enable_shrink
         self._layout = load_dispatch_layout(self._runtime.device, self._runtime.group._nodes)
         self._token_bounds: dict[int, int] = {}  # by num_worst_tokens
 
@@ -103,6 +101,18 @@ class Buffer(LowLatencyCalls):
     @staticmethod
     def capture() -> EventOverlap:
         return EventOverlap(EventHandle())
+
+    def get_local_buffer_tensor(
+        self,
+        dtype: torch.dtype,
+        size: torch.Size | None = None,
+        offset: int = 0,
+        use_rdma_buffer: bool = False,
+    ) -> Tensor:
+        """An empty one for the whole low-latency buffer, which vLLM clears after a failure."""
+        if size is not None or offset or not use_rdma_buffer:
+            raise InputError("Buffer.get_local_buffer_tensor is not supported by ep's deep_ep")
+        return torch.empty(0, dtype=dtype, device=self._runtime.device)
 
     def get_comm_stream(self) -> torch.cuda.Stream | None:
         return self._runtime.streams.comm

@@ -1,12 +1,16 @@
 """The low-latency calls of V1's `Buffer`: static calls in padded layout."""
 
 import contextlib
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
-from ep._base.errors import InputError
+from ep._base import streams
+from ep._base.errors import InputError, require_int
+from ep._core import Phase
+from ep.compat.deepep import routes
 from ep.compat.deepep.events import EventOverlap
 from ep.compat.deepep.handles import LowLatencyHandle
 from ep.compat.deepep.payload import Rows
@@ -19,6 +23,7 @@ from ep.compat.deepep.runtime import (
     require_matrix,
 )
 from ep.compat.deepep.sums import sum_rows
+from ep.exchange.exchange import Exchange
 from ep.exchange.fp8 import FP8
 from ep.exchange.tensors import require_tensor
 
@@ -33,8 +38,20 @@ _FORMATS = {
 
 
 def _hook(event: EventOverlap, wanted: bool) -> Hook:
-    """Callers may reuse their inputs before the hook, so asking for one moves no work aside."""
     return event.current_stream_wait if wanted else None
+
+
+@contextlib.contextmanager
+def _adding_waits(exchange: Exchange, stats: Tensor | None) -> Iterator[None]:
+    """Adds the nanoseconds for which the calls within it wait for each rank."""
+    waited = exchange._communicator.waited
+    if stats is not None:
+        stats.sub_(waited)
+    try:
+        yield
+    finally:
+        if stats is not None:
+            stats.add_(waited)
 
 
 def _weights_as_sent(sent: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
@@ -78,11 +95,8 @@ class LowLatencyCalls:
         x_global_scale: Tensor | None = None,
     ) -> tuple[Rows, Tensor, LowLatencyHandle, EventOverlap, Hook]:
         """Gives rows [L, R · M, H], how many of each expert's are valid, a handle and two waits."""
-        refuse_unsupported(
-            dispatch_wait_recv_cost_stats=dispatch_wait_recv_cost_stats,
-            use_nvfp4=use_nvfp4,
-            x_global_scale=x_global_scale,
-        )
+        refuse_unsupported(use_nvfp4=use_nvfp4, x_global_scale=x_global_scale)
+        waits = self._wait_stats("dispatch_wait_recv_cost_stats", dispatch_wait_recv_cost_stats)
         if use_fp8 and use_ue8m0 and not round_scale:
             raise InputError("round_scale is False; with use_ue8m0 it must be True")
         format = _FORMATS[bool(round_scale), bool(use_ue8m0)] if use_fp8 else None
@@ -95,19 +109,25 @@ class LowLatencyCalls:
         shape = Shape(num_experts, top_k, hidden, x.dtype, exact=True)
         exchange = self._runtime.exchange(shape, None, most)
 
-        def work() -> tuple[Rows, Tensor, Path, Tensor]:
-            batch = exchange.dispatch(
-                x, topk_idx, layout="padded", static=True, max_tokens=most, quantize=format
-            )
+        # Callers may reuse their inputs before the hook, while the call runs beside their work.
+        sent = topk_idx.clone()
+        if return_recv_hook and x.is_cuda:
+            x = x.detach().clone()
+
+        def work() -> tuple[Rows, Tensor, Path]:
+            with _adding_waits(exchange, waits):
+                batch = exchange.dispatch(
+                    x, sent, layout="padded", static=True, max_tokens=most, quantize=format
+                )
             path = Path(exchange, batch.route)
             report_errors(path)
             if stats is not None:
                 stats.add_(batch.counts)
             rows = batch.x if batch.scales is None else (batch.x, batch.scales)
-            return rows, batch.counts, path, topk_idx.clone()
+            return rows, batch.counts, path
 
-        (rows, counts, path, sent), event = self._runtime.streams.run(
-            work, (x, topk_idx, stats), async_finish, large_results=True
+        (rows, counts, path), event = self._runtime.streams.run(
+            work, (x, sent, stats, waits), async_finish or return_recv_hook, large_results=True
         )
         handle = LowLatencyHandle(self._runtime, path, event, most, sent)
         return rows, counts, handle, event, _hook(event, return_recv_hook)
@@ -136,32 +156,64 @@ class LowLatencyCalls:
     ) -> tuple[Tensor, EventOverlap, Hook]:
         """Gives each token the sum of its rows of `x`, times `topk_weights`.
 
-        The arguments after `overlap` are SGLang's, and mean nothing without it.
+        The arguments from `overlap` on are SGLang's. With it, `x` is complete only at the hook.
         """
-        refuse_unsupported(
-            use_logfmt=use_logfmt,
-            combine_wait_recv_cost_stats=combine_wait_recv_cost_stats,
-            overlap=overlap,
-        )
+        refuse_unsupported(use_logfmt=use_logfmt)
+        waits = self._wait_stats("combine_wait_recv_cost_stats", combine_wait_recv_cost_stats)
         handle = LowLatencyHandle._checked(handle, self._runtime)
         y = handle._answers if zero_copy and handle._answers is not None else x
+        # Only its own buffer is sure to stay as it is until the hook. Others are too large to copy.
+        is_aside = async_finish or (return_recv_hook and y is handle._answers and not overlap)
+        if is_aside and not async_finish and isinstance(topk_idx, Tensor) and topk_idx.is_cuda:
+            topk_idx, topk_weights = topk_idx.clone(), torch.clone(topk_weights)
 
-        def work() -> Tensor:
-            weights = self._weights_by_row(handle, topk_idx, topk_weights)
-            return sum_rows(self._runtime, handle._path, y, weights=weights, out=out)
+        def run(out: Tensor | None) -> tuple[Tensor, EventOverlap]:
+            def work() -> Tensor:
+                with _adding_waits(handle._path.exchange, waits):
+                    weights = self._weights_by_row(handle, topk_idx, topk_weights)
+                    return sum_rows(self._runtime, handle._path, y, weights=weights, out=out)
 
-        inputs = y, topk_idx, topk_weights, out, handle._route.plan, handle._ids
-        summed, event = self._runtime.streams.run(work, inputs, async_finish, large_results=True)
-        return summed, event, _hook(event, return_recv_hook)
+            inputs = y, topk_idx, topk_weights, out, waits, handle._route.plan, handle._ids
+            return self._runtime.streams.run(work, inputs, is_aside, large_results=True)
+
+        if not overlap:
+            summed, event = run(out)
+            return summed, event, _hook(event, return_recv_hook)
+        if async_finish or not return_recv_hook:
+            raise InputError("overlap needs return_recv_hook=True, and async_finish=False")
+        warnings.warn(
+            "ep: with overlap=True, low_latency_combine runs in its hook, after the GEMM rather"
+            " than beside it",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+        result = y.new_empty((handle._route.tokens, y.shape[-1])) if out is None else out
+
+        def hook() -> None:
+            run(result)
+            if result.is_cuda:  # SGLang calls it on another stream
+                result.record_stream(streams.current())
+
+        return result, EventOverlap(), hook
+
+    def _wait_stats(self, name: str, stats: Tensor | None) -> Tensor | None:
+        if stats is None:
+            return None
+        group = self._runtime.group
+        return require_tensor(name, stats, (group.size,), (torch.int64,), group.device)
 
     def _weights_by_row(self, handle: LowLatencyHandle, ids: Tensor, weights: Tensor) -> Tensor:
         """They come only now, and at the source. The same routing puts each beside its row."""
         first, route, device = handle._path.exchange, handle._route, self._runtime.device
         slots = route.tokens, first.top_k
+        as_sent = None
         with contextlib.suppress(InputError):  # the dispatch refuses them too, and tells all ranks
             require_tensor("topk_idx", ids, slots, (torch.int32, torch.int64), device)
             require_tensor("topk_weights", weights, slots, None, device)
-            ids, weights = handle._ids, _weights_as_sent(handle._ids, ids, weights)
+            as_sent = _weights_as_sent(handle._ids, ids, weights)
+            ids, weights = handle._ids, as_sent
+        if self._runtime.masking is not None:
+            return self._weights_along_route(handle._path, as_sent)
         shape = Shape(first.num_experts, first.top_k, _LEAST_HIDDEN, torch.bfloat16)
         most = handle._max_tokens
         exchange = self._runtime.exchange(shape, self._runtime.sms_of(first), most)
@@ -176,6 +228,22 @@ class LowLatencyCalls:
         assert batch.weights is not None
         return batch.weights
 
+    def _weights_along_route(self, path: Path, weights: Tensor | None) -> Tensor:
+        """A rank that has been masked since the dispatch would shift the rows of a new route."""
+        exchange, route = path = self._runtime.carrying(path, path.exchange.top_k, torch.float32)
+        if weights is None:
+            problem = InputError(
+                f"topk_idx and topk_weights must have the shape {[route.tokens, exchange.top_k]},"
+                f" and lie on {self._runtime.device}"
+            )
+            exchange._layer.refuse(Phase.REDISPATCH, problem, True, route.plan)
+        rows = exchange.redispatch(weights, route).x.flatten(0, 1)
+        report_errors(path)
+        places = routes.arrivals(route)[0].long()
+        by_row = rows.new_zeros(len(rows) + 1)  # -1 names the spare entry
+        by_row[places] = rows.gather(0, places.clamp(min=0))
+        return by_row[:-1].view(route.rows)
+
     def get_next_low_latency_combine_buffer(self, handle: LowLatencyHandle) -> Tensor:
         """What `low_latency_combine` takes in place of `x` with `zero_copy`."""
         handle = LowLatencyHandle._checked(handle, self._runtime)
@@ -189,14 +257,37 @@ class LowLatencyCalls:
     def clean_low_latency_buffer(
         self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int
     ) -> None:
-        """No call leaves anything to clean."""
+        """There is nothing to clean. As DeepEP's does, it masks the ranks that do not come."""
+        runtime = self._runtime
+        if runtime.masking is not None:
+            nothing = torch.zeros(runtime.group.size, 1, dtype=torch.int32, device=runtime.device)
+            runtime.streams.run(lambda: runtime.all_to_all(nothing), (), False)
 
     def low_latency_update_mask_buffer(self, rank_to_mask: int, mask: bool = False) -> None:
-        refuse_unsupported(mask=mask)
+        """A rank that one rank masks is masked on all, and for good."""
+        group, exchange = self._runtime.group, self._runtime.masking
+        rank = require_int("rank_to_mask", rank_to_mask, 0, group.size - 1)
+        masks = exchange and exchange._communicator.channel.masks
+        if not mask:
+            if masks and rank in masks.cuts:
+                raise InputError(f"rank {rank} is masked, and ep's deep_ep cannot unmask a rank")
+        elif not (exchange and masks):
+            raise InputError("masking a rank needs a Buffer that was made with enable_shrink=True")
+        elif rank == group.rank:
+            raise InputError(f"rank_to_mask is {rank}, which is this rank; it must be another")
+        else:
+            masks.exclude(rank)
+            exchange.check(wait=False)
+            exchange.active[rank] = False
 
     def low_latency_query_mask_buffer(self, mask_status: Tensor) -> None:
-        """No rank is ever masked: one that fails makes the calls raise."""
-        mask_status.zero_()
+        """Writes 1 for each masked rank, on the current stream."""
+        group, exchange = self._runtime.group, self._runtime.masking
+        require_tensor("mask_status", mask_status, (group.size,), (torch.int32,), group.device)
+        if exchange is None:
+            mask_status.zero_()
+        else:
+            mask_status.copy_(~exchange.active)
 
     def low_latency_clean_mask_buffer(self) -> None:
-        """No rank is ever masked."""
+        """Masked ranks stay so, as clients make them again before their next call."""

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import Any, Literal, NamedTuple, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from ep.exchange.exchange import Exchange
 from ep.exchange.settings import MAX_ALLOWANCE
 
 TIMEOUT = 600.0
+MASK_TIMEOUT = 100.0  # about DeepEP's
 _Class = TypeVar("_Class", bound=type)
 
 
@@ -83,16 +84,23 @@ def as_group(comm: Any) -> Group:
 
 
 class Runtime:
-    def __init__(self, comm: Any, timeout: float | None = None) -> None:
+    def __init__(self, comm: Any, timeout: float | None = None, masks: bool = False) -> None:
         self.comm = comm
         self.group = as_group(comm)
         self.device = self.group.device
         self.streams = Streams(self.device)
-        self._timeout = timeout or TIMEOUT
+        self._timeout = timeout or (MASK_TIMEOUT if masks else TIMEOUT)
         # By shape and by whether they are static. None is dropped, since a graph may use it.
         self._exchanges: dict[tuple[Shape, bool], list[Exchange]] = {}
         self._by_sms: dict[int | None, Exchange] = {}  # the first of each communicator
         self._closed = False
+        # All calls then share one communicator, which a rank may fail to come to later. Its staging
+        # buffers are sized for the first shape, so that is a large one.
+        self.masking: Exchange | None = None
+        if masks:
+            largest = Shape(self.group.size, 8, 8192, torch.bfloat16, exact=True)
+            self.masking = self._new_exchange(largest._asdict(), None, "mask")
+            self._exchanges[largest, False] = [self.masking]
 
     def half_of_device(self) -> int:
         """SMs: enough to fill the memory's bandwidth, with room for other kernels."""
@@ -121,19 +129,28 @@ class Runtime:
         made = self._exchanges.setdefault(key, [])
         if made and max_tokens is not None:  # so that rising bounds make few of them
             max_tokens = max(max_tokens, 2 * (made[-1].max_tokens or 0))
-        sms = (num_sms or self.half_of_device()) if self.device.type == "cuda" else None
         arguments = {**shape._asdict(), "max_tokens": max_tokens, "placement": None}
-        if (first := self._by_sms.get(sms)) is not None:
+        if (first := self.masking or self._by_sms.get(self._sms(num_sms))) is None:
+            exchange = self._new_exchange(arguments, num_sms, "raise")
+        else:
             exchange = first._sibling(**arguments)
-        else:  # clients expect room for the worst routing
-            exchange = self._by_sms[sms] = Exchange(
-                self.group,
-                **arguments,
-                num_sms=sms,
-                timeout=self._timeout,
-                scratch_allowance=MAX_ALLOWANCE,
-            )
         made.append(exchange)
+        return exchange
+
+    def _sms(self, wanted: int | None) -> int | None:
+        return (wanted or self.half_of_device()) if self.device.type == "cuda" else None
+
+    def _new_exchange(
+        self, arguments: dict[str, Any], num_sms: int | None, on_failure: Literal["raise", "mask"]
+    ) -> Exchange:
+        exchange = self._by_sms[self._sms(num_sms)] = Exchange(
+            self.group,
+            **arguments,
+            num_sms=self._sms(num_sms),
+            timeout=self._timeout,
+            on_failure=on_failure,
+            scratch_allowance=MAX_ALLOWANCE,  # clients expect room for the worst routing
+        )
         return exchange
 
     def sms_of(self, exchange: Exchange) -> int | None:

@@ -44,7 +44,8 @@ class SegmentTable:
     def forget_retired(self) -> None:
         """Once all peers have let go of them."""
         while self.retired:
-            heapq.heappush(self._free_numbers, self.retired.popitem()[0])
+            if (number := self.retired.popitem()[0]) not in RESERVED:
+                heapq.heappush(self._free_numbers, number)
 
     def add_for_results(self, segment: _core.Segment) -> int:
         number = self.add(segment)

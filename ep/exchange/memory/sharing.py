@@ -36,7 +36,9 @@ def share_segments(
         )
         with channel.all_or_none(phase):
             for rank, message in enumerate(messages):
-                if rank != channel.rank and not channel.is_remote(rank):
+                if rank != channel.rank and not (
+                    channel.is_remote(rank) or channel.is_masked(rank)
+                ):
                     _map_segments(endpoint, device, rank, message)
     finally:
         own = (handle.descriptor for handle in handles if handle.descriptor >= 0)
@@ -50,21 +52,22 @@ def share_segments(
 
 
 def share_host_memory(channel: Channel, size: int, phase: str) -> _core.Segment:
-    """Zeros that all ranks map. They must be on one node."""
+    """Zeros that all ranks map. They must be on one node, and the channel without `masks`."""
     backend, token, descriptors = backends.load_backend("host"), None, []
+    owner = min([channel.rank, *channel.peers])
     with contextlib.ExitStack() as closing:
         with channel.all_or_none(phase):
-            if channel.rank == 0:
+            if channel.rank == owner:
                 own = (segment := backend.create_segment(0, size)).share()
                 token = own.size, own.token.hex()
                 if own.descriptor >= 0:
                     closing.callback(os.close, own.descriptor)
                     descriptors.append(own.descriptor)
-        first = channel.all_gather(token, phase, descriptors)[0]
+        first = channel.all_gather(token, phase, descriptors)[owner]
         for descriptor in first.descriptors:
             closing.callback(os.close, descriptor)
         with channel.all_or_none(phase):
-            if channel.rank != 0:
+            if channel.rank != owner:
                 (size, text), descriptor = first.value, next(iter(first.descriptors), -1)
                 handle = _core.SegmentHandle(size, descriptor, bytes.fromhex(text))
                 segment = backend.open_segment(0, handle)

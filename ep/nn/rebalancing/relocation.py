@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import warnings
 import weakref
 import zlib
 from collections.abc import Iterator
@@ -109,13 +110,30 @@ class Relocation:
         load: Any = own[0]
         # With no new load, it renews the last plan.
         load = load if any(load) else _last_load.get(placement, load)
-        experts, copies = swap_experts(load, placement.experts, placement.ranks, nodes), None
+        # With masks the experts stay, so that a new rank can load those of its place by itself.
+        experts, copies, masks = placement.experts, None, self._exchange._communicator.masks
+        if self._lacks_ranks():
+            return
+        if not masks:
+            experts = swap_experts(load, experts, placement.ranks, nodes)
         if own[1]:
             owners = [placement.ranks[place] for place in _places(experts)]
-            copies = choose_copies(load, owners, nodes, placement.slots)
+            copies = choose_copies(load, owners, nodes, placement.slots, spares=masks)
         self.move(experts, copies)
         placement.forget_load()
         _last_load[placement] = load
+
+    def _lacks_ranks(self) -> bool:
+        """The same on all ranks. The copies that there are may then be an expert's last."""
+        communicator = self._exchange._communicator
+        if not communicator.masks or not any(self._ranks.gather(communicator.masked_ranks)):
+            return False
+        warnings.warn(
+            "ep: a rank is masked, so ep.rebalance leaves the lasting copies as they are",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+        return True
 
     def _can_copy(self) -> bool:
         """Only weights that calls read where they are stored, and do not train."""
@@ -148,6 +166,8 @@ class Relocation:
             with self.all_or_none():
                 if sends:
                     transfer(self._exchange, sends)
+                if self._lacks_ranks():
+                    return
                 self._store(rows, experts)
                 if copies is not None:
                     placement.use_copies(copies, filled, [*self._tensors.values()])

@@ -83,15 +83,14 @@ struct Reservation {
       const int64_t rows = ranks * each * (config.exact ? top_k : 1);
       return aligned(rows * (row_bytes + metadata_bytes(top_k, 0) + 64) + 1024);
     };
-    const int64_t cast_scales = tokens * ceil_div(config.hidden, 8) * 4;
-    if (chunk != 0) ration = aligned(bytes_for(chunk) + cast_scales);
+    if (chunk != 0) ration = bytes_for(chunk);
     if (!config.nodes.empty()) {
       staging = smaller(bytes_for(tokens), ration);
       return;
     }
     const auto for_rows = [&](int rows) { return aligned(tokens * (rows * row_bytes + 4) + 16); };
     metadata = aligned(larger(ranks * tokens * metadata_bytes(top_k, 0),
-                              posted_metadata_bytes(tokens, top_k, ranks)));
+                              posted_metadata_bytes(tokens, top_k, ranks, false)));
     staging = 2 * top_k <= ranks
                   ? for_rows(top_k)
                   : larger(for_rows(ranks), smaller(for_rows(config.exact ? top_k : 1), ration));

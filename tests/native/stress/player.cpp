@@ -102,7 +102,7 @@ void Player::offer_rows(const Step& step, DispatchArgs& args) {
   const Payloads payloads(script_, step);
   args.scales = step.scales;
   const bool is_quantized = step.scales.words != 0 && !step.scales.cast;
-  if (step.scales.words != 0 && (is_quantized || !args.is_static))
+  if (step.scales.words != 0 && (is_quantized || !args.is_static || !script_.config.nodes.empty()))
     args.scales.sent = of_call_.take<float>(args.tokens * step.scales.words);
   args.x_stride = (is_quantized ? shape_.hidden : row_bytes_) + dice_.pick({0, 0, 16});
   char* const x = of_call_.take<char>(args.tokens * args.x_stride);
@@ -140,7 +140,7 @@ void Player::make_result(const Step& step, DispatchArgs& args, bool may_be_visib
     const bool has_copies =
         script_.config.max_tokens != 0 && metadata + sums <= reservation_.copy_bytes();
     args.scratch = scratch(args, metadata, has_copies ? sums : posted + sums);
-    args.scratch.posted_bytes = posted;
+    if (args.scratch.copy_bytes == 0) args.scratch.posted_bytes = posted;
   } else if (may_be_visible) {
     args.scratch = scratch(args, arrivals * metadata_bytes(shape_.top_k, scales.words),
                            args.rows.visible() ? 0 : arrivals * bytes);
