@@ -14,6 +14,7 @@ import socket
 import sys
 import time
 import traceback
+import warnings
 from pathlib import Path
 
 import pytest
@@ -29,7 +30,8 @@ from ep.testing.ranks import Exit, Ranks
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 ONE_PROGRAM = (
-    "api checkpoints errors gemm graphs layers memory rebalancing trainers training transformers"
+    "api checkpoints errors gemm graphs layers masks memory rebalancing trainers training"
+    " transformers"
 )
 PROGRAMS = {"README.md": 1, "docs/tasks.md": 5} | {f"docs/{n}.md": 1 for n in ONE_PROGRAM.split()}
 TRAIN, FINE_TUNE, SERVE, DEEPEP, MACHINES = range(5)
@@ -262,6 +264,35 @@ def survive(rank):
 
 def test_the_survivor_goes_on(tmp_path):
     assert on_ranks(2, survive, tmp_path) == [None, ((1,), True)]
+
+
+def replace_a_rank(rank):
+    """Rank 1 leaves after its third call, and comes back as a new process would."""
+    outputs = []
+
+    def after_call(module, _, out):
+        if not isinstance(module, ep.MoE):
+            return
+        outputs.append(out)
+        exchange = module.experts.exchange
+        if rank == 1 and len(outputs) == 3:
+            exchange.close()
+        if not exchange.active.all():
+            time.sleep(0.2 * (rank == 0))  # so that the steps last until it is back
+
+    torch.nn.modules.module.register_module_forward_hook(after_call)
+    warnings.simplefilter("ignore", RuntimeWarning)
+    if rank == 1:
+        with pytest.raises(ep.InputError, match="closed"):
+            execute("docs/masks.md")
+    names = execute("docs/masks.md", 0, *["1"] * rank)
+    wrong = [out for out in outputs if not torch.allclose(out, outputs[0], rtol=0.05, atol=1e-3)]
+    assert len(wrong) <= 1  # the call in flight
+    return bool(names["exchange"].active.all())
+
+
+def test_a_rank_is_replaced(tmp_path):
+    assert on_ranks(2, replace_a_rank, tmp_path) == [True, False]  # rank 0 ends first
 
 
 def test_the_memory_page_shows_what_its_program_prints():
