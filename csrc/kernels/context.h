@@ -170,7 +170,9 @@ struct Context {
   int32_t* tallies;
   uint64_t* waited;  // [R] nanoseconds; or null
   bool* active;      // [R], with masks; or null
-  char* zeros;       // with masks: a row of them, and then room for one token's sums
+  // With masks: a row of zeros, and room for one token's sums.
+  char* zeros;
+  char* discarded_sums;
   Network* network;  // null within one node
   int nodes;
   int round_tokens;  // of this call, between nodes
@@ -199,7 +201,6 @@ struct Context {
     own.staging.pointer = resolve(rank, own.staging.address);
     return own;
   }
-  EP_ANYWHERE char* discarded_sums() const { return zeros + round_up(row_bytes, 256); }
   EP_ANYWHERE Flags flags_of(int owner) const { return {resolve(owner, 0), ranks, most_columns}; }
   EP_ANYWHERE Flags own_flags() const { return {flags, ranks, most_columns}; }
   template <class Byte>

@@ -62,7 +62,7 @@ EP_DEVICE bool leave_out_masked(const Team& team, const Context& context, const 
     Peer& peer = context.state->peers[rank];
     peer.is_masked = is_masked(mask, epoch);
     if (!peer.is_masked) return;
-    peer.rows = args.overlaps ? context.discarded_sums() : nullptr;
+    peer.rows = args.overlaps ? context.discarded_sums : nullptr;
     peer.staging = peer.metadata = context.zeros;
     peer.scales = kNoAddress;
     is_named |= mask >= args.plan->id;
@@ -85,7 +85,9 @@ EP_DEVICE void merge_masked_arrivals(const Team& team, const Context& context,
                                      const TransferArgs& args) {
   each_lane(team, args.plan->arrivals, [&](int arrival) {
     int32_t* const origin = context.fields(args, arrival) + context.top_k;
-    if (context.state->peers[origin[1]].is_masked) origin[0] = 0;
+    // A faulty source on another node may have left an arrival unfilled.
+    if (uint32_t(origin[1]) < uint32_t(context.ranks) && context.state->peers[origin[1]].is_masked)
+      origin[0] = 0;
   });
 }
 

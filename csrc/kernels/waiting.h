@@ -56,9 +56,9 @@ class Wait {
   // Between two polls. Records and gives the reason to end the wait, or kOk if there is none.
   template <class Missing, class Late>
   EP_DEVICE Status pause(uint32_t polls, Missing missing, Late late) {
-    constexpr uint32_t kUncountedPolls = 16;  // so that a short wait costs no more
+    constexpr uint32_t kPollsPerCount = 8;  // so that the end of a wait is seen almost as soon
     const bool is_long = team_.pause(polls);
-    if (polls >= kUncountedPolls && context_.waited != nullptr) count(late);
+    if ((polls + 1) % kPollsPerCount == 0 && context_.waited != nullptr) count(late);
     return is_long ? find_trouble(missing, late) : Status::kOk;
   }
 

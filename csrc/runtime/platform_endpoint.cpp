@@ -121,10 +121,8 @@ class PlatformEndpoint final : public Endpoint {
                 {device, size_t(ranks + 1)},
                 {},
                 {}};
-    if (config_.masks) {
-      const int rows = nodes == 1 ? 1 + ranks : 1;
-      layer.zeros.emplace(device, size_t(rows) * round_up(row_bytes_of(config), 256));
-    }
+    const size_t spare_row = round_up(row_bytes_of(config), 256);
+    if (config_.masks) layer.zeros.emplace(device, (nodes == 1 ? 1 + ranks : 1) * spare_row);
     layer.locations.write(0, placement.locations);
     layer.first_expert.write(0, placement.first_expert);
     const auto tallies = tallies_.try_emplace(columns, device, tally_entries(columns)).first;
@@ -162,6 +160,7 @@ class PlatformEndpoint final : public Endpoint {
         .waited = config_.waited_nanoseconds,
         .active = config_.active,
         .zeros = layer.zeros ? layer.zeros->data() : nullptr,
+        .discarded_sums = layer.zeros ? layer.zeros->data() + spare_row : nullptr,
         .network = network_ ? network_->on_device() : nullptr,
         .nodes = nodes,
         .round_tokens = 1,

@@ -1,5 +1,6 @@
 """ep's own dispatch and combine, forward and backward."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -44,6 +45,31 @@ def measure_calls(bench: Bench, layout: str) -> None:
             bench.record(
                 ("ep", layout, "exact " * exact + name), seconds, floors * floor, error, call
             )
+
+
+def measure_masks(bench: Bench) -> None:
+    """What `on_failure="mask"` costs a round trip while nobody has failed."""
+    exchange, ratios = bench.exchange, {}
+    settings = {"num_sms": exchange.num_sms, "max_tokens": exchange.max_tokens}
+    with bench.workload.exchange(bench.group, **settings, on_failure="mask") as masking:
+        for layout in ("rank", "expert"):
+            plain = _measure_round_trip(bench, layout, "round trip, without masks")
+            other = dataclasses.replace(bench, exchange=masking)
+            ratios[layout] = _measure_round_trip(other, layout, "round trip, with masks") / plain
+    bench.report["masks"] = ratios
+
+
+def _measure_round_trip(bench: Bench, layout: str, name: str) -> float:
+    bench.step(f"{name}, in {layout} layout")
+    dispatch = bench.dispatcher(layout)
+    outputs = [bench.run_experts(batch) for batch in each_variant(bench.as_timed(dispatch))]
+
+    def call(variant: int) -> Tensor:
+        return bench.combine(outputs[variant]._replace(route=dispatch(variant).route))
+
+    seconds, error = bench.time(call, static=bench.static), bench.error(bench.as_timed(call))
+    bench.record(("ep", layout, name), seconds, 2 * bench.floor(layout), error, call)
+    return seconds
 
 
 def measure_fp8(bench: Bench) -> None:

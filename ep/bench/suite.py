@@ -21,6 +21,7 @@ PARTS: dict[str, Callable[..., None]] = {
     "expert": partial(exchange.measure_calls, layout="expert"),
     "exact": partial(exchange.measure_calls, layout="expert"),
     "fp8": exchange.measure_fp8,
+    "masks": exchange.measure_masks,
     "backward": exchange.measure_backward,
     "host": host.measure_host,
     "overlap": exchange.measure_overlap,

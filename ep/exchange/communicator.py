@@ -8,7 +8,6 @@ import os
 import threading
 import warnings
 import weakref
-from collections.abc import Callable
 from typing import NoReturn, Self
 
 import torch
@@ -80,7 +79,6 @@ class Communicator(_core.Communicator):
         self.failure: PeerError | None = None
         self.is_closed = self.is_asleep = False
         self.is_new = group._is_new  # until it is admitted
-        self.lost_experts: Callable[[], list[int]] = list  # for the warning
         self._proxy: fabric.Proxy | None = None
         self.lock = threading.RLock()
         self._owner = os.getpid()
@@ -160,17 +158,14 @@ class Communicator(_core.Communicator):
         return [rank for rank in range(self.group.size) if self.channel.is_masked(rank)]
 
     def warn_of_masks(self) -> None:
-        self.warns_of_masks, lost = False, self.lost_experts()
-        if not self.masked_ranks:  # it is this rank that is out
-            return
-        effect = (
-            f"no active rank holds {len(lost)} of the experts, so their slots are skipped; see"
-            " exchange.lost_experts"
-            if lost
-            else "the other ranks serve all experts"
-        )
-        text = f"ep: the exchange goes on without {name_ranks(self.masked_ranks)}, and {effect}"
-        warnings.warn(text, RuntimeWarning, stacklevel=2)
+        self.warns_of_masks = False
+        if masked := self.masked_ranks:  # or else it is this rank that is out
+            warnings.warn(
+                f"ep: the exchange goes on without {name_ranks(masked)}. It skips the slots of any"
+                " experts that no active rank holds, which exchange.lost_experts lists",
+                RuntimeWarning,
+                stacklevel=2,
+            )
 
     def add_layer(self, settings: Settings) -> int | None:
         """Gives its number, unless the flags or the staging buffers are too small for it."""
@@ -214,6 +209,8 @@ class Communicator(_core.Communicator):
             raise PeerError(str(self.failure), self.failure.ranks)
         if self.is_asleep:
             raise InputError("the exchange is asleep; call wake() first")
+        if self.warns_of_masks:  # as after a graph's replay
+            self.warn_of_masks()
         if self.warns_of_chunks and self.endpoint.chunks():
             self.warns_of_chunks = False
             warnings.warn(
@@ -372,5 +369,5 @@ class Communicator(_core.Communicator):
     def _release(self) -> None:
         self.release()
         self.replica_memories = []
-        self.channel.masks, self.lost_experts = None, list
+        self.channel.masks = None
         del self.endpoint, self.arena, self.table, self.scratch

@@ -151,7 +151,6 @@ class Exchange:
                 self._adopt(Layer(communicator, 0, first), settings)
             communicator.share_segments(_CONSTRUCTION)
             communicator.connect(_CONSTRUCTION)
-            communicator.lost_experts = self._experts_layer.lost_experts
             undo.pop_all()
         self._owner = _Owner(communicator)
 

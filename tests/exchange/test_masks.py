@@ -159,7 +159,7 @@ def test_only_the_first_call_without_a_rank_warns(group):
     trip = Trip(exchange, make_case(exchange))
     if group.rank == 1:
         return exchange.close()
-    with pytest.warns(RuntimeWarning, match="without rank 1, and no active rank holds 2 of"):
+    with pytest.warns(RuntimeWarning, match="without rank 1. It skips the slots"):
         trip.dispatch()
     with warnings.catch_warnings(action="error"):
         trip.dispatch()

@@ -17,7 +17,7 @@ from support.capture import capture
 from support.layers import assert_near_overall
 from support.masks import TOPOLOGIES, masked_ranks, masking, without
 from support.pool import on_ranks
-from support.trips import Trip, make_case
+from support.trips import Trip, assert_same, make_case
 from test_experts_overlap import both_kinds
 
 import ep
@@ -89,6 +89,28 @@ def test_a_rank_that_leaves_before_the_backward_pass(group, nodes, recompute_dis
     }
     for name, leaf in leaves.items():
         assert_near_overall(leaf.grad, step.expected[name], exchange.dtype, name)
+
+
+@both_kinds
+@on_topologies
+@on_ranks(4)
+def test_fp8_routes_from_before_a_rank_left(group, nodes, static):
+    """Their gradients have the bits of a step that never had that rank."""
+    exchange = masking(group, nodes, hidden=256)
+    layer = make_layer(exchange, 128, precision="fp8", quantize_combine=True)
+    step = ExpertsStep(*layer, make_case(exchange))
+
+    def forward():
+        return step.experts(step.x, step.ids, step.topk_weights, static=static)
+
+    outs = [forward(), forward()]
+    exchange.check()
+    if group.rank == 2:
+        return exchange.close()
+    for out in outs:
+        found = torch.autograd.grad(out, (step.x, step.experts.down_proj), step.grad)
+        assert found[1].isfinite().all()
+        assert_same(found[0], torch.autograd.grad(forward(), step.x, step.grad)[0])
 
 
 @both_kinds

@@ -45,6 +45,8 @@ _FINDINGS = {
         "speed_over_torch",
     ): "Training is {:.2f} times as fast as with torch's grouped_mm.",
     ("layer", "kept_megabytes"): "A rank keeps {:,.0f} MB of it for the backward pass.",
+    ("masks", "rank"): "With masks, a round trip in rank layout takes {:.2f} times as long.",
+    ("masks", "expert"): "In expert layout, {:.2f} times.",
     ("overlap", "hidden"): "With async_op, {:.0%} of a dispatch hides behind a GEMM.",
 }
 _MODEL_ANSWER = (
