@@ -1,233 +1,140 @@
-"""megatron-core's GPTModel with ep's experts, beside the same model with its own."""
-
-import contextlib
-import functools
-import warnings
-from unittest import mock
+"""`with_ep`: checkpoints, the experts' weights, and what it refuses."""
 
 import pytest
 import torch
 import torch.nn.functional as F
+from megatron_jobs import (
+    EXPERTS,
+    Trainer,
+    assert_alike,
+    make_chunks,
+    make_config,
+    moe_layers,
+    own_pool,
+    start,
+)
 from support import job
-from support.environment import ON_GPU
-from support.pool import Pool, on_ranks
+from support.pool import on_ranks
 
 import ep
-
-EXPERTS, VOCABULARY, LENGTH = 8, 64, 12
-ALL_TO_ALL = torch.distributed.all_to_all_single
 
 
 @pytest.fixture(scope="module")
 def pool(shared_gpu):
-    """Of its own, since Megatron's groups span the whole job."""
-    environment = {"EP_TEST_BACKEND": "cpu:gloo,cuda:nccl"} if ON_GPU else {}
-    with contextlib.closing(Pool(4, environment=environment)) as pool:
+    with own_pool() as pool:
         yield pool
 
 
-def start(experts_over):
-    """Without a GPU, what Megatron puts on the current one goes to the CPU."""
-    job.cleanup.enter_context(warnings.catch_warnings(action="ignore"))  # of optional packages
-    job.cleanup.enter_context(torch.compiler.set_stance("force_eager"))  # compiling takes long
-    from megatron.core import parallel_state, tensor_parallel
-    from megatron.core.transformer.moe import moe_utils
-
-    vars(moe_utils).setdefault("te_general_gemm", None)  # which 0.16 omits without its engine
-    parallel_state.initialize_model_parallel(
-        expert_model_parallel_size=experts_over, expert_tensor_parallel_size=1
-    )
-    job.cleanup.callback(parallel_state.destroy_model_parallel)
-    if ON_GPU:
-        return tensor_parallel.model_parallel_cuda_manual_seed(0)
-
-    def all_to_all(out, rows, output_split_sizes, input_split_sizes, group, **options):
-        sizes = (
-            each if each is None else each.tolist()
-            for each in (output_split_sizes, input_split_sizes)
-        )
-        return ALL_TO_ALL(out, rows, *sizes, group=group, **options)
-
-    stand_ins = {
-        "torch.distributed.all_to_all_single": all_to_all,
-        "torch.cuda.current_device": lambda: "cpu",
-        "torch.cuda.current_stream": mock.MagicMock(),
-        "torch.cuda.Stream": mock.MagicMock(),
-        "torch.cuda.stream": lambda _: contextlib.nullcontext(),
-        "torch.cuda.synchronize": lambda *_: None,
-        "torch.Tensor.cuda": lambda tensor, *_, **__: tensor,
-    }
-    for name, value in stand_ins.items():
-        job.cleanup.enter_context(mock.patch(name, value))
-    tracker = type(tensor_parallel.get_cuda_rng_tracker())
-    job.cleanup.enter_context(
-        mock.patch.object(tracker, "fork", lambda *_: contextlib.nullcontext())
-    )
-
-
-def make_model(ours, **changes):
-    """`ours` has the arguments of `with_ep`, or is None for Megatron's experts."""
+def state_of(trainer, layout, is_loading=False):
     from megatron.core import parallel_state
-    from megatron.core.models.gpt import GPTModel
-    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
-    from megatron.core.transformer import TransformerConfig
 
-    from ep.compat.megatron import with_ep
-
-    settings = {
-        "num_layers": 3,
-        "moe_layer_freq": [1, 0, 1],
-        "hidden_size": 32,
-        "ffn_hidden_size": 48,
-        "num_attention_heads": 2,
-        "num_moe_experts": EXPERTS,
-        "moe_ffn_hidden_size": 16,
-        "moe_router_topk": 3,
-        "moe_aux_loss_coeff": 0.01,
-        "moe_grouped_gemm": False,
-        "moe_token_dispatcher_type": "alltoall",
-        "gated_linear_unit": True,
-        "activation_func": F.silu,
-        "add_bias_linear": False,
-        "hidden_dropout": 0,
-        "attention_dropout": 0,
-        "init_method_std": 0.2,
-        "transformer_impl": "local",
-        "use_cpu_initialization": not ON_GPU,
-        "tensor_model_parallel_size": parallel_state.get_tensor_model_parallel_world_size(),
-        "expert_model_parallel_size": parallel_state.get_expert_model_parallel_world_size(),
-        "expert_tensor_parallel_size": 1,
-    }
-    config = TransformerConfig(**settings | changes)
-    spec = get_gpt_decoder_block_spec(config, use_transformer_engine=False)
-    torch.manual_seed(0)
-    if ON_GPU:
-        from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
-
-        model_parallel_cuda_manual_seed(0, force_reset_rng=True)
-    model = GPTModel(config, spec if ours is None else with_ep(spec, **ours), VOCABULARY, LENGTH)
-    for experts in experts_of(model):  # on the CPU, all ranks have drawn the same numbers
-        for parameter in experts.parameters():
-            parameter.data *= 1 + parallel_state.get_expert_model_parallel_rank() / 2
-    if ours is not None:
-        job.cleanup.callback(experts_of(model)[0].exchange.close)
-    return model.cuda() if ON_GPU else model
-
-
-def experts_of(model):
-    return [layer.mlp.experts for layer in model.decoder.layers if hasattr(layer.mlp, "experts")]
-
-
-def loss_of(group, model, step):
-    random = torch.Generator().manual_seed(step % 2 * group.size + group.rank)
-    ids = torch.randint(VOCABULARY, (2, LENGTH + 1), generator=random).to(group.device)
-    places = torch.arange(LENGTH, device=group.device).expand(2, -1)
-    mask = torch.ones(1, 1, LENGTH, LENGTH, dtype=torch.bool, device=group.device).triu(1)
-    return model(ids[:, :-1], places, mask, labels=ids[:, 1:]).mean()
-
-
-def train(group, model, steps=4):
-    """With Megatron's DDP. Gives each step's loss, and the norm of this rank's gradients."""
-    from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
-
-    wrapped = DistributedDataParallel(model.config, DistributedDataParallelConfig(), model)
-    history = []
-    for step in range(steps):
-        wrapped.zero_grad_buffer()
-        (loss := loss_of(group, wrapped, step)).backward()
-        wrapped.finish_grad_sync()
-        norm = torch.nn.utils.get_total_norm(each.main_grad for each in model.parameters())
-        for parameter in model.parameters():
-            parameter.data -= 0.02 * parameter.main_grad
-        history.append((loss.item(), norm.item()))
-    return torch.tensor(history)
-
-
-def variants():
-    from megatron.core.activations import squared_relu
-    from megatron.core.fusions.fused_bias_geglu import quick_gelu
-
-    gpt_oss = {"activation_func": quick_gelu, "glu_linear_offset": 1.0, "add_bias_linear": True}
-    return {
-        "plain": {},
-        "shared expert": {"moe_shared_expert_intermediate_size": 24},
-        "dropped tokens": {"moe_expert_capacity_factor": 0.7},
-        "gpt-oss": gpt_oss | {"activation_func_clamp_value": 0.5},
-        "clamped": {"activation_func_clamp_value": 0.5},
-        "geglu": {"activation_func": F.gelu},
-        "relu2": {"activation_func": squared_relu, "gated_linear_unit": False},
-    }
+    copies = parallel_state.get_data_parallel_group(with_context_parallel=True)
+    metadata = {"distrib_optim_sharding_type": layout, "dp_cp_group": copies}
+    model = trainer.chunks[0].module.sharded_state_dict(metadata=metadata)
+    optimizer = trainer.optimizer.sharded_state_dict(model, is_loading, metadata=metadata)
+    return {"model": model, "optimizer": optimizer}
 
 
 @pytest.mark.parametrize(
-    ("variant", "experts_over"),
+    ("layout", "saver", "loader", "experts_over"),
     [
-        *(("plain", ranks) for ranks in (1, 2, 4)),
-        *((name, 2) for name in ("shared expert", "dropped tokens", "gpt-oss", "clamped")),
-        *((name, 4) for name in ("geglu", "relu2")),
+        ("dp_reshardable", None, {}, 2),
+        ("dp_reshardable", {}, None, 2),
+        ("fully_reshardable", {}, {}, 4),
+        (None, {}, {}, 4),
     ],
+    ids=["to ep", "from ep", "on more ranks", "on more ranks, not distributed"],
 )
 @on_ranks(4)
-def test_the_losses_of_its_own_layer(group, variant, experts_over):
+def test_a_saved_run_goes_on(group, tmp_path, layout, saver, loader, experts_over):
+    start(2)
+    from megatron.core import dist_checkpointing
+
+    first = Trainer(group, saver, use_distributed_optimizer=layout is not None)
+    first.train(2)
+    dist_checkpointing.save(state_of(first, layout), str(tmp_path))
+    expected = first.train(2)
     start(experts_over)
-    expected, found = (train(group, make_model(ours, **variants()[variant])) for ours in (None, {}))
-    assert expected[2, 0] < expected[0, 0] - 0.05
-    torch.testing.assert_close(found, expected, rtol=2e-4, atol=0)
+    second = Trainer(group, loader, use_distributed_optimizer=layout is not None)
+    second.train(1)  # so that a stale view of the weights would show
+    state = dist_checkpointing.load(state_of(second, layout, is_loading=True), str(tmp_path))
+    second.chunks[0].module.load_state_dict(state["model"])
+    with torch.no_grad():  # which 0.16 omits
+        second.optimizer.load_state_dict(state["optimizer"])
+    found = second.train(2)
+    torch.testing.assert_close(found.losses, expected.losses, rtol=2e-5, atol=0)
+
+
+@pytest.mark.parametrize("is_distributed", [False, True])
+@pytest.mark.parametrize("is_grouped", [False, True])
+@on_ranks(4)
+def test_the_weights_are_not_copied(group, is_distributed, is_grouped):
+    start()
+    from ep.compat.megatron.weights import PROJECTIONS, projection
+
+    options = {"use_distributed_optimizer": is_distributed, "moe_grouped_gemm": is_grouped}
+    trainer = Trainer(group, {}, overlap_grad_reduce=True, bucket_size=2000, **options)
+    experts = moe_layers(trainer.chunks[0])[0].experts
+    with torch.inference_mode():  # an evaluation may come first
+        stacks = [projection(experts, name).weights for name in PROJECTIONS]
+    trainer.train(1)
+    places = {weight.data_ptr() for stack in stacks for weight in stack}
+    assert places == {parameter.data_ptr() for parameter in experts.parameters()}
 
 
 @on_ranks(4)
-def test_fp8_and_replicas(group):
-    start(4)
-    skewed = functools.partial(make_model, moe_router_topk=2, moe_aux_loss_coeff=0.0)
-    expected = train(group, skewed(None))
-    model = skewed({"replicas": 1})
-    assert {experts.exchange for experts in experts_of(model)} == {experts_of(model)[0].exchange}
-    assert experts_of(model)[0].exchange.replicas == 1
-    torch.testing.assert_close(train(group, model), expected, rtol=2e-4, atol=0)
-    found = train(group, skewed({"precision": "fp8"}))
-    assert not torch.allclose(found, expected, rtol=2e-4, atol=0)
-    # In so small a batch, one token that tips to another expert shows.
-    losses = (sum(job.gather(each[:, 0])) for each in (found, expected))
-    torch.testing.assert_close(*losses, rtol=0.02, atol=0)
-
-
-@pytest.mark.parametrize(("saver", "loader"), [(None, {}), ({}, None)], ids=["to ep", "from ep"])
-@on_ranks(4)
-def test_checkpoints_pass_between_both_on_another_rank_count(group, tmp_path, saver, loader):
-    from megatron.core import dist_checkpointing, parallel_state
-
-    start(4)
-    model = make_model(saver, add_bias_linear=True)
-    train(group, model, 2)
-    expected = loss_of(group, model, 0)
-    dist_checkpointing.save(model.sharded_state_dict(), str(tmp_path))
-    parallel_state.destroy_model_parallel()
-    start(2)
-    model = make_model(loader, add_bias_linear=True)
-    assert abs(loss_of(group, model, 0) - expected) > 0.01
-    model.load_state_dict(dist_checkpointing.load(model.sharded_state_dict(), str(tmp_path)))
-    torch.testing.assert_close(loss_of(group, model, 0), expected)
+def test_padding_between_the_experts_costs_a_copy_and_warns(group):
+    start()
+    options = {"use_distributed_optimizer": True, "overlap_grad_reduce": True, "bucket_size": 2000}
+    options |= {"moe_ffn_hidden_size": 10}
+    expected = Trainer(group, None, **options).train()
+    with pytest.warns(RuntimeWarning, match="each call copies their weights"):
+        assert_alike(Trainer(group, {}, **options).train(), expected, 2e-4)
 
 
 @on_ranks(4)
-def test_what_it_lacks_is_refused_by_name(group):
-    start(2)
+def test_options_that_it_lacks_are_refused_by_name(group):
+    start()
+    cases = {
+        "moe_pad_expert_input_to_capacity is True": {"moe_pad_expert_input_to_capacity": True},
+        "moe_shared_expert_overlap is True": {"moe_shared_expert_overlap": True},
+        "expert_tensor_parallel_size is 2": {"expert_tensor_parallel_size": 2},
+        "fp8_param is True": {"fp8_param": True},
+        "first_last_layers_bf16 is True": {"fp8": "e4m3", "first_last_layers_bf16": True},
+        "offload_modules has 'moe_act'": {"offload_modules": ["core_attn", "moe_act"]},
+        "is gelu, with gated_linear_unit=False": {
+            "activation_func": F.gelu,
+            "gated_linear_unit": False,
+        },
+    }
+    for text, options in cases.items():
+        config = make_config(moe_layer_freq=1)
+        vars(config).update(options)  # Megatron's own checks want Transformer Engine for some
+        with job.noting(text), pytest.raises(ep.InputError, match=text):
+            make_chunks({}, config)
+
+
+@on_ranks(4)
+def test_specs_and_models_that_it_cannot_run_are_refused(group):
+    start()
     from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 
     from ep.compat.megatron import with_ep
+    from ep.compat.megatron.weights import take_over
 
-    lacks = {
-        "moe_pad_expert_input_to_capacity": {"moe_expert_capacity_factor": 1.0},
-        "moe_shared_expert_overlap": {"moe_shared_expert_intermediate_size": 8},
-    }
-    for name, more in lacks.items():
-        with pytest.raises(ep.InputError, match=f"{name} is True"):
-            make_model({}, **{name: True}, **more)
-    with pytest.raises(
-        ep.InputError, match="activation_func is gelu, with gated_linear_unit=False"
-    ):
-        make_model({}, activation_func=F.gelu, gated_linear_unit=False)
     with pytest.raises(ep.InputError, match="spec has no MoELayer"):
         with_ep(get_gpt_layer_local_spec())
     with pytest.raises(ep.InputError, match="precision is 'fp4'"):
         with_ep(get_gpt_layer_local_spec(num_experts=EXPERTS), precision="fp4")
+    with pytest.raises(ep.InputError, match="the spec's experts are Identity"):
+        take_over(torch.nn.Identity())
+    first, second = moe_layers(make_chunks({}, make_config())[0])
+    x = torch.ones(4, 2, first.config.hidden_size, device=group.device)
+    expert = first.experts.local_experts[1]
+    expert.linear_fc2 = torch.nn.Sequential(expert.linear_fc2)  # as an adapter would
+    with pytest.raises(ep.InputError, match="linear_fc2 has become a Sequential"):
+        first(x)
+    for parameter in second.parameters():
+        vars(parameter)["__fsdp_param__"] = True  # as Megatron-FSDP does
+    with pytest.raises(ep.InputError, match="FSDP manages the experts"):
+        second(x)

@@ -11,8 +11,10 @@ from ep.gemm.activations import Activation
 # They schedule Megatron's own dispatcher and experts, or change what those compute.
 _UNSUPPORTED = (
     "activation_func_tanh_clamp_scale",
+    "batch_invariant_mode",
     "delay_wgrad_compute",
     "fp4",
+    "fp8_param",
     "moe_apply_probs_on_input",
     "moe_expert_rank_capacity_factor",
     "moe_megakernel_backend",
@@ -21,11 +23,16 @@ _UNSUPPORTED = (
     "moe_paged_stash",
     "moe_shared_expert_overlap",
     "moe_shortcut_connection",
+    "moe_single_grouped_bias",
+    "moe_single_grouped_weight",
     "moe_training_matches_inference",
     "moe_virtual_expert_load_balance",
     "overlap_dispatch_backward_with_experts_wgrad",
     "overlap_moe_expert_parallel_comm",
+    "quant_recipe",
+    "use_kitchen",
 )
+_OFFLOADS = {"expert_fc1", "fused_group_mlp", "moe_act"}
 _ALLOWED = {
     "cuda_graph_impl": ("none",),
     "expert_gtp_weight_remat_size": (1,),
@@ -42,6 +49,10 @@ def require_supported(config: Any) -> None:
     for name, allowed in _ALLOWED.items():
         if (value := getattr(config, name, allowed[0])) not in allowed:
             raise InputError(f"{name} is {value!r}; with ep's experts it must be {allowed[0]!r}")
+    if offloads := _OFFLOADS.intersection(config.offload_modules or ()):
+        raise InputError(f"offload_modules has {min(offloads)!r}; ep's experts offload nothing")
+    if config.fp8 and config.first_last_layers_bf16:
+        raise InputError("first_last_layers_bf16 is True; ep's experts have one precision")
     activation_of(config)  # to refuse it before the ranks make an exchange
 
 

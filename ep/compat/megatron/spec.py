@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,8 +14,9 @@ from torch import Tensor
 
 from ep._base.errors import InputError, require_int
 from ep.comm.group import Group
+from ep.compat.megatron import weights
 from ep.compat.megatron.config import require_supported, row_dtype
-from ep.compat.megatron.experts import Experts
+from ep.compat.megatron.experts import Forward
 from ep.exchange.exchange import Exchange
 from ep.exchange.settings import MAX_REPLICAS
 from ep.nn.formats import require_precision_name
@@ -47,13 +49,26 @@ class PassThroughDispatcher(MoETokenDispatcher):  # type: ignore[misc]
 
 
 class Layer(MoELayer):  # type: ignore[misc]
+    # `with_ep` sets these in a subclass, since some releases build nothing else from a spec.
     arguments: dict[str, Any]  # those of the spec
+    exchange_of: Callable[..., Exchange]
+    precision: str | None
 
     def __init__(self, config: Any, *, pg_collection: Any = None, **options: Any) -> None:
         require_supported(config)
         groups = pg_collection or ProcessGroupCollection.use_mpu_process_groups()
         super().__init__(config, pg_collection=groups, **self.arguments | options)
         self.token_dispatcher = PassThroughDispatcher(config, groups)
+        weights.take_over(self.experts)
+        self.exchange = type(self).exchange_of(
+            groups.ep,
+            num_experts=config.num_moe_experts,
+            hidden=config.moe_latent_size or config.hidden_size,
+            top_k=config.moe_router_topk,
+            dtype=row_dtype(config),
+        )
+        precision = "fp8" if config.fp8 else self.precision
+        self.experts.forward = Forward(self.experts, config, self.exchange, precision)
 
 
 def with_ep(
@@ -72,24 +87,11 @@ def with_ep(
     def exchange_of(ranks: Any, **shape: Any) -> Exchange:
         return Exchange(Group(ranks), **shape, replicas=replicas, timeout=timeout)
 
-    # Classes, since some releases build nothing else from a spec.
-    class BoundExperts(Experts):
-        def __init__(self, _: int, config: Any, *, pg_collection: Any, **unused: Any) -> None:
-            exchange = exchange_of(
-                pg_collection.ep,
-                num_experts=config.num_moe_experts,
-                hidden=config.moe_latent_size or config.hidden_size,
-                top_k=config.moe_router_topk,
-                dtype=row_dtype(config),
-            )
-            own = "fp8" if config.fp8 else precision
-            super().__init__(config, exchange, pg_collection.expt_dp, own)
-
     def replace_layer(layer: Any) -> Any:
         if (given := _arguments_of(getattr(layer.submodules, "mlp", None))) is None:
             return layer
-        given["submodules"] = dataclasses.replace(given["submodules"], experts=BoundExperts)
-        mlp = type(Layer.__name__, (Layer,), {"arguments": given})
+        bound = {"arguments": given, "exchange_of": exchange_of, "precision": precision}
+        mlp = type(Layer.__name__, (Layer,), bound)
         return dataclasses.replace(layer, submodules=dataclasses.replace(layer.submodules, mlp=mlp))
 
     is_block = hasattr(spec, "layer_specs")
