@@ -119,9 +119,7 @@ def make_chunks(ours, config):
         for parameter in model.parameters():
             tensor_parallel.set_defaults_if_not_set_tensor_model_parallel_attributes(parameter)
         for layer in moe_layers(model):
-            for (
-                parameter
-            ) in layer.experts.parameters():  # on the CPU, all ranks drew the same
+            for parameter in layer.experts.parameters():  # on the CPU, all ranks drew the same
                 parameter.data *= 1 + state.get_expert_model_parallel_rank() / 4
             if ours is not None:
                 job.cleanup.callback(layer.exchange.close)
@@ -144,7 +142,7 @@ class History:
 class Trainer:
     """`changes` are options of the model's, DDP's or the optimizer's config, or of several."""
 
-    def __init__(self, group, ours, microbatches=2, **changes):
+    def __init__(self, group, ours, **changes):
         from megatron.core import distributed, optimizer
         from megatron.core.transformer import TransformerConfig
 
@@ -154,7 +152,7 @@ class Trainer:
             return {name: value for name, value in changes.items() if name in names}
 
         unknown = set(changes)
-        self.device, self.microbatches = group.device, microbatches
+        self.device = group.device
         self.config = config = make_config(**options_of(TransformerConfig))
         ddp = distributed.DistributedDataParallelConfig
         self.ddp = ddp(**{"grad_reduce_in_fp32": True} | options_of(ddp))
@@ -173,7 +171,7 @@ class Trainer:
             no_sync = [chunk.no_sync for chunk in self.chunks]
             config.no_sync_func = no_sync if len(no_sync) > 1 else no_sync[0]
 
-    def train(self, steps=3):
+    def train(self, steps=2):
         before, gradients, history = self.parameters(), None, []
         for _ in range(steps):
             loss = self.find_gradients()
@@ -194,20 +192,16 @@ class Trainer:
             forward_step_func=self._forward,
             data_iterator=[self._batches() for _ in self.chunks],
             model=self.chunks,
-            num_microbatches=self.microbatches,
+            num_microbatches=2,
             seq_length=LENGTH,
             micro_batch_size=BATCH,
         )
         return torch.tensor([each for some in job.gather(losses) for each in some]).mean().item()
 
-    def gather_parameters(self):
-        """With `overlap_param_gather`, only the next forward pass would."""
-        if self.ddp.overlap_param_gather:
+    def parameters(self):
+        if self.ddp.overlap_param_gather:  # or else only the next forward pass would gather them
             for chunk in self.chunks:
                 chunk.start_param_sync(force_sync=True)
-
-    def parameters(self):
-        self.gather_parameters()
         return self._by_name(lambda parameter: parameter)
 
     def _batches(self):

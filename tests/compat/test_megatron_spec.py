@@ -51,9 +51,9 @@ def test_a_saved_run_goes_on(group, tmp_path, layout, saver, loader, experts_ove
     from megatron.core import dist_checkpointing
 
     first = Trainer(group, saver, use_distributed_optimizer=layout is not None)
-    first.train(2)
+    first.train()
     dist_checkpointing.save(state_of(first, layout), str(tmp_path))
-    expected = first.train(2)
+    expected = first.train()
     start(experts_over)
     second = Trainer(group, loader, use_distributed_optimizer=layout is not None)
     second.train(1)  # so that a stale view of the weights would show
@@ -61,7 +61,7 @@ def test_a_saved_run_goes_on(group, tmp_path, layout, saver, loader, experts_ove
     second.chunks[0].module.load_state_dict(state["model"])
     with torch.no_grad():  # which 0.16 omits
         second.optimizer.load_state_dict(state["optimizer"])
-    found = second.train(2)
+    found = second.train()
     torch.testing.assert_close(found.losses, expected.losses, rtol=2e-5, atol=0)
 
 

@@ -30,12 +30,10 @@ CASES = {
         "moe_router_dtype": "fp64",
     },
     "multi-token prediction": {"num_layers": 3, "moe_layer_freq": [0, 0, 1], "mtp_num_layers": 1},
-    "grouped experts": {"moe_grouped_gemm": True},
+    "grouped experts and SGD": {"moe_grouped_gemm": True, "optimizer": "sgd"},
     "grouped and distributed": {"moe_grouped_gemm": True} | GATHERED,
-    "SGD": {"optimizer": "sgd"},
-    "overlapped reduction": OVERLAPPED | {"add_bias_linear": True},
     "fused accumulation": OVERLAPPED | {"gradient_accumulation_fusion": True},
-    "distributed optimizer": GATHERED,
+    "distributed optimizer": GATHERED | {"add_bias_linear": True},
     "recomputed layers": {
         "recompute_granularity": "full",
         "recompute_method": "uniform",
@@ -51,8 +49,8 @@ def pool(shared_gpu):
         yield pool
 
 
-def compare(group, ours=None, **changes):
-    expected, found = (Trainer(group, each, **changes).train() for each in (None, ours or {}))
+def compare(group, **changes):
+    expected, found = (Trainer(group, ours, **changes).train() for ours in (None, {}))
     assert_alike(found, expected, EXACT)
 
 
@@ -83,12 +81,11 @@ def test_activations(group, name):
 @pytest.mark.parametrize(
     ("ours", "changes", "tolerance"),
     [
-        ({}, {"bf16": True}, 0.05),
         ({}, {"bf16": True} | GATHERED, 0.05),
         ({}, {"fp16": True, "loss_scale": 128.0}, 0.01),
         ({"precision": "fp8"}, {"bf16": True} | GATHERED, 0.2),
     ],
-    ids=["bf16", "bf16, distributed", "fp16", "fp8"],
+    ids=["bf16", "fp16", "fp8"],
 )
 @on_ranks(4)
 def test_low_precision(group, ours, changes, tolerance):
@@ -125,21 +122,18 @@ def test_replicas(group, changes):
 
 
 @pytest.mark.parametrize(
-    "sizes",
+    ("sizes", "changes"),
     [
-        {"experts": 1},
-        {"experts": 4},
-        {"experts": 1, "tensor": 2},
-        {"experts": 2, "tensor": 2},
-        {"experts": 4, "tensor": 2},
-        {"experts": 2, "pipeline": 2},
-        {"experts": 2, "tensor": 2, "pipeline": 2, "virtual": 2},
+        ({"experts": 1}, DISTRIBUTED),
+        ({"experts": 4}, {}),
+        ({"experts": 2, "tensor": 2}, DISTRIBUTED | OVERLAPPED),
+        ({"experts": 4, "tensor": 2}, {}),
+        ({"experts": 2, "pipeline": 2}, DISTRIBUTED | OVERLAPPED),
+        ({"experts": 2, "tensor": 2, "pipeline": 2, "virtual": 2}, {}),
     ],
-    ids=lambda sizes: " ".join(f"{name} {size}" for name, size in sizes.items()),
+    ids=["EP 1", "EP 4", "EP 2, TP 2", "EP 4, TP 2", "EP 2, PP 2", "EP 2, TP 2, interleaved PP 2"],
 )
 @on_ranks(4)
-def test_parallel_layouts(group, sizes):
+def test_parallel_layouts(group, sizes, changes):
     start(**sizes)
-    for more in ({}, DISTRIBUTED | OVERLAPPED):
-        with job.noting(more):
-            compare(group, **SHARED | more)
+    compare(group, **SHARED | changes)

@@ -51,7 +51,7 @@ def projection(experts: Any, name: str) -> Projection:
     if hasattr(experts, FSDP_MARK) or any(hasattr(weights[0], m) for m in _MEGATRON_FSDP_MARKS):
         raise InputError("FSDP manages the experts; with ep the model must be in Megatron's DDP")
     bias = torch.stack(parameters("bias")) if experts.config.add_bias_linear else None
-    return Projection(_Stack.apply(*weights), None, bias)  # type: ignore[no-untyped-call]
+    return Projection(_Stack.apply(*weights), None, bias)
 
 
 def places_of(ids: Tensor, local_experts: int) -> Tensor:
