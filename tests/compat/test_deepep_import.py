@@ -27,7 +27,8 @@ def test_the_printed_folder_gives_deep_ep_and_nothing_else():
     assert os.listdir(folder) == ["deep_ep"]
     script = (
         "import deep_ep; from deep_ep.utils import EventHandle, EventOverlap;"
-        "assert EventOverlap is deep_ep.EventOverlap; print(deep_ep.__file__)"
+        "import deep_ep.comm, deep_ep.utils.event as event;"
+        "assert EventOverlap is deep_ep.EventOverlap is event.EventOverlap; print(deep_ep.__file__)"
     )
     assert Path(python("-c", script, path=[folder]).strip()).parents[1] == Path(folder)
 

@@ -33,13 +33,17 @@ def _wait(event: Event) -> None:
 
 
 def get_physical_domain_size(group: Any) -> tuple[int, int]:
-    """Nodes, and ranks on each. Collective."""
+    """Nodes, and ranks on each. Collective, unless `group` is a buffer."""
+    if isinstance(group, ElasticBuffer):
+        return group.get_physical_domain_size()
     return _as_grid(as_group(group)._nodes)
 
 
-def get_logical_domain_size(group: Any, allow_hybrid_mode: bool = True) -> tuple[int, int]:
+def get_logical_domain_size(group: Any, allow_hybrid_mode: bool | None = None) -> tuple[int, int]:
+    if isinstance(group, ElasticBuffer):
+        return group.get_logical_domain_size()
     nodes, each = get_physical_domain_size(group)
-    return (nodes, each) if allow_hybrid_mode else (1, nodes * each)
+    return (nodes, each) if allow_hybrid_mode in (None, True) else (1, nodes * each)
 
 
 @lacking(

@@ -1,4 +1,4 @@
-"""Where clients of DeepEP V1 look for its events."""
+"""Where DeepEP V2 keeps its events."""
 
 from ep.compat.deepep.events import EventHandle, EventOverlap
 
