@@ -17,7 +17,7 @@ SLOW = (
     "compat/hub_models/test_quantized_models.py",
     "compat/hub_models/test_rebalanced_models.py",
     "compat/hub_models/test_trainer.py",
-    "compat/test_megatron_spec.py",
+    "compat/test_megatron_*.py",
     "exchange/test_amd_wavefronts.py",
     "exchange/test_chaos.py",
     "exchange/test_compiled_calls.py",

@@ -22,8 +22,6 @@ def sleep(communicator: Communicator) -> None:
         communicator.scratch.retire_reserved()
         if not endpoint.was_captured():  # or else a graph's GEMMs have its address
             communicator.replica_memories.clear()
-        for rank in communicator.masked_ranks:
-            endpoint.detach(rank)
         _give_back(communicator, "sleep")
         communicator.is_asleep, communicator.is_usable = True, False
 
@@ -44,6 +42,8 @@ def wake(communicator: Communicator) -> None:
 
 
 def _give_back(communicator: Communicator, phase: str) -> None:
+    for rank in communicator.masked_ranks:
+        communicator.endpoint.detach(rank)
     communicator.retire_grown_scratch()
     communicator.arena.trim()
     if communicator.device.type == "cuda":  # the arena frees a segment only after its stream

@@ -14,6 +14,7 @@ import pytest
 import test_fp8_rows
 import test_input_errors
 import test_manual_backward
+import test_masks
 import test_overflow
 import test_peer_errors
 import test_rounding
@@ -349,6 +350,25 @@ def rebalanced_calls(group, nodes):
 @pytest.mark.parametrize("nodes", ["1x3", "0,0,1"])
 def test_rebalancing(run, nodes):
     run(3, rebalanced_calls, nodes)
+
+
+@pytest.fixture(scope="module")
+def four_ranks():
+    with nodes_pool("1x4", EP_TEST_EMULATE="gfx942") as pool:
+        yield pool
+
+
+@pytest.mark.parametrize(("nodes", "static"), [("1x4", False), ("1x4", True), ("2x2", True)])
+def test_routes_that_name_a_masked_rank(four_ranks, nodes, static):
+    test_masks.test_routes_from_before_a_rank_left(
+        four_ranks, 4, exact=False, nodes=nodes, static=static
+    )
+
+
+@pytest.mark.parametrize(("nodes", "layout"), [("1x4", "expert"), ("2x2", "rank")])
+def test_a_dispatch_that_loses_a_rank(four_ranks, nodes, layout):
+    check = test_masks.test_a_rank_that_leaves_between_its_counts_and_its_rows
+    check(four_ranks, 4, layout=layout, quantize=ep.FP8(), nodes=nodes)
 
 
 @pytest.mark.parametrize("name", OTHERS)
