@@ -29,7 +29,9 @@ void bind_memory(nb::module_& module) {
   module.attr("OFFSET_BITS") = kOffsetBits;
   module.attr("SLOT_WORDS") = sizeof(Slot) / 4;
   module.def("metadata_bytes", metadata_bytes);
-  module.def("posted_metadata_bytes", posted_metadata_bytes);
+  module.def("posted_metadata_bytes", [](int64_t max_tokens, int top_k, int ranks, bool masks) {
+    return PostedLayout::of(max_tokens, top_k, ranks, masks).bytes;
+  });
   module.def("empty_in_pool", empty_in_pool);
   nb::class_<SegmentHandle>(module, "SegmentHandle")
       .def(

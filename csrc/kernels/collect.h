@@ -66,8 +66,9 @@ struct PostedArrivals {
   }
 
   EP_DEVICE int field(const Origin& origin, int k) const {
-    const PostedMetadata metadata{context, context.state->peers[origin.source].metadata};
-    const PostedSlot slot = metadata.slots()[origin.token * context.top_k + k];
+    const int holder = context.masks ? context.rank : origin.source;
+    const PostedMetadata metadata{context, context.state->peers[holder].metadata};
+    const PostedSlot slot = metadata.slots_of(origin.source)[origin.token * context.top_k + k];
     MetadataField entry{-1, 0.0f};
     if (slot.rank == context.rank) entry = {slot.expert, slot.weight};
     if (slot.rank == context.rank && !args.by_rank()) {

@@ -28,8 +28,9 @@ EP_DEVICE int exact_row(const Context& context, const Token& token, int k) {
   uint32_t row =
       first_staged_row(context.state->peers[rank].staging, place_on_rank(context, token, k));
   each(0, k, 1, [&](int earlier) { row += token.slots[earlier].rank == rank; });
-  if (!context.spans_nodes) return int(row);
-  // A faulty source can name an arrival for which nothing was staged.
+  if (!context.spans_nodes && !context.masks) return int(row);
+  // A faulty source can name an arrival for which nothing was staged, and a masked rank can read
+  // a number that has been overwritten.
   const int rows = context.own_flags().header(context.state->epoch, rank).space.rows;
   return row < uint32_t(rows) ? int(row) : 0;
 }

@@ -156,7 +156,7 @@ struct Context {
   bool exact;
   bool masks;
   Landing landing;
-  int64_t token_lists_at;  // in the metadata of the one-pass protocol
+  PostedLayout posted;
   uint32_t tick_nanoseconds;
   uint64_t timeout_ticks;
   uint64_t sequence;

@@ -15,9 +15,12 @@ struct PostedMetadata {
   const Context& context;
   char* metadata;
 
-  EP_DEVICE PostedSlot* slots() const { return reinterpret_cast<PostedSlot*>(metadata); }
+  EP_DEVICE PostedSlot* slots_of(int source) const {
+    const PostedLayout& layout = context.posted;
+    return reinterpret_cast<PostedSlot*>(metadata + layout.slots_at + source * layout.source_bytes);
+  }
   EP_DEVICE int32_t* tokens_from(int source) const {
-    return reinterpret_cast<int32_t*>(metadata + context.token_lists_at) +
+    return reinterpret_cast<int32_t*>(metadata + context.posted.tokens_at) +
            int64_t{source} * context.max_tokens;
   }
 };
@@ -122,7 +125,13 @@ struct PostKernel {
       PostedSlot posted{slot.rank, slot.expert, 0, args.weighted ? args.weights[index] : 0.0f};
       if (slot.rank >= 0)
         posted.number = slot.row + numbering.before(token, context.expert_column(slot));
-      PostedMetadata{context, metadata.pointer}.slots()[index] = posted;
+      if (!context.masks) PostedMetadata{context, metadata.pointer}.slots_of(0)[index] = posted;
+      each(0, context.masks ? context.top_k : 0, 1, [&](int k) {
+        const Slot last = numbering.slots[token * context.top_k + k];
+        if (last.arrival < 0) return;
+        PostedMetadata{context, context.resolve(last.rank, metadata.address)}.slots_of(
+            context.rank)[index] = posted;
+      });
       if (slot.arrival < 0) return;
       const int number = slot.arrival + numbering.before(token, context.rank_column(slot.rank));
       PostedMetadata{context, context.resolve(slot.rank, metadata.address)}.tokens_from(

@@ -85,15 +85,25 @@ struct alignas(16) PostedSlot {
   float weight;
 };
 
-// A rank's own posted slots, then for each source a list of the tokens to fetch from it. With
-// masks, the lists also lie behind a combine's values, since a source may write its own at any
-// time.
-constexpr int64_t token_lists_at(int64_t max_tokens, int top_k, int ranks, bool masks) {
-  return max_tokens * top_k * int64_t(larger(sizeof(PostedSlot), masks * ranks * sizeof(float)));
-}
-constexpr int64_t posted_metadata_bytes(int64_t max_tokens, int top_k, int ranks, bool masks) {
-  return token_lists_at(max_tokens, top_k, ranks, masks) + max_tokens * ranks * sizeof(int32_t);
-}
+// The metadata of the one-pass protocol: a rank's own posted slots, then for each source a list of
+// the tokens to fetch from it.
+//
+// With masks, each source stores its slots on their receivers, since a masked rank must follow no
+// number that a peer may have overwritten. A combine's values then get room before them.
+struct PostedLayout {
+  int64_t slots_at = 0;
+  int64_t source_bytes = 0;  // from one source's slots to the next's
+  int64_t tokens_at = 0;
+  int64_t bytes = 0;
+
+  static constexpr PostedLayout of(int64_t max_tokens, int top_k, int ranks, bool masks) {
+    const int64_t slots = max_tokens * top_k * sizeof(PostedSlot);
+    const int64_t values = round_up<int64_t>(ranks * max_tokens * top_k * sizeof(float), 16);
+    const int64_t tokens_at = masks ? values + ranks * slots : slots;
+    return {masks ? values : 0, masks ? slots : 0, tokens_at,
+            tokens_at + int64_t(max_tokens * ranks * sizeof(int32_t))};
+  }
+};
 
 // Where the sums of a static or overlapped combine land in their source's scratch.
 struct Landing {

@@ -145,7 +145,7 @@ class PlatformEndpoint final : public Endpoint {
         .exact = config.exact,
         .masks = config_.masks,
         .landing = Landing::of(ranks, config.top_k, config.exact, config_.masks),
-        .token_lists_at = token_lists_at(config.max_tokens, config.top_k, ranks, config_.masks),
+        .posted = PostedLayout::of(config.max_tokens, config.top_k, ranks, config_.masks),
         .tick_nanoseconds = uint32_t(std::lround(1e9 / ticks_per_second_)),
         .timeout_ticks = uint64_t(std::min(ticks, 1e19)),
         .sequence = 0,

@@ -51,7 +51,7 @@ class Rendezvous:
         """Gives the request's name and the ranks that are to connect."""
         name, key = secrets.token_hex(16), f"request/{rank}"
         cause = (
-            f"rank {rank} was not admitted. It must be masked, its old process must have ended,"
+            f"rank {rank} was not admitted. It must be masked, the old processes must have ended,"
             " and the other ranks must call ep.admit"
         )
         self._set(key, [name, terms])

@@ -59,12 +59,11 @@ def _find_request(
     communicator: Communicator, rendezvous: Rendezvous, model: Model
 ) -> tuple[int, str] | None:
     channel = communicator.channel
-    # A stopped rank of this node could still write where its successor is to.
-    free = [
-        rank
-        for rank in communicator.masked_ranks
-        if rank not in channel.peers or channel.peers[rank].has_left or channel.is_remote(rank)
-    ]
+    masked = communicator.masked_ranks
+    # A stopped rank of this node could still write where its successor is to. The new channel would
+    # not show its end, so all must have ended.
+    near = (channel.peers[r] for r in masked if r in channel.peers and not channel.is_remote(r))
+    free = masked if all(peer.has_left for peer in near) else []
     views = channel.all_gather(free, PHASE)
     assert channel.masks is not None
     with channel.all_or_none(PHASE) as found, channel.masks.excused():

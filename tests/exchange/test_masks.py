@@ -1,5 +1,6 @@
 """With on_failure="mask", calls go on without a rank that has left or is late."""
 
+import threading
 import time
 import warnings
 from unittest import mock
@@ -133,6 +134,36 @@ def test_a_late_rank_is_masked_and_told_so(group, nodes, static):
         assert caught.value.ranks == (3,)
     else:
         Trip(exchange, without(trip.case, {3}), static=static).run()
+
+
+@both_kinds
+@pytest.mark.parametrize("exact", [False, True])
+@on_ranks(3)
+def test_a_masked_rank_that_finishes_its_call_late_harms_nobody(group, exact, static):
+    """It hears of its mask too late, and the others have used all their memory again by then."""
+    exchange = masking(group, exact=exact, timeout=2)
+    layer, case = ep.Experts(exchange, 8), make_case(exchange, 24)
+    trip, communicator = Trip(exchange, case, static=static), exchange._communicator
+    with torch.no_grad():
+        layer(trip.x, trip.ids, trip.weights, static=static)
+    if group.rank == 2:
+        communicator.channel.masks.stop()
+        job.barrier()
+        communicator.channel.masks = None
+        threading.Timer(1, communicator.endpoint.masks().interrupt).start()
+        with pytest.raises(ep.PeerError), torch.no_grad():
+            for _ in range(2):
+                layer(trip.x, trip.ids, trip.weights, static=static)
+                exchange.check()
+        return job.barrier()
+    with torch.no_grad():
+        layer(trip.x, trip.ids, trip.weights, static=static)
+    for seed in range(2):
+        Trip(exchange, without(make_case(exchange, 24, seed=seed), {2}), static=static).run()
+    job.barrier()
+    for seed in range(20):
+        Trip(exchange, without(make_case(exchange, 24, seed=seed), {2}), static=static).run()
+    job.barrier()
 
 
 @on_topologies

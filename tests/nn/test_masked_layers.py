@@ -274,6 +274,23 @@ def test_the_others_serve_on_if_the_new_rank_fails(group, place, nodes):
     assert masked_ranks(step.experts.exchange) == {0}
 
 
+@on_ranks(4)
+def test_nobody_is_admitted_while_a_masked_rank_may_still_write(group):
+    exchange, store = masking(group), shared_store()
+    if group.rank == 1:
+        exchange.close()
+        exchange = masking(ep.rejoin(store, 1, group.device))
+        with pytest.raises(ep.Error, match="the old processes must have ended"):
+            ep.admit(exchange, store, timeout=1)
+        store.set("refused", "")
+    elif group.rank != 2:
+        channel = exchange._communicator.channel
+        channel.masks.exclude(2)
+        while not all(each.value for each in channel.all_gather(store.check(["refused"]), "test")):
+            assert ep.admit(exchange, store) is None
+    job.barrier()
+
+
 @on_ranks(2)
 def test_wrong_arguments(group):
     store, exchange = shared_store(), masking(group)

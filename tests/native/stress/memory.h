@@ -90,7 +90,7 @@ struct Reservation {
     }
     const auto for_rows = [&](int rows) { return aligned(tokens * (rows * row_bytes + 4) + 16); };
     metadata = aligned(larger(ranks * tokens * metadata_bytes(top_k, 0),
-                              posted_metadata_bytes(tokens, top_k, ranks, false)));
+                              PostedLayout::of(tokens, top_k, ranks, false).bytes));
     staging = 2 * top_k <= ranks
                   ? for_rows(top_k)
                   : larger(for_rows(ranks), smaller(for_rows(config.exact ? top_k : 1), ration));
