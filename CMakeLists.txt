@@ -4,7 +4,7 @@ project(ep LANGUAGES CXX)
 
 set(EP_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF or AUTO")
 set(EP_HIP AUTO CACHE STRING "Build the HIP back end: ON, OFF or AUTO")
-set(EP_FABRIC AUTO CACHE STRING "Build the transport between nodes: ON, OFF or AUTO")
+set(EP_FABRIC AUTO CACHE STRING "Build RDMA between nodes, through libfabric: ON, OFF or AUTO")
 option(EP_PYTHON "Build the Python extension" ON)
 option(EP_WERROR "Treat warnings as errors" OFF)
 

@@ -30,8 +30,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND EXISTS ${PROJECT_SOURCE_DIR
                                          tests/wavefront/wrong_kernels.cpp)
 endif()
 
-if(NOT TARGET fabric_parts OR NOT EXISTS ${PROJECT_SOURCE_DIR}/tests/native)
-  file(REMOVE_RECURSE ${CMAKE_BINARY_DIR}/native)  # those of an earlier build
+if(NOT EXISTS ${PROJECT_SOURCE_DIR}/tests/native)
   return()
 endif()
 
@@ -41,7 +40,12 @@ target_compile_definitions(test_support PUBLIC EP_PLATFORM_HOST)
 target_compile_options(test_support PUBLIC ${EP_CXX_FLAGS} -O1)
 target_link_libraries(test_support PUBLIC fabric_parts ep_host)
 
-set(programs proxy_test transport_test exchange_test damage_test transport_bench)
+set(programs proxy_test striping_test tcp_test transport_test exchange_test damage_test)
+if(libfabric IN_LIST EP_BUILT)
+  list(APPEND programs transport_bench)
+else()
+  file(REMOVE ${CMAKE_BINARY_DIR}/native/transport_bench)  # that of an earlier build
+endif()
 foreach(name ${programs})
   add_executable(${name} EXCLUDE_FROM_ALL tests/native/${name}.cpp)
   target_link_libraries(${name} PRIVATE test_support fabric_parts)

@@ -23,5 +23,5 @@ rdma link show
 export FI_UNIVERSE_SIZE=16
 ulimit -l unlimited
 transport_test
-exchange_test two_nodes_of_two_over_libfabric uneven_nodes_over_libfabric
+exchange_test two_nodes_of_two_over_network two_nics_a_rank_over_network uneven_nodes_over_network
 echo "all passed over verbs"

@@ -1,6 +1,7 @@
 """The choice of provider and interface, on made-up machines; and a machine without libfabric."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -33,18 +34,6 @@ def choice(tmp_path):
     return choose_among
 
 
-def plug(sysfs, place, name=None):
-    """A GPU at that PCI path, or with a name an RDMA device."""
-    device = sysfs / "devices" / place
-    device.mkdir(parents=True)
-    (device / "vendor").write_text("nic" if name else "gpu")
-    links = [sysfs / "bus/pci/devices" / device.name]
-    links += [sysfs / "class/infiniband" / name / "device"] if name else []
-    for link in links:
-        link.parent.mkdir(parents=True, exist_ok=True)
-        link.symlink_to(device)
-
-
 def test_tcp_takes_the_routed_interface_and_says_why(choice):
     network = choice(TCP)
     assert (network.provider, network.interface, network.host) == ("tcp", "eth0", "10.0.0.5")
@@ -52,9 +41,16 @@ def test_tcp_takes_the_routed_interface_and_says_why(choice):
     assert network.description.endswith("there is no RDMA device")
 
 
-def test_tcp_names_the_device_that_libfabric_cannot_use(choice, tmp_path):
-    plug(tmp_path, "root/01", "mlx5_0")
-    assert "libfabric cannot use mlx5_0" in choice(TCP).description
+def test_tcp_takes_all_the_interfaces_named_in_their_order(choice):
+    network = choice(TCP, interface="ib1, eth0")
+    assert [offer.address for offer in network.offers] == ["10.1.1.5", "10.0.0.5"]
+    assert network.description.startswith("TCP on ib1 (10.1.1.5), eth0 (10.0.0.5): EP_INTERFACE")
+
+
+def test_libfabrics_tcp_is_used_only_by_its_full_name(choice):
+    offers = [Offer("tcp;ofi_rxm", "eth0", "10.0.0.5"), *TCP]
+    chosen = [choice(offers, provider=name).provider for name in ("", "tcp", "tcp;ofi_rxm")]
+    assert chosen == ["tcp", "tcp", "tcp;ofi_rxm"]
 
 
 def test_nodes_cut_from_one_machine_stay_on_loopback(choice):
@@ -62,23 +58,9 @@ def test_nodes_cut_from_one_machine_stay_on_loopback(choice):
 
 
 def test_rdma_comes_before_tcp(choice):
-    assert choice(TCP + VERBS).offer == VERBS[0]
+    assert choice(TCP + VERBS).offers == (VERBS[0],)
     efa = choice(TCP + VERBS + EFA)
-    assert (efa.offer, efa.host) == (EFA[0], "10.0.0.5")
-
-
-def test_each_gpu_takes_the_nic_on_its_switch(choice, tmp_path):
-    plug(tmp_path, "root/left/01", "mlx5_1")
-    plug(tmp_path, "root/right/03", "mlx5_0")
-    plug(tmp_path, "root/left/02")
-    plug(tmp_path, "root/right/04")
-    assert [choice(TCP + VERBS, gpu).interface for gpu in ("02", "04")] == ["mlx5_1", "mlx5_0"]
-
-
-def test_gpus_that_are_equally_near_take_a_nic_each(choice, tmp_path):
-    for place, name in [("01", "rdmap0"), ("02", "rdmap1"), ("03", None), ("04", None)]:
-        plug(tmp_path, f"root/{place}", name)
-    assert [choice(EFA, gpu).interface for gpu in ("03", "04")] == ["rdmap0", "rdmap1"]
+    assert (efa.offers, efa.host) == ((EFA[0],), "10.0.0.5")
 
 
 @pytest.mark.parametrize(
@@ -106,7 +88,7 @@ def test_settings_override_the_choice(choice, wishes, provider, host):
         (TCP, {"provider": "efa"}, "FI_PROVIDER is 'efa'.* has tcp, verbs, efa;"),
         (TCP, {"interface": "eth9"}, r"EP_INTERFACE is 'eth9'.*eth0 \(10.0.0.5\)"),
         (TCP[:1], {}, "no network interface .* other than loopback"),
-        ([Offer("tcp", "any", "0.0.0.0")], {}, "neither efa, verbs nor tcp"),
+        ([Offer("tcp", "any", "0.0.0.0")], {}, "no network interface that is up"),
     ],
 )
 def test_no_usable_network_is_explained(choice, offers, wishes, text):
@@ -114,18 +96,15 @@ def test_no_usable_network_is_explained(choice, offers, wishes, text):
         choice(offers, **wishes)
 
 
-def test_without_libfabric_one_node_works_and_more_say_what_to_install(tmp_path):
+def test_without_libfabric_nodes_are_joined_and_rdma_says_what_to_install(tmp_path):
     (tmp_path / "libfabric.so.1").write_text("not a library")
-    program = (
-        "import ep, ep.comm.fabric\n"
-        "ep.Exchange(ep.init('cpu'), num_experts=2, hidden=8, top_k=1)\n"
-        "print('one node works')\n"
-        "ep.comm.fabric.survey()"
-    )
-    environment = os.environ | {"LD_LIBRARY_PATH": str(tmp_path)}
-    ended = subprocess.run(
-        [sys.executable, "-c", program], env=environment, capture_output=True, text=True
-    )
-    assert ended.stdout == "one node works\n"
-    assert "ep.Error: libfabric does not load" in ended.stderr
-    assert "install libfabric1" in ended.stderr
+
+    def run(**settings):
+        settings |= {"LD_LIBRARY_PATH": str(tmp_path), "EP_RANKS_PER_NODE": "1"}
+        command = [sys.executable, "-m", "ep", "run", "--ranks=2", "--tokens=2", "--device=cpu"]
+        return subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
+
+    joined, refused = run(), run(FI_PROVIDER="verbs")
+    assert joined.returncode == 0 and "ep: TCP on lo (127.0.0.1)" in joined.stderr, joined.stderr
+    assert refused.returncode == 2
+    assert re.search("FI_PROVIDER is 'verbs'.*(install libfabric1|libfabric-dev)", refused.stderr)

@@ -6,11 +6,17 @@ from pathlib import Path
 
 import pytest
 from support.crowd import Crowd
+from support.providers import require_provider
 from support.trips import check_both_layouts, make_case, make_exchange
 
 import ep
 
 SETTING = "FI_OFI_RXM_BUFFER_SIZE"
+
+
+@pytest.fixture(autouse=True)
+def rxm():
+    require_provider("tcp;ofi_rxm")
 
 
 def private_bytes():

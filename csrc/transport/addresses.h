@@ -51,7 +51,12 @@ inline void add_peers(const Port& port, Transport& transport,
       throw std::runtime_error(name + " has no link " + std::to_string(end.far_link) +
                                ": the ranks disagree on the nodes");
     }
-    if (added.insert(end.peer).second) transport.add_peer(end.peer, address[kTransportAddress]);
+    if (!added.insert(end.peer).second) continue;
+    try {
+      transport.add_peer(end.peer, address[kTransportAddress]);
+    } catch (const std::runtime_error& error) {
+      throw std::runtime_error(name + "'s address is unusable: " + error.what());
+    }
   }
 }
 

@@ -3,12 +3,8 @@
 #include <ifaddrs.h>
 #include <net/if.h>
 
-#include <cerrno>
-#include <system_error>
-
-#include "transport/libfabric.h"
-#include "transport/libfabric_transport.h"
-#include "transport/proxy_thread.h"
+#include "transport/open_transport.h"
+#include "transport/sockets.h"
 
 namespace ep {
 namespace {
@@ -21,9 +17,7 @@ class LoadedFabric final : public Fabric {
 
   std::vector<Interface> interfaces() const override {
     ifaddrs* first = nullptr;
-    if (getifaddrs(&first) != 0) {
-      throw std::system_error(errno, std::generic_category(), "getifaddrs");
-    }
+    checked(getifaddrs(&first), "getifaddrs");
     const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owned(first, freeifaddrs);
     std::vector<Interface> found;
     for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
@@ -34,10 +28,10 @@ class LoadedFabric final : public Fabric {
     return found;
   }
 
-  std::unique_ptr<Proxy> create_proxy(const Offer& offer, Port port) const override {
+  std::unique_ptr<Proxy> create_proxy(const std::vector<Offer>& offers, Port port) const override {
     if (port.links.empty()) throw std::runtime_error("the port has no links to other nodes");
     // The port is copied, so that its memory outlives the transport whatever throws.
-    return make_proxy(port, open_libfabric_transport(offer, buffers_of(port.staging_buffers)));
+    return make_proxy(port, open_transport(offers, buffers_of(port.staging_buffers)));
   }
 };
 

@@ -10,7 +10,10 @@
 
 namespace ep {
 
-// One way in which libfabric could reach other nodes.
+// The provider that is ep's own. All others are libfabric's.
+inline constexpr char kTcpProvider[] = "tcp";
+
+// One way to reach other nodes.
 struct Offer {
   std::string provider;  // with its layers, as in "verbs;ofi_rxm"
   std::string domain;    // an RDMA device, or a network interface
@@ -44,25 +47,27 @@ class Proxy {
   // That rank has left. What it sent still lands, but nothing waits for it any more.
   virtual void forget(int rank) = 0;
 
-  // Waits until the outward staging buffers are location and all writes complete. False if time ran
+  // Waits until the outward staging buffers are back and all writes complete. False if time ran
   // out.
   virtual bool settle(double seconds) = 0;
   virtual void close() = 0;
 };
 
-// These load libfabric, and throw std::runtime_error with a message for the user.
+// These throw std::runtime_error with a message for the user.
 class Fabric {
  public:
   virtual ~Fabric() = default;
 
+  // These three are about libfabric, and load it.
   virtual std::string version() const = 0;
   // All that libfabric was built with, whether or not they are usable here.
   virtual std::vector<std::string> providers() const = 0;
   // Those that have what a proxy needs, and that FI_PROVIDER allows.
   virtual std::vector<Offer> offers() const = 0;
-  virtual std::vector<Interface> interfaces() const = 0;
 
-  virtual std::unique_ptr<Proxy> create_proxy(const Offer&, Port) const = 0;
+  virtual std::vector<Interface> interfaces() const = 0;
+  // Takes an offer for each of the rank's NICs.
+  virtual std::unique_ptr<Proxy> create_proxy(const std::vector<Offer>&, Port) const = 0;
 };
 
 }  // namespace ep

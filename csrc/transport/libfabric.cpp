@@ -1,6 +1,5 @@
 #include "transport/libfabric.h"
 
-#include <arpa/inet.h>
 #include <dlfcn.h>
 #include <signal.h>
 
@@ -8,6 +7,8 @@
 #include <cstdlib>
 #include <stdexcept>
 #include <string_view>
+
+#include "transport/sockets.h"
 
 namespace ep {
 namespace {
@@ -18,7 +19,7 @@ constexpr uint32_t kOldestRelease = FI_VERSION(1, 11);
 constexpr uint32_t kWantedRelease = FI_VERSION(1, 18);
 
 constexpr char kRemedy[] =
-    "More than one node needs libfabric 1.11 or later: install libfabric1 (Debian, Ubuntu) or "
+    "RDMA needs libfabric 1.11 or later: install libfabric1 (Debian, Ubuntu) or "
     "libfabric (Fedora, RHEL, conda-forge), or add the folder of libfabric.so.1 to LD_LIBRARY_PATH";
 
 // The PSM libraries, which libfabric may link to, take over SIGINT, SIGTERM and others as they
@@ -122,6 +123,14 @@ Offer offer_of(const fi_info& info) {
           uses_ip ? ip_text(static_cast<const sockaddr*>(info.src_addr)) : ""};
 }
 
+// Verbs connects by an IP address or by an InfiniBand port's own, and TCP is ep's.
+bool is_wanted(const fi_info& info) {
+  const Offer offer = offer_of(info);
+  if (is_bare_efa(info) || offer.provider == kTcpProvider) return false;
+  return !offer.provider.starts_with("verbs") || !offer.address.empty() ||
+         info.addr_format == FI_SOCKADDR_IB;
+}
+
 }  // namespace
 
 const Libfabric& libfabric() {
@@ -149,7 +158,7 @@ std::vector<Offer> list_offers() {
   std::vector<Offer> offers;
   const Info all = usable_infos();
   for (const fi_info* info = all.get(); info != nullptr; info = info->next) {
-    if (is_bare_efa(*info)) continue;
+    if (!is_wanted(*info)) continue;
     Offer offer = offer_of(*info);
     if (std::ranges::find(offers, offer) == offers.end()) offers.push_back(std::move(offer));
   }
@@ -159,23 +168,12 @@ std::vector<Offer> list_offers() {
 Info info_of(const Offer& offer) {
   const Info all = usable_infos();
   for (const fi_info* info = all.get(); info != nullptr; info = info->next) {
-    if (is_bare_efa(*info) || offer_of(*info) != offer) continue;
+    if (!is_wanted(*info) || offer_of(*info) != offer) continue;
     Info copy(libfabric().dupinfo(info));
     if (!copy) throw std::bad_alloc();
     return copy;
   }
   throw std::runtime_error("libfabric no longer offers it");
-}
-
-std::string ip_text(const sockaddr* address) {
-  char text[INET6_ADDRSTRLEN] = "";
-  if (address != nullptr && address->sa_family == AF_INET) {
-    inet_ntop(AF_INET, &reinterpret_cast<const sockaddr_in*>(address)->sin_addr, text, sizeof text);
-  } else if (address != nullptr && address->sa_family == AF_INET6) {
-    inet_ntop(AF_INET6, &reinterpret_cast<const sockaddr_in6*>(address)->sin6_addr, text,
-              sizeof text);
-  }
-  return text;
 }
 
 }  // namespace ep

@@ -3,13 +3,10 @@
 
 #include <rdma/fabric.h>
 #include <rdma/fi_errno.h>
-#include <sys/socket.h>
 
 #include <memory>
-#include <string>
-#include <vector>
 
-#include "transport/fabric.h"
+#include "transport/libfabric_transport.h"
 
 namespace ep {
 
@@ -44,12 +41,6 @@ struct CloseObject {
 template <class Object>
 using Opened = std::unique_ptr<Object, CloseObject>;
 
-std::string libfabric_version();
-std::vector<std::string> list_providers();
-std::vector<Offer> list_offers();
 Info info_of(const Offer&);
-
-// Empty unless it is an IP address.
-std::string ip_text(const sockaddr*);
 
 }  // namespace ep

@@ -7,6 +7,7 @@
 #include <stdexcept>
 
 #include "transport/libfabric_endpoint.h"
+#include "transport/sockets.h"
 
 namespace ep {
 namespace {
@@ -17,8 +18,9 @@ class LibfabricTransport final : public Transport {
       : offer_(offer), buffers_(buffers), endpoint_(offer, buffers) {}
 
   std::string kind() const override {
-    const bool is_ipv6 = offer_.address.find(':') != std::string::npos;
-    const std::string name = offer_.provider + (is_ipv6 ? " (IPv6)" : "");
+    std::string name = offer_.provider;
+    if (is_ipv6(offer_.address)) name += " (IPv6)";
+    if (endpoint_.info().addr_format == FI_SOCKADDR_IB) name += " (InfiniBand addresses)";
     if (!offer_.provider.ends_with("ofi_rxm")) return name;
     // rxm turns down a peer whose buffers have another size. This option starts out as that size.
     size_t bytes = 0, length = sizeof bytes;
@@ -27,12 +29,7 @@ class LibfabricTransport final : public Transport {
   }
   std::string address() const override { return endpoint_.address(); }
   void add_peer(int peer, const std::string& address) override {
-    try {
-      targets_[peer] = endpoint_.add_target(address);
-    } catch (const std::runtime_error& error) {
-      throw std::runtime_error("rank " + std::to_string(peer) +
-                               "'s address is unusable: " + error.what());
-    }
+    targets_[peer] = endpoint_.add_target(address);
   }
 
   int64_t largest_write() const override {

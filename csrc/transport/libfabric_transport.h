@@ -1,4 +1,5 @@
-// The transport that libfabric provides.
+// All that the rest of the transport uses of libfabric. These load it, and throw a message for the
+// user if they cannot, as do all in a build that lacked its headers.
 #pragma once
 
 #include <memory>
@@ -9,12 +10,11 @@
 
 namespace ep {
 
+std::string libfabric_version();
+std::vector<std::string> list_providers();
+std::vector<Offer> list_offers();
+
 // Peers that know its address can write to `buffers`, and nowhere else.
 std::unique_ptr<Transport> open_libfabric_transport(const Offer&, std::span<char> buffers);
-
-inline std::span<char> buffers_of(const StagingBuffers& staging_buffers) {
-  return {staging_buffers.base + staging_buffers.buffers_at(),
-          staging_buffers.base + staging_buffers.total_bytes()};
-}
 
 }  // namespace ep

@@ -60,7 +60,7 @@ def describe_run(report: Report, tokens: str = "{tokens_per_rank} tokens a rank,
     )
     if machine["nodes"] > 1:
         text += "\n{nodes} nodes" + " of one machine" * (machine["machines"] == 1)
-        text += ", joined by libfabric's {network}"
+        text += ", joined by {network}"
     return (
         describe_layer(workload) + routing.format_map(workload) + text.format(unit=unit, **machine)
     )

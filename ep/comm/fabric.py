@@ -12,7 +12,7 @@ from ep import _core
 from ep._base.backends import load_fabric
 from ep._base.errors import Error
 from ep.comm.devices import pci_address
-from ep.comm.networks import Machine, Network, Offer, choose
+from ep.comm.networks import TCP, Machine, Network, Offer, choose
 
 __all__ = ["Network", "Proxy", "choose_network", "survey"]
 
@@ -41,14 +41,18 @@ def survey() -> Machine:
     """What libfabric and the kernel offer here."""
     fabric = load_fabric()
     try:
-        return Machine(
-            offers=[Offer(each.provider, each.domain, each.address) for each in fabric.offers()],
-            providers=fabric.providers(),
-            interfaces={each.address: each.name for each in fabric.interfaces()},
-            routed=_interfaces_with_default_route(),
-        )
+        interfaces = {each.address: each.name for each in fabric.interfaces()}
     except RuntimeError as error:
         raise Error(f"the networks of this machine cannot be listed: {error}") from error
+    offers = [Offer(TCP, name, address) for address, name in interfaces.items()]
+    providers, problem = [], ""
+    try:
+        offers += [Offer(each.provider, each.domain, each.address) for each in fabric.offers()]
+        providers = fabric.providers()
+    except RuntimeError as error:
+        problem = str(error)
+    routed = _interfaces_with_default_route()
+    return Machine(offers, providers, interfaces, routed, libfabric_problem=problem)
 
 
 def _interfaces_with_default_route() -> list[str]:
@@ -63,11 +67,12 @@ class Proxy:
     """The thread that carries an endpoint's staging buffers. No Python runs in it."""
 
     def __init__(self, network: Network, port: _core.Port) -> None:
+        offers = [_core.Offer(*offer) for offer in network.offers]
         try:
-            self._native = load_fabric().create_proxy(_core.Offer(*network.offer), port)
+            self._native = load_fabric().create_proxy(offers, port)
         except RuntimeError as error:
             raise Error(
-                f"libfabric's {network.provider} provider does not open on {network.interface}: "
+                f"the {network.provider} provider does not open on {network.interface}: "
                 f"{error}. FI_PROVIDER and EP_INTERFACE choose another"
             ) from error
 

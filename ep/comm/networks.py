@@ -1,23 +1,24 @@
-"""Chooses the provider and the interface that a rank reaches other nodes through."""
+"""Chooses the provider and the NICs that a rank reaches other nodes through."""
 
+import functools
 import ipaddress
-import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from ep._base.errors import Error, InputError
+from ep.comm import nics
 
-# Best first. Before libfabric 1.18, TCP needs the rxm layer.
-RDMA_PROVIDERS = ("efa", "verbs;ofi_rxm")
-TCP_PROVIDERS = ("tcp", "tcp;ofi_rxm")
+TCP = "tcp"  # ep's own; all other providers are libfabric's
+# Those that need not be named, best first.
+_USUAL_PROVIDERS = ("efa", "verbs;ofi_rxm", TCP)
 # Bridges for containers and virtual machines, which lead to no other node.
 _LOCAL_BRIDGES = ("docker", "virbr", "br-", "lxcbr", "lxdbr", "podman", "cni")
 
 
 class Offer(NamedTuple):
-    """One way in which libfabric could reach other nodes."""
+    """One way to reach other nodes."""
 
     provider: str
     domain: str  # an RDMA device, or a network interface
@@ -37,18 +38,29 @@ class Machine:
     interfaces: dict[str, str]  # by IP address
     routed: Sequence[str] = ()  # the interfaces that have a default route
     sysfs: Path = Path("/sys")
+    libfabric_problem: str = ""  # why it offers nothing
+
+    @functools.cached_property
+    def rdma_devices(self) -> dict[str, nics.Nic]:
+        return nics.list_nics(self.sysfs)
+
+    def nic(self, offer: Offer) -> nics.Nic:
+        return self.rdma_devices.get(offer.device) or nics.Nic(offer.device)
 
 
 @dataclass(frozen=True)
 class Network:
-    offer: Offer
-    interface: str
+    offers: tuple[Offer, ...]  # one for each NIC; two ranks pair theirs in this order
     host: str  # the IP address at which peers reach this rank's control sockets
     description: str
 
     @property
     def provider(self) -> str:
-        return self.offer.provider
+        return self.offers[0].provider
+
+    @property
+    def interface(self) -> str:
+        return ",".join(offer.device for offer in self.offers)
 
 
 def choose(
@@ -73,13 +85,43 @@ def choose(
         (offer for offer in offers if offer.provider == best),
         key=lambda offer: (_address_order(machine, offer.address), offer.domain),
     )
-    offer = _nearest(machine.sysfs, offers, gpu) if best in RDMA_PROVIDERS and gpu else offers[0]
-    host = offer.address or _control_host(machine, names, loopback)
-    description = f"libfabric's {best} provider on {offer.device} ({host})"
-    if best in TCP_PROVIDERS:
-        reason = _why_tcp(machine, loopback, provider, interface)
-        description = f"TCP, by {description}: {reason}"
-    return Network(offer, offer.device, host, description)
+    if names:
+        offers.sort(key=lambda offer: _position(machine, offer, names))
+    if any(offer.device in machine.rdma_devices for offer in offers):
+        offers = _rdma_share(machine, offers, gpu, are_named=bool(names))
+    else:  # nothing tells whether an interface that is not named leads to the other nodes
+        offers = _one_a_device(offers) if names else offers[:1]
+    host = offers[0].address or _control_host(machine, names, loopback)
+    where = ", ".join(map(_name, offers))
+    description = f"TCP on {where}" if best == TCP else f"libfabric's {best} provider on {where}"
+    if best.startswith(TCP):
+        description += f": {_why_tcp(machine, loopback, provider, interface)}"
+    return Network(tuple(offers), host, description)
+
+
+def _rdma_share(
+    machine: Machine, offers: list[Offer], gpu: str | None, are_named: bool
+) -> list[Offer]:
+    found = list(dict.fromkeys(map(machine.nic, offers)))
+    if not are_named:
+        found = nics.without_slow(found)
+    # Two ends need one kind of address, so one port without an IP address decides for all.
+    with_ip = {offer.device for offer in offers if offer.address}
+    by_ip = all(nic.name in with_ip for nic in found if nic.is_infiniband)
+    offers = sorted(offers, key=lambda offer: bool(offer.address) != by_ip)
+    by_device = {offer.device: offer for offer in _one_a_device(offers)}
+    if gpu is not None:
+        found = nics.share_of(machine.sysfs, gpu, found)
+    elif not are_named:
+        found = [max(found, key=lambda nic: nic.rate)]
+    return [by_device[nic.name] for nic in found]
+
+
+def _one_a_device(offers: list[Offer]) -> list[Offer]:
+    first: dict[str, Offer] = {}
+    for offer in offers:
+        first.setdefault(offer.device, offer)
+    return list(first.values())
 
 
 def _of_provider(machine: Machine, wish: str) -> list[Offer]:
@@ -89,28 +131,28 @@ def _of_provider(machine: Machine, wish: str) -> list[Offer]:
 
     def allows(offer: Offer) -> bool:
         named = bool(names & {offer.provider.lower(), *offer.provider.lower().split(";")})
-        return named if by_name else not named and offer.provider in RDMA_PROVIDERS + TCP_PROVIDERS
+        return named if by_name else not named and offer.provider in _USUAL_PROVIDERS
 
-    offers = [offer for offer in machine.offers if allows(offer) and _is_reachable(offer)]
+    offers = [offer for offer in machine.offers if allows(offer) and _is_reachable(machine, offer)]
     if offers:
         return offers
+    if not wish:
+        raise Error("this machine has no network interface that is up and has an address")
     known = _join(name for name in machine.providers if not name.startswith("ofi_"))
-    if wish:
-        raise InputError(
-            f"FI_PROVIDER is {wish!r}, which leaves no provider that has a device here and can do "
-            f"one-sided writes. This libfabric has {known}; unset FI_PROVIDER to let ep choose"
-        )
-    raise Error(
-        "libfabric offers neither efa, verbs nor tcp on any interface that is up. "
-        f"It has {known}; FI_PROVIDER can name one of them"
+    raise InputError(
+        f"FI_PROVIDER is {wish!r}, which leaves no provider that has a device here and can do "
+        f"one-sided writes: {machine.libfabric_problem or f'this libfabric has {known}'}; unset "
+        "FI_PROVIDER to let ep choose"
     )
 
 
-def _is_reachable(offer: Offer) -> bool:
-    if not offer.address:
-        # Verbs connects by IP address, and TCP without one would listen everywhere.
-        return not offer.provider.startswith(("verbs", "tcp", "net"))
-    return _is_routable(offer.address)
+def _is_reachable(machine: Machine, offer: Offer) -> bool:
+    if offer.address:
+        return _is_routable(offer.address)
+    if offer.provider.startswith("verbs"):
+        # libfabric also lists the own addresses of ports that are down, and RoCE's, which need IP.
+        return machine.nic(offer).is_infiniband and machine.nic(offer).is_active
+    return not offer.provider.startswith((TCP, "net"))  # it would listen everywhere
 
 
 def _is_routable(address: str) -> bool:
@@ -122,25 +164,24 @@ def _is_routable(address: str) -> bool:
 def _on_interfaces(
     machine: Machine, offers: list[Offer], names: list[str], provider: str
 ) -> list[Offer]:
-    def is_named(offer: Offer) -> bool:
-        aliases = (offer.domain, offer.device, offer.address, machine.interfaces.get(offer.address))
-        return any(name in aliases for name in names)
-
-    found = [offer for offer in offers if is_named(offer)]
+    found = [offer for offer in offers if _position(machine, offer, names) < len(names)]
     if not found and _addresses_named(machine, names):
         # These have no IP address, so the name is meant for the control sockets.
         found = [offer for offer in offers if not offer.address]
     if not found:
-        usable = _join(
-            f"{offer.device} ({offer.address})" if offer.address else offer.device
-            for offer in offers
-        )
+        usable = _join(map(_name, offers))
         under = f" with FI_PROVIDER={provider!r}" if provider else ""
         raise InputError(
             f"EP_INTERFACE is {','.join(names)!r}; it must name an interface, an RDMA device or "
             f"an address that is usable here{under}: {usable}"
         )
     return found
+
+
+def _position(machine: Machine, offer: Offer, names: list[str]) -> int:
+    """Among the names, or else after them."""
+    aliases = (offer.domain, offer.device, offer.address, machine.interfaces.get(offer.address))
+    return next((n for n, name in enumerate(names) if name in aliases), len(names))
 
 
 def _addresses_named(machine: Machine, names: list[str]) -> list[str]:
@@ -166,7 +207,7 @@ def _control_host(machine: Machine, names: list[str], loopback: bool) -> str:
 
 
 def _provider_order(provider: str) -> int:
-    known = RDMA_PROVIDERS + TCP_PROVIDERS
+    known = _USUAL_PROVIDERS
     return known.index(provider) if provider in known else len(known)
 
 
@@ -191,49 +232,21 @@ def _why_tcp(machine: Machine, loopback: bool, provider: str, interface: str) ->
         return f"EP_INTERFACE is {interface}"
     if loopback:
         return "all ranks are on this machine"
-    if devices := sorted(path.name for path in machine.sysfs.glob("class/infiniband/*")):
-        return (
-            f"libfabric cannot use {_join(devices)} (it needs its verbs or efa provider, and "
-            "verbs needs an active port with an IP address)"
-        )
-    return "there is no RDMA device"
+    if not machine.rdma_devices:
+        return "there is no RDMA device"
+    devices = _join(machine.rdma_devices)
+    if machine.libfabric_problem:
+        return f"{devices} cannot be used, since {machine.libfabric_problem}"
+    if any(offer.provider == "cxi" for offer in machine.offers):
+        return f"{devices} are used only with FI_PROVIDER=cxi and FI_CXI_ENABLE_WRITEDATA=1"
+    return (
+        f"libfabric cannot use {devices} (it needs their provider and an active port, which on "
+        "RoCE must have an IP address)"
+    )
 
 
-def _nearest(sysfs: Path, offers: list[Offer], gpu: str) -> Offer:
-    """The NIC that shares most of the GPU's PCI path, or at least its NUMA node."""
-    place = sysfs / "bus/pci/devices" / gpu
-
-    def closeness(offer: Offer) -> tuple[int, bool]:
-        nic = sysfs / "class/infiniband" / offer.device / "device"
-        if not nic.exists() or not place.exists():
-            return 0, False
-        shared = Path(os.path.commonpath([nic.resolve(), place.resolve()]))
-        return len(shared.parts), _read(nic / "numa_node") == _read(place / "numa_node")
-
-    closest = max(map(closeness, offers))
-    by_device: dict[str, Offer] = {}
-    for offer in offers:
-        if closeness(offer) == closest:
-            by_device.setdefault(offer.device, offer)
-    # GPUs that are equally near to several NICs take one each.
-    return by_device[sorted(by_device)[_ordinal(place) % len(by_device)]]
-
-
-def _ordinal(place: Path) -> int:
-    """A GPU's number among the machine's, whichever of them this process may see."""
-
-    def model(device: Path) -> tuple[str, str]:
-        return _read(device / "vendor"), _read(device / "device")
-
-    earlier = (other for other in place.parent.glob("*") if other.name < place.name)
-    return sum(model(other) == model(place) for other in earlier)
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return ""
+def _name(offer: Offer) -> str:
+    return f"{offer.device} ({offer.address})" if offer.address else offer.device
 
 
 def _list_interfaces(machine: Machine) -> str:

@@ -85,6 +85,14 @@ def network(device: torch.device) -> str:
         return str(error)
 
 
+def _transport() -> str:
+    loaded = backends.load_fabric()
+    try:
+        return f"built, with TCP and libfabric {loaded.version()}"
+    except RuntimeError as error:
+        return f"built, with TCP alone: {error}"
+
+
 def libraries() -> dict[str, str]:
     def status(name: str) -> str:
         try:
@@ -95,7 +103,7 @@ def libraries() -> dict[str, str]:
                 backends.load_wgmma_engine()
                 return "built"
             if name == "fabric":
-                return f"built, with libfabric {backends.load_fabric().version()}"
+                return _transport()
             architectures = backends.load_backend(name).architectures()
             return f"built ({architectures}), {len(switch_table(name))} kernel sets"
         except ep.Error as error:

@@ -67,8 +67,7 @@ def test_a_sound_library_passes(command, monkeypatch):
         assert case["status"] == "OK" or (may_skip and case["notes"]), case
         assert name in shown
     assert cases[f"GEMM engine {'triton' if ON_GPU else 'cpu'}"]["status"] == "OK"
-    if report["libraries"]["fabric"].startswith("built"):
-        assert cases["two nodes"]["status"] == "OK" or "EP_RANKS_PER_NODE" in os.environ
+    assert cases["two nodes"]["status"] == "OK" or "EP_RANKS_PER_NODE" in os.environ
     assert cases["benchmark, large batch"]["figures"]["dispatch GB/s a rank"] > 0
 
     assert report["settings"]["EP_GEMM_TUNE"] == "0"

@@ -1,4 +1,4 @@
-"""Two nodes of two ranks, with only a virtual cable between them."""
+"""Two nodes of two ranks, with only virtual cables between them."""
 
 import os
 import subprocess
@@ -9,8 +9,9 @@ from unittest import mock
 import pytest
 from support import job
 from support.chains import ALL_LAYOUTS
-from support.namespaces import INTERFACE, two_hosts
+from support.namespaces import INTERFACE, SECOND_INTERFACE, two_hosts
 from support.pool import Pool
+from support.providers import require_provider
 from support.trips import Trip, make_case, make_exchange
 
 import ep
@@ -21,7 +22,7 @@ NODES = (0, 1, 1, 0)
 
 @pytest.fixture(scope="module")
 def hosts():
-    with two_hosts() as hosts:
+    with two_hosts(second_cable=True) as hosts:
         yield hosts
 
 
@@ -39,9 +40,9 @@ def shared_files():
     return {(line[3], line[4]) for line in lines if line[1].startswith("rw") and "s" in line[1]}
 
 
-def bytes_sent():
+def bytes_sent(interface=INTERFACE):
     lines = Path("/proc/self/net/dev").read_text().splitlines()
-    return next(int(line.split(":")[1].split()[8]) for line in lines if INTERFACE in line)
+    return next(int(line.split(":")[1].split()[8]) for line in lines if interface in line)
 
 
 def exchange_rows(group):
@@ -67,6 +68,26 @@ def exchange_rows(group):
 
 def test_rows_cross_the_cable_and_no_memory_is_shared(apart):
     apart.run(len(NODES), exchange_rows)
+
+
+def stripe_rows(group, provider):
+    cables = (INTERFACE, SECOND_INTERFACE)
+    with mock.patch.dict(os.environ, EP_INTERFACE=",".join(cables), FI_PROVIDER=provider):
+        group = ep.Group(job.subgroups[group.size], "cpu")
+    exchange = make_exchange(group, hidden=4096)
+    before = [bytes_sent(cable) for cable in cables]
+    job.barrier()
+    Trip(exchange, make_case(exchange, 300)).run()
+    rows = job.gather(sum(exchange.traffic("network")))
+    own = sum(count for count, node in zip(rows, NODES, strict=True) if node == NODES[group.rank])
+    for cable, earlier in zip(cables, before, strict=True):
+        assert bytes_sent(cable) - earlier > 0.45 * own * 2 * exchange.hidden > 1e6
+
+
+@pytest.mark.parametrize("provider", ["tcp", "tcp;ofi_rxm"])
+def test_two_cables_each_carry_half_the_rows(apart, provider):
+    require_provider(provider)
+    apart.run(len(NODES), stripe_rows, provider)
 
 
 def choose_the_loopback_interface(group):

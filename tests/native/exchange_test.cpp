@@ -1,5 +1,5 @@
-// Dispatch and combine between nodes, without Python. `make check-verbs` runs the cases whose names
-// end in "over_libfabric".
+// Dispatch and combine between nodes, without Python. The cases whose names end in "over_network"
+// run on each provider.
 #include "cluster.h"
 #include "harness.h"
 #include "unruly_network.h"
@@ -32,9 +32,9 @@ const Shape kUneven{kUnevenNodes, 21, 5, 70, 60};
 
 EP_TEST(twenty_nodes_of_eight_out_of_order) { check_out_of_order(kTwentyByEight, kCramped, 2); }
 
-EP_TEST(twenty_nodes_of_eight_on_tcp) {
-  check_calls(kTwentyByEight, {.staging_buffers = 4, .staging_buffer_bytes = 8192},
-              over_libfabric(), 1);
+EP_TEST(twenty_nodes_of_eight_over_network) {
+  check_calls(kTwentyByEight, {.staging_buffers = 4, .staging_buffer_bytes = 8192}, over_network(),
+              1);
 }
 
 EP_TEST(uneven_nodes_out_of_order) {
@@ -55,13 +55,17 @@ EP_TEST(every_node_count_out_of_order) {
   }
 }
 
-EP_TEST(two_nodes_of_two_over_libfabric) {
+EP_TEST(two_nodes_of_two_over_network) {
   const Shape shape{even_nodes(2, 2), 16, 4, 1024, 200};
-  check_calls(shape, {}, over_libfabric(), 2);
-  check_calls(shape, {.exact = true, .blocks = 2}, over_libfabric(), 2);
+  check_calls(shape, {}, over_network(), 2);
+  check_calls(shape, {.exact = true, .blocks = 2}, over_network(), 2);
 }
 
-EP_TEST(uneven_nodes_over_libfabric) { check_calls(kUneven, kCramped, over_libfabric(), 2); }
+EP_TEST(two_nics_a_rank_over_network) {
+  check_calls({even_nodes(2, 2), 16, 4, 4096, 400}, {.staging_buffers = 2}, over_network(2), 2);
+}
+
+EP_TEST(uneven_nodes_over_network) { check_calls(kUneven, kCramped, over_network(), 2); }
 
 }  // namespace
 }  // namespace ep::test

@@ -11,26 +11,32 @@ namespace ep::test {
 
 using ProxyMaker = std::function<std::unique_ptr<Proxy>(int rank, const Port&)>;
 
-// TCP on loopback, unless EP_TEST_PROVIDER and EP_TEST_ADDRESS name something else.
-inline Offer test_offer() {
-  const char* const named = std::getenv("EP_TEST_PROVIDER");
-  const char* const address = std::getenv("EP_TEST_ADDRESS");
+// The setting's value, or else the usual one.
+inline std::string setting(const char* name, const char* usual) {
+  const char* const value = std::getenv(name);
+  return value != nullptr ? value : usual;
+}
+
+// An empty address stands for an InfiniBand port's own.
+inline Offer find_offer(const std::string& provider) {
+  const std::string address = setting("EP_TEST_ADDRESS", "127.0.0.1");
+  if (provider == kTcpProvider) return {provider, "lo", address};
   const std::vector<Offer> offers = ep_fabric()->offers();
-  using Names = std::vector<std::string>;
-  for (const std::string& provider : named ? Names{named} : Names{"tcp", "tcp;ofi_rxm"}) {
-    for (const Offer& offer : offers) {
-      if (offer.provider != provider) continue;
-      if (offer.address == (address ? address : "127.0.0.1")) return offer;
-    }
+  for (const Offer& offer : offers) {
+    if (offer.provider == provider && offer.address == address) return offer;
   }
   std::string message = "libfabric lacks the provider or address to test on. It offers:";
   for (const Offer& offer : offers) message += "\n  " + offer.provider + " at " + offer.address;
   throw std::runtime_error(message);
 }
 
-inline ProxyMaker over_libfabric() {
-  return [offer = test_offer()](int, const Port& port) {
-    return ep_fabric()->create_proxy(offer, port);
+// TCP on loopback, unless EP_TEST_PROVIDER and EP_TEST_ADDRESS name something else.
+inline Offer test_offer() { return find_offer(setting("EP_TEST_PROVIDER", kTcpProvider)); }
+
+// Several endpoints on one device stand for as many NICs.
+inline ProxyMaker over_network(int nics = 1, const Offer& offer = test_offer()) {
+  return [offers = std::vector(nics, offer)](int, const Port& port) {
+    return ep_fabric()->create_proxy(offers, port);
   };
 }
 

@@ -3,7 +3,6 @@
 
 #include "rally.h"
 #include "transport/label.h"
-#include "transport/libfabric_transport.h"
 #include "transport/proxy_thread.h"
 #include "unruly_network.h"
 

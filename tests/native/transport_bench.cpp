@@ -1,5 +1,5 @@
 // The transport's rate beside that of a bare libfabric write stream: one way, on loopback, with the
-// same provider, write size and number of buffers. Each end has one thread.
+// same write size and number of buffers. Each end has one thread.
 #include <rdma/fi_rma.h>
 
 #include <algorithm>
@@ -83,9 +83,9 @@ class BareStream {
 // for the kernels of both ranks.
 class StagingBufferStream {
  public:
-  StagingBufferStream(int64_t bytes, Postings postings)
+  StagingBufferStream(const Offer& offer, int64_t bytes, Postings postings)
       : bytes_(bytes), ports_({0, 1}, {kBuffers, bytes}, postings) {
-    ports_.start(over_libfabric());
+    ports_.start(over_network(1, offer));
   }
 
   double run(char filling) {
@@ -127,9 +127,9 @@ double median(std::vector<double> values) {
 }
 
 // The three take turns, after a run that connects them.
-void compare(const Offer& offer, int64_t bytes) {
-  BareStream bare(offer, bytes);
-  StagingBufferStream rung(bytes, Postings::kRung), polled(bytes, Postings::kPolled);
+void compare(const Offer& bare_offer, const Offer& offer, int64_t bytes) {
+  BareStream bare(bare_offer, bytes);
+  StagingBufferStream rung(offer, bytes, Postings::kRung), polled(offer, bytes, Postings::kPolled);
   std::vector<double> rates[3];
   for (char run = 0; run <= kRuns; ++run) {
     const double measured[] = {bare.run(run), rung.run(run), polled.run(run)};
@@ -145,13 +145,17 @@ void compare(const Offer& offer, int64_t bytes) {
 }  // namespace ep::test
 
 int main() try {
-  const ep::Offer offer = ep::test::test_offer();
-  std::printf("libfabric %s, %s on %s, %d buffers. GB/s one way, the median of %d runs.\n",
-              ep_fabric()->version().c_str(), offer.provider.c_str(), offer.domain.c_str(),
-              ep::test::kBuffers, ep::test::kRuns);
-  std::printf("%11s %12s %22s %22s\n", "Write size", "Bare stream", "Proxy as on the CPU",
-              "Proxy as on a GPU");
-  for (const int64_t bytes : {64 << 10, 256 << 10, 1 << 20}) ep::test::compare(offer, bytes);
+  using namespace ep::test;
+  const ep::Offer bare = find_offer(setting("EP_TEST_PROVIDER", "tcp;ofi_rxm"));
+  std::printf("The bare stream: libfabric %s, %s on %s, %d buffers.\n",
+              ep_fabric()->version().c_str(), bare.provider.c_str(), bare.domain.c_str(), kBuffers);
+  for (const ep::Offer& offer : {bare, find_offer(ep::kTcpProvider)}) {
+    std::printf("\nThe proxy on %s. GB/s one way, the median of %d runs.\n", offer.provider.c_str(),
+                kRuns);
+    std::printf("%11s %12s %22s %22s\n", "Write size", "Bare stream", "Proxy as on the CPU",
+                "Proxy as on a GPU");
+    for (const int64_t bytes : {64 << 10, 256 << 10, 1 << 20}) compare(bare, offer, bytes);
+  }
 } catch (const std::exception& error) {
   ep::test::fail(error.what());
 }

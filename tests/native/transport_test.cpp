@@ -1,12 +1,11 @@
-// The transport alone, on libfabric.
+// The transport alone, on the provider that EP_TEST_PROVIDER names.
 #include <sys/wait.h>
 
 #include <filesystem>
 
 #include "rally.h"
 #include "transport/addresses.h"
-#include "transport/libfabric_transport.h"
-#include "transport/proxy_thread.h"
+#include "transport/open_transport.h"
 
 namespace ep::test {
 namespace {
@@ -19,7 +18,7 @@ constexpr StagingShape kShape{3, 1 << 14};
 class WatchedTransport : public Transport {
  public:
   explicit WatchedTransport(const Port& port)
-      : transport_(open_libfabric_transport(test_offer(), buffers_of(port.staging_buffers))) {}
+      : transport_(open_endpoint(test_offer(), buffers_of(port.staging_buffers))) {}
 
   std::string kind() const override { return transport_->kind(); }
   std::string address() const override { return transport_->address(); }
@@ -53,7 +52,7 @@ bool is_all_zeros(const Port& port) {
 EP_TEST(staging_buffers_go_back_and_forth) {
   for (const Postings postings : {Postings::kRung, Postings::kPolled}) {
     BarePorts ports({0, 1}, kShape, postings);
-    ports.start(over_libfabric());
+    ports.start(over_network());
     Rally rally(ports);
     rally.play(50);
     std::this_thread::sleep_for(200ms);  // the proxies fall asleep
@@ -63,14 +62,34 @@ EP_TEST(staging_buffers_go_back_and_forth) {
 
 EP_TEST(uneven_nodes) {
   BarePorts ports(kUnevenNodes, kShape);
-  ports.start(over_libfabric());
+  ports.start(over_network());
   Rally(ports).play(10);
 }
 
 EP_TEST(staging_buffers_larger_than_a_socket_buffer) {
   BarePorts ports({0, 1}, {2, 8 << 20});
-  ports.start(over_libfabric());
+  ports.start(over_network());
   Rally(ports).play(3);
+}
+
+EP_TEST(several_nics) {
+  BarePorts ports({0, 1, 2}, {2, 1 << 19});
+  ports.start([](int rank, const Port& port) { return over_network(rank + 1)(rank, port); });
+  Rally rally(ports);
+  rally.play(5);
+  std::this_thread::sleep_for(200ms);  // the proxies fall asleep
+  rally.play(2);
+}
+
+EP_TEST(a_nic_with_an_endpoint_for_each_direction) {
+  BarePorts ports({0, 1, 2}, kShape);
+  ports.start([](int, const Port& port) {
+    const auto open = [&] { return open_endpoint(test_offer(), buffers_of(port.staging_buffers)); };
+    std::vector<Nic> nics;
+    nics.push_back({"nic", open(), open()});
+    return make_proxy(port, stripe(std::move(nics), kConnectPatience));
+  });
+  Rally(ports).play(10);
 }
 
 EP_TEST(more_pieces_than_the_send_queue_holds) {
@@ -119,7 +138,7 @@ EP_TEST(what_was_sent_before_closing_lands) {
   const StagingShape shape{4, 1 << 20};
   for (int round = 0; round < 5; ++round) {
     BarePorts ports({0, 1}, shape);
-    ports.start(over_libfabric());
+    ports.start(over_network());
     for (int staging_buffer = 0; staging_buffer < shape.per_link; ++staging_buffer) {
       ports.post(0, 0, staging_buffer, 0, 0);
       wait_until([&] { return ports.landings(1, 1, staging_buffer) == 1; });
@@ -140,7 +159,7 @@ EP_TEST(what_was_sent_before_closing_lands) {
 
 EP_TEST(a_peer_that_has_closed_holds_up_nobody) {
   BarePorts ports({0, 1, 2}, kShape);
-  ports.start(over_libfabric());
+  ports.start(over_network());
   Rally(ports).play(1);
   ports.proxies[1]->close();
   for (int staging_buffer = 0; staging_buffer < kShape.per_link; ++staging_buffer)
@@ -165,7 +184,7 @@ void check_nothing_lands(BarePorts& ports) {
 
 EP_TEST(a_wrong_key_writes_nothing) {
   BarePorts ports({0, 1}, kShape);
-  ports.open(over_libfabric());
+  ports.open(over_network());
   std::vector addresses{ports.proxies[0]->address(), ports.proxies[1]->address()};
   ports.proxies[1]->connect(addresses);
   char& digit = addresses[1][kTransportAddress][addresses[1][kTransportAddress].find(' ') - 1];
@@ -190,7 +209,7 @@ EP_TEST(only_the_buffers_can_be_written) {
 
 EP_TEST(a_malformed_address_is_turned_down) {
   BarePorts ports({0, 1}, kShape);
-  ports.open(over_libfabric());
+  ports.open(over_network());
   std::vector addresses{ports.proxies[0]->address(), ports.proxies[1]->address()};
   std::string endless = "1 0";
   for (int i = 0; i < 1000; ++i) endless += " ff";
@@ -204,7 +223,7 @@ EP_TEST(a_malformed_address_is_turned_down) {
 
 EP_TEST(a_forked_child_leaves_the_parent_alone) {
   BarePorts ports({0, 1}, kShape);
-  ports.start(over_libfabric());
+  ports.start(over_network());
   Rally rally(ports);
   rally.play(2);
   const pid_t child = fork();
@@ -224,7 +243,7 @@ EP_TEST(a_forked_child_leaves_the_parent_alone) {
 EP_TEST(closing_gives_back_descriptors_and_threads) {
   const auto cycle = [] {
     BarePorts ports({0, 1}, kShape);
-    ports.start(over_libfabric());
+    ports.start(over_network());
     Rally(ports).play(1);
   };
   cycle();  // libfabric keeps a few for itself

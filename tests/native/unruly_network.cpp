@@ -6,7 +6,6 @@
 #include <cstring>
 
 #include "harness.h"
-#include "transport/libfabric_transport.h"
 #include "transport/proxy_thread.h"
 
 namespace ep::test {

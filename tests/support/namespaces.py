@@ -1,4 +1,4 @@
-"""Two hosts on this machine: namespaces with nothing in common but a veth pair.
+"""Two hosts on this machine: namespaces with nothing in common but veth pairs.
 
 Each lasts as long as one idle process, so nothing is left behind.
 """
@@ -10,7 +10,7 @@ import subprocess
 
 import pytest
 
-INTERFACE = "link0"
+INTERFACE, SECOND_INTERFACE = "link0", "link1"
 _PATH = os.environ.get("PATH", "") + ":/usr/sbin:/sbin"
 _HOLD = ["sh", "-c", "mount -t tmpfs tmpfs /dev/shm && echo ready && exec cat"]
 _OWN_USERS = os.geteuid() != 0  # a user namespace gives anyone the rights to the others
@@ -50,18 +50,24 @@ def one_host():
 
 
 @contextlib.contextmanager
-def two_hosts():
+def two_hosts(second_cable=False):
     with one_host() as first, contextlib.ExitStack() as stack:
         second = Host(stack, [*first.enter_users, "unshare"])
-        try:
-            first.ip(f"link add {INTERFACE} type veth peer name {INTERFACE} netns {second.pid}")
-        except subprocess.CalledProcessError:
-            _impossible("the kernel makes no veth pair")
-        for number, host in enumerate((first, second), 1):
-            host.ip("link set lo up")
-            host.ip(f"address add 10.77.0.{number}/24 dev {INTERFACE}")
-            host.ip(f"link set {INTERFACE} up")
+        second.ip("link set lo up")
+        _lay_cable(first, second, INTERFACE, "10.77.0")
+        if second_cable:
+            _lay_cable(first, second, SECOND_INTERFACE, "10.77.1")
         yield first, second
+
+
+def _lay_cable(first, second, interface, subnet):
+    try:
+        first.ip(f"link add {interface} type veth peer name {interface} netns {second.pid}")
+    except subprocess.CalledProcessError:
+        _impossible("the kernel makes no veth pair")
+    for number, host in enumerate((first, second), 1):
+        host.ip(f"address add {subnet}.{number}/24 dev {interface}")
+        host.ip(f"link set {interface} up")
 
 
 def _impossible(reason):

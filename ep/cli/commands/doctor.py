@@ -86,8 +86,6 @@ def _verdict(report: Report, group: ep.Group) -> Iterator[str]:
         yield f"torch cannot use this machine's {facts.vendors()[0]} GPUs; check its build."
     if any("no MPS" in rank["peers"] for rank in report["ranks"]):
         yield "Ranks that share a GPU take turns, which is slow; start MPS."
-    if not report["libraries"]["fabric"].startswith("built"):
-        yield "This build is for one node; the library fabric, above, says how to reach others."
     place = "the CPU" if group.device.type == "cpu" else report["ranks"][0]["name"]
     ranks = f"{group.size} rank{'s' * (group.size > 1)} on {place}"
     remedy = "`ep doctor --self-test` writes a report for a bug"

@@ -8,7 +8,6 @@ import torch
 import torch.distributed as dist
 
 import ep
-from ep.comm import fabric
 from ep.exchange.fp8 import native_dtype
 from ep.testing import timing
 from ep.testing.models import Model
@@ -95,12 +94,6 @@ def _on_two_nodes(case: Case, group: ep.Group, findings: Findings) -> None:
         return findings.skip("all the cases span nodes here")
     if group.size == 1:
         return findings.skip("there is only one rank")
-    try:
-        fabric.choose_network(group.device, loopback=True)
-    except ep.InputError:
-        raise  # a wrong setting, not a missing library
-    except ep.Error as error:
-        return findings.skip(str(error))
     case(_cut_in_two(group), findings)
 
 
