@@ -42,11 +42,7 @@ LIBRARIES = {
         "the hipBLASLt engine",
         "install hipBLASLt's headers and " + _REINSTALL.format("EP_HIP"),
     ),
-    "fabric": (
-        "the transport between nodes",
-        "install libfabric's headers (libfabric-dev on Debian and Ubuntu, libfabric-devel on "
-        "Fedora and RHEL) and " + _REINSTALL.format("EP_FABRIC"),
-    ),
+    "fabric": ("the transport between nodes", "reinstall ep-runtime"),
 }
 
 
@@ -114,14 +110,9 @@ def load_wgmma_engine() -> _core.WgmmaEngine:
 @functools.cache
 def load_fabric() -> _core.Fabric:
     try:
-        fabric = _core.load_fabric(str(library_path("fabric")))
+        return _core.load_fabric(str(library_path("fabric")))
     except RuntimeError as error:
         raise Error(f"{LIBRARIES['fabric'][0]} does not load: {error}") from error
-    try:
-        fabric.version()  # loads libfabric itself
-    except RuntimeError as error:
-        raise Error(str(error)) from error
-    return fabric
 
 
 def current_stream(device: torch.device) -> int:
