@@ -13,7 +13,7 @@ import torch
 
 import ep
 from ep._base import backends, rocm
-from ep.comm import devices, fabric, peers
+from ep.comm import devices, fabric, nics, peers
 from ep.comm.launchers import find_launcher
 from ep.exchange.switch import switch_table
 from ep.testing import machine
@@ -25,7 +25,7 @@ _SHOWN = re.compile(
     r"|CUDA_MODULE_LOADING|GPU_(DEVICE_ORDINAL|MAX_HW_QUEUES)|ROCM_PATH"
     r"|HSA_(ENABLE_IPC_MODE_LEGACY|ENABLE_SDMA|FORCE_FINE_GRAIN_PCIE|OVERRIDE_GFX_VERSION|XNACK)"
     r"|PYTORCH_(CUDA_|HIP_)?ALLOC_CONF|PYTORCH_NO_(CUDA|HIP)_MEMORY_CACHING"
-    r"|FI_(PROVIDER|EFA_FORK_SAFE|EFA_USE_DEVICE_RDMA)"
+    r"|FI_(PROVIDER|CXI_ENABLE_WRITEDATA|EFA_FORK_SAFE|EFA_USE_DEVICE_RDMA)"
 )
 _NAMED = re.compile(r"(AMD|CUDA|EP|FI|GPU|HIP|HIPBLASLT|HSA|PYTORCH|ROCM|ROCR|TRITON)_|LD_PRELOAD")
 _VENDORS = {"cuda": ("NVIDIA", "/dev/nvidiactl"), "hip": ("AMD", "/dev/kfd")}
@@ -83,6 +83,19 @@ def network(device: torch.device) -> str:
         return fabric.choose_network(device, loopback=False).description
     except ep.Error as error:
         return str(error)
+
+
+def rdma_devices() -> list[dict[str, Any]]:
+    return [
+        {
+            "name": nic.name,
+            "pci": nic.place and nic.place.name,
+            "Gb/s": nic.rate,
+            "infiniband": nic.is_infiniband,
+            "active": nic.is_active,
+        }
+        for nic in nics.list_nics(Path("/sys")).values()
+    ]
 
 
 def _transport() -> str:

@@ -1,17 +1,12 @@
 """The commands on nodes that are cut from this machine, and on hosts that share only a link."""
 
 import json
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 from support.environment import cpu_only
-from support.namespaces import two_hosts
+from support.namespaces import torchrun_on, two_hosts
 
-ROOT = Path(__file__).parents[2]
 ROW_BYTES = 2048
 
 
@@ -51,28 +46,12 @@ def test_bench_between_nodes(command, monkeypatch, routing):
 @cpu_only
 def test_scale_under_torchrun_on_two_hosts(tmp_path, routing):
     """Neither loopback nor a temporary folder joins them."""
-    path, log = tmp_path / "report.json", tmp_path / "log"
+    path = tmp_path / "report.json"
     command = ["-m", "ep", "scale", "--model", "granite-1b", "--tokens", "4", "--only", "weak"]
     command += ["--device", "cpu", "--routing", routing, "--json", path]
-    settings = os.environ | {"PYTHON": sys.executable, "OMP_NUM_THREADS": "1"}
-    settings.pop("GLOO_SOCKET_IFNAME", None)
-    with two_hosts() as hosts, log.open("a") as output:
-        agents = []
-        try:
-            for node, host in enumerate(hosts):
-                script = [ROOT / "launch/torchrun-nodes.sh", "10.77.0.1", "2", str(node), "1"]
-                own = settings | {"TMPDIR": "/dev/shm"}  # each host has its own
-                agents.append(
-                    subprocess.Popen(
-                        [*host.enter, *script, *command], env=own, stdout=output, stderr=output
-                    )
-                )
-            statuses = [agent.wait(300) for agent in agents]
-        finally:
-            for agent in agents:
-                agent.terminate()
-                agent.wait(60)
-    assert statuses == [0, 0], log.read_text()
+    with two_hosts() as hosts:
+        statuses, said = torchrun_on(hosts, command)
+    assert statuses == [0, 0], said
     report = json.loads(path.read_text())
     assert report["right"]
     assert [(row["nodes"], row["ranks"]) for row in report["measurements"]] == [(1, 1), (2, 2)]

@@ -7,6 +7,9 @@ import contextlib
 import os
 import shutil
 import subprocess
+import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -68,6 +71,27 @@ def _lay_cable(first, second, interface, subnet):
     for number, host in enumerate((first, second), 1):
         host.ip(f"address add {subnet}.{number}/24 dev {interface}")
         host.ip(f"link set {interface} up")
+
+
+def torchrun_on(hosts, command, ranks=1, settings=({}, {})):
+    """Gives each host's exit status, and all that they printed."""
+    script = Path(__file__).parents[2] / "launch/torchrun-nodes.sh"
+    common = os.environ | {"PYTHON": sys.executable, "OMP_NUM_THREADS": "1"}
+    common["TMPDIR"] = "/dev/shm"  # each host has its own
+    common.pop("GLOO_SOCKET_IFNAME", None)
+    with tempfile.TemporaryFile("a+") as log:
+        agents = []
+        try:
+            for node, (host, own) in enumerate(zip(hosts, settings, strict=True)):
+                words = [*host.enter, script, "10.77.0.1", "2", str(node), str(ranks), *command]
+                agents.append(subprocess.Popen(words, env=common | own, stdout=log, stderr=log))
+            statuses = [agent.wait(300) for agent in agents]
+        finally:
+            for agent in agents:
+                agent.terminate()
+                agent.wait(60)
+        log.seek(0)
+        return statuses, log.read()
 
 
 def _impossible(reason):

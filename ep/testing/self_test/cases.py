@@ -11,7 +11,7 @@ import ep
 from ep.exchange.fp8 import native_dtype
 from ep.testing import timing
 from ep.testing.models import Model
-from ep.testing.self_test import layers, speed
+from ep.testing.self_test import layers, pairs, speed
 from ep.testing.self_test.findings import Case, Findings
 from ep.testing.trips import Trip, make_case
 from ep.testing.workload import Workload
@@ -106,13 +106,16 @@ def _cut_in_two(group: ep.Group) -> ep.Group:
 _STATIC = Trips(static=True, tokens=(16, 5, 9))
 _GRAPH = replace(_STATIC, graph=True, rounds=8)
 _FP8 = ep.FP8()
-_BETWEEN_NODES = {
+_BETWEEN_NODES: dict[str, Case] = {
+    "two nodes, every pair": pairs.check,
     "two nodes": Trips(gradients=True),
     "two nodes, FP8": Trips(quantize=_FP8, layout="rank"),
     "two nodes, exact and static": replace(_STATIC, exact=True),
     "two nodes, graph": _GRAPH,
 }
+PAIRS = "every pair of ranks"
 CASES: dict[str, Case] = {
+    PAIRS: pairs.check,
     "expert layout": Trips(),
     "rank layout": Trips(layout="rank"),
     "padded layout": Trips(layout="padded"),

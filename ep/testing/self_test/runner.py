@@ -15,7 +15,7 @@ import ep
 from ep.testing import facts, gloo
 from ep.testing.launch import supervising
 from ep.testing.ranks import Exit, Rank, Ranks
-from ep.testing.self_test.cases import CASES
+from ep.testing.self_test.cases import CASES, PAIRS
 from ep.testing.self_test.findings import Findings, Status, attempt, merge
 
 CASE_SECONDS = 180.0
@@ -28,7 +28,6 @@ _LOG_CHARACTERS = 3000
 
 def run_on_launched_ranks(group: ep.Group) -> Iterator[tuple[str, Findings]]:
     """These cannot be started again, so a crash ends the run."""
-    yield SURVEY, _survey(group.device)
     yield JOIN, _describe_ranks(group)
     deadline = time.monotonic() + TOTAL_SECONDS
     for name, case in CASES.items():
@@ -39,6 +38,8 @@ def run_on_launched_ranks(group: ep.Group) -> Iterator[tuple[str, Findings]]:
         merged = merge(gloo.gather(own))
         merged.seconds = time.monotonic() - began
         yield name, merged
+        if name == PAIRS and merged.status is Status.ERROR:
+            return  # each further case would only wait for the same path
         if any(gloo.gather(time.monotonic() > deadline)):
             return
 
@@ -87,14 +88,20 @@ def _take_step(ranks: Ranks, step: str) -> Findings:
     return merged
 
 
-def _survey(device: torch.device) -> Findings:
+def survey(device: torch.device) -> Findings:
     gpus = facts.gpus() if device.type == "cuda" else []
     found = {"libraries": facts.libraries(), "between_nodes": facts.network(device), "gpus": gpus}
-    return Findings(figures=found)
+    return Findings(figures=found | {"rdma_devices": facts.rdma_devices()})
 
 
 def _describe_ranks(group: ep.Group) -> Findings:
-    return Findings(figures={"ranks": gloo.gather(facts.rank(group))})
+    """Machines may differ in their software, so each node's first rank describes its own."""
+    own = None
+    if group._network is not None and group._nodes.index(group._nodes[group.rank]) == group.rank:
+        own = {"software": facts.software(), "settings": facts.settings()}
+        own |= survey(group.device).figures
+    nodes = [each for each in gloo.gather(own) if each is not None]
+    return Findings(figures={"ranks": gloo.gather(facts.rank(group)), "nodes": nodes})
 
 
 def _serve(rank: Rank, kind: str) -> None:
@@ -109,7 +116,7 @@ def _serve(rank: Rank, kind: str) -> None:
     for step in rank.messages():
         try:
             if step == SURVEY:
-                findings = _survey(device) if rank.number == 0 else Findings()
+                findings = survey(device) if rank.number == 0 else Findings()
             elif step == JOIN:
                 gloo.join(rank.folder, rank.number, rank.size)
                 group = ep.Group(dist.group.WORLD, device)
