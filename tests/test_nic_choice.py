@@ -1,9 +1,14 @@
 """Which NICs each GPU of a server gets."""
 
+from unittest import mock
+
 import pytest
+import torch
 from support import servers
 from support.servers import DGX_COMPUTE_NICS
 
+import ep
+from ep.comm import fabric
 from ep.comm.networks import choose
 
 
@@ -23,6 +28,36 @@ def test_a_dgx_uses_infiniband_ports_that_have_no_ip_address(tmp_path, with_ip):
     ]
     assert {each.host for each in chosen} == {"10.0.0.5"}
     assert chosen[1].description == "libfabric's verbs;ofi_rxm provider on mlx5_3"
+
+
+def second_gpu_of(server, failure=None, provider=""):
+    """Also gives the NICs that were probed."""
+    with (
+        mock.patch.object(fabric, "survey", server.machine),
+        mock.patch.object(fabric, "pci_address", return_value=server.gpus[1]),
+        mock.patch.object(fabric, "load_fabric") as load,
+    ):
+        load().probe.side_effect = failure
+        network = fabric._choose_network.__wrapped__(torch.device("cuda"), False, provider, "")
+    return network, [call.args[0].domain for call in load().probe.call_args_list]
+
+
+@pytest.mark.parametrize(("with_ip", "probed"), [((), ["mlx5_3"]), (DGX_COMPUTE_NICS, [])])
+def test_only_a_port_without_an_ip_address_is_probed(tmp_path, with_ip, probed):
+    network, found = second_gpu_of(servers.dgx_h100(tmp_path, with_ip=with_ip))
+    assert (network.interface, found) == ("mlx5_3", probed)
+
+
+def test_a_failed_probe_gives_the_next_best_network_and_says_why(tmp_path):
+    server, failure = servers.dgx_h100(tmp_path), RuntimeError("no route")
+    cause = "libfabric cannot write through mlx5_3 without an IP address (no route)"
+    network, _ = second_gpu_of(server, failure)
+    assert network.interface == "mlx5_1" and cause in network.description
+    server.offers = [offer for offer in server.offers if not offer.address]
+    network, _ = second_gpu_of(server, failure)
+    assert network.provider == "tcp" and network.description.count(cause) == 1
+    with pytest.raises(ep.InputError, match=r"FI_PROVIDER is 'verbs'.*\(no route\)"):
+        second_gpu_of(server, failure, provider="verbs")
 
 
 def test_a_dgx_with_ipoib_on_all_ports_connects_by_it(tmp_path):

@@ -26,6 +26,7 @@ void bind_fabric(nb::module_& module) {
       .def("providers", &Fabric::providers, WithoutGil())
       .def("offers", &Fabric::offers, WithoutGil())
       .def("interfaces", &Fabric::interfaces)
+      .def("probe", &Fabric::probe, WithoutGil())
       .def("create_proxy", &Fabric::create_proxy, WithoutGil());
   module.def(
       "load_fabric",

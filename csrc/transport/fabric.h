@@ -66,6 +66,8 @@ class Fabric {
   virtual std::vector<Offer> offers() const = 0;
 
   virtual std::vector<Interface> interfaces() const = 0;
+  // Throws unless a write from that NIC to itself arrives in time.
+  virtual void probe(const Offer&, double seconds) const = 0;
   // Takes an offer for each of the rank's NICs.
   virtual std::unique_ptr<Proxy> create_proxy(const std::vector<Offer>&, Port) const = 0;
 };

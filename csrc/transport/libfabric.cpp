@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <cstring>
 #include <stdexcept>
 #include <string_view>
 
@@ -131,6 +132,16 @@ bool is_wanted(const fi_info& info) {
          info.addr_format == FI_SOCKADDR_IB;
 }
 
+// Releases before 1.21 resolve an InfiniBand address as ofi_rxm opens its domain, and fail without
+// a destination. Each connection then replaces it. fi_freeinfo frees the copy.
+void aim_at_itself(fi_info& info) {
+  if (libfabric().version() >= FI_VERSION(1, 21) || info.dest_addr != nullptr) return;
+  info.dest_addr = std::malloc(info.src_addrlen);
+  if (info.dest_addr == nullptr) throw std::bad_alloc();
+  std::memcpy(info.dest_addr, info.src_addr, info.src_addrlen);
+  info.dest_addrlen = info.src_addrlen;
+}
+
 }  // namespace
 
 const Libfabric& libfabric() {
@@ -171,6 +182,7 @@ Info info_of(const Offer& offer) {
     if (!is_wanted(*info) || offer_of(*info) != offer) continue;
     Info copy(libfabric().dupinfo(info));
     if (!copy) throw std::bad_alloc();
+    if (copy->addr_format == FI_SOCKADDR_IB) aim_at_itself(*copy);
     return copy;
   }
   throw std::runtime_error("libfabric no longer offers it");

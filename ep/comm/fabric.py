@@ -1,5 +1,6 @@
 """The transport between nodes: which network a rank uses, and the proxy thread on it."""
 
+import dataclasses
 import functools
 import os
 import time
@@ -18,6 +19,7 @@ __all__ = ["Network", "Proxy", "choose_network", "survey"]
 
 # Python sees Ctrl-C between two waits of this length.
 _SLICE_SECONDS = 0.1
+_PROBE_SECONDS = 10.0
 
 # Before Linux 5.13, EFA would abort a process that forks, as a DataLoader does. It reads this once,
 # and MPI may start it before ep does. With the other variable it would refuse to open.
@@ -33,8 +35,31 @@ def choose_network(device: torch.device, loopback: bool = False) -> Network:
 
 @functools.cache
 def _choose_network(device: torch.device, loopback: bool, provider: str, interface: str) -> Network:
-    gpu = pci_address(device)
-    return choose(survey(), gpu=gpu, loopback=loopback, provider=provider, interface=interface)
+    choose_on = functools.partial(
+        choose, gpu=pci_address(device), loopback=loopback, provider=provider, interface=interface
+    )
+    network = choose_on(machine := survey())
+    if not (problem := _try_without_ip(network)):
+        return network
+    offers = [offer for offer in machine.offers if not offer.is_verbs_without_ip]
+    network = choose_on(dataclasses.replace(machine, offers=offers, libfabric_problem=problem))
+    if problem in network.description:
+        return network
+    return dataclasses.replace(network, description=f"{network.description}, since {problem}")
+
+
+def _try_without_ip(network: Network) -> str:
+    """libfabric offers such ports even in the releases that cannot connect them."""
+    for offer in network.offers:
+        try:
+            if offer.is_verbs_without_ip:
+                load_fabric().probe(_core.Offer(*offer), _PROBE_SECONDS)
+        except RuntimeError as error:
+            return (
+                f"libfabric cannot write through {offer.device} without an IP address ({error}). "
+                "Give the InfiniBand ports addresses (IPoIB), or install a later libfabric"
+            )
+    return ""
 
 
 def survey() -> Machine:

@@ -28,6 +28,10 @@ class Offer(NamedTuple):
     def device(self) -> str:
         return self.domain.removesuffix("-rdm")  # EFA adds that
 
+    @property
+    def is_verbs_without_ip(self) -> bool:
+        return self.provider.startswith("verbs") and not self.address
+
 
 @dataclass(frozen=True)
 class Machine:
@@ -38,7 +42,7 @@ class Machine:
     interfaces: dict[str, str]  # by IP address
     routed: Sequence[str] = ()  # the interfaces that have a default route
     sysfs: Path = Path("/sys")
-    libfabric_problem: str = ""  # why it offers nothing
+    libfabric_problem: str = ""  # why it offers less than it might
 
     @functools.cached_property
     def rdma_devices(self) -> dict[str, nics.Nic]:
@@ -149,7 +153,7 @@ def _of_provider(machine: Machine, wish: str) -> list[Offer]:
 def _is_reachable(machine: Machine, offer: Offer) -> bool:
     if offer.address:
         return _is_routable(offer.address)
-    if offer.provider.startswith("verbs"):
+    if offer.is_verbs_without_ip:
         # libfabric also lists the own addresses of ports that are down, and RoCE's, which need IP.
         return machine.nic(offer).is_infiniband and machine.nic(offer).is_active
     return not offer.provider.startswith((TCP, "net"))  # it would listen everywhere

@@ -72,6 +72,11 @@ EP_TEST(staging_buffers_larger_than_a_socket_buffer) {
   Rally(ports).play(3);
 }
 
+EP_TEST(a_probe_reaches_its_own_nic_unless_time_runs_out) {
+  ep_fabric()->probe(test_offer(), 60);
+  check_contains(error_of([] { ep_fabric()->probe(test_offer(), 0); }), "nothing arrived in time");
+}
+
 EP_TEST(several_nics) {
   BarePorts ports({0, 1, 2}, {2, 1 << 19});
   ports.start([](int rank, const Port& port) { return over_network(rank + 1)(rank, port); });
