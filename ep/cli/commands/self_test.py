@@ -49,7 +49,7 @@ class _Reporter:
         write_json(path, _anonymous(self._report))
 
     def add(self, name: str, found: Findings) -> None:
-        result = {"status": found.status, "notes": found.notes, "output": found.output}
+        result: Report = {"status": found.status, "notes": found.notes, "output": found.output}
         is_shown = name in self._results or found.status is not Status.OK or found.output
         if name in self._results:
             result |= {"seconds": round(found.seconds, 1), "figures": found.figures}
@@ -74,8 +74,8 @@ class _Reporter:
 
 def _lead_launched_ranks(device: str, ranks: int | None, reporter: _Reporter) -> int:
     """The machine is described first, since joining the others is what most often fails."""
+    reporter.add(runner.SURVEY, runner.survey(torch.device(device)))
     try:
-        reporter.add(runner.SURVEY, runner.survey(torch.device(device)))
         return run_on_ranks(functools.partial(_on_launched_ranks, reporter), device, ranks, 1)
     except Exception:
         reporter.add(_LAUNCHED, Findings(Status.ERROR, [traceback.format_exc().strip()]))

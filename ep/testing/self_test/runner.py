@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Generator, Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -89,9 +90,14 @@ def _take_step(ranks: Ranks, step: str) -> Findings:
 
 
 def survey(device: torch.device) -> Findings:
-    gpus = facts.gpus() if device.type == "cuda" else []
-    found = {"libraries": facts.libraries(), "between_nodes": facts.network(device), "gpus": gpus}
-    return Findings(figures=found | {"rdma_devices": facts.rdma_devices()})
+    """It does not raise, since the other ranks are waiting."""
+    found: dict[str, Any] = {"libraries": facts.libraries(), "rdma_devices": facts.rdma_devices()}
+    try:
+        found["gpus"] = facts.gpus() if device.type == "cuda" else []
+        found["between_nodes"] = facts.network(device)
+    except Exception as error:
+        return Findings(Status.ERROR, [str(error)], found, in_step=False)
+    return Findings(figures=found)
 
 
 def _describe_ranks(group: ep.Group) -> Findings:
