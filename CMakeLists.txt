@@ -6,6 +6,7 @@ set(EP_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF or AUTO")
 set(EP_HIP AUTO CACHE STRING "Build the HIP back end: ON, OFF or AUTO")
 set(EP_FABRIC AUTO CACHE STRING "Build RDMA between nodes, through libfabric: ON, OFF or AUTO")
 option(EP_PYTHON "Build the Python extension" ON)
+option(EP_PORTABLE "Keep this machine's folders out of the libraries' search paths" OFF)
 option(EP_WERROR "Treat warnings as errors" OFF)
 
 set(CMAKE_CXX_STANDARD 20)

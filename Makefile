@@ -16,8 +16,8 @@ SETTINGS := $(WERROR) $(EP_CUDA) $(EP_HIP) $(EP_CUDA_ARCHITECTURES) $(EP_HIP_ARC
 INSTALL := $(BIN)/pip install --no-build-isolation --editable . --quiet \
   -Cbuild-dir=build/dev -Ccmake.define.EP_WERROR=$(WERROR)
 
-.PHONY: build run test native-tests bench-fabric lint format check check-slow-tests check-cuda \
-  check-hip check-verbs check-sanitizers check-model clean always
+.PHONY: build run test native-tests bench-fabric wheel lint format check check-slow-tests \
+  check-cuda check-hip check-install check-verbs check-sanitizers check-model clean always
 
 run: build
 	$(BIN)/ep run $(ARGS)
@@ -34,6 +34,9 @@ native-tests:
 bench-fabric: native-tests
 	@test -x build/dev/native/transport_bench || { cat build/dev/backends.txt; false; }
 	build/dev/native/transport_bench
+
+wheel:
+	scripts/build-wheel.sh $(PYTHON) dist
 
 build: .venv/built
 
@@ -86,6 +89,9 @@ check-hip: build
 	EP_TEST_DEVICE=cpu $(BIN)/python -m pytest tests/gemm/test_triton_plans.py \
 	  tests/test_vendor_rules.py -k '(compile and gfx) or (last_error and hip)'
 
+check-install: .venv/tools
+	scripts/check-install.sh
+
 check-verbs: native-tests
 	scripts/check-verbs.sh build/dev
 
@@ -96,4 +102,4 @@ check-model:
 	scripts/check-model.sh
 
 clean:
-	rm -rf build .venv ep/_core.pyi
+	rm -rf build dist .venv ep/_core.pyi

@@ -122,7 +122,9 @@ target_include_directories(ep_cuda_lt SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS}
                                                      ${EP_CUBLASLT_INCLUDE})
 target_link_libraries(ep_cuda_lt PRIVATE CUDA::cudart_static ${EP_CUBLASLT})
 # The wheel beside the installed package comes first: it is the copy that torch uses.
-cmake_path(GET EP_CUBLASLT PARENT_PATH found_in)
-set_target_properties(ep_cuda_lt PROPERTIES
-                      INSTALL_RPATH "$ORIGIN/../${wheel_folder}/lib;${found_in}")
+set_target_properties(ep_cuda_lt PROPERTIES INSTALL_RPATH "$ORIGIN/../${wheel_folder}/lib")
+if(NOT EP_PORTABLE)
+  cmake_path(GET EP_CUBLASLT PARENT_PATH found_in)
+  set_property(TARGET ep_cuda_lt APPEND PROPERTY INSTALL_RPATH ${found_in})
+endif()
 list(APPEND EP_BUILT cuBLASLt)

@@ -29,9 +29,8 @@ CASES = [
 def test_case(program, case, provider):
     if not (PROGRAMS / program).exists():
         pytest.skip("`make native-tests` builds it")
-    if provider == LIBFABRIC and not (PROGRAMS.parent / "backends.txt").read_text().endswith(
-        "libfabric\n"
-    ):
+    built = (PROGRAMS.parent / "backends.txt").read_text()
+    if provider == LIBFABRIC and not built.endswith("libfabric\n"):
         pytest.skip("this build lacked libfabric's headers")
     settings = os.environ | {"EP_TEST_PROVIDER": provider}
     ended = subprocess.run(
