@@ -1,5 +1,6 @@
 """The transport between nodes: which network a rank uses, and the proxy thread on it."""
 
+import dataclasses
 import functools
 import os
 import time
@@ -12,12 +13,13 @@ from ep import _core
 from ep._base.backends import load_fabric
 from ep._base.errors import Error
 from ep.comm.devices import pci_address
-from ep.comm.networks import Machine, Network, Offer, choose
+from ep.comm.networks import TCP, Machine, Network, Offer, choose
 
 __all__ = ["Network", "Proxy", "choose_network", "survey"]
 
 # Python sees Ctrl-C between two waits of this length.
 _SLICE_SECONDS = 0.1
+_PROBE_SECONDS = 10.0
 
 # Before Linux 5.13, EFA would abort a process that forks, as a DataLoader does. It reads this once,
 # and MPI may start it before ep does. With the other variable it would refuse to open.
@@ -33,22 +35,49 @@ def choose_network(device: torch.device, loopback: bool = False) -> Network:
 
 @functools.cache
 def _choose_network(device: torch.device, loopback: bool, provider: str, interface: str) -> Network:
-    gpu = pci_address(device)
-    return choose(survey(), gpu=gpu, loopback=loopback, provider=provider, interface=interface)
+    choose_on = functools.partial(
+        choose, gpu=pci_address(device), loopback=loopback, provider=provider, interface=interface
+    )
+    network = choose_on(machine := survey())
+    if not (problem := _try_without_ip(network)):
+        return network
+    offers = [offer for offer in machine.offers if not offer.is_verbs_without_ip]
+    network = choose_on(dataclasses.replace(machine, offers=offers, libfabric_problem=problem))
+    if problem in network.description:
+        return network
+    return dataclasses.replace(network, description=f"{network.description}, since {problem}")
+
+
+def _try_without_ip(network: Network) -> str:
+    """libfabric offers such ports even in the releases that cannot connect them."""
+    for offer in network.offers:
+        try:
+            if offer.is_verbs_without_ip:
+                load_fabric().probe(_core.Offer(*offer), _PROBE_SECONDS)
+        except RuntimeError as error:
+            return (
+                f"libfabric cannot write through {offer.device} without an IP address ({error}). "
+                "Give the InfiniBand ports addresses (IPoIB), or install a later libfabric"
+            )
+    return ""
 
 
 def survey() -> Machine:
     """What libfabric and the kernel offer here."""
     fabric = load_fabric()
     try:
-        return Machine(
-            offers=[Offer(each.provider, each.domain, each.address) for each in fabric.offers()],
-            providers=fabric.providers(),
-            interfaces={each.address: each.name for each in fabric.interfaces()},
-            routed=_interfaces_with_default_route(),
-        )
+        interfaces = {each.address: each.name for each in fabric.interfaces()}
     except RuntimeError as error:
         raise Error(f"the networks of this machine cannot be listed: {error}") from error
+    offers = [Offer(TCP, name, address) for address, name in interfaces.items()]
+    providers, problem = [], ""
+    try:
+        offers += [Offer(each.provider, each.domain, each.address) for each in fabric.offers()]
+        providers = fabric.providers()
+    except RuntimeError as error:
+        problem = str(error)
+    routed = _interfaces_with_default_route()
+    return Machine(offers, providers, interfaces, routed, libfabric_problem=problem)
 
 
 def _interfaces_with_default_route() -> list[str]:
@@ -63,11 +92,12 @@ class Proxy:
     """The thread that carries an endpoint's staging buffers. No Python runs in it."""
 
     def __init__(self, network: Network, port: _core.Port) -> None:
+        offers = [_core.Offer(*offer) for offer in network.offers]
         try:
-            self._native = load_fabric().create_proxy(_core.Offer(*network.offer), port)
+            self._native = load_fabric().create_proxy(offers, port)
         except RuntimeError as error:
             raise Error(
-                f"libfabric's {network.provider} provider does not open on {network.interface}: "
+                f"the {network.provider} provider does not open on {network.interface}: "
                 f"{error}. FI_PROVIDER and EP_INTERFACE choose another"
             ) from error
 

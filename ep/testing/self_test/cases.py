@@ -8,11 +8,10 @@ import torch
 import torch.distributed as dist
 
 import ep
-from ep.comm import fabric
 from ep.exchange.fp8 import native_dtype
 from ep.testing import timing
 from ep.testing.models import Model
-from ep.testing.self_test import layers, speed
+from ep.testing.self_test import layers, pairs, speed
 from ep.testing.self_test.findings import Case, Findings
 from ep.testing.trips import Trip, make_case
 from ep.testing.workload import Workload
@@ -95,12 +94,6 @@ def _on_two_nodes(case: Case, group: ep.Group, findings: Findings) -> None:
         return findings.skip("all the cases span nodes here")
     if group.size == 1:
         return findings.skip("there is only one rank")
-    try:
-        fabric.choose_network(group.device, loopback=True)
-    except ep.InputError:
-        raise  # a wrong setting, not a missing library
-    except ep.Error as error:
-        return findings.skip(str(error))
     case(_cut_in_two(group), findings)
 
 
@@ -113,13 +106,16 @@ def _cut_in_two(group: ep.Group) -> ep.Group:
 _STATIC = Trips(static=True, tokens=(16, 5, 9))
 _GRAPH = replace(_STATIC, graph=True, rounds=8)
 _FP8 = ep.FP8()
-_BETWEEN_NODES = {
+_BETWEEN_NODES: dict[str, Case] = {
+    "two nodes, every pair": pairs.check,
     "two nodes": Trips(gradients=True),
     "two nodes, FP8": Trips(quantize=_FP8, layout="rank"),
     "two nodes, exact and static": replace(_STATIC, exact=True),
     "two nodes, graph": _GRAPH,
 }
+PAIRS = "every pair of ranks"
 CASES: dict[str, Case] = {
+    PAIRS: pairs.check,
     "expert layout": Trips(),
     "rank layout": Trips(layout="rank"),
     "padded layout": Trips(layout="padded"),
