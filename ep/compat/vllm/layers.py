@@ -44,7 +44,9 @@ class EpMoEMethod(FusedMoEMethodBase):  # type: ignore[misc]
         super().__init__(moe := own.moe)
         activation, precision = config.activation_of(moe), config.precision_of(own)
         self._own = own
-        self.experts = Experts(_exchange_of(layer), moe.intermediate_size, activation, precision)
+        with torch.device("cpu"):  # vLLM has made its GPU the default, for host tensors too
+            exchange = _exchange_of(layer)
+            self.experts = Experts(exchange, moe.intermediate_size, activation, precision)
 
     def create_weights(self, *arguments: Any, **options: Any) -> None:
         self._own.create_weights(*arguments, **options)
