@@ -162,7 +162,7 @@ def _choose_network(comm: HostCollectives, device: torch.device, loopback: bool)
         providers.append(network.provider)
     if others := [rank for rank, provider in enumerate(providers) if provider != providers[0]]:
         raise Error(
-            f"rank 0 chose the libfabric provider {providers[0]}, but {name_ranks(others)} another"
+            f"rank 0 chose the provider {providers[0]}, but {name_ranks(others)} another"
             f" ({providers[others[0]]}); set FI_PROVIDER to one that all nodes have"
         )
     return network
