@@ -50,7 +50,7 @@ def measure_calls(bench: Bench, layout: str) -> None:
 def measure_masks(bench: Bench) -> None:
     """What `on_failure="mask"` costs a round trip while nobody has failed."""
     exchange, ratios = bench.exchange, {}
-    settings = {"num_sms": exchange.num_sms, "max_tokens": exchange.max_tokens}
+    settings: Any = {"num_sms": exchange.num_sms, "max_tokens": exchange.max_tokens}
     with bench.workload.exchange(bench.group, **settings, on_failure="mask") as masking:
         for layout in ("rank", "expert"):
             plain = _measure_round_trip(bench, layout, "round trip, without masks")
