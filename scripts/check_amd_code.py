@@ -103,10 +103,12 @@ def start_faults(lines: list[str], dialect: Dialect) -> Iterator[str]:
 def kernel_faults(name: str, lines: list[str], dialect: Dialect) -> Iterator[str]:
     steps = memory_steps(lines)
     yield from start_faults(lines, dialect)
-    if not re.search(r"PlanKernel|RepostKernel<void|ReplicasKernel|AwaitWeightsKernel", name):
+    if not re.search(r"(Plan|Replicas|AwaitWeights|HostCopy)Kernel|RepostKernel<void", name):
         yield from row_faults(steps, dialect)
     if "SendWeightsKernel" in name:  # which only raises flags
         yield from (fault for fault in flag_faults(steps, dialect) if "store" in fault)
+    elif "HostCopyKernel" in name:  # which polls nothing
+        yield from flag_faults(steps, dialect)
     # For these, an earlier kernel has met the peers.
     elif not re.search(r"(Collect|RowTransfer|AssignReplicas|AddGradients|Survivors)Kernel", name):
         yield from flag_faults(steps, dialect)

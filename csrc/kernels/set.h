@@ -32,6 +32,7 @@ KernelSet make_kernels() {
           .collect_weighted = kernel_of<CollectKernel<KnownArrivals, Payload::kWeighted, 0, T>>(),
           .unpack_survivors = kernel_of<UnpackSurvivorsKernel<>>(),
           .move_rows = kernel_of<RowTransferKernel<T>>(),
+          .host_copy = kernel_of<HostCopyKernel>(),
           .combine = {kernel_of<StageKernel<T, kRowBytes>>(),
                       kernel_of<CombineKernel<kRanks, T, kHidden>>()},
           .exact_combine = {kernel_of<StageKernel<void, 0>>(),

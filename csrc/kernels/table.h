@@ -51,6 +51,7 @@ struct KernelSet {
   DispatchStep unpack_survivors;
   DispatchStep chunks{};
   platform::Kernel<RowTransfer> move_rows;
+  platform::Kernel<HostCopy*> host_copy;
   CombineSteps combine;
   CombineSteps exact_combine;
   CombineSteps packed_combine;

@@ -1,6 +1,7 @@
 // Waits for peers, none of which is for ever. Each function is for one warp.
 #pragma once
 
+#include "kernels/host_copy.h"
 #include "kernels/masks.h"
 
 namespace ep {
@@ -106,6 +107,7 @@ class Wait {
     team_.sync_warp();
     if (team_.lane() == 0) platform::store_release(mailbox.waiting_since, start_ | 1);
     is_told_ = true;
+    serve_host(team_, mailbox.copy);
   }
 
   EP_DEVICE void withdraw() {

@@ -218,6 +218,16 @@ inline constexpr uint64_t kGone = UINT64_MAX;           // it has left, but no c
 
 inline constexpr int kKeptRefusals = 64;
 
+// Words that a kernel copies between this rank's flags and its host, in host memory.
+struct HostCopy {
+  uint64_t* to;
+  uint64_t* from;
+  int32_t words;
+  uint64_t* claimed;  // on the device: the number of the last copy that a warp has taken
+  uint64_t asked;     // its number, which publishes the fields before it
+  uint64_t done;
+};
+
 // Host memory that the kernels can reach.
 struct Mailbox {
   // To the host. `sequence` publishes the fields before it, and the [L] counts after the mailbox.
@@ -243,6 +253,7 @@ struct Mailbox {
   // To the host, with masks: when the present long wait began, or 0, and whom it is for.
   uint64_t awaited[kMaxRanks];
   uint64_t waiting_since;
+  HostCopy copy;
 
   // To the kernels.
   uint64_t interrupted;

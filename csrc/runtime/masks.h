@@ -1,4 +1,5 @@
-// What a host needs of its kernels to mask a rank. Any thread may use it, while kernels wait.
+// What a host needs of its kernels to mask a rank. Any thread may use it while kernels wait, but
+// only one at a time may read or write the flags.
 #pragma once
 
 #include <cstdint>
@@ -30,7 +31,7 @@ class Masks {
   // Those that have an epoch. It rises before any kernel acts on that.
   virtual int count() const = 0;
   // Of a suspected rank. No kernel has accepted a later one.
-  virtual std::vector<SentHeader> last_headers(int rank) const = 0;
+  virtual std::vector<SentHeader> last_headers(int rank) = 0;
   // One that has reached another rank, unless this rank has it.
   virtual void supply(int rank, const SentHeader&) = 0;
   // Fails the present wait, and any later one.

@@ -39,6 +39,11 @@ int most_experts(const EndpointConfig& config) {
   return std::max(int(config.placement.size()), kSharedExperts);
 }
 
+// Even, since hosts copy counts in words of 8 bytes.
+int most_columns(const EndpointConfig& config) {
+  return round_up(most_experts(config) + config.ranks, 2);
+}
+
 int row_bytes_of(const LayerConfig& config) {
   return config.hidden * element_bytes(kernel_table().at(config.kernel).shape.dtype);
 }
@@ -77,7 +82,7 @@ class PlatformEndpoint final : public Endpoint {
       : config_(config),
         blocks_(config.blocks),
         ticks_per_second_(platform::ticks_per_second(config.device)),
-        most_columns_(most_experts(config) + config.ranks),
+        most_columns_(most_columns(config)),
         flags_(platform::create_segment(config.device, Flags::bytes(config.ranks, most_columns_),
                                         SegmentUse::kFlags)),
         state_(config.device, 1),
@@ -85,10 +90,13 @@ class PlatformEndpoint final : public Endpoint {
         mailbox_memory_(platform::allocate_shared_with_host(
             config.device, sizeof(Mailbox) + most_experts(config) * sizeof(int32_t))),
         mailbox_(*static_cast<Mailbox*>(mailbox_memory_.get())),
-        masks_(config.device, {flags_->data(), config.ranks, most_columns_}, mailbox_),
         queue_(config.device, blocks_, config.ranks_on_device) {
     attach(config.rank, 0, flags_);
     if (count_nodes(config) > 1) network_.emplace(config, row_bytes_of(config), mailbox_memory_);
+    if (config.masks) {
+      masks_.emplace(config.device, Flags{flags_->data(), config.ranks, most_columns_}, mailbox_,
+                     kernel_table().at(config.kernel).host_copy, config.timeout_seconds);
+    }
     add_layer(config);
   }
 
@@ -110,7 +118,7 @@ class PlatformEndpoint final : public Endpoint {
       throw std::invalid_argument("these kernels are for another number of nodes");
     }
     const int experts = int(config.placement.size()), columns = experts + ranks;
-    if (columns > most_columns_ || layers_.size() > UINT16_MAX ||
+    if (experts > most_experts(config_) || layers_.size() > UINT16_MAX ||
         (network_ && !network_->holds(config, ranks, row_bytes_of(config)))) {
       return std::nullopt;
     }
@@ -337,12 +345,12 @@ class PlatformEndpoint final : public Endpoint {
 
   void mark_gone(int rank) override { raise_flag(mailbox_.gone[rank]); }
 
-  Masks& masks() override { return masks_; }
+  Masks& masks() override { return masks_.value(); }
 
   uint64_t epoch() const override { return state_.read(0).epoch; }
 
   void restart(uint64_t epoch) override {
-    masks_.clear();
+    masks_.value().clear();
     if (network_) network_->restart();
     change_state([&](State& state) { state.epoch = epoch; });
   }
@@ -509,7 +517,7 @@ class PlatformEndpoint final : public Endpoint {
   std::deque<Layer> layers_;
   std::shared_ptr<void> mailbox_memory_;
   Mailbox& mailbox_;
-  PlatformMasks masks_;
+  std::optional<PlatformMasks> masks_;
   std::optional<NetworkSide> network_;
   uint64_t sequence_ = 0;
   uint64_t plan_sequence_ = 0;
@@ -530,8 +538,7 @@ size_t platform_endpoint_bytes(const EndpointConfig& config) {
   const int ranks = config.ranks;
   const int experts = int(config.placement.size());
   const int columns = experts + ranks;
-  return round_up(Flags::bytes(ranks, most_experts(config) + ranks),
-                  platform::kSegmentGranularity) +
+  return round_up(Flags::bytes(ranks, most_columns(config)), platform::kSegmentGranularity) +
          sizeof(State) + size_t(ranks) * kMaxSegments * sizeof(char*) +
          experts * sizeof(ExpertLocation) + (tally_entries(columns) + ranks + 1) * sizeof(int32_t) +
          (count_nodes(config) > 1 ? NetworkSide::bytes(config, row_bytes_of(config)) : 0);

@@ -1,20 +1,26 @@
 // The host's reads and writes of its own flags, none of which waits for a kernel.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <cstring>
 #include <stdexcept>
 
 #include "kernels/context.h"
-#include "platform/runtime.h"
+#include "runtime/host_copies.h"
 #include "runtime/masks.h"
 
 namespace ep {
 
 class PlatformMasks final : public Masks {
  public:
-  PlatformMasks(int device, Flags flags, Mailbox& mailbox)
-      : device_(device), flags_(flags), mailbox_(mailbox) {}
+  PlatformMasks(int device, Flags flags, Mailbox& mailbox, platform::Kernel<HostCopy*> kernel,
+                double timeout_seconds)
+      : device_(device),
+        flags_(flags),
+        mailbox_(mailbox),
+        copies_(device, kernel, mailbox.copy, std::max(kFieldBytes, counts_bytes()),
+                timeout_seconds) {}
 
   Stall stall() const override {
     Stall stall{std::atomic_ref(mailbox_.waiting_since).load(), {}, {}};
@@ -33,14 +39,14 @@ class PlatformMasks final : public Masks {
 
   int count() const override { return count_; }
 
-  std::vector<SentHeader> last_headers(int rank) const override {
+  std::vector<SentHeader> last_headers(int rank) override {
     std::vector<SentHeader> headers;
     for (const uint64_t parity : {0, 1}) {
       const uint64_t epoch = read(flags_.header(parity, rank).epoch);
       if (epoch == 0) continue;
       std::string bytes(kFieldBytes + counts_bytes(), 0);
-      platform::copy_now(device_, bytes.data(), &flags_.header(parity, rank), kFieldBytes);
-      platform::copy_now(device_, &bytes[kFieldBytes], flags_.counts(parity, rank), counts_bytes());
+      copies_.read(bytes.data(), &flags_.header(parity, rank), kFieldBytes);
+      copies_.read(&bytes[kFieldBytes], flags_.counts(parity, rank), counts_bytes());
       headers.push_back({epoch, std::move(bytes)});
     }
     return headers;
@@ -51,9 +57,8 @@ class PlatformMasks final : public Masks {
       throw std::invalid_argument("a header has the wrong length");
     Header& header = flags_.header(sent.epoch, rank);
     if (read(header.epoch) >= sent.epoch) return;
-    platform::copy_now(device_, &header, sent.bytes.data(), kFieldBytes);
-    platform::copy_now(device_, flags_.counts(sent.epoch, rank), &sent.bytes[kFieldBytes],
-                       counts_bytes());
+    copies_.write(&header, sent.bytes.data(), kFieldBytes);
+    copies_.write(flags_.counts(sent.epoch, rank), &sent.bytes[kFieldBytes], counts_bytes());
     write(header.epoch, sent.epoch);
   }
 
@@ -72,18 +77,17 @@ class PlatformMasks final : public Masks {
 
   size_t counts_bytes() const { return flags_.most_columns * sizeof(int32_t); }
 
-  uint64_t read(const uint64_t& word) const {
+  uint64_t read(uint64_t& word) {
     uint64_t value;
-    platform::copy_now(device_, &value, &word, sizeof(value));
+    copies_.read(&value, &word, sizeof(value));
     return value;
   }
-  void write(uint64_t& word, uint64_t value) const {
-    platform::copy_now(device_, &word, &value, sizeof(value));
-  }
+  void write(uint64_t& word, uint64_t value) { copies_.write(&word, &value, sizeof(value)); }
 
   const int device_;
   const Flags flags_;
   Mailbox& mailbox_;
+  HostCopies copies_;
   std::atomic<int> count_ = 0;
 };
 

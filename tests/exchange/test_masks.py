@@ -9,6 +9,7 @@ import pytest
 import torch
 from support import job, topology
 from support.capture import capture
+from support.environment import gpu_only
 from support.masks import TOPOLOGIES, masked_ranks, masking, sums_without, without
 from support.pool import on_ranks
 from support.trips import LAYOUTS, Trip, assert_same, make_case, make_exchange, tracked
@@ -182,6 +183,21 @@ def test_a_graph_goes_on_without_a_rank(group, nodes):
         return exchange.close()
     for _ in range(3):
         torch.testing.assert_close(replay(), trip.x * (trip.ids >= 4).sum(1, keepdim=True))
+
+
+@gpu_only
+@on_ranks(3)
+def test_a_rank_is_masked_while_the_program_frees_memory(group):
+    """That waits for the kernel, and blocks all other threads' calls of the GPU's runtime."""
+    exchange = masking(group)
+    trip = Trip(exchange, without(make_case(exchange), {2}), static=True)
+    torch.empty(64 << 20, device=group.device)
+    if group.rank == 2:
+        time.sleep(1)
+        return exchange.close()
+    batch = trip.dispatch()
+    torch.cuda.empty_cache()
+    trip.check_batch(batch)
 
 
 @on_ranks(3)

@@ -63,6 +63,8 @@ hipError_t launch(const void* entry, dim3 grid, dim3 block, void** params, size_
                         is_router_kernel(entry)   ? bound<ep::router::Args>(entry, *params)
                         : is_layout_kernel(entry) ? bound<ep::DispatchLayoutArgs>(entry, *params)
                         : is_cast_kernel(entry)   ? bound<ep::fp8::Args>(entry, *params)
+                        : entry == ep::kernel_table()[0].host_copy.entry
+                            ? bound<ep::HostCopy*>(entry, *params)
                         : is_combine(entry) ? bound<ep::Launch<ep::CombineArgs>>(entry, *params)
                                             : bound<ep::Launch<ep::DispatchArgs>>(entry, *params));
   } catch (const std::runtime_error& error) {

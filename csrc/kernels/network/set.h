@@ -23,6 +23,7 @@ KernelSet make_network_kernels() {
       .unpack_survivors = kernel_of<UnpackSurvivorsKernel<>>(),
       .chunks = kernel_of<DispatchChunksKernel<T>>(),
       .move_rows = kernel_of<RowTransferKernel<T>>(),
+      .host_copy = kernel_of<HostCopyKernel>(),
       .combine = {kernel_of<StageKernel<T, 0, 0>>(), kernel_of<NetworkCombineKernel<kNodes, T>>(),
                   kernel_of<CombineChunksKernel<T, NetworkChunk<T, false>>>()},
       .exact_combine = {kernel_of<StageKernel<void, 0, 0>>(),

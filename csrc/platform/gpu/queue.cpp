@@ -50,6 +50,16 @@ Queue::~Queue() {
   const DeviceGuard guard(device_);
   ignore(was_captured() ? EP_GPU(DeviceSynchronize)() : EP_GPU(EventSynchronize)(eager_.end));
   for (LastCall* call : {&eager_, &captured_}) ignore(EP_GPU(EventDestroy)(call->end));
+  if (own_stream_ != nullptr) ignore(EP_GPU(StreamDestroy)(own_stream_));
+}
+
+Stream Queue::own_stream() {
+  const DeviceGuard guard(device_);
+  if (own_stream_ == nullptr) {
+    check(EP_GPU(StreamCreateWithFlags)(&own_stream_, EP_GPU(StreamNonBlocking)),
+          "creating a stream");
+  }
+  return reinterpret_cast<Stream>(own_stream_);
 }
 
 void Queue::load_entry(const void* entry, bool cooperative) {

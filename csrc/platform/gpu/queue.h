@@ -47,6 +47,8 @@ class Queue {
 
   // After a call's last launch: what `idle` and other streams wait for.
   void end_call();
+  // It waits for no other stream, and lasts as long as the queue.
+  Stream own_stream();
   bool idle() const;
   bool is_capturing(Stream) const;
   // If so, a kernel's blocks can be resident beside the last block of the kernel before.
@@ -76,6 +78,7 @@ class Queue {
   int ranks_on_device_;
   bool starts_early_;
   std::map<const void*, Grid> cooperative_grids_;
+  EP_GPU(Stream_t) own_stream_ = nullptr;
   LastCall eager_;
   LastCall captured_;
   LastCall* current_ = &eager_;

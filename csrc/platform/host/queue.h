@@ -34,6 +34,7 @@ class Queue {
   };
 
   void end_call() {}
+  Stream own_stream() { return 0; }
   bool starts_early() const { return false; }
   bool was_captured() const { return false; }
   bool is_capturing(Stream) const { return false; }

@@ -57,10 +57,15 @@ T atomicMax(T* word, std::type_identity_t<T> value) {
   return old;
 }
 template <class T>
-T atomicCAS(T* word, std::type_identity_t<T> expected, std::type_identity_t<T> value) {
+T atomicOr(T* word, std::type_identity_t<T> value) {
   const T old = *word;
-  if (old == expected) *word = value;
+  *word = old | value;
   return old;
+}
+// Kernels of two threads may race for this one.
+template <class T>
+T atomicCAS(T* word, std::type_identity_t<T> expected, std::type_identity_t<T> value) {
+  return __sync_val_compare_and_swap(word, expected, value);
 }
 
 namespace emulation {
