@@ -60,12 +60,16 @@ struct PostedArrivals {
       source = before ? middle : source;
       high = before ? high : middle;
     }
-    const int32_t* const tokens =
-        PostedMetadata{context, context.self().metadata}.tokens_from(source);
-    return {arrival, source, tokens[arrival - peers[source].first_arrival]};
+    return origin(arrival, source);
   }
 
-  EP_DEVICE int field(const Origin& origin, int k) const {
+  EP_DEVICE Origin origin(int arrival, int source) const {
+    const int32_t* const tokens =
+        PostedMetadata{context, context.self().metadata}.tokens_from(source);
+    return {arrival, source, tokens[arrival - context.state->peers[source].first_arrival]};
+  }
+
+  EP_DEVICE MetadataField look_up(const Origin& origin, int k) const {
     const int holder = context.masks ? context.rank : origin.source;
     const PostedMetadata metadata{context, context.state->peers[holder].metadata};
     const PostedSlot slot = metadata.slots_of(origin.source)[origin.token * context.top_k + k];
@@ -76,6 +80,11 @@ struct PostedArrivals {
       entry.value = spans()[slot.expert].first +
                     before[context.first_expert[context.rank] + slot.expert] + slot.number;
     }
+    return entry;
+  }
+
+  EP_DEVICE int field(const Origin& origin, int k) const {
+    const MetadataField entry = look_up(origin, k);
     store_slot(context, args, origin.arrival, k, entry);
     return entry.value;
   }
@@ -90,6 +99,13 @@ struct PostedArrivals {
     return args.plan->spans(args.tokens * context.top_k);
   }
 };
+
+// Arrivals are ordered by source. Taking them in R runs at once spreads the load over the links.
+EP_DEVICE int interleaved(const Context& context, int index, int arrivals) {
+  const int run = context.by_ranks.divide(arrivals);
+  const int step = context.by_ranks.divide(index);
+  return step < run ? (index - step * context.ranks) * run + step : index;
+}
 
 enum class Payload { kPlain, kAny, kWeighted };  // kAny may have scales
 
@@ -113,12 +129,8 @@ struct Fetch {
     Origin origin;
   };
 
-  // Arrivals are ordered by source. Taking them in R runs at once spreads the load over the links.
   EP_DEVICE Found find(int index) const {
-    const int run = context.by_ranks.divide(args.plan->arrivals);
-    const int step = context.by_ranks.divide(index);
-    const Origin origin =
-        arrivals.origin(step < run ? (index - step * context.ranks) * run + step : index);
+    const Origin origin = arrivals.origin(interleaved(context, index, args.plan->arrivals));
     char* const staging = context.state->peers[origin.source].staging;
     return {{context.row(staging, origin.token), 1.0f, origin.token}, origin};
   }

@@ -90,7 +90,7 @@ struct Sum {
   }
 
   // For a slot on this node.
-  EP_DEVICE Term near_term(const Token& token, int k) const {
+  EP_DEVICE Term near_term(const Token& token, int k, bool counts_traffic = true) const {
     const Slot slot = token.slots[k];
     if ((kExact ? slot.rank : slot.arrival) < 0) return {};
     const Peer& peer = context.state->peers[slot.rank];
@@ -100,7 +100,7 @@ struct Sum {
     const bool in_place = !kIsPacked<T> && (kExact || slot.rows_on_rank == 1) &&
                           (as_peer ? args.rows.visible() : peer.rows != nullptr);
     const bool landed = !in_place && context.lands(args);
-    if (!landed && slot.rank != context.rank)
+    if (counts_traffic && !landed && slot.rank != context.rank)
       platform::atomic_count(context.state->traffic.combined, 1);
     const auto staged_row = [&] {
       return kExact ? exact_row(context, token, k) : token.place(context, slot);

@@ -191,7 +191,9 @@ struct Context {
   }
   EP_ANYWHERE int rank_column(int peer) const { return experts + peer; }
   EP_ANYWHERE char* resolve(int owner, Address address) const {
-    if (address == kNoAddress) return nullptr;
+    return address == kNoAddress ? nullptr : resolve_visible(owner, address);
+  }
+  EP_ANYWHERE char* resolve_visible(int owner, Address address) const {
     const Address offset = address & ((Address{1} << kOffsetBits) - 1);
     return segments[owner * kMaxSegments + int(address >> kOffsetBits)] + offset;
   }
@@ -282,6 +284,10 @@ struct Shares {
   // Where these lie in a block's own memory, or 0 if they do not fit.
   int slots_at = 0;
   int tallies_at = 0;
+  // For the low-latency kernels, whose warps each move a piece of a row:
+  Divisor pieces{};  // of a row
+  int piece_bytes = 0;
+  int most_pieces = 0;  // of all rows
 };
 
 // What the warps of the planning block tell each other. It lies at the start of its memory.

@@ -142,8 +142,7 @@ class Handshake {
                            char* const rows = context_.resolve(peer, header.rows);
                            char* const staging = context_.resolve(peer, header.staging);
                            char* const metadata = context_.resolve(peer, header.metadata);
-                           state.peers[peer].rows =
-                               peer == context_.rank && !args_.overlaps ? args_.rows.pointer : rows;
+                           state.peers[peer].rows = rows_of(peer, rows);
                            state.peers[peer].staging = staging;
                            state.peers[peer].metadata = metadata;
                            state.peers[peer].scales = header.scales;
@@ -152,16 +151,8 @@ class Handshake {
     team_.sync_warp();
     const bool lacks_rows = context_.masks && status == Status::kOk && apply_masks();
     if (team_.lane() != 0) return;
-    state.lacks_rows = lacks_rows;
-    state.epoch = epoch_;
-    state.status = status;
-    state.any_rows_visible = visible;
-    state.taken = {};
-    if (names_landing() || (phase_ == Phase::kCombineStart && !args_.overlaps))
-      state.landed = context_.resolve(context_.rank, landing());
-    state.last_handshake.phase = phase_;
-    // Unlike a load and a store, this does not wait for memory.
-    if (opens_call(phase_, previous_)) platform::atomic_count(state.last_handshake.call, 1);
+    note_landing();
+    start_epoch(status, visible, lacks_rows);
   }
 
   // The last three steps.
@@ -170,8 +161,30 @@ class Handshake {
     conclude(status == Status::kOk ? judge() : status);
   }
 
- private:
+ protected:
   EP_DEVICE bool names_landing() const { return args_.overlaps && phase_ != Phase::kCombineStart; }
+
+  // These two are for one thread.
+  EP_DEVICE void note_landing() const {
+    if (names_landing() || (phase_ == Phase::kCombineStart && !args_.overlaps))
+      context_.state->landed = context_.resolve(context_.rank, landing());
+  }
+  EP_DEVICE void start_epoch(Status status, bool any_rows_visible, bool lacks_rows) const {
+    State& state = *context_.state;
+    state.lacks_rows = lacks_rows;
+    state.epoch = epoch_;
+    state.status = status;
+    state.any_rows_visible = any_rows_visible;
+    state.taken = {};
+    state.last_handshake.phase = phase_;
+    // Unlike a load and a store, this does not wait for memory.
+    if (opens_call(phase_, previous_)) platform::atomic_count(state.last_handshake.call, 1);
+  }
+
+  // Where this rank finds the rows that a peer's header names.
+  EP_DEVICE char* rows_of(int peer, char* resolved) const {
+    return peer == context_.rank && !args_.overlaps ? args_.rows.pointer : resolved;
+  }
 
   // True if a masked rank has a part in an old route. A new one has yet to be finished.
   EP_DEVICE bool apply_masks() const {
@@ -186,12 +199,7 @@ class Handshake {
   }
 
   EP_DEVICE bool makes_other_call(int peer) const {
-    const Call own = header_of(context_.rank).call;
-    const Call call = header_of(peer).call;
-    // No branches: each would be a jump to cold code.
-    return (call.phase != own.phase) | (call.layout != own.layout) |
-           (call.weighted != own.weighted) | (call.is_static != own.is_static) |
-           (call.layer != own.layer) | (call.payload != own.payload) | (call.route != own.route);
+    return header_of(peer).call.differs_from(header_of(context_.rank).call);
   }
 
   EP_DEVICE Status judge_objections() const {

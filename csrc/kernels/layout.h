@@ -22,6 +22,37 @@ EP_DEVICE int scan_column(const Context& context, int32_t* first, int rows) {
   return sum;
 }
 
+// These three describe this rank's result, each by one thread. A rank that refuses has none.
+EP_DEVICE void describe_source(const Context& context, const DispatchArgs& args, int source,
+                               int first, int count) {
+  if (args.rank_counts == nullptr) return;
+  args.rank_counts[source] = count;
+  context.state->peers[source].first_arrival = first;
+  if (source != context.rank) return;
+  args.plan->first_own_arrival = first;
+  args.plan->own_arrivals = count;
+}
+
+EP_DEVICE void describe_expert(const Context& context, const DispatchArgs& args, int expert,
+                               Plan::Span span) {
+  args.plan->spans(args.tokens * context.top_k)[expert] = span;
+  args.counts[expert] = span.count;
+  if (!args.by_rank()) args.offsets[expert] = span.first;
+}
+
+// The experts' rows reach up to `end`. In padded layout each has `expert_rows`.
+EP_DEVICE void describe_rows(const Context& context, const DispatchArgs& args, int rows,
+                             int arrivals, int end, int expert_rows) {
+  const bool padded = args.layout == Layout::kPadded;
+  Plan& plan = *args.plan;
+  plan.spans(args.tokens * context.top_k)[context.local_experts] = {end, 0};
+  if (!args.by_rank()) args.offsets[context.local_experts] = end;
+  plan.rows = rows;
+  plan.arrivals = arrivals;
+  plan.matrix_rows = padded ? expert_rows : args.is_static ? args.capacity.rows : rows;
+  plan.widest_padding = padded ? expert_rows : args.capacity.align - 1;
+}
+
 // Each step is for the whole block, which syncs between them. They leave the first warp free.
 class RowLayout {
  public:
@@ -54,7 +85,7 @@ class RowLayout {
           if (handshake_.leaves_out(start + i)) batch[i] = 0;
           sums[(start + i) * context_.most_columns + column] = sum;
           if (start + i == context_.rank) tallies_.before_rank()[column] = sum;
-          if (column == own_column) describe_source(start + i, sum, batch[i]);
+          if (column == own_column) describe_source(context_, args_, start + i, sum, batch[i]);
           sum += batch[i];
         }
       });
@@ -98,16 +129,6 @@ class RowLayout {
     });
   }
 
-  // A rank that refuses has no result to describe.
-  EP_DEVICE void describe_source(int source, int first, int count) const {
-    if (args_.rank_counts == nullptr) return;
-    args_.rank_counts[source] = count;
-    context_.state->peers[source].first_arrival = first;
-    if (source != context_.rank) return;
-    args_.plan->first_own_arrival = first;
-    args_.plan->own_arrivals = count;
-  }
-
   // The rows that each expert of a rank gets in padded layout.
   EP_DEVICE int common_rows(int rank, const Capacity& capacity) const {
     const int32_t* const counts = tallies_.total() + context_.first_expert[rank];
@@ -141,23 +162,15 @@ class RowLayout {
       if (expert >= experts) return;
       tallies_.before_rank()[first_column + expert] += offset;
       if (rank != context_.rank) return;
-      args_.plan->spans(args_.tokens * context_.top_k)[expert] = {offset, count};
-      args_.counts[expert] = count;
+      describe_expert(context_, args_, expert, {offset, count});
       if (args_.expert_load != nullptr) platform::atomic_count(args_.expert_load[expert], count);
-      if (!args_.by_rank()) args_.offsets[expert] = offset;
     });
     if (team_.lane() != 0) return;
     const int rows = too_many ? INT32_MAX : args_.by_rank() ? arrivals_on(rank) : end;
     received_.rows[rank] = rows;
     if (args_.rank_load != nullptr) args_.rank_load[rank] = rows;
-    if (rank != context_.rank) return;
-    Plan& plan = *args_.plan;
-    plan.spans(args_.tokens * context_.top_k)[experts] = {end, 0};
-    if (!args_.by_rank()) args_.offsets[experts] = end;
-    plan.rows = rows;
-    plan.arrivals = arrivals_on(rank);
-    plan.matrix_rows = padded ? expert_rows : args_.is_static ? capacity.rows : rows;
-    plan.widest_padding = padded ? expert_rows : capacity.align - 1;
+    if (rank == context_.rank)
+      describe_rows(context_, args_, rows, arrivals_on(rank), end, expert_rows);
   }
 
   const Team& team_;

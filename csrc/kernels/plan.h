@@ -55,6 +55,27 @@ struct Numbering {
   }
 };
 
+// One thread.
+EP_DEVICE void name_plan(Plan& plan, uint64_t epoch, int bad_slot) {
+  plan.id = epoch;
+  plan.bad_slot = bad_slot;
+  plan.unused = 0;
+}
+
+// Where the expert of slot `index` is served, or -1. An id that names none sets `bad`.
+EP_DEVICE ExpertLocation locate(const Context& context, const DispatchArgs& args, int index,
+                                int64_t id, bool may_be_masked, bool& bad) {
+  if (uint64_t(id) < uint64_t(context.experts - context.ranks * args.balancing.slots)) {
+    const int physical = args.physical_ids != nullptr ? args.physical_ids[id] : int(id);
+    return may_be_masked ? locate_active(context, args, physical) : context.locations[physical];
+  }
+  if (id != -1) {
+    platform::atomic_max(context.state->bad_slot_key, kNoBadSlot - index);
+    bad = true;
+  }
+  return {-1, -1};
+}
+
 // Each step is for a whole block. One block numbers, or all do; the first does the rest.
 class Planner {
  public:
@@ -122,9 +143,7 @@ class Planner {
     team_.sync_warp();
     if (team_.lane() != 0) return;
     context_.state->bad_slot_key = 0;
-    args_.plan->id = handshake_.epoch();
-    args_.plan->bad_slot = bad_slot;
-    args_.plan->unused = 0;
+    name_plan(*args_.plan, handshake_.epoch(), bad_slot);
   }
 
   // After a sync. Meets the peers, and lays out the rows. Only the first warp learns of an
@@ -156,16 +175,8 @@ class Planner {
     each_lane(team_, tallies_.columns, [&](int column) { own_tally()[column] = 0; });
     bool bad = false;
     each(first_slot + team_.lane(), end_slot, kLanes, [&](int index) {
-      const int64_t id = args_.id_at(index);
-      ExpertLocation location{-1, -1};
-      if (id >= 0 && id < context_.experts - context_.ranks * args_.balancing.slots) {
-        const int physical = args_.physical_ids != nullptr ? args_.physical_ids[id] : int(id);
-        location = context_.masks ? locate_active(context_, args_, physical)
-                                  : context_.locations[physical];
-      } else if (id != -1) {
-        platform::atomic_max(context_.state->bad_slot_key, kNoBadSlot - index);
-        bad = true;
-      }
+      const ExpertLocation location =
+          locate(context_, args_, index, args_.id_at(index), context_.masks, bad);
       slots_[index] = {location.expert, -1, -1, int16_t(location.rank), 0};
     });
     team_.sync_warp();

@@ -5,6 +5,7 @@
 #include "kernels/collect.h"
 #include "kernels/combine.h"
 #include "kernels/dispatch.h"
+#include "kernels/low_latency/set.h"
 #include "kernels/plan.h"
 #include "kernels/replicas.h"
 #include "kernels/row_mover.h"
@@ -40,7 +41,8 @@ KernelSet make_kernels() {
                             kernel_of<CombineChunksKernel<void, NodeChunk<T>>>()},
           .packed_combine = {kernel_of<StageKernel<Packed<T>, 0>>(),
                              kernel_of<CombineKernel<0, Packed<T>, 0>>()},
-          .replicas = make_replica_kernels<T, 1>()};
+          .replicas = make_replica_kernels<T, 1>(),
+          .low_latency = low_latency::make_kernels<T, kRanks>()};
 }
 
 }  // namespace ep

@@ -97,7 +97,6 @@ struct Stage {
     int arrival;
     int place;
     int source;
-    bool foreign;
   };
 
   EP_DEVICE Found find(int arrival) const {
@@ -110,8 +109,7 @@ struct Stage {
     const int64_t row = context.lands(args) ? context.landing.row(token, 0, context.rank)
                         : kExact            ? 0
                                             : place;
-    return {
-        {context.row(staging, row), 1.0f, token}, arrival, place, source, source != context.rank};
+    return {{context.row(staging, row), 1.0f, token}, arrival, place, source};
   }
 
   EP_DEVICE Term term(const Found& found, int k) const {
@@ -124,12 +122,13 @@ struct Stage {
 
   EP_DEVICE bool settle(const Found& found, Job& job) const {
     int16_t& terms = job.summary.terms;
-    const bool crosses = found.foreign && context.lands(args);
+    const bool foreign = found.source != context.rank;
+    const bool crosses = foreign && context.lands(args);
     if (crosses && is_avoided(context, found.source)) return false;
     // It belongs to another chunk, or its sender broke its word.
     if ((context.spans_nodes || context.in_chunk) && terms == 0) return false;
     if (kExact) {
-      if (!found.foreign || !take_rows(found, job)) return false;
+      if (!foreign || !take_rows(found, job)) return false;
       if (crosses) platform::atomic_count(context.state->traffic.combined, terms);
       return true;
     }
@@ -137,7 +136,7 @@ struct Stage {
       job.rows[0] = context.row(job.rows[0], job.numbers[terms]);
     }
     if (args.by_rank()) terms = 1;  // each slot has named the same row
-    const bool moves = kIsPacked<T> || terms > 1 || (found.foreign && !args.rows.visible());
+    const bool moves = kIsPacked<T> || terms > 1 || (foreign && !args.rows.visible());
     if (moves && crosses) platform::atomic_count(context.state->traffic.combined, 1);
     if (!moves && args.weighted)
       reinterpret_cast<float*>(scratch.metadata.pointer)[found.place] = job.weights[1];

@@ -32,6 +32,13 @@ struct ReplicaKernels {
   platform::Kernel<Launch<ReplicaArgs>> steps[3];  // by ReplicaStep
 };
 
+struct LowLatencyKernels {
+  DispatchStep post{};
+  DispatchStep post_scaled{};
+  DispatchStep collect{};
+  CombineSteps combine{};
+};
+
 // Several nodes leave the kernels of one-pass and overlapped calls empty. One node leaves empty the
 // chunks of calls that cannot overflow.
 struct KernelSet {
@@ -56,6 +63,7 @@ struct KernelSet {
   CombineSteps exact_combine;
   CombineSteps packed_combine;
   ReplicaKernels replicas;
+  LowLatencyKernels low_latency{};
 };
 
 const std::vector<KernelSet>& kernel_table();

@@ -39,6 +39,13 @@ struct Call {
   uint16_t layer;
   uint32_t payload;  // the host's code for what travels
   uint64_t route;    // with the signature in its highest 16 bits
+
+  // No branches: each would be a jump to cold code.
+  EP_ANYWHERE bool differs_from(const Call& other) const {
+    return (phase != other.phase) | (layout != other.layout) | (weighted != other.weighted) |
+           (is_static != other.is_static) | (layer != other.layer) | (payload != other.payload) |
+           (route != other.route);
+  }
 };
 
 // kMemory is a failure between calls. It stops whichever call the peers make next.

@@ -12,6 +12,7 @@
 
 #include "kernels/table.h"
 #include "platform/runtime.h"
+#include "runtime/low_latency.h"
 #include "runtime/network_side.h"
 #include "runtime/platform_masks.h"
 #include "runtime/scratch.h"
@@ -179,10 +180,12 @@ class PlatformEndpoint final : public Endpoint {
           kernels.send_metadata_scaled, kernels.post, kernels.post_scaled, kernels.post_again,
           kernels.collect, kernels.collect_scaled, kernels.collect_again, kernels.collect_weighted,
           kernels.unpack_survivors, kernels.chunks, kernels.replicas.choose,
-          kernels.replicas.assign}) {
+          kernels.replicas.assign, kernels.low_latency.post, kernels.low_latency.post_scaled,
+          kernels.low_latency.collect}) {
       queue_.load(step);
     }
-    for (const CombineSteps& steps : {layer.combine, kernels.packed_combine}) {
+    for (const CombineSteps& steps :
+         {layer.combine, kernels.packed_combine, kernels.low_latency.combine}) {
       for (const CombineStep& step : {steps.stage, steps.sum, steps.chunks}) queue_.load(step);
     }
     queue_.load(kernels.move_rows);
@@ -223,12 +226,22 @@ class PlatformEndpoint final : public Endpoint {
     Launch<CombineArgs> launch{context_, args};
     if (context_.can_overflow()) fit_to_scratch(context_, launch.args);
     if (network_) choose_rounds(launch, args.tokens);
-    launch.shares.round_size =
-        round_size(context_, args.capacity.arrivals, blocks_, kLeastArrivals);
-    queue_.launch(steps.stage, launch, stages ? blocks_ : 1);
+    const CombineSteps& quick = layer_->kernels.low_latency.combine;
+    const int stagers = stages ? blocks_ : 1;
+    if (const auto shares = low_latency::stage_shares(context_, args, stagers)) {
+      queue_.launch(quick.stage, {context_, args, *shares}, stagers);
+    } else {
+      launch.shares.round_size =
+          round_size(context_, args.capacity.arrivals, blocks_, kLeastArrivals);
+      queue_.launch(steps.stage, launch, stagers);
+    }
     const int blocks = second_kernel_blocks(args);
-    launch.shares.round_size = round_size(context_, args.tokens, blocks, kLeastTokens);
-    queue_.launch(steps.sum, launch, blocks);
+    if (const auto shares = low_latency::sum_shares(context_, args, blocks)) {
+      queue_.launch(quick.sum, {context_, args, *shares}, blocks);
+    } else {
+      launch.shares.round_size = round_size(context_, args.tokens, blocks, kLeastTokens);
+      queue_.launch(steps.sum, launch, blocks);
+    }
     if (context_.can_overflow()) launch_chunks(steps.chunks, launch);
     return end_call(args, interrupt);
   }
@@ -384,7 +397,11 @@ class PlatformEndpoint final : public Endpoint {
   void dispatch_within_node(const DispatchArgs& args) {
     Launch<DispatchArgs> launch{context_, args};
     launch.args.space.tokens = args.tokens;
-    if (args.along_route) {
+    const LowLatencyKernels& quick = layer_->kernels.low_latency;
+    if (const auto shares = low_latency::post_shares(context_, args, blocks_)) {
+      queue_.launch(args.scales.words != 0 ? quick.post_scaled : quick.post,
+                    {context_, launch.args, *shares}, blocks_);
+    } else if (args.along_route) {
       queue_.launch(layer_->kernels.post_again, launch, args.is_posted() ? blocks_ : 1);
     } else if (args.is_static) {
       launch.shares = posted_shares(context_, args);
@@ -394,6 +411,8 @@ class PlatformEndpoint final : public Endpoint {
       launch.shares = planned_shares(context_, args, plan_blocks(context_, args, blocks_));
     }
     const int blocks = args.overlaps && args.along_route ? 1 : second_kernel_blocks(args);
+    if (const auto shares = low_latency::collect_shares(context_, args, blocks))
+      return queue_.launch(quick.collect, {context_, launch.args, *shares}, blocks);
     const int least = args.weighs_rows() ? kLeastWeightedArrivals : kLeastArrivals;
     launch.shares.round_size = round_size(context_, args.capacity.arrivals, blocks, least);
     queue_.launch(transfer_kernel(args), launch, blocks);

@@ -38,7 +38,8 @@ bool fits(int threads, size_t shared_bytes) {
 // A GPU's compiler records the types of a kernel's parameters. Here the table has to tell.
 bool is_combine(const void* entry) {
   for (const ep::KernelSet& kernels : ep::kernel_table()) {
-    for (const ep::CombineSteps& steps : {kernels.combine, kernels.exact_combine}) {
+    for (const ep::CombineSteps& steps :
+         {kernels.combine, kernels.exact_combine, kernels.low_latency.combine}) {
       if (entry == steps.stage.entry || entry == steps.sum.entry) return true;
     }
   }

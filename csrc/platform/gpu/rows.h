@@ -6,9 +6,8 @@
 
 namespace ep::platform {
 
-inline constexpr int kVectorBytes = sizeof(Vector);
+static_assert(sizeof(Vector) == kVectorBytes);
 inline constexpr int kWarpBytes = kLanes * kVectorBytes;
-inline constexpr int kMostLoads = 8;  // what 64 registers a thread leave room for
 
 // The zeros matter: a register that might be left unset stays live around whole loops, and spills.
 template <bool kInPassing = false>
@@ -16,6 +15,11 @@ EP_DEVICE Vector load_vector_if(bool wanted, const char* from) {
   Vector values{};
   if (wanted) values = kInPassing ? load_in_passing(from) : load_vector(from);
   return values;
+}
+
+template <bool kInPassing>
+EP_DEVICE void store_vector_as(char* to, const Vector& values) {
+  kInPassing ? store_in_passing(to, values) : store_vector(to, values);
 }
 
 // The most loads per pass that leave no part-filled pass in a row of known length.
@@ -76,15 +80,40 @@ EP_DEVICE void copy_row(const Team& team, const char* source, char* const* desti
       EP_UNROLL
       for (int load = 0; load < kLoads; ++load) {
         if (!inside(load)) continue;
-        if (kPassing == Passing::kDestinations) {
-          store_in_passing(to + load * kWarpBytes, values[load]);
-        } else {
-          store_vector(to + load * kWarpBytes, values[load]);
-        }
+        store_vector_as<kPassing == Passing::kDestinations>(to + load * kWarpBytes, values[load]);
       }
     }
   }
 }
+
+// A range of at most kMostLoads vectors a lane, in registers. Its load can be under way before its
+// destinations are known.
+template <Passing kPassing>
+class Fragment {
+ public:
+  EP_DEVICE Fragment(const Team& team, const char* row, Range range)
+      : at_(range.begin + team.lane() * kVectorBytes), left_(range.end - at_) {
+    EP_UNROLL
+    for (int load = 0; load < kMostLoads; ++load) {
+      values_[load] = load_vector_if<kPassing == Passing::kSource>(load * kWarpBytes < left_,
+                                                                   row + at_ + load * kWarpBytes);
+    }
+  }
+
+  EP_DEVICE void store(char* row) const {
+    EP_UNROLL
+    for (int load = 0; load < kMostLoads; ++load) {
+      if (load * kWarpBytes >= left_) continue;
+      store_vector_as<kPassing == Passing::kDestinations>(row + at_ + load * kWarpBytes,
+                                                          values_[load]);
+    }
+  }
+
+ private:
+  const int at_;
+  const int left_;
+  Vector values_[kMostLoads];
+};
 
 EP_DEVICE void fill_row(const Team& team, char* row, int bytes, uint8_t byte) {
   if (bytes % kVectorBytes != 0) {
@@ -187,28 +216,41 @@ struct RowSum {
     }
   }
 
+  // Any number of rows, with kDepth vectors of each in flight.
+  template <int kDepth = 1, bool kStoresInPassing = true>
   EP_DEVICE void in_batches() const {
-    constexpr int kBatch = kMostLoads;
+    constexpr int kBatch = kMostLoads / kDepth;
     EP_NO_UNROLL
-    for (int at = begin + team.lane() * kVectorBytes; at < end; at += kWarpBytes) {
-      Accumulator<T, 4, kRoundTerms> sum;
+    for (int at = begin + team.lane() * kVectorBytes; at < end; at += kDepth * kWarpBytes) {
+      Accumulator<T, 4, kRoundTerms> sums[kDepth];
       EP_NO_UNROLL
       for (int first = 0; first < count; first += kBatch) {
-        Vector values[kBatch];
+        Vector values[kBatch][kDepth];
         EP_UNROLL
         for (int i = 0; i < kBatch; ++i) {
-          values[i] =
-              load_vector_if<true>(first + i < count, rows[smaller(first + i, count - 1)] + at);
+          const char* const row = rows[smaller(first + i, count - 1)] + at;
+          EP_UNROLL
+          for (int step = 0; step < kDepth; ++step) {
+            values[i][step] = load_vector_if<true>(first + i < count && inside(at, step),
+                                                   row + step * kWarpBytes);
+          }
         }
         const auto add_all = [&]<bool kWeighted>() {
           EP_UNROLL
           for (int i = 0; i < kBatch; ++i) {
-            if (first + i < count) sum.template add<kWeighted>(values[i].words, weights[first + i]);
+            if (first + i >= count) break;
+            EP_UNROLL
+            for (int step = 0; step < kDepth; ++step)
+              sums[step].template add<kWeighted>(values[i][step].words, weights[first + i]);
           }
         };
         weighted ? add_all.template operator()<true>() : add_all.template operator()<false>();
       }
-      store_in_passing(out + at, sum.vector());
+      EP_UNROLL
+      for (int step = 0; step < kDepth; ++step) {
+        if (!inside(at, step)) break;
+        store_vector_as<kStoresInPassing>(out + at + step * kWarpBytes, sums[step].vector());
+      }
     }
   }
 

@@ -1,6 +1,8 @@
 // A thread's view of its grid, for CUDA and HIP.
 #pragma once
 
+#include <type_traits>
+
 #ifdef EP_PLATFORM_CUDA
 #include "platform/cuda/intrinsics.h"
 #else
@@ -17,6 +19,12 @@ struct Team {
   // The same thread, as far as the compiler cannot tell. In a loop of long steps it would otherwise
   // work out each step's indices ahead of the loop, and run out of registers.
   EP_DEVICE Team anew() const { return {opaque(number) % kBlockThreads, block_size}; }
+
+  // A block's last warps as a team of their own, which cannot sync. The others are not in it.
+  EP_DEVICE bool is_among_last(int warps) const { return number >= block_size - warps * kLanes; }
+  EP_DEVICE Team last(int warps) const {
+    return {number - (block_size - warps * kLanes), unsigned(warps * kLanes)};
+  }
 
   EP_DEVICE int lane() const { return number % kLanes; }
   EP_DEVICE int thread_in_block() const { return number; }
@@ -42,12 +50,14 @@ struct Team {
       if (thread_in_block() == 0) check_in(counter);
       return false;
     }
-    if (thread_in_block() == 0) {
-      for (uint32_t polls = 0; checked_in(counter) != uint32_t(blocks() - 1); ++polls) relax(polls);
-      counter = 0;
-    }
+    if (thread_in_block() == 0) await_other_blocks(counter);
     sync_block();
     return true;
+  }
+  // The first block's part in that, for one of its threads. The block must sync afterwards.
+  EP_DEVICE void await_other_blocks(uint32_t& counter) const {
+    for (uint32_t polls = 0; checked_in(counter) != uint32_t(blocks() - 1); ++polls) relax(polls);
+    counter = 0;
   }
   // Also syncs the block.
   EP_DEVICE bool any_in_block(bool condition) const { return __syncthreads_or(condition); }
@@ -79,6 +89,11 @@ EP_DEVICE void atomic_count(uint64_t& counter, uint64_t value) {
 }
 
 EP_DEVICE void atomic_add(float& sum, float value) { atomicAdd(&sum, value); }
+
+EP_DEVICE void atomic_or(LaneMask& lanes, LaneMask more) {
+  using Word = std::conditional_t<sizeof(LaneMask) == 4, unsigned, unsigned long long>;
+  atomicOr(reinterpret_cast<Word*>(&lanes), Word(more));
+}
 
 EP_DEVICE uint32_t atomic_increment(uint32_t& counter) { return atomicAdd(&counter, 1u); }
 
