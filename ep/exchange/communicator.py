@@ -8,6 +8,7 @@ import os
 import threading
 import warnings
 import weakref
+from collections.abc import Iterator
 from typing import NoReturn, Self
 
 import torch
@@ -187,6 +188,18 @@ class Communicator(_core.Communicator):
         if error is not None:
             self.left_call(error)
         self.lock.release()
+
+    @contextlib.contextmanager
+    def beside_gemms(self) -> Iterator[None]:
+        """The calls within it keep to the few SMs that fill a link."""
+        with self.lock:
+            if self.is_closed:
+                self.check()
+            self.endpoint.limit_blocks(self.call_sms)
+            try:
+                yield
+            finally:
+                self.endpoint.limit_blocks(self.num_sms)
 
     def left_call(self, error: BaseException) -> None:
         # Any other `Error` was raised by all ranks together, which leaves them in step.

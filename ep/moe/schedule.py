@@ -66,10 +66,5 @@ def _advance(steps: Pass, result: Any) -> Call | None:
 
 
 def _beside_gemms(layer: Layer, call: Call) -> Any:
-    communicator = layer.communicator
-    endpoint = communicator.endpoint
-    endpoint.limit_blocks(communicator.call_sms)
-    try:
-        return communicator.side_stream.join(call.function, call.arguments)
-    finally:
-        endpoint.limit_blocks(communicator.num_sms)
+    with layer.communicator.beside_gemms():
+        return layer.communicator.side_stream.join(call.function, call.arguments)
