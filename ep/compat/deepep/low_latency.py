@@ -41,6 +41,12 @@ def _hook(event: EventOverlap, wanted: bool) -> Hook:
     return event.current_stream_wait if wanted else None
 
 
+def _leaving_sms(exchange: Exchange, wanted: bool) -> contextlib.AbstractContextManager[None]:
+    """A call with a hook leaves the SMs to the caller's work, as it moves rows and as it waits."""
+    is_beside = wanted and exchange.group.device.type == "cuda"
+    return exchange._communicator.beside_gemms() if is_beside else contextlib.nullcontext()
+
+
 @contextlib.contextmanager
 def _adding_waits(exchange: Exchange, stats: Tensor | None) -> Iterator[None]:
     """Adds the nanoseconds for which the calls within it wait for each rank."""
@@ -115,7 +121,7 @@ class LowLatencyCalls:
             x = x.detach().clone()
 
         def work() -> tuple[Rows, Tensor, Path]:
-            with _adding_waits(exchange, waits):
+            with _adding_waits(exchange, waits), _leaving_sms(exchange, return_recv_hook):
                 batch = exchange.dispatch(
                     x, sent, layout="padded", static=True, max_tokens=most, quantize=format
                 )
@@ -164,12 +170,13 @@ class LowLatencyCalls:
         y = handle._answers if zero_copy and handle._answers is not None else x
         # Only its own buffer is sure to stay as it is until the hook. Others are too large to copy.
         is_aside = async_finish or (return_recv_hook and y is handle._answers and not overlap)
-        if is_aside and not async_finish and isinstance(topk_idx, Tensor) and topk_idx.is_cuda:
+        exchange, hides = handle._path.exchange, is_aside and not async_finish
+        if hides and isinstance(topk_idx, Tensor) and topk_idx.is_cuda:
             topk_idx, topk_weights = topk_idx.clone(), torch.clone(topk_weights)
 
         def run(out: Tensor | None) -> tuple[Tensor, EventOverlap]:
             def work() -> Tensor:
-                with _adding_waits(handle._path.exchange, waits):
+                with _adding_waits(exchange, waits), _leaving_sms(exchange, hides):
                     weights = self._weights_by_row(handle, topk_idx, topk_weights)
                     return sum_rows(self._runtime, handle._path, y, weights=weights, out=out)
 
