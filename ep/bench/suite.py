@@ -11,6 +11,7 @@ from ep.bench import exchange, ffn, host, layer
 from ep.bench.all_to_all import measure_all_to_all
 from ep.bench.bench import DECODE_TOKENS, Bench, Report, Step, copy_rate
 from ep.bench.deepep import measure_deepep
+from ep.bench.hook import measure_hook
 from ep.bench.scale_model import measure_scale_model
 from ep.bench.training_step import measure_training_step
 from ep.testing import machine
@@ -30,9 +31,10 @@ PARTS: dict[str, Callable[..., None]] = {
     "training": layer.measure_training,
     "transformers": measure_training_step,
     "deepep": measure_deepep,
+    "hook": measure_hook,
     "torch": measure_all_to_all,
 }
-SLOW_ON_CPU = ("host", "ffn", "training", "transformers")
+SLOW_ON_CPU = ("host", "ffn", "training", "transformers", "hook")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,4 +81,5 @@ class Suite:
         checked = report["measurements"] + [
             report[p] for p in ("host", "scale_model", "training_step") if p in report
         ]
+        checked += report.get("hook", {}).get("rows", [])
         return report | {"right": all(row["error"] <= row["tolerance"] for row in checked)}

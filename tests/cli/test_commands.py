@@ -261,6 +261,18 @@ def test_replicas_in_the_scale_model(command):
     assert "skewed by 1.4, moving" in shown
 
 
+def test_the_receive_hook(command):
+    arguments = ("--model", "granite-1b", "--hidden", 256, "--tokens", 16, "--only", "hook")
+    report, shown, _ = command("bench", *arguments, "--ranks", 8 if ON_GPU else 2)
+    if ON_GPU and "hook" not in report:
+        pytest.skip(report["skipped"]["the receive hook"])
+    fp8, plain = report["hook"]["rows"]
+    assert report["right"] and fp8["error"] > plain["error"] > 0
+    link = [row["microseconds"]["link"] for row in (fp8, plain)]
+    assert link[0] / link[1] == pytest.approx((256 + 8) / 512)
+    assert "The receive hook hides" in shown
+
+
 def test_a_training_step_through_transformers(command):
     pytest.importorskip("transformers")
     arguments = ("--model", "granite-1b", "--hidden", 64, "--tokens", 8, "--dtype", FAST_TYPE)

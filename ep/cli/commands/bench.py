@@ -58,6 +58,12 @@ This is a model of a node, not a node. The most SMs (on the CPU, threads) of a r
 A rank's rows cross at no more than {:g} GB/s; "link" is the highest rate of a transfer alone.
 Times are in µs. "Busiest" is that rank's rows over the mean. "MB kept" is the most that a rank
 keeps for the backward pass, and the next two columns are both passes with recompute_dispatch."""
+_HOOK_LEGEND = """\
+Those are the drop-in's low-latency dispatches of {} tokens in the scale model, which is no node.
+Times are in µs. "Link" is the time of a rank's rows at {:g} GB/s. The next two columns are a
+dispatch alone, and "GB/s" is the rate of that with a hook. The GEMM has a rank's {} SMs when it is
+alone, and in "both" those that the dispatch leaves. "Hidden" is one minus what the dispatch adds to
+the GEMM, over the longer of "link" and "no hook"; "of its own" is the same over "with hook"."""
 _LEGEND = """\
 A floor is the least time that this machine needs for the work: for a dispatch or a combine, to
 move its bytes at the copy rate, {:,.1f} GB/s read plus written; for experts, to multiply at the
@@ -129,6 +135,8 @@ def _answers(report: Report) -> Iterator[str]:
             yield text.format(report[part][key])
     if model := report.get("scale_model"):
         yield _MODEL_ANSWER.format_map(model["routings"][0]["microseconds"])
+    for row in report.get("hook", {}).get("rows", ()):
+        yield "The receive hook hides {hidden:.0%} of a dispatch of {rows} rows.".format_map(row)
     for row in report.get("training_step", {}).get("contenders", ()):
         peak = f", and {row['peak_bytes'] / 1e9:,.1f} GB at most" if row["peak_bytes"] else ""
         yield (
@@ -149,6 +157,10 @@ def _show(report: Report) -> None:
         _show_measurements(report)
     if modelled := report.get("scale_model"):
         _show_scale_model(modelled)
+    if hook := report.get("hook"):
+        _show_hook(hook)
+        if report["machine"]["device"] == "cpu":
+            say("The CPU has no streams, so there a hook hides nothing.")
     if eager := report.get("host"):
         times, units, model = eager["microseconds"], eager["units"], host.WORKLOAD.model
         columns: Columns = {
@@ -199,6 +211,24 @@ def _show_scale_model(model: Report) -> None:
             "The ratios are to the first row without replicas. A moving skew is on another rank's"
             " experts in each call.",
         )
+
+
+def _show_hook(hook: Report) -> None:
+    columns: Columns = {
+        "rows": "{rows}",
+        "link": "{microseconds[link]:,.1f}",
+        "no hook": "{microseconds[without_hook]:,.1f}",
+        "with hook": "{microseconds[with_hook]:,.1f}",
+        "SMs": "{sms}",
+        "GB/s": lambda row: f"{row['bytes_per_second'] / 1e9:.1f}",
+        "GEMM": "{microseconds[gemm]:,.1f}",
+        "both": "{microseconds[together]:,.1f}",
+        "hidden": "{hidden:.0%}",
+        "of its own": "{hidden_of_call_with_hook:.0%}",
+        "error": "{error:.0e}",
+    }
+    limits = hook["tokens"], hook["link_bytes_per_second"] / 1e9, scale_model.SMS
+    say(table(hook["rows"], columns), _HOOK_LEGEND.format(*limits))
 
 
 def _show_measurements(report: Report) -> None:
