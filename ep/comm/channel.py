@@ -252,6 +252,12 @@ class Channel:
         """The error of a kernel's wait that ran out. Any rank may be what holds those up."""
         return self._explain_late(ranks, self.peers, phase, timeout, details)
 
+    def note_departures(self, due: dict[int, float], now: float) -> list[int]:
+        """Gives the peers that have newly left, and puts the end of each one's grace in `due`."""
+        ranks = [rank for rank, peer in self.peers.items() if peer.has_left and rank not in due]
+        due.update((rank, now + GRACE_SECONDS * self.is_remote(rank)) for rank in ranks)
+        return ranks
+
     def watch(
         self,
         on_gone: Callable[[int], None],
@@ -270,8 +276,7 @@ class Channel:
             with self.plane.lock:
                 while present:
                     now = time.monotonic()
-                    for rank in [r for r in present - due.keys() if self.peers[r].has_left]:
-                        due[rank] = now + GRACE_SECONDS * self.is_remote(rank)
+                    for rank in self.note_departures(due, now):
                         if on_hang_up is not None and self.is_remote(rank):
                             on_hang_up(rank)
                     failed_at = (failed_at or now) if due and has_failed() else None

@@ -8,6 +8,7 @@ which those have no part. docs/maintainers/masks.md says why that is safe.
 import collections
 import contextlib
 import itertools
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -15,10 +16,10 @@ from typing import Any, NamedTuple
 
 from ep import _core
 from ep._base.errors import Error, PeerError
-from ep.comm.channel import GRACE_SECONDS, LIVENESS_CHECK_SECONDS, Channel
+from ep.comm.channel import LIVENESS_CHECK_SECONDS, Channel
 from ep.comm.connection import Kind, Message
 from ep.comm.control_plane import JOIN_SECONDS
-from ep.comm.membership import decide
+from ep.comm.membership import decide, evictors
 
 _LOOK_SECONDS = 0.05
 _LOOK_SECONDS_AFTER_A_LOSS = 0.002
@@ -68,7 +69,7 @@ class RankMasks:
         self.cuts = dict.fromkeys(absent, Cut(1, 0))
         self.eviction: PeerError | None = None
         self._out = absent  # agreed on, though perhaps still without a cut
-        self._left_at: dict[int, float] = {}
+        self._due: dict[int, float] = {}  # when each rank that has left counts as lost
         self._rounds, self._is_gathering = 0, False
         self._last_values: dict[int, Any] = {}  # of the last round
         self._supplied: dict[int, Any] = {}  # by other ranks, for this round
@@ -110,9 +111,7 @@ class RankMasks:
     def catch_up(self) -> None:
         """Finds an eviction that has arrived, without waiting for the thread to see it."""
         with self._plane.lock:
-            self._plane.catch_up()
-            heard = (peer.latest for peer in self._vote.peers.values())
-            if any(Kind.EVICTION in each and Kind.DECISION not in each for each in heard):
+            if evictors(self._vote):
                 self._evict(None)
 
     def all_gather(self, value: Any, phase: str, descriptors: Sequence[int]) -> dict[int, Message]:
@@ -179,7 +178,10 @@ class RankMasks:
         before = time.monotonic()
         while not (self._is_stopped or self._channel.has_left):
             now = time.monotonic()
-            self._note_departures(now)
+            # A rank that has left may have finished, so it is masked only once a wait misses it.
+            for rank in set(self._channel.note_departures(self._due, now)) - self._out:
+                self._kernels.avoid(rank)
+                self._on_gone(rank)
             stall = self._kernels.stall()
             found = stall.since, self._is_gathering and self._rounds + 1, len(self.cuts)
             self._stalled_seconds += min(now - before, _LONGEST_STEP)
@@ -191,25 +193,13 @@ class RankMasks:
                 or ballot.unreachable
                 or ballot.excluded
                 or len(self._out) > len(self.cuts)
-                or any(self._is_lost(rank, now) for rank in self._awaited(stall))
+                or any(self._due.get(rank, math.inf) <= now for rank in self._awaited(stall))
                 or any(Kind.NOTICE in peer.latest for peer in self._vote.peers.values())
             ):
                 return True
-            has_loss = self._left_at.keys() - self._out
+            has_loss = self._due.keys() - self._out
             self._plane.departure.wait(_LOOK_SECONDS_AFTER_A_LOSS if has_loss else _LOOK_SECONDS)
         return False
-
-    def _note_departures(self, now: float) -> None:
-        """A rank that has left may have finished, so it is masked only once a wait misses it."""
-        for rank, peer in self._channel.peers.items():
-            if peer.has_left and rank not in self._left_at and rank not in self._out:
-                self._left_at[rank] = now
-                self._kernels.avoid(rank)
-                self._on_gone(rank)
-
-    def _is_lost(self, rank: int, now: float) -> bool:
-        grace = GRACE_SECONDS * self._channel.is_remote(rank)
-        return rank in self._left_at and self._left_at[rank] + grace <= now
 
     def _awaited(self, stall: _core.Stall) -> list[int]:
         awaited = {*stall.ranks, *(self._awaited_messages() if self._is_gathering else ())}

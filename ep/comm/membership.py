@@ -84,13 +84,15 @@ def _await_delivery(channel: "Channel", out: set[int]) -> list[int]:
         channel.plane.progress.wait(_DELIVERY_CHECK_SECONDS)
 
 
-def _read(channel: "Channel") -> None:
-    """A peer that has evicted this rank may since have adopted a decision that keeps it."""
+def evictors(channel: "Channel") -> list[int]:
+    """Without those that have since adopted a decision, which may keep this rank."""
     channel.plane.catch_up()
     heard = {rank: peer.latest for rank, peer in channel.peers.items()}
-    if ranks := [
-        r for r in sorted(heard) if Kind.EVICTION in heard[r] and Kind.DECISION not in heard[r]
-    ]:
+    return [r for r in sorted(heard) if Kind.EVICTION in heard[r] and Kind.DECISION not in heard[r]]
+
+
+def _read(channel: "Channel") -> None:
+    if ranks := evictors(channel):
         raise Error(
             f"this rank, {channel.rank}, was left out when {name_ranks(ranks)} shrank the group: it"
             " was stopped, cut off or later than shrink's timeout. It cannot join again, so let it"
