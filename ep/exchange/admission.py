@@ -95,8 +95,7 @@ def _let_in(
     communicator: Communicator, rendezvous: Rendezvous, model: Model, rank: int, name: str
 ) -> None:
     old = communicator.channel
-    communicator.await_quiet(PHASE)
-    serving = [r for r, each in enumerate(old.all_gather(None, PHASE)) if not each.is_stand_in]
+    serving = communicator.await_quiet(PHASE)
     members = sorted([*serving, rank])
     assert old.masks is not None
     with contextlib.ExitStack() as undo:

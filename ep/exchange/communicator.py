@@ -306,13 +306,14 @@ class Communicator(_core.Communicator):
         self.scratch.retire_grown()
         self.forget_scratch()
 
-    def await_quiet(self, phase: str) -> None:
-        """Until no kernel of any rank runs. Collective, within `with self`."""
+    def await_quiet(self, phase: str) -> list[int]:
+        """Gives the active ranks, once no kernel runs on any. Collective, within `with self`."""
         if self.is_capturing():
             raise InputError(f"{phase} waits for its peers, so a CUDA graph cannot capture it")
         self.synchronize()
         self.check()
-        self.channel.all_gather(None, phase)
+        messages = self.channel.all_gather(None, phase)
+        return [rank for rank, message in enumerate(messages) if not message.is_stand_in]
 
     def reserve_replicas(self, size: int) -> None:
         """So many bytes for their weights, and as many for their gradients. Collective."""
