@@ -52,11 +52,6 @@ def draw(seed):
     return Plan(seed, nodes, size, number, phase, victims, [generator.random() for _ in victims])
 
 
-def seeds():
-    first, _, last = os.environ.get("EP_TEST_CHAOS", "9").partition("-")
-    return range(int(first), int(last) + 1) if last else range(int(first))
-
-
 class Life:
     """One rank's cycles, each of all the phases. The first two measure them."""
 
@@ -213,7 +208,7 @@ def start(rank, plan, folder):
     return live(rank, plan)
 
 
-@pytest.mark.parametrize("seed", seeds())
+@pytest.mark.parametrize("seed", crowd.chaos_seeds(9))
 def test_a_random_fault(seed, tmp_path, record_property):
     plan = draw(seed)
     first, victims = plan.victims[0], set(plan.victims)

@@ -4,7 +4,6 @@ EP_TEST_CHAOS  the number of runs, or a range of seeds such as 100-149. The defa
 """
 
 import itertools
-import os
 import random
 import signal
 import time
@@ -51,11 +50,6 @@ def draw(seed):
     )
     victims = generator.sample(range(size), 2 if size > 2 and twice and not has_copies else 1)
     return Plan(seed, nodes, size, number, victims, has_copies, exact, rejoins)
-
-
-def seeds():
-    first, _, last = os.environ.get("EP_TEST_CHAOS", "6").partition("-")
-    return range(int(first), int(last) + 1) if last else range(int(first))
 
 
 def subsets(ranks):
@@ -235,7 +229,7 @@ def replace(_, plan, path):
     return serve_a_while(server, int(store.get("step")))
 
 
-@pytest.mark.parametrize("seed", seeds())
+@pytest.mark.parametrize("seed", crowd.chaos_seeds(6))
 def test_a_random_fault_under_masks(seed, tmp_path, record_property):
     plan, path = draw(seed), str(tmp_path / "store")
     first = plan.victims[0]

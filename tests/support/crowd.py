@@ -23,6 +23,12 @@ LIMIT = 150.0  # for anything that a crowd is waited for
 kept = []  # what a rank holds until its process ends
 
 
+def chaos_seeds(runs):
+    """Those that EP_TEST_CHAOS asks for, or else so many."""
+    first, _, last = os.environ.get("EP_TEST_CHAOS", str(runs)).partition("-")
+    return range(int(first), int(last) + 1) if last else range(int(first))
+
+
 class Crowd(Ranks):
     """Runs `function(rank, *args)` in each process. What they `note` collects in `notes`."""
 
