@@ -15,6 +15,7 @@ from ep.gemm.quantized import Fp8Weights
 pytestmark = pytest.mark.skipif(find_spec("vllm") is None, reason="vLLM is not installed")
 
 ON = {"EP_VLLM": "1", "EP_VLLM_TIMEOUT": "120"}
+WATCH, PROBE, DEFER = (("collective_rpc", name) for name in ("watch", "probe", "defer"))
 VOCABULARY, LAYERS = 256, 2
 # One is too long for a static call, on two ranks too. Odd lengths split unevenly.
 PROMPTS = [[(7 * i * i + n) % VOCABULARY for i in range(n)] for n in (5, 301, 2, 33)]
@@ -128,6 +129,47 @@ def test_data_parallel_ranks_with_replicas(saved, own, tensor_parallel):
         assert each["sent"] > 0
 
 
+def test_rows_travel_beside_the_gemms_and_replicas_take_some(saved, own):
+    environment, options = (
+        ON | {"EP_VLLM_REPLICAS": "1"},
+        {"before": [WATCH, DEFER], "dtype": "float32"},
+    )
+    found = generate(
+        saved("granitemoe"), PROMPTS, environment=environment, tensor_parallel_size=2, **options
+    )
+    assert_same(found, own("granitemoe"))
+    seen = [worker["seen"] for worker in found["workers"]]
+    for direction in ("DISPATCH", "COMBINE"):
+        assert all(each[f"{direction} of 4-byte values beside a GEMM"] >= LAYERS for each in seen)
+    assert sum(each["rows on replicas"] for each in seen) > 0
+
+
+@pytest.mark.parametrize("split", ["tensor_parallel_size", "data_parallel_size"])
+def test_the_exchange_sleeps_with_vllm_and_wakes_with_its_cache(saved, own, split):
+    calls = [("sleep",), PROBE, ("wake_up", ["weights"]), PROBE, ("wake_up", ["kv_cache"])]
+    options = {split: 2, "before": calls, "dtype": "float32"}
+    found = generate(saved("granitemoe"), PROMPTS, environment=ON, **options)
+    assert_same(found, own("granitemoe"))
+    assert {(*worker["scratch"],) for probes in found["before"][1::2] for worker in probes} == {
+        (0,)
+    }
+    assert all(worker["scratch"] > [0] for worker in found["workers"])
+
+
+@pytest.mark.parametrize(
+    ("late", "variables", "cause"),
+    [(1, {"VLLM_RAISE_ON_LOGIT_NANS": "0"}, "PeerError: .*rank 1"), (0, {}, "NaNs detected")],
+    ids=["its own", "its peer's"],
+)
+def test_a_timeout_in_a_steps_last_call_gives_no_token(saved, late, variables, cause):
+    """Rank 0 gives the tokens. No later call raises, as in a graph's replay."""
+    before = [("collective_rpc", "stall", None, [late, LAYERS, 30]), DEFER]
+    options = {"tokens": 1, "before": before, "tensor_parallel_size": 2, "dtype": "float32"}
+    environment = {**ON, "EP_VLLM_TIMEOUT": "20", **variables}
+    with pytest.raises(vllm_engine.Failed, match=cause):
+        generate(saved("granitemoe"), PROMPTS[:1], environment=environment, **options)
+
+
 def test_a_compiled_model(saved, own):
     options = {"enforce_eager": False, "dtype": "float32", "tensor_parallel_size": 2}
     found = generate(saved("granitemoe"), PROMPTS, environment=ON, **options)
@@ -168,8 +210,10 @@ def in_fp8(source, folder, block):
 def test_an_fp8_checkpoint_stays_fp8(saved, tmp_path):
     quantized, plain = in_fp8(saved("qwen3_moe"), tmp_path, [128, 128])
     expected = generate(plain, PROMPTS, dtype="bfloat16")
-    found = generate(quantized, PROMPTS, environment=ON, dtype="bfloat16", tensor_parallel_size=2)
+    options = {"before": [WATCH], "dtype": "bfloat16", "tensor_parallel_size": 2}
+    found = generate(quantized, PROMPTS, environment=ON, **options)
     for worker in found["workers"]:
+        assert worker["seen"]["DISPATCH of 1-byte values beside a GEMM"] >= LAYERS
         assert (worker["layers_on_ep"], worker["dtype"]) == (LAYERS, "torch.float8_e4m3fn")
     errors = (torch.tensor(found["logprobs"]) - torch.tensor(expected["logprobs"])).abs()
     assert errors.median() < 0.05  # FP8 rows cost a few percent, and change a few routes

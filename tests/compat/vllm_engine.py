@@ -1,11 +1,14 @@
 """Runs the real vLLM in a process of its own, on loopback and without its usage statistics."""
 
 import asyncio
+import collections
+import itertools
 import json
 import os
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import psutil
@@ -36,13 +39,16 @@ class Failed(Exception):
     """Its text is vLLM's log."""
 
 
-def generate(model, prompts, *, tokens=8, environment=(), **options):
-    """Each prompt's greedy tokens and own log probabilities, and the first engine's `Probe`s."""
+def generate(model, prompts, *, tokens=8, environment=(), before=(), **options):
+    """Each prompt's greedy tokens and own log probabilities, and the first engine's `Probe`s.
+
+    `before` has calls to make first, each a name of the engine's method and its arguments.
+    """
     with tempfile.TemporaryDirectory() as folder:
         inherited = {name: value for name, value in os.environ.items() if "EP_VLLM" not in name}
         own = {"PYTHONPATH": os.pathsep.join(sys.path)}
         result, log = Path(folder, "result"), Path(folder, "log")
-        task = json.dumps([prompts, tokens, {**ENGINE, "model": str(model), **options}])
+        task = json.dumps([prompts, tokens, before, {**ENGINE, "model": str(model), **options}])
         with log.open("w") as output:
             process = psutil.Popen(
                 [sys.executable, __file__, task, result],
@@ -64,6 +70,53 @@ def generate(model, prompts, *, tokens=8, environment=(), **options):
 class Probe:
     """vLLM mixes it into each worker."""
 
+    def watch(self):
+        """Counts what the experts' passes do from now on."""
+        from ep.balance.replicas import Replicas
+        from ep.exchange.layer import Layer
+
+        seen, transfer, rows_of = collections.Counter(), Layer.transfer, Replicas._rows_of_replicas
+
+        def counted_transfer(layer, direction, tables, rows, *rest):
+            seen[f"{direction.name} of {rows.element_size()}-byte values beside a GEMM"] += 1
+            return transfer(layer, direction, tables, rows, *rest)
+
+        def counted_rows(*arguments, **options):
+            found = rows_of(*arguments, **options)
+            seen["rows on replicas"] += sum(found[1].counts())
+            return found
+
+        self.seen, Layer.transfer, Replicas._rows_of_replicas = seen, counted_transfer, counted_rows
+
+    def stall(self, rank, call, seconds):
+        """That rank is late for the combine of its nth pass from now."""
+        from ep.gemm import ffn
+
+        own, numbers = ffn.feed_forward, itertools.count(1)
+
+        def late(*arguments, **options):
+            time.sleep(seconds * (self.rank == rank and next(numbers) == call))
+            return own(*arguments, **options)
+
+        ffn.feed_forward = late
+
+    def defer(self):
+        """Gives each step's output as a GPU's runner does, for the executor to wait for."""
+        from vllm.v1.outputs import AsyncModelRunnerOutput
+
+        class Deferred(AsyncModelRunnerOutput):
+            def __init__(self, output):
+                self.output = output
+
+            def get_output(self):
+                return self.output
+
+            def get_kv_connector_output(self):
+                return None
+
+        own = self.sample_tokens
+        self.sample_tokens = lambda grammar: Deferred(own(grammar))
+
     def probe(self):
         from vllm import envs
         from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
@@ -76,6 +129,8 @@ class Probe:
         return {
             "imported_ep": "ep" in sys.modules,
             "keys_graphs_by_switch": "EP_VLLM" in envs.compile_factors(),
+            "seen": getattr(self, "seen", {}),
+            "scratch": [each._communicator.scratch_bytes for each in exchanges],
             "layers": len(layers),
             "layers_on_ep": len(served),
             "loaded": len(layers[0].w13_weight),
@@ -83,11 +138,12 @@ class Probe:
             "exchanges": [
                 {"experts": e.local_experts, "replicas": e.replicas, "sent": e.traffic().dispatched}
                 for e in exchanges
+                if not e._communicator.is_asleep
             ],
         }
 
 
-async def _serve(prompts, tokens, options):
+async def _serve(prompts, tokens, before, options):
     from vllm import AsyncEngineArgs, SamplingParams
     from vllm.v1.engine.async_llm import AsyncLLM
 
@@ -102,11 +158,13 @@ async def _serve(prompts, tokens, options):
         return list(last.outputs[0].token_ids), [found[token].logprob for token, found in scores]
 
     try:
+        earlier = [await getattr(engine, name)(*arguments) for name, *arguments in before]
         # The first is alone, so that a data-parallel peer is idle.
         answers = [await answer(0), *await asyncio.gather(*map(answer, range(1, len(prompts))))]
         return {
             "tokens": [generated for generated, _ in answers],
             "logprobs": [score for _, scores in answers for score in scores],
+            "before": earlier,
             "workers": await engine.collective_rpc("probe"),
         }
     finally:

@@ -1,1 +1,1 @@
-"""Runs the routed experts of vLLM's MoE layers on ep. Only `layers` imports vLLM."""
+"""Runs the routed experts of vLLM's MoE layers on ep. `layers` and `workers` import vLLM."""

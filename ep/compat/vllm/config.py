@@ -20,7 +20,7 @@ _UNSUPPORTED = {
         "ubatch_size",
     ),
     "kernel_config": ("monokernel",),
-    "model_config": ("enable_sleep_mode",),
+    "model_config": ("checkpoint_prepare_on_startup",),
 }
 _KINDS = {"silu": "swiglu", "gelu": "geglu", "gelu_tanh": "geglu_tanh", "relu2_no_mul": "relu2"}
 

@@ -4,7 +4,6 @@ import functools
 import math
 import os
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -25,14 +24,14 @@ from vllm.model_executor.layers.quantization.online.requantization import (
 )
 
 from ep.comm.group import Group
-from ep.compat.vllm import config
+from ep.compat.vllm import config, workers
 from ep.compat.vllm.experts import Experts
 from ep.exchange.exchange import Exchange
 
 _STATIC_TOKENS = 128  # up to which a static call is the faster, even without a graph
 _logger = init_logger("vllm.plugins.ep")  # vLLM shows only the loggers under its own
 # For each expert-parallel group, the exchange of each shape.
-_exchanges: weakref.WeakKeyDictionary[Any, Callable[..., Exchange]] = weakref.WeakKeyDictionary()
+_exchanges: weakref.WeakKeyDictionary[Any, dict[Any, Exchange]] = weakref.WeakKeyDictionary()
 
 
 class EpMoEMethod(FusedMoEMethodBase):  # type: ignore[misc]
@@ -107,6 +106,7 @@ def register() -> None:
     for own, replacement in _REPLACEMENTS.items():
         own.register_oot(replacement)
     register_module_module_registration_hook(_refuse_subclass)
+    workers.attach(lambda: [each for made in _exchanges.values() for each in made.values()])
 
 
 def _refuse_subclass(parent: nn.Module, name: str, module: nn.Module | None) -> None:
@@ -120,20 +120,21 @@ def _refuse_subclass(parent: nn.Module, name: str, module: nn.Module | None) -> 
 def _exchange_of(layer: Any) -> Exchange:
     """Collective. Layers of one shape share it."""
     moe, ranks = layer.moe_config, get_ep_group()
-    if ranks not in _exchanges:
-        group = Group(ranks.cpu_group, ranks.device)
-        make = functools.partial(Exchange, group, **config.exchange_options())
-        _exchanges[ranks] = functools.cache(make)
-        _logger.info("The routed experts run on ep: %s", group)
     captured = math.ceil((moe.max_capture_size or 0) / get_tp_group().world_size)
-    return _exchanges[ranks](
-        num_experts=moe.num_experts,
-        hidden=moe.hidden_dim,
-        top_k=moe.experts_per_token,
-        dtype=moe.in_dtype,
-        max_tokens=max(captured, _STATIC_TOKENS),
-        placement=_placement(moe.num_experts, moe.ep_size, layer.expert_placement_strategy),
-    )
+    shape = {
+        "num_experts": moe.num_experts,
+        "hidden": moe.hidden_dim,
+        "top_k": moe.experts_per_token,
+        "dtype": moe.in_dtype,
+        "max_tokens": max(captured, _STATIC_TOKENS),
+        "placement": _placement(moe.num_experts, moe.ep_size, layer.expert_placement_strategy),
+    }
+    made, key = _exchanges.setdefault(ranks, {}), tuple(shape.values())
+    if key not in made:
+        group = next(iter(made.values())).group if made else Group(ranks.cpu_group, ranks.device)
+        made[key] = Exchange(group, **shape, **config.exchange_options())
+        _logger.info("The routed experts run on ep: %s", made[key])
+    return made[key]
 
 
 @functools.cache
