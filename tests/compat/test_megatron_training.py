@@ -10,6 +10,7 @@ from support import job
 from support.pool import on_ranks
 
 from ep.balance.replicas import Replicas
+from ep.exchange.layer import Layer
 
 EXACT = 2e-4
 DISTRIBUTED = {"use_distributed_optimizer": True}
@@ -98,6 +99,20 @@ def test_low_precision(group, ours, changes, tolerance):
     if ours:
         with pytest.raises(AssertionError, match="is off by"):
             assert_same_tensors(found.gradients, expected.gradients, 0.05)
+
+
+@pytest.mark.parametrize(("precision", "value_bytes"), [(None, 2), ("fp8", 1)])
+@on_ranks(4)
+def test_rows_travel_beside_the_gemms_of_both_passes(group, precision, value_bytes):
+    start()
+    trainer = Trainer(group, {"precision": precision}, bf16=True, moe_layer_freq=[1, 0, 0, 0])
+    (layer,) = moe_layers(trainer.chunks[0])
+    layer.exchange._communicator.has_links = True  # as if each rank had a GPU
+    with mock.patch.object(Layer, "transfer", autospec=True, side_effect=Layer.transfer) as made:
+        trainer.find_gradients()
+    moved = [(call.args[1].name, call.args[3].itemsize) for call in made.call_args_list]
+    each_way = 2 * 2  # microbatches and passes
+    assert moved.count(("DISPATCH", value_bytes)) == moved.count(("COMBINE", 2)) == each_way
 
 
 @pytest.mark.parametrize("changes", [{}, GATHERED], ids=["plain", "distributed"])
