@@ -8,6 +8,7 @@ import os
 import threading
 import warnings
 import weakref
+from collections.abc import Iterator
 from typing import NoReturn, Self
 
 import torch
@@ -188,6 +189,18 @@ class Communicator(_core.Communicator):
             self.left_call(error)
         self.lock.release()
 
+    @contextlib.contextmanager
+    def beside_gemms(self) -> Iterator[None]:
+        """The calls within it keep to the few SMs that fill a link."""
+        with self.lock:
+            if self.is_closed:
+                self.check()
+            self.endpoint.limit_blocks(self.call_sms)
+            try:
+                yield
+            finally:
+                self.endpoint.limit_blocks(self.num_sms)
+
     def left_call(self, error: BaseException) -> None:
         # Any other `Error` was raised by all ranks together, which leaves them in step.
         if isinstance(error, PeerError):
@@ -293,13 +306,14 @@ class Communicator(_core.Communicator):
         self.scratch.retire_grown()
         self.forget_scratch()
 
-    def await_quiet(self, phase: str) -> None:
-        """Until no kernel of any rank runs. Collective, within `with self`."""
+    def await_quiet(self, phase: str) -> list[int]:
+        """Gives the active ranks, once no kernel runs on any. Collective, within `with self`."""
         if self.is_capturing():
             raise InputError(f"{phase} waits for its peers, so a CUDA graph cannot capture it")
         self.synchronize()
         self.check()
-        self.channel.all_gather(None, phase)
+        messages = self.channel.all_gather(None, phase)
+        return [rank for rank, message in enumerate(messages) if not message.is_stand_in]
 
     def reserve_replicas(self, size: int) -> None:
         """So many bytes for their weights, and as many for their gradients. Collective."""
