@@ -66,7 +66,7 @@ find_package(CUDAToolkit REQUIRED)
 
 ep_add_library(ep_cuda CUDA "${architectures}" ${EP_BACKEND_SOURCES} ${EP_GPU_SOURCES}
                csrc/platform/cuda/kernels.cu csrc/platform/cuda/network_kernels.cu
-               csrc/platform/cuda/fused_kernels.cu
+               csrc/platform/cuda/fused_kernels.cu csrc/platform/cuda/device_buffers.cpp
                csrc/platform/cuda/runtime.cpp csrc/platform/cuda/segment.cpp)
 set(nvcc_flags --fmad=false -lineinfo -Xfatbin=-compress-all)
 if(EP_WERROR)

@@ -66,7 +66,8 @@ function(ep_add_hip_library name)
 endfunction()
 
 ep_add_hip_library(ep_hip ${EP_BACKEND_SOURCES} ${EP_GPU_SOURCES} ${kernels}
-                   csrc/platform/hip/runtime.cpp csrc/platform/hip/segment.cpp)
+                   csrc/platform/hip/device_buffers.cpp csrc/platform/hip/runtime.cpp
+                   csrc/platform/hip/segment.cpp)
 list(APPEND EP_BUILT "hip (${names})")
 
 if(NOT EXISTS ${EP_HIP_INCLUDE}/hipblaslt/hipblaslt.h)

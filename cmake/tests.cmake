@@ -4,8 +4,9 @@ add_custom_target(native_tests)
 # The HIP back end, with tests/wavefront in place of HIP. docs/maintainers/amd.md describes it.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND EXISTS ${PROJECT_SOURCE_DIR}/tests/wavefront)
   add_library(emulated_hip OBJECT EXCLUDE_FROM_ALL ${EP_BACKEND_SOURCES}
-              csrc/platform/gpu/queue.cpp csrc/platform/hip/runtime.cpp
-              csrc/platform/hip/segment.cpp tests/wavefront/fiber.cpp tests/wavefront/grid.cpp
+              csrc/platform/gpu/queue.cpp csrc/platform/hip/device_buffers.cpp
+              csrc/platform/hip/runtime.cpp csrc/platform/hip/segment.cpp
+              tests/wavefront/fiber.cpp tests/wavefront/grid.cpp
               tests/wavefront/launches.cpp tests/wavefront/memory.cpp)
   target_include_directories(emulated_hip PUBLIC csrc tests/wavefront)
   target_compile_definitions(emulated_hip PUBLIC EP_PLATFORM_HIP

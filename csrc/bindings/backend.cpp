@@ -132,12 +132,20 @@ void bind_endpoint(nb::module_& module) {
         self.active = active.data<bool>();
       });
   nb::class_<Port>(module, "Port");
+  nb::class_<DeviceBuffers>(module, "DeviceBuffers");
   nb::class_<Endpoint>(module, "Endpoint")
       .def("add_layer", &Endpoint::add_layer, WithoutGil())
       .def("flags", &Endpoint::flags)
       .def("attach", &Endpoint::attach, nb::arg("rank"), nb::arg("number"),
            nb::arg("segment").none())
-      .def("port", &Endpoint::port)
+      .def("staging_bytes", &Endpoint::staging_bytes)
+      .def(
+          "open_port",
+          [](Endpoint& self, std::shared_ptr<DeviceBuffers> buffers) {
+            return self.open_port(std::move(buffers));
+          },
+          nb::arg("buffers").none(), WithoutGil())
+      .def("close_port", &Endpoint::close_port, WithoutGil())
       .def("limit_blocks", &Endpoint::limit_blocks)
       .def("synchronize",
            [](Endpoint& self) { interruptibly([&] { self.synchronize(signal_raised); }); })
@@ -196,6 +204,9 @@ void bind_backend(nb::module_& module) {
       .def("overlaps_processes", &Backend::overlaps_processes)
       .def("create_segment", &Backend::create_segment, WithoutGil())
       .def("open_segment", &Backend::open_segment, WithoutGil())
+      .def("use_fabric_handles", &Backend::use_fabric_handles, WithoutGil())
+      .def("rdma_obstacle", &Backend::rdma_obstacle)
+      .def("create_device_buffers", &Backend::create_device_buffers, WithoutGil())
       .def("let_pool_grow", &Backend::let_pool_grow)
       .def("pool_segment", &Backend::pool_segment)
       .def("create_endpoint", &Backend::create_endpoint, WithoutGil())

@@ -5,6 +5,7 @@
 namespace ep::bindings {
 
 void bind_fabric(nb::module_& module) {
+  module.attr("PROBE_BYTES") = kProbeBytes;
   nb::class_<Offer>(module, "Offer")
       .def(nb::init<std::string, std::string, std::string>(), nb::arg("provider"),
            nb::arg("domain"), nb::arg("address"))
@@ -26,7 +27,8 @@ void bind_fabric(nb::module_& module) {
       .def("providers", &Fabric::providers, WithoutGil())
       .def("offers", &Fabric::offers, WithoutGil())
       .def("interfaces", &Fabric::interfaces)
-      .def("probe", &Fabric::probe, WithoutGil())
+      .def("probe", &Fabric::probe, nb::arg("offer"), nb::arg("seconds"),
+           nb::arg("buffers").none() = nb::none(), WithoutGil())
       .def("create_proxy", &Fabric::create_proxy, WithoutGil());
   module.def(
       "load_fabric",

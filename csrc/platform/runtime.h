@@ -2,11 +2,13 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 
 #include "gemm/code_object.h"
 #include "runtime/segment.h"
+#include "transport/device_buffers.h"
 #include "types.h"
 
 // These define kBlockWarps, kRingsDoorbell, kSegmentGranularity, Kernel<Params> and Queue.
@@ -25,6 +27,11 @@ double ticks_per_second(int device);
 // A segment for flags starts as zeros.
 std::shared_ptr<Segment> create_segment(int device, size_t bytes, SegmentUse);
 std::shared_ptr<Segment> open_segment(int device, const SegmentHandle&);
+std::optional<std::string> use_fabric_handles(int device);
+
+std::optional<std::string> rdma_obstacle(int device);
+// Of a multiple of kSegmentGranularity.
+std::shared_ptr<DeviceBuffers> create_device_buffers(int device, size_t bytes);
 
 std::shared_ptr<CodeObject> load_code_object(int device, std::string_view image);
 

@@ -25,9 +25,18 @@ class PlatformBackend final : public Backend {
   std::shared_ptr<Segment> open_segment(int device, const SegmentHandle& handle) const override {
     return platform::open_segment(device, handle);
   }
+  std::optional<std::string> use_fabric_handles(int device) const override {
+    return platform::use_fabric_handles(device);
+  }
   void let_pool_grow(bool may_grow) const override { ep::let_pool_grow(may_grow); }
   std::shared_ptr<Segment> pool_segment(uintptr_t pointer) const override {
     return find_pool_segment(pointer);
+  }
+  std::optional<std::string> rdma_obstacle(int device) const override {
+    return platform::rdma_obstacle(device);
+  }
+  std::shared_ptr<DeviceBuffers> create_device_buffers(int device, size_t bytes) const override {
+    return platform::create_device_buffers(device, round_up(bytes, platform::kSegmentGranularity));
   }
   std::unique_ptr<Endpoint> create_endpoint(const EndpointConfig& config) const override {
     return make_platform_endpoint(config);

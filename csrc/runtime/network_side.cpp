@@ -44,8 +44,12 @@ StagingBuffers lay_out_staging_buffers(const EndpointConfig& config, const Topol
           {per_link, round_up(bytes, int64_t{128})}};
 }
 
+size_t allocated_bytes(const StagingBuffers& staging_buffers) {
+  return round_up(size_t(staging_buffers.buffer_bytes()), platform::kSegmentGranularity);
+}
+
 struct PortMemory {
-  std::shared_ptr<void> staging_buffers;
+  std::shared_ptr<void> flags;
   std::shared_ptr<void> mailbox;
   int doorbell = -1;
 
@@ -58,14 +62,13 @@ Port make_port(const EndpointConfig& config, int row_bytes, std::shared_ptr<void
   const Topology topology(config.nodes);
   StagingBuffers staging_buffers = lay_out_staging_buffers(config, topology, row_bytes);
   const auto memory = std::make_shared<PortMemory>();
-  memory->staging_buffers =
-      platform::allocate_shared_with_host(config.device, staging_buffers.total_bytes());
+  memory->flags = platform::allocate_shared_with_host(config.device, staging_buffers.flag_bytes());
   memory->mailbox = std::move(mailbox);
   if (platform::kRingsDoorbell) {
     memory->doorbell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
     if (memory->doorbell < 0) throw std::system_error(errno, std::generic_category(), "eventfd");
   }
-  staging_buffers.base = static_cast<char*>(memory->staging_buffers.get());
+  staging_buffers.base = static_cast<char*>(memory->flags.get());
   uint64_t* const gone = static_cast<Mailbox*>(memory->mailbox.get())->gone;
   return {staging_buffers, topology.links(config.rank), memory->doorbell,
           [gone](int rank) { std::atomic_ref(gone[rank]).store(1, std::memory_order_release); },
@@ -75,14 +78,14 @@ Port make_port(const EndpointConfig& config, int row_bytes, std::shared_ptr<void
 }  // namespace
 
 NetworkSide::NetworkSide(const EndpointConfig& config, int row_bytes, std::shared_ptr<void> mailbox)
-    : network_(config.device, 1),
+    : device_(config.device),
+      network_(config.device, 1),
       send_states_(config.device, kMostStagingBuffers),
       workspaces_(config.device, count_workspaces(config)),
       port_(make_port(config, row_bytes, std::move(mailbox))),
       at_first_(std::make_unique<Network>()) {
   const Topology topology(config.nodes);
   Network& network = *at_first_;
-  network.staging_buffers = port_.staging_buffers;
   network.staging_buffer_bits = std::countr_zero(unsigned(port_.staging_buffers.shape.per_link));
   network.doorbell = port_.doorbell;
   network.node = topology.node_of(config.rank);
@@ -98,19 +101,36 @@ NetworkSide::NetworkSide(const EndpointConfig& config, int row_bytes, std::share
   for (size_t link = 0; link < port_.links.size(); ++link) {
     network.peer[link] = int16_t(port_.links[link].peer);
   }
-  network_.write(0, {&network, 1});
 }
 
-void NetworkSide::restart() {
+size_t NetworkSide::staging_bytes() const { return allocated_bytes(port_.staging_buffers); }
+
+Port NetworkSide::open_port(std::shared_ptr<const DeviceBuffers> on_device) {
+  Port port = port_;
+  if (on_device) {
+    if (on_device->region().bytes.size() < staging_bytes()) {
+      throw std::invalid_argument("the device buffers are too small");
+    }
+    port.staging_buffers.buffers = on_device->data();
+    buffers_ = port.device_buffers = std::move(on_device);
+  } else {
+    const auto pinned = platform::allocate_shared_with_host(device_, staging_bytes());
+    port.staging_buffers.buffers = static_cast<char*>(pinned.get());
+    port.owner = std::make_shared<std::pair<std::shared_ptr<void>, std::shared_ptr<void>>>(
+        port_.owner, pinned);
+    buffers_ = pinned;
+  }
+  at_first_->staging_buffers = port.staging_buffers;
   network_.write(0, {at_first_.get(), 1});
   send_states_.write(0, std::vector<SendState>(kMostStagingBuffers));
-  std::memset(port_.staging_buffers.base, 0, port_.staging_buffers.buffers_at());
+  std::memset(port_.staging_buffers.base, 0, port_.staging_buffers.flag_bytes());
+  return port;
 }
 
 size_t NetworkSide::bytes(const EndpointConfig& config, int row_bytes) {
-  return lay_out_staging_buffers(config, Topology(config.nodes), row_bytes).total_bytes() +
-         sizeof(Network) + kMostStagingBuffers * sizeof(SendState) +
-         count_workspaces(config) * sizeof(Workspace);
+  const StagingBuffers layout = lay_out_staging_buffers(config, Topology(config.nodes), row_bytes);
+  return layout.flag_bytes() + allocated_bytes(layout) + sizeof(Network) +
+         kMostStagingBuffers * sizeof(SendState) + count_workspaces(config) * sizeof(Workspace);
 }
 
 bool NetworkSide::holds(const LayerConfig& config, int ranks, int row_bytes) const {

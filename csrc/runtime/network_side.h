@@ -24,20 +24,24 @@ class NetworkSide {
   bool holds(const LayerConfig&, int ranks, int row_bytes) const;
 
   Network* on_device() const { return network_.data(); }
-  const Port& port() const { return port_; }
 
-  // As it was made, for a new proxy.
-  void restart();
+  size_t staging_bytes() const;
+  // Starts anew, on those staging buffers or else on pinned ones. Kernels find them through
+  // `on_device`, so graphs stay valid.
+  Port open_port(std::shared_ptr<const DeviceBuffers>);
+  void close_port() { buffers_.reset(); }
 
   // Enough rounds to use all staging buffers, unless their writes would be too short to be worth
   // it.
   int round_tokens(const PacketLayout&, int tokens) const;
 
  private:
+  int device_;
   platform::DeviceArray<Network> network_;
   platform::DeviceArray<SendState> send_states_;
   platform::DeviceArray<Workspace> workspaces_;
-  Port port_;
+  Port port_;  // without its buffers
+  std::shared_ptr<const void> buffers_;
   std::unique_ptr<Network> at_first_;
 };
 

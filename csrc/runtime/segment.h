@@ -10,8 +10,8 @@ namespace ep {
 // Flags need memory that is coherent while a kernel runs, which costs speed on AMD GPUs.
 enum class SegmentUse { kRows, kFlags };
 
-// What a peer needs to map a segment: a descriptor or a token, as the platform has it.
-// Whoever holds the handle closes the descriptor.
+// What a peer needs to map a segment: a descriptor or a token, as the platform has it. With both,
+// the token is for other machines. Whoever holds the handle closes the descriptor.
 struct SegmentHandle {
   size_t bytes = 0;
   int descriptor = -1;

@@ -45,7 +45,9 @@ Channel::Channel(const Port& port, Transport& transport, Clock::duration patienc
 bool Channel::step() {
   const bool posted = take_postings();
   const bool issued = issue_backlog();
-  return transport_.poll(*this) || posted || issued;
+  const bool heard = transport_.poll(*this);
+  tell_landings();
+  return heard || posted || issued;
 }
 
 bool Channel::is_settled() const {
@@ -197,8 +199,18 @@ void Channel::land_if_ready(StagingBuffer& staging_buffer) {
   if (staging_buffer.written < staging_buffer.pieces || peers_[staging_buffer.peer].failed) return;
   staging_buffer.here = true;
   staging_buffer.arrived = 0;
-  std::atomic_ref(port_.staging_buffers.landings(staging_buffer.link, staging_buffer.number))
-      .store(++staging_buffer.landings, std::memory_order_release);
+  landed_.push_back(&staging_buffer);
+}
+
+// One flush serves all that a poll has brought.
+void Channel::tell_landings() {
+  if (landed_.empty()) return;
+  if (port_.device_buffers) port_.device_buffers->flush_writes();
+  for (StagingBuffer* staging_buffer : landed_) {
+    std::atomic_ref(port_.staging_buffers.landings(staging_buffer->link, staging_buffer->number))
+        .store(++staging_buffer->landings, std::memory_order_release);
+  }
+  landed_.clear();
 }
 
 }  // namespace ep

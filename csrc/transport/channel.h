@@ -65,6 +65,7 @@ class Channel final : private Transport::Listener {
   bool issue_backlog();
   bool issue(StagingBuffer&);
   void land_if_ready(StagingBuffer&);
+  void tell_landings();
   void fail(Peer&, const std::string& cause);
 
   void written(uint32_t id) override;
@@ -78,6 +79,7 @@ class Channel final : private Transport::Listener {
   std::vector<Peer> peers_;
   std::vector<StagingBuffer> staging_buffers_;  // by link, then number; an index is a write's id
   std::vector<StagingBuffer*> backlog_;
+  std::vector<StagingBuffer*> landed_;  // the kernels have yet to be told
 };
 
 }  // namespace ep

@@ -3,23 +3,21 @@
 #include <ifaddrs.h>
 #include <net/if.h>
 
-#include <algorithm>
-#include <thread>
+#include <future>
 
 #include "transport/open_transport.h"
+#include "transport/probe.h"
 #include "transport/sockets.h"
 
 namespace ep {
 namespace {
 
-struct ProbeListener final : Transport::Listener {
-  void written(uint32_t) override {}
-  void write_failed(uint32_t, const std::string& cause) override { failure = cause; }
-  void arrived(uint64_t) override { has_arrived = true; }
-
-  std::string failure;
-  bool has_arrived = false;
-};
+// Providers expect the memory's device to be current, and the caller's thread must keep its own.
+template <class Work>
+auto on_their_device(const DeviceBuffers* buffers, Work work) {
+  if (buffers == nullptr) return work();
+  return std::async(std::launch::async, [&] { return buffers->select_device(), work(); }).get();
+}
 
 class LoadedFabric final : public Fabric {
  public:
@@ -40,28 +38,15 @@ class LoadedFabric final : public Fabric {
     return found;
   }
 
-  void probe(const Offer& offer, double seconds) const override {
-    using Clock = std::chrono::steady_clock;
-    constexpr int kBytes = 4096;
-    std::vector<char> memory(2 * kBytes);
-    std::fill_n(memory.begin(), kBytes, 1);
-    const std::unique_ptr<Transport> transport = open_transport({offer}, memory);
-    transport->add_peer(0, transport->address());
-    const auto deadline = Clock::now() + std::chrono::duration<double>(seconds);
-    ProbeListener heard;
-    for (bool is_sent = false; !heard.has_arrived; transport->poll(heard)) {
-      if (!heard.failure.empty()) throw std::runtime_error(heard.failure);
-      if (Clock::now() > deadline) throw std::runtime_error("nothing arrived in time");
-      is_sent = is_sent || transport->write({0, 0, kBytes, kBytes, 0, 0});
-      std::this_thread::sleep_for(std::chrono::milliseconds(1));
-    }
-    if (std::ranges::count(memory, 0) != 0) throw std::runtime_error("other bytes arrived");
+  void probe(const Offer& offer, double seconds, const DeviceBuffers* buffers) const override {
+    on_their_device(buffers, [&] { Probe(offer, buffers).run(seconds); });
   }
 
   std::unique_ptr<Proxy> create_proxy(const std::vector<Offer>& offers, Port port) const override {
     if (port.links.empty()) throw std::runtime_error("the port has no links to other nodes");
     // The port is copied, so that its memory outlives the transport whatever throws.
-    return make_proxy(port, open_transport(offers, buffers_of(port.staging_buffers)));
+    return make_proxy(port, on_their_device(port.device_buffers.get(),
+                                            [&] { return open_transport(offers, port.region()); }));
   }
 };
 

@@ -13,6 +13,9 @@ namespace ep {
 // The provider that is ep's own. All others are libfabric's.
 inline constexpr char kTcpProvider[] = "tcp";
 
+// The least that a probe's device buffers hold.
+inline constexpr int64_t kProbeBytes = 128 << 10;
+
 // One way to reach other nodes.
 struct Offer {
   std::string provider;  // with its layers, as in "verbs;ofi_rxm"
@@ -66,8 +69,9 @@ class Fabric {
   virtual std::vector<Offer> offers() const = 0;
 
   virtual std::vector<Interface> interfaces() const = 0;
-  // Throws unless a write from that NIC to itself arrives in time.
-  virtual void probe(const Offer&, double seconds) const = 0;
+  // Throws unless writes from that NIC to itself arrive in time, and with the right bytes. They
+  // stay within the device buffers, which it overwrites, or without any within host memory.
+  virtual void probe(const Offer&, double seconds, const DeviceBuffers* = nullptr) const = 0;
   // Takes an offer for each of the rank's NICs.
   virtual std::unique_ptr<Proxy> create_proxy(const std::vector<Offer>&, Port) const = 0;
 };

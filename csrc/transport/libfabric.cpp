@@ -88,15 +88,15 @@ Libfabric load() {
   return found;
 }
 
-Info query(uint64_t flags, const fi_info* hints) {
+Info query(uint64_t flags, const fi_info* hints, uint32_t wanted = kWantedRelease) {
   fi_info* found = nullptr;
-  const uint32_t release = std::min(libfabric().version(), kWantedRelease);
+  const uint32_t release = std::min(libfabric().version(), wanted);
   const int result = libfabric().getinfo(release, nullptr, nullptr, flags, hints, &found);
   if (result != -FI_ENODATA) require_success(result, "fi_getinfo");
   return Info(found);
 }
 
-Info usable_infos() {
+Info usable_infos(MemoryKind kind) {
   const Info hints(libfabric().dupinfo(nullptr));
   if (!hints) throw std::bad_alloc();
   hints->caps = FI_RMA | FI_WRITE | FI_REMOTE_WRITE;
@@ -107,7 +107,10 @@ Info usable_infos() {
   hints->domain_attr->cq_data_size = sizeof(uint32_t);
   hints->domain_attr->mr_mode =
       FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_ENDPOINT;
-  return query(0, hints.get());
+  if (kind == MemoryKind::kHost) return query(0, hints.get());
+  hints->caps |= FI_HMEM;
+  hints->domain_attr->mr_mode |= FI_MR_HMEM;
+  return query(0, hints.get(), kDmabufRelease);
 }
 
 // It is listed first, under EFA's own names, but leaves the card's limits to the caller. Only
@@ -167,7 +170,7 @@ std::vector<std::string> list_providers() {
 
 std::vector<Offer> list_offers() {
   std::vector<Offer> offers;
-  const Info all = usable_infos();
+  const Info all = usable_infos(MemoryKind::kHost);
   for (const fi_info* info = all.get(); info != nullptr; info = info->next) {
     if (!is_wanted(*info)) continue;
     Offer offer = offer_of(*info);
@@ -176,8 +179,8 @@ std::vector<Offer> list_offers() {
   return offers;
 }
 
-Info info_of(const Offer& offer) {
-  const Info all = usable_infos();
+Info info_of(const Offer& offer, MemoryKind kind) {
+  const Info all = usable_infos(kind);
   for (const fi_info* info = all.get(); info != nullptr; info = info->next) {
     if (!is_wanted(*info) || offer_of(*info) != offer) continue;
     Info copy(libfabric().dupinfo(info));
@@ -185,7 +188,8 @@ Info info_of(const Offer& offer) {
     if (copy->addr_format == FI_SOCKADDR_IB) aim_at_itself(*copy);
     return copy;
   }
-  throw std::runtime_error("libfabric no longer offers it");
+  if (kind == MemoryKind::kHost) throw std::runtime_error("libfabric no longer offers it");
+  throw std::runtime_error("libfabric " + libfabric_version() + " offers no FI_HMEM there");
 }
 
 }  // namespace ep

@@ -13,6 +13,7 @@ namespace ep {
 namespace {
 
 constexpr size_t kQueueEntries = 4096;
+constexpr uint64_t kAccess = FI_WRITE | FI_REMOTE_WRITE;
 // Providers read a name by its format, not by a length, so it always lies in this much room.
 using Name = std::array<unsigned char, 256>;
 
@@ -35,8 +36,8 @@ uint64_t random_key(size_t bytes) {
 
 }  // namespace
 
-LibfabricEndpoint::LibfabricEndpoint(const Offer& offer, std::span<char> memory)
-    : memory_(memory), info_(info_of(offer)) {
+LibfabricEndpoint::LibfabricEndpoint(const Offer& offer, const Region& memory)
+    : memory_(memory), info_(info_of(offer, memory.kind)) {
   fabric_ = open<fid_fabric>(
       "fi_fabric", [&](auto out) { return libfabric().fabric(info_->fabric_attr, out, nullptr); });
   domain_ = open<fid_domain>(
@@ -54,6 +55,7 @@ LibfabricEndpoint::LibfabricEndpoint(const Offer& offer, std::span<char> memory)
   require_success(fi_ep_bind(endpoint(), &queue_->fid, FI_TRANSMIT | FI_RECV), "fi_ep_bind");
   require_success(fi_ep_bind(endpoint(), &targets_->fid, 0), "fi_ep_bind");
   if (offer.provider == "efa") open_events();
+  if (memory.kind == MemoryKind::kCuda) forbid_cuda_calls();
   require_success(fi_enable(endpoint()), "fi_enable");
   register_memory();
 }
@@ -102,15 +104,57 @@ void LibfabricEndpoint::check_events() const {
                            std::to_string(error.prov_errno) + ")");
 }
 
+// A cudaMemcpy in the proxy thread would wait for the kernel that is waiting for the proxy.
+void LibfabricEndpoint::forbid_cuda_calls() {
+  const bool is_permitted = false;
+  const int result = fi_setopt(&endpoint_->fid, FI_OPT_ENDPOINT, kCudaApiPermitted, &is_permitted,
+                               sizeof is_permitted);
+  if (result == 0) return;
+  if (result == -FI_EINVAL) {
+    throw std::runtime_error("libfabric was built without CUDA, or did not find libcudart.so");
+  }
+  throw std::runtime_error(
+      result == -FI_EOPNOTSUPP
+          ? "the provider would copy with CUDA calls, which wait for the exchange's kernels"
+          : "the provider cannot be kept from making CUDA calls, which needs libfabric 1.18");
+}
+
+// A dmabuf needs no module beside the GPU's driver, but a recent kernel and a provider that takes
+// it.
+int LibfabricEndpoint::register_on_device(uint64_t key, fid_mr** region) const {
+  MrAttributes attributes{};
+  fi_mr_attr& known = attributes.known;
+  known.iov_count = 1;
+  known.access = kAccess;
+  known.requested_key = key;
+  known.iface = memory_.kind == MemoryKind::kCuda ? FI_HMEM_CUDA : FI_HMEM_ROCR;
+  if (memory_.kind == MemoryKind::kCuda) known.device.cuda = memory_.device;
+  if (memory_.dmabuf >= 0 && libfabric().version() >= kDmabufRelease) {
+    const MrDmabuf dmabuf{memory_.dmabuf, memory_.dmabuf_offset, memory_.bytes.size(),
+                          memory_.bytes.data() - memory_.dmabuf_offset};
+    known.mr_iov = reinterpret_cast<const iovec*>(&dmabuf);
+    if (fi_mr_regattr(domain_.get(), &known, kMrDmabuf, region) == 0) return 0;
+  }
+  const iovec range{memory_.bytes.data(), memory_.bytes.size()};
+  known.mr_iov = &range;
+  return fi_mr_regattr(domain_.get(), &known, 0, region);
+}
+
 void LibfabricEndpoint::register_memory() {
   const uint64_t key = has_mode(FI_MR_PROV_KEY) ? 0 : random_key(info_->domain_attr->mr_key_size);
   fid_mr* region = nullptr;
-  const int result = fi_mr_reg(domain_.get(), memory_.data(), memory_.size(),
-                               FI_WRITE | FI_REMOTE_WRITE, 0, key, 0, &region, nullptr);
+  const bool on_host = memory_.kind == MemoryKind::kHost;
+  const std::span<char> bytes = memory_.bytes;
+  const int result = on_host ? fi_mr_reg(domain_.get(), bytes.data(), bytes.size(), kAccess, 0, key,
+                                         0, &region, nullptr)
+                             : register_on_device(key, &region);
   if (result != 0) {
-    throw std::runtime_error("registering " + std::to_string(memory_.size()) +
-                             " bytes failed: " + libfabric().strerror(-result) +
-                             ". RDMA locks them in memory, so `ulimit -l` must allow that");
+    throw std::runtime_error(
+        "registering " + std::to_string(bytes.size()) +
+        " bytes failed: " + libfabric().strerror(-result) +
+        (on_host ? ". RDMA locks them in memory, so `ulimit -l` must allow that"
+                 : ". GPU memory needs a libfabric that was built for this GPU, and dmabuf or a "
+                   "peer-memory module in the kernel"));
   }
   region_.reset(region);
   if (has_mode(FI_MR_ENDPOINT)) {
@@ -125,7 +169,7 @@ std::string LibfabricEndpoint::address() const {
   require_success(fi_getname(&endpoint_->fid, name.data(), &length), "fi_getname");
   std::ostringstream text;
   text << std::hex << fi_mr_key(region_.get()) << ' '
-       << (has_mode(FI_MR_VIRT_ADDR) ? reinterpret_cast<uintptr_t>(memory_.data()) : 0);
+       << (has_mode(FI_MR_VIRT_ADDR) ? reinterpret_cast<uintptr_t>(memory_.bytes.data()) : 0);
   for (size_t i = 0; i < length; ++i) text << ' ' << unsigned{name[i]};
   return text.str();
 }

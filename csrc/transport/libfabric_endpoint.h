@@ -4,8 +4,6 @@
 #include <rdma/fi_domain.h>
 #include <rdma/fi_endpoint.h>
 
-#include <span>
-
 #include "transport/libfabric.h"
 
 namespace ep {
@@ -19,7 +17,7 @@ struct Target {
 
 class LibfabricEndpoint {
  public:
-  LibfabricEndpoint(const Offer&, std::span<char> memory);
+  LibfabricEndpoint(const Offer&, const Region& memory);
   ~LibfabricEndpoint();
 
   // Printable. It includes the key.
@@ -40,10 +38,12 @@ class LibfabricEndpoint {
  private:
   void open_queue();
   void open_events();
+  void forbid_cuda_calls();
   void register_memory();
+  int register_on_device(uint64_t key, fid_mr** region) const;
   bool has_mode(int bit) const { return (info_->domain_attr->mr_mode & bit) != 0; }
 
-  const std::span<char> memory_;
+  const Region memory_;
   const Info info_;
   Opened<fid_fabric> fabric_;
   Opened<fid_domain> domain_;

@@ -14,8 +14,8 @@ namespace {
 
 class LibfabricTransport final : public Transport {
  public:
-  LibfabricTransport(const Offer& offer, std::span<char> buffers)
-      : offer_(offer), buffers_(buffers), endpoint_(offer, buffers) {}
+  LibfabricTransport(const Offer& offer, const Region& buffers)
+      : offer_(offer), buffers_(buffers.bytes), endpoint_(offer, buffers) {}
 
   std::string kind() const override {
     std::string name = offer_.provider;
@@ -62,11 +62,12 @@ class LibfabricTransport final : public Transport {
     if (count == -FI_EAVAIL) return take_error(listener);
     require_success(count, "fi_cq_read");
     for (const fi_cq_data_entry& entry : std::span(entries, count)) {
-      // Some providers also flag the sender's own completion as having data.
-      if (entry.flags & FI_REMOTE_WRITE) {
-        if (entry.flags & FI_REMOTE_CQ_DATA) listener.arrived(entry.data);
-      } else if (entry.flags & FI_WRITE) {
+      // Some providers also flag the sender's own completion as having data, and some releases of
+      // shm flag an arrival with nothing else.
+      if ((entry.flags & (FI_WRITE | FI_REMOTE_WRITE)) == FI_WRITE) {
         listener.written(retire(*static_cast<Context*>(entry.op_context)));
+      } else if (entry.flags & FI_REMOTE_CQ_DATA) {
+        listener.arrived(entry.data);
       }
     }
     return count > 0;
@@ -113,7 +114,7 @@ class LibfabricTransport final : public Transport {
 
 }  // namespace
 
-std::unique_ptr<Transport> open_libfabric_transport(const Offer& offer, std::span<char> buffers) {
+std::unique_ptr<Transport> open_libfabric_transport(const Offer& offer, const Region& buffers) {
   return std::make_unique<LibfabricTransport>(offer, buffers);
 }
 

@@ -3,7 +3,6 @@
 #pragma once
 
 #include <memory>
-#include <span>
 
 #include "transport/fabric.h"
 #include "transport/transport.h"
@@ -15,6 +14,6 @@ std::vector<std::string> list_providers();
 std::vector<Offer> list_offers();
 
 // Peers that know its address can write to `buffers`, and nowhere else.
-std::unique_ptr<Transport> open_libfabric_transport(const Offer&, std::span<char> buffers);
+std::unique_ptr<Transport> open_libfabric_transport(const Offer&, const Region& buffers);
 
 }  // namespace ep

@@ -18,6 +18,6 @@ namespace {
 std::string libfabric_version() { refuse(); }
 std::vector<std::string> list_providers() { refuse(); }
 std::vector<Offer> list_offers() { refuse(); }
-std::unique_ptr<Transport> open_libfabric_transport(const Offer&, std::span<char>) { refuse(); }
+std::unique_ptr<Transport> open_libfabric_transport(const Offer&, const Region&) { refuse(); }
 
 }  // namespace ep

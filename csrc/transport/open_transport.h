@@ -10,13 +10,14 @@
 
 namespace ep {
 
-inline std::unique_ptr<Transport> open_endpoint(const Offer& offer, std::span<char> buffers) {
-  return offer.provider == kTcpProvider ? open_tcp_transport(offer.address, buffers)
-                                        : open_libfabric_transport(offer, buffers);
+inline std::unique_ptr<Transport> open_endpoint(const Offer& offer, const Region& buffers) {
+  if (offer.provider != kTcpProvider) return open_libfabric_transport(offer, buffers);
+  if (buffers.kind != MemoryKind::kHost) throw std::runtime_error("TCP cannot reach GPU memory");
+  return open_tcp_transport(offer.address, buffers.bytes);
 }
 
 inline std::unique_ptr<Transport> open_transport(const std::vector<Offer>& offers,
-                                                 std::span<char> buffers) {
+                                                 const Region& buffers) {
   if (offers.empty()) throw std::runtime_error("there is no NIC to open");
   std::vector<Nic> nics;
   for (const Offer& offer : offers) {

@@ -5,6 +5,7 @@
 #include <memory>
 #include <vector>
 
+#include "transport/device_buffers.h"
 #include "transport/staging.h"
 
 namespace ep {
@@ -24,6 +25,13 @@ struct Port {
   std::function<void(int rank)> mark_gone;
   // Keeps all of the above valid, even after the endpoint has gone.
   std::shared_ptr<void> owner;
+  // Null if the buffers lie in host memory.
+  std::shared_ptr<const DeviceBuffers> device_buffers{};
+
+  Region region() const {
+    if (device_buffers) return device_buffers->region();
+    return {{staging_buffers.buffers, size_t(staging_buffers.buffer_bytes())}};
+  }
 };
 
 }  // namespace ep

@@ -53,6 +53,7 @@ class Worker {
   void run() {
     pthread_setname_np(pthread_self(), "ep-proxy");
     try {
+      if (port_.device_buffers) port_.device_buffers->select_device();
       carry();
     } catch (const std::exception& error) {
       channel_.fail_all(std::string("this rank's network failed: ") + error.what());

@@ -1,4 +1,4 @@
-// The host memory through which kernels and the proxy thread pass data between nodes.
+// The memory through which kernels and the proxy thread pass data between nodes.
 //
 // A link joins a rank to its gateway on another node. It has a few staging buffers, each with one
 // buffer at either end. A staging buffer starts at the source, and then goes back and forth:
@@ -28,9 +28,10 @@ struct Posting {
 
 // A view of one rank's memory, which starts as zeros.
 struct StagingBuffers {
-  char* base = nullptr;
+  char* base = nullptr;  // of the postings and landings, which lie in host memory
   int32_t links = 0;
   StagingShape shape;
+  char* buffers = nullptr;  // in host or device memory; peers may write here, and nowhere else
 
   EP_ANYWHERE Posting& posting(int link, int staging_buffer) const {
     return reinterpret_cast<Posting*>(base)[staging_buffer * links + link];
@@ -41,15 +42,14 @@ struct StagingBuffers {
     return reinterpret_cast<uint64_t*>(base + landings_at())[staging_buffer * links + link];
   }
   EP_ANYWHERE char* buffer(int link, int staging_buffer) const {
-    return base + buffers_at() + (int64_t{link} * shape.per_link + staging_buffer) * shape.bytes;
+    return buffers + (int64_t{link} * shape.per_link + staging_buffer) * shape.bytes;
   }
 
   EP_ANYWHERE int64_t landings_at() const { return page_up(count() * sizeof(Posting)); }
-  // Peers may write from here to the end, and nowhere else.
-  EP_ANYWHERE int64_t buffers_at() const {
+  EP_ANYWHERE int64_t flag_bytes() const {
     return landings_at() + page_up(count() * sizeof(uint64_t));
   }
-  EP_ANYWHERE int64_t total_bytes() const { return buffers_at() + count() * shape.bytes; }
+  EP_ANYWHERE int64_t buffer_bytes() const { return count() * shape.bytes; }
 
  private:
   EP_ANYWHERE int64_t count() const { return int64_t{links} * shape.per_link; }

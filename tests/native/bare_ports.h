@@ -23,8 +23,10 @@ class BarePorts {
       Port& port = ports_.emplace_back();
       port.links = topology.links(rank);
       port.staging_buffers = {nullptr, topology.most_links(), shape};
-      const auto owner = std::make_shared<Owner>(port.staging_buffers.total_bytes(), postings);
-      port.staging_buffers.base = owner->memory.data();
+      StagingBuffers& view = port.staging_buffers;
+      const auto owner = std::make_shared<Owner>(view.flag_bytes() + view.buffer_bytes(), postings);
+      view.base = owner->memory.data();
+      view.buffers = view.base + view.flag_bytes();
       port.doorbell = owner->doorbell;
       port.mark_gone = [gone = owner->gone.data()](int peer) { gone[peer] = true; };
       port.owner = owner;

@@ -200,7 +200,7 @@ Cluster::Cluster(const Shape& shape, const Options& options, const ProxyMaker& m
   allow_many_files();
   for (int rank = 0; rank < shape.ranks(); ++rank) {
     ranks_.push_back(std::make_unique<Rank>(shape, options, rank));
-    proxies_.push_back(make_proxy(rank, ranks_[rank]->endpoint->port()));
+    proxies_.push_back(make_proxy(rank, ranks_[rank]->endpoint->open_port()));
   }
   const Topology topology(shape.nodes);
   for (int rank = 0; rank < shape.ranks(); ++rank) {

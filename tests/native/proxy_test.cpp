@@ -134,7 +134,7 @@ EP_TEST(a_connection_that_never_comes_about_ends_that_peer) {
   UnrulyNetwork network({.refusals = 1});
   BarePorts ports({0, 1}, kShape);
   ports.start([&](int rank, const Port& port) {
-    return make_proxy(port, network.open_transport(rank, buffers_of(port.staging_buffers)), 50ms);
+    return make_proxy(port, network.open_transport(rank, port.region().bytes), 50ms);
   });
   ports.post(0, 0, 0, 0, 8);
   wait_until([&] { return ports.is_gone(0, 1); });

@@ -29,7 +29,7 @@ struct Rails {
       std::vector<Nic> nics;
       for (int rail = 0; rail < nics_of_rank[rank]; ++rail) {
         nics.push_back({"nic" + std::to_string(rail),
-                        networks[rail].open_transport(rank, buffers_of(port.staging_buffers))});
+                        networks[rail].open_transport(rank, port.region().bytes)});
       }
       return make_proxy(port, stripe(std::move(nics), patience));
     });

@@ -30,8 +30,8 @@ class BareStream {
       : bytes_(bytes),
         source_(kBuffers * bytes),
         sink_(kBuffers * bytes),
-        sender_(offer, source_),
-        receiver_(offer, sink_),
+        sender_(offer, {source_}),
+        receiver_(offer, {sink_}),
         target_(sender_.add_target(receiver_.address())) {
     receiver_.add_target(sender_.address());
   }

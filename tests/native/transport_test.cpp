@@ -18,7 +18,7 @@ constexpr StagingShape kShape{3, 1 << 14};
 class WatchedTransport : public Transport {
  public:
   explicit WatchedTransport(const Port& port)
-      : transport_(open_endpoint(test_offer(), buffers_of(port.staging_buffers))) {}
+      : transport_(open_endpoint(test_offer(), port.region())) {}
 
   std::string kind() const override { return transport_->kind(); }
   std::string address() const override { return transport_->address(); }
@@ -45,8 +45,9 @@ int count_entries(const char* folder) {
 }
 
 bool is_all_zeros(const Port& port) {
-  const std::span memory(port.staging_buffers.base, port.staging_buffers.total_bytes());
-  return std::ranges::all_of(memory, [](char byte) { return byte == 0; });
+  const auto is_zero = [](char byte) { return byte == 0; };
+  const std::span flags(port.staging_buffers.base, port.staging_buffers.flag_bytes());
+  return std::ranges::all_of(flags, is_zero) && std::ranges::all_of(port.region().bytes, is_zero);
 }
 
 EP_TEST(staging_buffers_go_back_and_forth) {
@@ -89,7 +90,7 @@ EP_TEST(several_nics) {
 EP_TEST(a_nic_with_an_endpoint_for_each_direction) {
   BarePorts ports({0, 1, 2}, kShape);
   ports.start([](int, const Port& port) {
-    const auto open = [&] { return open_endpoint(test_offer(), buffers_of(port.staging_buffers)); };
+    const auto open = [&] { return open_endpoint(test_offer(), port.region()); };
     std::vector<Nic> nics;
     nics.push_back({"nic", open(), open()});
     return make_proxy(port, stripe(std::move(nics), kConnectPatience));

@@ -115,7 +115,7 @@ std::unique_ptr<Transport> UnrulyNetwork::open_transport(int rank, std::span<cha
 
 ProxyMaker UnrulyNetwork::proxies() {
   return [this](int rank, const Port& port) {
-    return make_proxy(port, open_transport(rank, buffers_of(port.staging_buffers)));
+    return make_proxy(port, open_transport(rank, port.region().bytes));
   };
 }
 

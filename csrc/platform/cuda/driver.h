@@ -37,4 +37,12 @@ inline void check_driver(CUresult result, const char* doing) {
   throw std::runtime_error(std::string(doing) + " failed: " + (text ? text : "unknown error"));
 }
 
+inline int device_attribute(int device, CUdevice_attribute which) {
+  CUdevice handle = 0;
+  check_driver(EP_DRIVER(cuDeviceGet)(&handle, device), "cuDeviceGet");
+  int value = 0;
+  check_driver(EP_DRIVER(cuDeviceGetAttribute)(&value, which, handle), "cuDeviceGetAttribute");
+  return value;
+}
+
 }  // namespace ep::platform

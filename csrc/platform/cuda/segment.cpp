@@ -1,12 +1,21 @@
 // CUDA segments come from cuMemCreate and travel as file descriptors. Unlike the older CUDA IPC,
-// a peer's mapping stays valid after the owner has exited.
+// a peer's mapping stays valid after the owner has exited. To the other machines of an NVLink
+// domain they travel as fabric handles.
+#include <unistd.h>
+
+#include <atomic>
+#include <cstring>
+
 #include "platform/cuda/driver.h"
 #include "platform/runtime.h"
 
 namespace ep::platform {
 namespace {
 
-constexpr auto kHandleType = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+constexpr auto kDescriptor = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+constexpr auto kFabric = CU_MEM_HANDLE_TYPE_FABRIC;
+
+std::atomic<bool> uses_fabric_handles = false;
 
 class CudaSegment final : public Segment {
  public:
@@ -23,10 +32,12 @@ class CudaSegment final : public Segment {
     EP_DRIVER(cuMemRelease)(memory_);
   }
 
-  void create(size_t bytes) {
+  void create(size_t bytes, bool has_fabric_handle) {
+    has_fabric_handle_ = has_fabric_handle;
     CUmemAllocationProp properties{};
     properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
-    properties.requestedHandleTypes = kHandleType;
+    properties.requestedHandleTypes =
+        has_fabric_handle ? CUmemAllocationHandleType(kDescriptor | kFabric) : kDescriptor;
     properties.location = location();
     size_t granularity = 0;
     check_driver(EP_DRIVER(cuMemGetAllocationGranularity)(&granularity, &properties,
@@ -39,17 +50,32 @@ class CudaSegment final : public Segment {
 
   void open(const SegmentHandle& handle) {
     bytes_ = handle.bytes;
-    void* const descriptor = reinterpret_cast<void*>(intptr_t{handle.descriptor});
-    check_driver(EP_DRIVER(cuMemImportFromShareableHandle)(&memory_, descriptor, kHandleType),
-                 "importing a peer's memory");
+    if (handle.descriptor >= 0) {
+      void* const descriptor = reinterpret_cast<void*>(intptr_t{handle.descriptor});
+      check_driver(EP_DRIVER(cuMemImportFromShareableHandle)(&memory_, descriptor, kDescriptor),
+                   "importing a peer's memory");
+    } else {
+      CUmemFabricHandle token;
+      if (handle.token.size() != sizeof token)
+        throw std::runtime_error("a malformed fabric handle");
+      std::memcpy(&token, handle.token.data(), sizeof token);
+      check_driver(EP_DRIVER(cuMemImportFromShareableHandle)(&memory_, &token, kFabric),
+                   "importing another machine's memory (the two need one IMEX channel)");
+    }
     map();
   }
 
   SegmentHandle share() const override {
     const DeviceGuard guard(device_);
     SegmentHandle handle{bytes_, -1, {}};
+    if (has_fabric_handle_) {
+      CUmemFabricHandle token;
+      check_driver(EP_DRIVER(cuMemExportToShareableHandle)(&token, memory_, kFabric, 0),
+                   "exporting memory as a fabric handle");
+      handle.token.assign(reinterpret_cast<const char*>(&token), sizeof token);
+    }
     check_driver(
-        EP_DRIVER(cuMemExportToShareableHandle)(&handle.descriptor, memory_, kHandleType, 0),
+        EP_DRIVER(cuMemExportToShareableHandle)(&handle.descriptor, memory_, kDescriptor, 0),
         "exporting memory");
     return handle;
   }
@@ -78,6 +104,7 @@ class CudaSegment final : public Segment {
   CUdeviceptr address_ = 0;
   bool has_memory_ = false;
   bool mapped_ = false;
+  bool has_fabric_handle_ = false;
 };
 
 }  // namespace
@@ -85,7 +112,7 @@ class CudaSegment final : public Segment {
 std::shared_ptr<Segment> create_segment(int device, size_t bytes, SegmentUse use) {
   const DeviceGuard guard(device);
   auto segment = std::make_shared<CudaSegment>(device);
-  segment->create(bytes);
+  segment->create(bytes, uses_fabric_handles);
   if (use == SegmentUse::kFlags) zero_now(segment->data(), segment->bytes());
   return segment;
 }
@@ -95,6 +122,24 @@ std::shared_ptr<Segment> open_segment(int device, const SegmentHandle& handle) {
   auto segment = std::make_shared<CudaSegment>(device);
   segment->open(handle);
   return segment;
+}
+
+// A driver that has them refuses them all the same to a user without an IMEX channel.
+std::optional<std::string> use_fabric_handles(int device) try {
+  const DeviceGuard guard(device);
+  if (!device_attribute(device, CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED)) {
+    return "the GPU's driver has no fabric handles";
+  }
+  CudaSegment trial(device);
+  trial.mark_idle();
+  trial.create(1, true);
+  close(trial.share().descriptor);
+  uses_fabric_handles = true;
+  return std::nullopt;
+} catch (const std::runtime_error& error) {
+  return std::string(
+             "fabric handles need an IMEX channel in /dev/nvidia-caps-imex-channels, and ") +
+         error.what();
 }
 
 }  // namespace ep::platform

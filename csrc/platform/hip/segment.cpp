@@ -69,4 +69,6 @@ std::shared_ptr<Segment> open_segment(int device, const SegmentHandle& handle) {
   return segment;
 }
 
+std::optional<std::string> use_fabric_handles(int) { return "HIP has no fabric handles"; }
+
 }  // namespace ep::platform

@@ -57,6 +57,12 @@ std::shared_ptr<CodeObject> load_code_object(int, std::string_view) {
   throw std::runtime_error("a code object needs a GPU");
 }
 
+std::optional<std::string> rdma_obstacle(int) { return "the CPU has no device memory"; }
+
+std::shared_ptr<DeviceBuffers> create_device_buffers(int device, size_t) {
+  throw std::runtime_error(*rdma_obstacle(device));
+}
+
 std::shared_ptr<void> allocate_on_device(int, size_t bytes) {
   void* const memory = std::calloc(std::max<size_t>(bytes, 1), 1);
   if (memory == nullptr) throw std::bad_alloc();

@@ -82,4 +82,6 @@ std::shared_ptr<Segment> open_segment(int, const SegmentHandle& handle) {
   return segment;
 }
 
+std::optional<std::string> use_fabric_handles(int) { return "the CPU has no fabric handles"; }
+
 }  // namespace ep::platform
