@@ -85,8 +85,13 @@ class Endpoint {
   // Gives its number, or nothing if the flags or the staging buffers are too small for it.
   virtual std::optional<int> add_layer(const LayerConfig&) = 0;
 
-  // For the proxy, which must run before the first call. Only with several nodes.
-  virtual Port port() const = 0;
+  // These are only for several nodes, and for when no call and no proxy runs. A port is for one
+  // proxy, which must run before the next call. Its staging buffers are pinned, unless others of
+  // that many bytes are given.
+  virtual size_t staging_bytes() const = 0;
+  virtual Port open_port(std::shared_ptr<const DeviceBuffers> = nullptr) = 0;
+  // Lets go of the staging buffers, while it sleeps.
+  virtual void close_port() = 0;
 
   // These return once the ranks have agreed on a status; a GPU is then still moving rows. After a
   // plan that is kOk comes a dispatch with buffers of the report's sizes. A static call only
@@ -135,7 +140,7 @@ class Endpoint {
 
   // The rest is for when no call runs on any active rank.
   virtual uint64_t epoch() const = 0;
-  // Forgets all masks, and all that peers have sent. No proxy may be running.
+  // Forgets all masks. With several nodes, a new port must follow.
   virtual void restart(uint64_t epoch) = 0;
   // Takes away all of a peer's segments.
   virtual void detach(int rank) = 0;

@@ -183,7 +183,13 @@ class PlatformEndpoint final : public Endpoint {
     return int(layers_.size()) - 1;
   }
 
-  Port port() const override { return network_.value().port(); }
+  size_t staging_bytes() const override { return network_.value().staging_bytes(); }
+
+  Port open_port(std::shared_ptr<const DeviceBuffers> buffers) override {
+    return network_.value().open_port(std::move(buffers));
+  }
+
+  void close_port() override { network_.value().close_port(); }
 
   Status plan(const DispatchArgs& args, Stream stream, InterruptCheck interrupt) override {
     begin_call(args);
@@ -343,7 +349,6 @@ class PlatformEndpoint final : public Endpoint {
 
   void restart(uint64_t epoch) override {
     masks_.clear();
-    if (network_) network_->restart();
     change_state([&](State& state) { state.epoch = epoch; });
   }
 

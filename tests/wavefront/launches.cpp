@@ -86,6 +86,9 @@ hipError_t hipDeviceGetAttribute(int* value, hipDeviceAttribute_t attribute, int
     case hipDeviceAttributeWallClockRate:
       *value = emulation::kClockKilohertz;
       return hipSuccess;
+    case hipDeviceAttributeIsLargeBar:
+    case hipDeviceAttributeHdpMemFlushCntl:
+      break;  // no NIC uses its memory
   }
   return hipErrorInvalidValue;
 }

@@ -31,7 +31,7 @@ bool play(const Script& script) {
   for (int rank = 0; rank < ranks; ++rank) {
     players.push_back(std::make_unique<Player>(script, rank));
     if (!script.config.nodes.empty())
-      proxies.push_back(network.proxies()(rank, players[rank]->endpoint->port()));
+      proxies.push_back(network.proxies()(rank, players[rank]->endpoint->open_port()));
   }
   for (int rank = 0; rank < ranks; ++rank) {
     for (int other = 0; other < ranks; ++other) {

@@ -20,7 +20,9 @@ enum hipError_t {
 };
 enum hipDeviceAttribute_t {
   hipDeviceAttributeMultiprocessorCount,
-  hipDeviceAttributeWallClockRate
+  hipDeviceAttributeWallClockRate,
+  hipDeviceAttributeIsLargeBar,
+  hipDeviceAttributeHdpMemFlushCntl,
 };
 enum hipFuncAttribute { hipFuncAttributeMaxDynamicSharedMemorySize };
 enum hipStreamCaptureStatus { hipStreamCaptureStatusNone };
