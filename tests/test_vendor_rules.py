@@ -1,25 +1,18 @@
 """Rules of CUDA, HIP and EFA that no machine here shows, on the stand-ins in stand_ins/."""
 
 import os
-import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from support.stand_ins import CSRC, SOURCES, build, real_libfabric
 
 ROOT = Path(__file__).parents[1]
-STAND_INS = Path(__file__).with_name("stand_ins")
 HEADERS = {
     "cuda": ("cuda.h", ["/usr/local/cuda"]),
     "hip": ("hip/hip_runtime_api.h", ["/opt/rocm", ROOT / "build/toolchains/rocm/usr"]),
 }
-
-
-def build(library, *arguments):
-    compiler = shlex.split(os.environ.get("CXX", "g++"))
-    options = ["-std=c++20", "-shared", "-fPIC", f"-Wl,-soname,{library.name}", "-o", library]
-    subprocess.run([*compiler, *options, *arguments], check=True)
 
 
 def python(program, *arguments, start=(), **environment):
@@ -37,10 +30,10 @@ def test_the_current_device_and_the_last_error(tmp_path, vendor):
     if not folders:
         pytest.skip(f"needs {header}")
     library = tmp_path / "libcuda.so.1"
-    options = [f"-DEP_PLATFORM_{vendor.upper()}", f"-I{ROOT / 'csrc'}", "-isystem", folders[0]]
+    options = [f"-DEP_PLATFORM_{vendor.upper()}", "-isystem", folders[0]]
     if vendor == "hip":
-        options += ["-D__HIP_PLATFORM_AMD__", ROOT / "csrc/platform/hip/runtime.cpp"]
-    build(library, STAND_INS / "runtime.cpp", *options)
+        options += ["-D__HIP_PLATFORM_AMD__", CSRC / "platform/hip/runtime.cpp"]
+    build(library, SOURCES / "runtime.cpp", *options)
     program = """if True:
         import ctypes, sys
         check = ctypes.CDLL(sys.argv[1]).check_rules
@@ -78,17 +71,15 @@ ON_EFA = """if True:
 
 def test_efa(tmp_path, monkeypatch):
     monkeypatch.delenv("FI_EFA_FORK_SAFE", raising=False)  # this process has imported ep
-    found = [*Path("/usr/lib").glob("*/libfabric.so.1"), *Path("/usr/lib64").glob("libfabric.so.1")]
-    if not found or not Path("/usr/include/rdma/fabric.h").exists():
-        pytest.skip("needs the system's libfabric, with its headers")
-    build(tmp_path / "libfabric.so.1", STAND_INS / "efa.cpp")
+    real = real_libfabric()
+    build(tmp_path / "libfabric.so.1", SOURCES / "efa.cpp")
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     torchrun += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "--no-python"]
     said = python(
         ON_EFA,
         start=[*torchrun, sys.executable],
         LD_LIBRARY_PATH=tmp_path,
-        REAL_LIBFABRIC=found[0],
+        REAL_LIBFABRIC=real,
         EFA_FAULT=tmp_path / "fault",
         EP_RANKS_PER_NODE=1,
     )

@@ -10,8 +10,8 @@ from pathlib import Path
 import torch
 
 from ep import _core
-from ep._base.backends import load_fabric
-from ep._base.errors import Error
+from ep._base.backends import load_backend, load_fabric, platform_of
+from ep._base.errors import Error, InputError
 from ep.comm.devices import pci_address
 from ep.comm.networks import TCP, Machine, Network, Offer, choose
 
@@ -30,7 +30,39 @@ if "RDMAV_HUGEPAGES_SAFE" not in os.environ:
 def choose_network(device: torch.device, loopback: bool = False) -> Network:
     """`loopback` says that all ranks share one machine and one network namespace."""
     provider, interface = (os.environ.get(name, "") for name in ("FI_PROVIDER", "EP_INTERFACE"))
-    return _choose_network(device, loopback, provider, interface)
+    network = _choose_network(device, loopback, provider, interface)
+    if (wish := os.environ.get("EP_GPUDIRECT", "").strip()) not in ("", "0", "1"):
+        raise InputError(f"EP_GPUDIRECT is {wish!r}; it must be 0, 1 or unset")
+    if not _is_gpu(device):
+        return network
+    obstacle = "EP_GPUDIRECT is 0" if wish == "0" else _try_direct(network, device)
+    if obstacle and wish == "1":
+        raise Error(f"EP_GPUDIRECT is 1, but {obstacle}")
+    return dataclasses.replace(network, is_direct=not obstacle, obstacle=obstacle)
+
+
+def _is_gpu(device: torch.device) -> bool:
+    return device.type != "cpu"
+
+
+@functools.cache
+def _try_direct(network: Network, device: torch.device) -> str:
+    """Why the NICs cannot use that GPU's memory. Each must write within it, and bring the bytes."""
+    if network.provider == TCP:
+        return "TCP cannot reach GPU memory"
+    backend, index = load_backend(platform_of(device)), device.index or 0
+    try:
+        if obstacle := backend.rdma_obstacle(index):
+            return obstacle
+        buffers = backend.create_device_buffers(index, _core.PROBE_BYTES)
+    except (RuntimeError, MemoryError) as error:
+        return f"the GPU gives no memory for RDMA ({error})"
+    for offer in network.offers:
+        try:
+            load_fabric().probe(_core.Offer(*offer), _PROBE_SECONDS, buffers)
+        except RuntimeError as error:
+            return f"{offer.device} cannot use GPU memory ({error})"
+    return ""
 
 
 @functools.cache
@@ -99,6 +131,8 @@ class Proxy:
             raise Error(
                 f"the {network.provider} provider does not open on {network.interface}: "
                 f"{error}. FI_PROVIDER and EP_INTERFACE choose another"
+                + ", and EP_GPUDIRECT=0 keeps it to host memory"
+                * network.is_direct
             ) from error
 
     def address(self) -> list[str]:
@@ -120,12 +154,16 @@ class Proxy:
         """That rank has left: what it sent still lands, but `close` does not wait for it."""
         self._native.forget(rank)
 
-    def close(self, seconds: float) -> None:
-        """First waits, for at most that long, until the peers have all that this rank sent."""
+    def settle(self, seconds: float) -> None:
+        """Waits, for at most that long, until the peers have all that this rank sent."""
         deadline = time.monotonic() + seconds
+        while (left := deadline - time.monotonic()) > 0:
+            if self._native.settle(min(left, _SLICE_SECONDS)):
+                break
+
+    def close(self, seconds: float) -> None:
+        """First settles."""
         try:
-            while (left := deadline - time.monotonic()) > 0:
-                if self._native.settle(min(left, _SLICE_SECONDS)):
-                    break
+            self.settle(seconds)
         finally:
             self._native.close()

@@ -51,7 +51,7 @@ class Group:
             raise
         self._register()
         if self._network is not None and self.rank == 0:
-            _announce(self._network.description)
+            _announce(self._network.summary)
 
     def _join(self, comm: HostCollectives, device: DeviceLike, *, keep_current: bool) -> None:
         with comm.all_or_none("finding the nodes") as places:
@@ -165,7 +165,7 @@ def _choose_network(comm: HostCollectives, device: torch.device, loopback: bool)
             f"rank 0 chose the provider {providers[0]}, but {name_ranks(others)} another"
             f" ({providers[others[0]]}); set FI_PROVIDER to one that all nodes have"
         )
-    return network
+    return network.beside(comm.gather(network.obstacle))
 
 
 @functools.cache

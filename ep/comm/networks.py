@@ -3,7 +3,7 @@
 import functools
 import ipaddress
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -57,6 +57,14 @@ class Network:
     offers: tuple[Offer, ...]  # one for each NIC; two ranks pair theirs in this order
     host: str  # the IP address at which peers reach this rank's control sockets
     description: str
+    is_direct: bool = False  # the NICs read and write GPU memory
+    obstacle: str = ""  # why a GPU's rows are staged in host memory instead
+
+    @property
+    def summary(self) -> str:
+        if self.obstacle:
+            return f"{self.description}; rows pass through host memory, since {self.obstacle}"
+        return self.description + "; the NICs read and write GPU memory" * self.is_direct
 
     @property
     def provider(self) -> str:
@@ -65,6 +73,13 @@ class Network:
     @property
     def interface(self) -> str:
         return ",".join(offer.device for offer in self.offers)
+
+    def beside(self, obstacles: Sequence[str]) -> "Network":
+        """With every rank's obstacle: all take the direct path, or none."""
+        found = [f"on rank {rank} {each}" for rank, each in enumerate(obstacles) if each]
+        if self.is_direct and found:
+            return replace(self, is_direct=False, obstacle=found[0])
+        return self
 
 
 def choose(

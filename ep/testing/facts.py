@@ -80,7 +80,7 @@ def settings() -> dict[str, str]:
 def network(device: torch.device) -> str:
     """What this rank would use to reach other machines."""
     try:
-        return fabric.choose_network(device, loopback=False).description
+        return fabric.choose_network(device, loopback=False).summary
     except ep.Error as error:
         return str(error)
 
@@ -164,5 +164,6 @@ def rank(group: ep.Group) -> dict[str, str]:
         reach += f"; {peers.describe(own)}"
     if (used := group._network) is not None:
         reach += f"; other nodes by {used.provider} on {used.interface}"
+        reach += ", from GPU memory" * used.is_direct
     place = {"rank": str(group.rank), "node": str(group._nodes[group.rank])}
     return place | {"device": str(device), "name": machine.device_name(device), "peers": reach}

@@ -51,7 +51,8 @@ def check(group: ep.Group, findings: Findings) -> None:
         for pair in sorted(pairs)
     ]
     note = f"{group.size * (group.size - 1)} pairs"
-    note += f", over {group._network.provider}" if group._network else ""
+    if group._network:
+        note += f", over {group._network.provider}" + " from GPU memory" * group._network.is_direct
     if len(rates) < len(pairs):
         note += f"; there was time to measure {len(rates)} of {len(pairs)} direct paths"
     findings.notes.append("; ".join([note, *summarize(rates, group._nodes)]))
