@@ -161,6 +161,7 @@ def _start_anew(communicator: Communicator, channel: Channel, epoch: int, flags:
     for rank in communicator.masked_ranks:
         endpoint.detach(rank)
     old.close()
+    old.masks = None  # they hold the endpoint's memory
     endpoint.restart(epoch)
     communicator.channel, communicator.warns_of_masks = channel, False
     communicator.start_masks()

@@ -80,6 +80,7 @@ class Communicator(_core.Communicator):
         self.is_closed = self.is_asleep = False
         self.is_new = group._is_new  # until it is admitted
         self._proxy: fabric.Proxy | None = None
+        self.is_direct = False  # the staging buffers lie in device memory, on all ranks
         self.lock = threading.RLock()
         self._owner = os.getpid()
         gpu = -1 if self.device.type == "cpu" else self.device.index
@@ -110,8 +111,11 @@ class Communicator(_core.Communicator):
             self.start_masks()
             self.warns_of_masks = self.is_new
         else:
-            forget = self._proxy.forget if self._proxy else None
-            self.channel.watch(self.endpoint.mark_gone, forget, self.endpoint.failure)
+            self.channel.watch(self.endpoint.mark_gone, self._forget, self.endpoint.failure)
+
+    def _forget(self, rank: int) -> None:
+        if (proxy := self._proxy) is not None:
+            proxy.forget(rank)
 
     @property
     def has_proxy(self) -> bool:
@@ -121,12 +125,18 @@ class Communicator(_core.Communicator):
         return sharing.share_host_memory(channel, channel.size * _core.LAUNCH_FLAG_BYTES, phase)
 
     def start_proxy(self, phase: str) -> None:
-        assert self.group._network is not None
-        if not self.channel.peers:  # it has yet to be admitted
+        own = self.group._network
+        assert own is not None
+        if not self.channel.peers:  # it has yet to be admitted, and its kernels run alone
+            self.endpoint.open_port(None)
             return
+        network = own.beside([each.value for each in self.channel.all_gather(own.obstacle, phase)])
+        if network != own:  # only an admitted rank can differ
+            warnings.warn(f"ep: {network.summary}", RuntimeWarning, stacklevel=2)
+        self.is_direct = network.is_direct
         try:
             with self.channel.all_or_none(phase):
-                proxy = fabric.Proxy(self.group._network, self.endpoint.port())
+                proxy = fabric.Proxy(network, self._open_port())
                 self._proxy, address = proxy, proxy.address()
             addresses = [message.value for message in self.channel.all_gather(address, phase)]
             with self.channel.all_or_none(phase):
@@ -137,20 +147,32 @@ class Communicator(_core.Communicator):
         for rank in self.masked_ranks:
             proxy.forget(rank)
 
+    def _open_port(self) -> _core.Port:
+        if not self.is_direct:
+            return self.endpoint.open_port(None)
+        index, size = self.device.index or 0, self.endpoint.staging_bytes()
+        return self.endpoint.open_port(
+            self.arena.with_memory(size, lambda: self._backend.create_device_buffers(index, size))
+        )
+
+    def free_staging_buffers(self, phase: str) -> None:
+        """Until `start_proxy`. Collective, while no kernel runs."""
+        if self._proxy is not None:
+            self._proxy.settle(min(self.timeout / 2, _DRAIN_SECONDS))
+        self.channel.all_gather(None, phase)  # a write to a closed proxy would count as a failure
+        self.stop_proxy()
+        self.endpoint.close_port()
+
     def start_masks(self) -> None:
         def on_change() -> None:
             self.warns_of_masks = True
             self.is_usable &= not (self.channel.masks and self.channel.masks.eviction)
 
-        def on_gone(rank: int) -> None:
-            if (proxy := self._proxy) is not None:
-                proxy.forget(rank)
-
         channel, kernels = self.channel, self.endpoint.masks()
         self.active.fill_(True)[self.masked_ranks] = False
         with channel.plane.lock:
             channel.masks = RankMasks(
-                channel, kernels, self.endpoint.epoch(), self.timeout, on_change, on_gone
+                channel, kernels, self.endpoint.epoch(), self.timeout, on_change, self._forget
             )
 
     @property

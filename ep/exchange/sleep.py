@@ -22,6 +22,8 @@ def sleep(communicator: Communicator) -> None:
         communicator.scratch.retire_reserved()
         if not endpoint.was_captured():  # or else a graph's GEMMs have its address
             communicator.replica_memories.clear()
+        if communicator.is_direct:
+            communicator.free_staging_buffers("sleep")
         _give_back(communicator, "sleep")
         communicator.is_asleep, communicator.is_usable = True, False
 
@@ -57,6 +59,12 @@ def _take_back(communicator: Communicator) -> None:
         communicator.reserve_replicas(communicator.replica_bytes)
     with communicator.channel.all_or_none("wake"):
         segments = communicator.scratch.allocate_reserved()
+    if communicator.is_direct and not communicator.has_proxy:
+        try:
+            communicator.start_proxy("wake")
+        except BaseException:
+            communicator.endpoint.close_port()
+            raise
     communicator.scratch.offer_reserved(segments)
     communicator.share_segments("wake")
     communicator.endpoint.set_asleep(False)
