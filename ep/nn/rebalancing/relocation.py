@@ -108,8 +108,8 @@ class Relocation:
             loads, can_copy = zip(*ranks.gather(own), strict=True)
             own = [[sum(rows) for rows in zip(*loads, strict=False)], all(can_copy)]
         load: Any = own[0]
-        # With no new load, it renews the last plan.
-        load = load if any(load) else _last_load.get(placement, load)
+        if not any(load):  # it renews the last plan, which a rank admitted since does not know
+            load = max(self._ranks.gather(_last_load.get(placement, load)))
         # With masks the experts stay, so that a new rank can load those of its place by itself.
         experts, copies, masks = placement.experts, None, self._exchange._communicator.masks
         if self._lacks_ranks():
