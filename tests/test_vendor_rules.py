@@ -23,24 +23,31 @@ def python(program, *arguments, start=(), **environment):
     return ended.stdout
 
 
-@pytest.mark.parametrize("vendor", HEADERS)
-def test_the_current_device_and_the_last_error(tmp_path, vendor):
+def broken_rule(folder, vendor, *sources):
     header, roots = HEADERS[vendor]
     folders = [Path(root, "include") for root in roots if Path(root, "include", header).exists()]
     if not folders:
         pytest.skip(f"needs {header}")
-    library = tmp_path / "libcuda.so.1"
-    options = [f"-DEP_PLATFORM_{vendor.upper()}", "-isystem", folders[0]]
-    if vendor == "hip":
-        options += ["-D__HIP_PLATFORM_AMD__", CSRC / "platform/hip/runtime.cpp"]
-    build(library, SOURCES / "runtime.cpp", *options)
+    library = folder / "libcuda.so.1"
+    build(library, *sources, f"-DEP_PLATFORM_{vendor.upper()}", "-isystem", folders[0])
     program = """if True:
         import ctypes, sys
         check = ctypes.CDLL(sys.argv[1]).check_rules
         check.restype = ctypes.c_char_p
         print(check().decode())
     """
-    assert python(program, library) == "none\n"
+    return python(program, library).strip()
+
+
+@pytest.mark.parametrize("vendor", HEADERS)
+def test_the_current_device_and_the_last_error(tmp_path, vendor):
+    more = ["-D__HIP_PLATFORM_AMD__", CSRC / "platform/hip/runtime.cpp"] if vendor == "hip" else []
+    assert broken_rule(tmp_path, vendor, SOURCES / "runtime.cpp", *more) == "none"
+
+
+def test_cudas_device_buffers_and_fabric_handles(tmp_path):
+    tested = (CSRC / "platform/cuda" / name for name in ("device_buffers.cpp", "segment.cpp"))
+    assert broken_rule(tmp_path, "cuda", SOURCES / "driver.cpp", *tested) == "none"
 
 
 ON_EFA = """if True:

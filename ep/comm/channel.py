@@ -21,6 +21,7 @@ from ep.comm.connection import MAX_MESSAGE_BYTES, Connection, Kind, Message, enc
 from ep.comm.control_plane import JOIN_SECONDS, ControlPlane
 from ep.comm.failures import Cause, Diagnosis, Report
 from ep.comm.membership import agree_on_members
+from ep.comm.nodes import renumber
 
 if TYPE_CHECKING:
     from ep.comm.masks import RankMasks
@@ -121,8 +122,7 @@ class Channel:
             self.refusal = Error(str(error)) if isinstance(error, Error) else self.refusal
             self.plane.close()
             raise
-        numbers: dict[int, int] = {}
-        nodes = [numbers.setdefault(self.nodes[old], len(numbers)) for old in members]
+        nodes = renumber(self.nodes[old] for old in members)
         kept = {new: self._connections[old] for new, old in enumerate(members) if old != self.rank}
         rank, number = members.index(self.rank), self._number + _GENERATION
         successor = Channel(rank, nodes, kept, self._timeout, self.plane, number)
@@ -143,7 +143,7 @@ class Channel:
     ) -> list[Message]:
         """Every rank's value, as JSON carries it.
 
-        Descriptors reach only the ranks of this node. The caller closes them.
+        Descriptors reach only this node's ranks on this machine. The caller closes them.
         """
         self._require_unshrunk()
         with self.plane.lock, self._leaving_on_failure(phase):

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from ep import _core
 from ep._base.errors import Error, InputError, PeerError, name_ranks, require_timeout
-from ep.comm import fabric, launchers, listener, nodes, peers
+from ep.comm import fabric, launchers, listener, nodes, nvlink, peers
 from ep.comm.channel import Channel
 from ep.comm.collectives import HostCollectives
 from ep.comm.devices import DeviceLike, choose_device, device_identity, device_kind
@@ -50,7 +50,7 @@ class Group:
                     bootstrap.gather(None)
             raise
         self._register()
-        if self._network is not None and self.rank == 0:
+        if self._network is not None and self.rank == 0 and max(self._nodes) > 0:
             _announce(self._network.summary)
 
     def _join(self, comm: HostCollectives, device: DeviceLike, *, keep_current: bool) -> None:
@@ -74,6 +74,26 @@ class Group:
                 stack.pop_all()
         if self._obstacles:
             self._part_nodes(comm)
+        # The nodes as they are without NVLink between machines. Only these pass descriptors.
+        self._machines = self._nodes
+        if not self._has_one_loopback:
+            with contextlib.ExitStack() as stack:
+                stack.callback(self._channel.close)
+                self._join_domains()
+                stack.pop_all()
+
+    def _join_domains(self) -> None:
+        cause = nvlink.join_domains(self._channel, self._places, self.device)
+        self._nodes = self._channel.nodes
+        if self.rank == 0 and cause:
+            _announce(f"machines of one NVLink domain stay separate nodes, since {cause}")
+        elif self.rank == 0 and self._nodes != self._machines:
+            before, count = max(self._machines) + 1, max(self._nodes) + 1
+            _announce(f"NVLink joins {before} machines into {count} node{'s' * (count > 1)}")
+
+    def _nodes_for(self, on_failure: object) -> tuple[int, ...]:
+        """A machine that fails takes its memory along, and with it the kernels that read that."""
+        return self._machines if on_failure == "mask" else self._nodes
 
     def _part_nodes(self, comm: HostCollectives) -> None:
         self._nodes = nodes.part_nodes(self._nodes, self._obstacles)
@@ -124,7 +144,8 @@ class Group:
         group._nodes, group._torch_ranks = group._channel.nodes, []
         group._places = [self._places[rank] for rank in group.old_ranks]
         group._devices = [self._devices[rank] for rank in group.old_ranks]
-        group._network = self._network if max(group._nodes) > 0 else None
+        group._machines = nodes.renumber(self._machines[rank] for rank in group.old_ranks)
+        group._network = self._network if max(group._machines) > 0 else None
         return group
 
     def __repr__(self) -> str:

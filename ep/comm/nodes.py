@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -56,6 +56,12 @@ def number_nodes(places: Sequence[Place]) -> tuple[int, ...]:
         seen[place] += 1
         nodes.append(numbers.setdefault((place, part), len(numbers)))
     return tuple(nodes)
+
+
+def renumber(nodes: Iterable[int]) -> tuple[int, ...]:
+    """From 0, in the order of their first ranks."""
+    numbers: dict[int, int] = {}
+    return tuple(numbers.setdefault(node, len(numbers)) for node in nodes)
 
 
 def part_nodes(nodes: Sequence[int], apart: Container[tuple[int, int]]) -> tuple[int, ...]:

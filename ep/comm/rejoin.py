@@ -39,7 +39,7 @@ class Rendezvous:
         self._store = _dist.PrefixStore("ep/rejoin", store)
 
     def describe(self, group: Group) -> None:
-        self._set("group", [group._nodes, group._places, group._devices])
+        self._set("group", [group._nodes, group._machines, group._places, group._devices])
 
     def description(self, seconds: float) -> Any:
         cause = (
@@ -121,11 +121,12 @@ def rejoin(store: Store, rank: int, device: DeviceLike = None, timeout: float = 
 
     It waits only for the group's description. Its exchange runs alone until `ep.admit`.
     """
-    old_nodes, places, devices = Rendezvous(store).description(require_timeout(timeout))
+    old_nodes, machines, places, devices = Rendezvous(store).description(require_timeout(timeout))
     group = Group.__new__(Group)
     group.rank, group.size = require_int("rank", rank, 0, len(old_nodes) - 1), len(old_nodes)
     group.old_ranks, group._torch_ranks, group._is_new = tuple(range(group.size)), [], True
     group._nodes, group._places = tuple(old_nodes), [nodes.Place(*each) for each in places]
+    group._machines = tuple(machines)
     is_local, old = group._has_one_loopback, group._places[rank]
     if is_local and not nodes.share_a_namespace([old, nodes.own_place()]):
         raise InputError(
@@ -139,7 +140,7 @@ def rejoin(store: Store, rank: int, device: DeviceLike = None, timeout: float = 
     if group.device.type == "cuda":
         torch.cuda.set_device(group.device)
     devices[rank], group._devices = [kind, device_identity(group.device)], devices
-    group._network = fabric.choose_network(group.device, is_local) if any(old_nodes) else None
+    group._network = fabric.choose_network(group.device, is_local) if any(machines) else None
     group._channel = Channel(rank, group._nodes, {}, timeout)
     group._register()
     return group

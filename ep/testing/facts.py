@@ -162,7 +162,7 @@ def rank(group: ep.Group) -> dict[str, str]:
             reach += "; shared, kernels overlap" if together else "; shared, taking turns (no MPS)"
     if own := {pair: why for pair, why in group._obstacles.items() if pair[0] == group.rank}:
         reach += f"; {peers.describe(own)}"
-    if (used := group._network) is not None:
+    if (used := group._network) is not None and max(group._nodes) > 0:
         reach += f"; other nodes by {used.provider} on {used.interface}"
         reach += ", from GPU memory" * used.is_direct
     place = {"rank": str(group.rank), "node": str(group._nodes[group.rank])}

@@ -54,11 +54,12 @@ def scratch_bytes(exchange: ep.Exchange) -> int:
 
 
 def summary(group: ep.Group, exchange: ep.Exchange | None = None) -> dict[str, Any]:
+    network = group._network if max(group._nodes) > 0 else None
     return {
         "ranks": group.size,
         "nodes": len(set(group._nodes)),
         "machines": len(set(gather(machine_identity()))),
-        "network": group._network and f"{group._network.provider} on {group._network.interface}",
+        "network": network and f"{network.provider} on {network.interface}",
         "device": group.device.type,
         "device_name": device_name(group.device),
         "devices": len(first_ranks_of_devices(group)),

@@ -90,7 +90,7 @@ class Trips:
 
 
 def _on_two_nodes(case: Case, group: ep.Group, findings: Findings) -> None:
-    if group._network is not None:
+    if max(group._nodes) > 0:
         return findings.skip("all the cases span nodes here")
     if group.size == 1:
         return findings.skip("there is only one rank")

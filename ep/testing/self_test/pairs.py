@@ -51,7 +51,7 @@ def check(group: ep.Group, findings: Findings) -> None:
         for pair in sorted(pairs)
     ]
     note = f"{group.size * (group.size - 1)} pairs"
-    if group._network:
+    if group._network and max(group._nodes) > 0:
         note += f", over {group._network.provider}" + " from GPU memory" * group._network.is_direct
     if len(rates) < len(pairs):
         note += f"; there was time to measure {len(rates)} of {len(pairs)} direct paths"

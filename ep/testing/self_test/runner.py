@@ -101,9 +101,12 @@ def survey(device: torch.device) -> Findings:
 
 
 def _describe_ranks(group: ep.Group) -> Findings:
-    """Machines may differ in their software, so each node's first rank describes its own."""
+    """Machines may differ in their software, so each one's first rank describes its own."""
     own = None
-    if group._network is not None and group._nodes.index(group._nodes[group.rank]) == group.rank:
+    if (
+        group._network is not None
+        and group._machines.index(group._machines[group.rank]) == group.rank
+    ):
         own = {"software": facts.software(), "settings": facts.settings()}
         own |= survey(group.device).figures
     nodes = [each for each in gloo.gather(own) if each is not None]
