@@ -102,9 +102,9 @@ class Communicator(_core.Communicator):
             self.own_sms, self.call_sms = max(share, 2), max(min(share // 6, num_sms), 1)
 
     def connect(self, phase: str) -> None:
-        if self.group._network is not None:
+        if self.layer_settings[0].node_count > 1:
             self.start_proxy(phase)
-        else:
+        elif self.group._network is None:  # or else the node's hosts have no memory in common
             flags = self.new_launch_flags(self.channel, phase)
             self.use_launch_flags(flags, self.group.rank, self.group.size)
         if self.masks:

@@ -128,7 +128,7 @@ class Exchange:
                     placement,
                     exact,
                     max_tokens,
-                    nodes=group._nodes,
+                    nodes=group._nodes_for(on_failure),
                     scratch_allowance=scratch_allowance,
                     replicas=replicas,
                     on_failure=on_failure,
@@ -193,7 +193,8 @@ class Exchange:
         with self._communicator as communicator:
             channel, arguments = communicator.channel, self._layer.settings.arguments() | changes
             with channel.all_or_none(_CONSTRUCTION):
-                settings = Settings.checked(self.group.size, **arguments, nodes=self.group._nodes)
+                nodes = self.group._nodes_for(arguments["on_failure"])
+                settings = Settings.checked(self.group.size, **arguments, nodes=nodes)
             rules.require_agreement(channel, settings, _CONSTRUCTION)
             if settings not in self._siblings:
                 sibling = copy.copy(self)
@@ -234,7 +235,8 @@ class Exchange:
         The answer is then for the rank that needs most.
         """
         if isinstance(group, Group):
-            nodes, platform, ranks = group._nodes, backends.platform_of(group.device), [group.rank]
+            nodes, ranks = group._nodes_for(on_failure), [group.rank]
+            platform = backends.platform_of(group.device)
         else:
             nodes, platform = nodes_of_sizes(group), "host"
             ranks = [nodes.index(node) for node in set(nodes)]  # a node's first has the most links

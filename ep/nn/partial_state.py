@@ -53,7 +53,8 @@ class Share:
                 f"{what} {name_ranks(absent)} did not save the others within {seconds:g} s."
                 f" {_REMEDY}"
             )
-        if path and (same := [r for r in paths if paths[r] == path and not channel.is_remote(r)]):
+        near = (rank for rank in paths if not channel.peers[rank].connection.is_remote)
+        if path and (same := [rank for rank in near if paths[rank] == path]):
             raise InputError(f"{what} {name_ranks(same)} would also write {path}. {_REMEDY}")
         self._is_cleared = True
 

@@ -102,7 +102,8 @@ class Relocation:
             )
 
     def even_out(self) -> None:
-        placement, nodes = self._placement, self._exchange.group._nodes
+        placement, settings = self._placement, self._exchange._layer.settings
+        nodes = self._exchange.group._nodes_for(settings.on_failure)
         own = [placement.load(), self._can_copy()]
         for ranks in (self._ranks, self._mesh):
             loads, can_copy = zip(*ranks.gather(own), strict=True)
