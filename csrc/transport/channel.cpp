@@ -5,8 +5,6 @@
 #include <stdexcept>
 #include <utility>
 
-#include "transport/label.h"
-
 namespace ep {
 namespace {
 
@@ -141,11 +139,16 @@ bool Channel::issue(StagingBuffer& staging_buffer) {
     return (link * shape.per_link + staging_buffer.number) * shape.bytes + staging_buffer.offset +
            done;
   };
+  const Credits credits = credits_beside(staging_buffer);
+  const uint32_t label =
+      credits.members != 0
+          ? Credits{end.far_link, credits.group, credits.members}.packed()
+          : Label{end.far_link, staging_buffer.number, staging_buffer.pieces}.packed();
   const Write write{end.peer,
                     place(staging_buffer.link),
                     place(end.far_link),
                     smaller(staging_buffer.bytes - done, transport_.largest_write()),
-                    Label{end.far_link, staging_buffer.number, staging_buffer.pieces}.packed(),
+                    label,
                     uint32_t(&staging_buffer - staging_buffers_.data())};
   try {
     if (!transport_.write(write)) return false;
@@ -155,12 +158,36 @@ bool Channel::issue(StagingBuffer& staging_buffer) {
   }
   peers_[staging_buffer.peer].reached = true;
   ++staging_buffer.issued;
+  staging_buffer.credits = credits;
+  credits.each([&](int number) { at(credits.link, number).issued = 1; });
   return true;
 }
 
+// None unless it is empty itself. Nothing waits for company.
+Credits Channel::credits_beside(const StagingBuffer& staging_buffer) const {
+  Credits credits{staging_buffer.link, staging_buffer.number / Credits::kGroup, 0};
+  if (staging_buffer.bytes != 0) return credits;
+  for (const StagingBuffer* other : backlog_) {
+    if (other != nullptr && other->bytes == 0 && other->issued == 0 &&
+        other->link == credits.link && other->number / Credits::kGroup == credits.group) {
+      credits.members |= 1 << other->number % Credits::kGroup;
+    }
+  }
+  return credits;
+}
+
+Channel::StagingBuffer& Channel::at(int link, int number) {
+  return staging_buffers_[link * port_.staging_buffers.shape.per_link + number];
+}
+
 void Channel::written(uint32_t id) {
-  ++staging_buffers_[id].written;
-  land_if_ready(staging_buffers_[id]);
+  const auto complete = [&](StagingBuffer& staging_buffer) {
+    ++staging_buffer.written;
+    land_if_ready(staging_buffer);
+  };
+  const Credits credits = staging_buffers_[id].credits;
+  if (credits.members == 0) return complete(staging_buffers_[id]);
+  credits.each([&](int number) { complete(at(credits.link, number)); });
 }
 
 void Channel::write_failed(uint32_t id, const std::string& cause) {
@@ -169,18 +196,28 @@ void Channel::write_failed(uint32_t id, const std::string& cause) {
 
 void Channel::arrived(uint64_t bits) {
   const Label label = Label::unpack(uint32_t(bits));
-  const StagingShape& shape = port_.staging_buffers.shape;
   if (bits > UINT32_MAX || label.link >= std::ssize(port_.links)) {
     // Nothing tells who sent it, nor what it overwrote.
     return fail_all("a write arrived with the label " + to_string(bits) + ", which names no link");
   }
-  StagingBuffer* const first = &staging_buffers_[label.link * shape.per_link];
-  Peer& peer = peers_[first->peer];
+  if (bits & Credits::kMark) {
+    Credits::unpack(uint32_t(bits)).each([&](int number) {
+      take_arrival({label.link, number, 1});
+    });
+  } else {
+    has_unflushed_bytes_ = true;
+    take_arrival(label);
+  }
+}
+
+void Channel::take_arrival(const Label& label) {
+  Peer& peer = peers_[at(label.link, 0).peer];
   const auto reject = [&](const std::string& fault) {
     fail(peer, "it sent " + name_staging_buffer(label.link, label.staging_buffer) + ", " + fault);
   };
-  if (label.staging_buffer >= shape.per_link) return reject("which does not exist");
-  StagingBuffer& staging_buffer = first[label.staging_buffer];
+  if (label.staging_buffer >= port_.staging_buffers.shape.per_link)
+    return reject("which does not exist");
+  StagingBuffer& staging_buffer = at(label.link, label.staging_buffer);
   if (staging_buffer.here || staging_buffer.issued < staging_buffer.pieces)
     return reject("which it did not hold");
   if (staging_buffer.arrived == 0) staging_buffer.expected = label.pieces;
@@ -205,7 +242,9 @@ void Channel::land_if_ready(StagingBuffer& staging_buffer) {
 // One flush serves all that a poll has brought.
 void Channel::tell_landings() {
   if (landed_.empty()) return;
-  if (port_.device_buffers) port_.device_buffers->flush_writes();
+  if (std::exchange(has_unflushed_bytes_, false) && port_.device_buffers) {
+    port_.device_buffers->flush_writes();
+  }
   for (StagingBuffer* staging_buffer : landed_) {
     std::atomic_ref(port_.staging_buffers.landings(staging_buffer->link, staging_buffer->number))
         .store(++staging_buffer->landings, std::memory_order_release);

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "transport/label.h"
 #include "transport/port.h"
 #include "transport/transport.h"
 
@@ -54,6 +55,7 @@ class Channel final : private Transport::Listener {
     int pieces = 0;
     int issued = 0;
     int written = 0;
+    Credits credits{};  // that its write has returned, if that was empty
 
     // Of the way back.
     int expected = 0;
@@ -64,6 +66,9 @@ class Channel final : private Transport::Listener {
   void take_posting(StagingBuffer&, uint64_t trips);
   bool issue_backlog();
   bool issue(StagingBuffer&);
+  Credits credits_beside(const StagingBuffer&) const;
+  StagingBuffer& at(int link, int number);
+  void take_arrival(const Label&);
   void land_if_ready(StagingBuffer&);
   void tell_landings();
   void fail(Peer&, const std::string& cause);
@@ -80,6 +85,7 @@ class Channel final : private Transport::Listener {
   std::vector<StagingBuffer> staging_buffers_;  // by link, then number; an index is a write's id
   std::vector<StagingBuffer*> backlog_;
   std::vector<StagingBuffer*> landed_;  // the kernels have yet to be told
+  bool has_unflushed_bytes_ = false;
 };
 
 }  // namespace ep

@@ -83,6 +83,39 @@ EP_TEST(a_staging_buffer_lands_only_once_its_last_write_is_complete) {
   wait_until([&] { return ports.landings(0, 0, 0) == 1; });
 }
 
+EP_TEST(empty_staging_buffers_of_a_link_share_a_write) {
+  constexpr int kCount = Credits::kGroup + 4, kFull = 5;
+  std::atomic<int> writes = 0;
+  UnrulyNetwork network({.refusals = 0, .tamper = [&](int, const Write&, auto) { ++writes; }});
+  BarePorts ports({0, 1, 2}, {kCount, 128});
+  const auto each = [](auto visit) {
+    for (int number = 0; number < 2 * kCount; ++number) visit(number / kCount, number % kCount);
+  };
+  each([&](int link, int number) { ports.post(0, link, number, 0, number == kFull ? 8 : 0); });
+  ports.start(network.proxies());
+  each([&](int link, int number) {
+    wait_until([&] { return ports.landings(1 + link, 2, number) == 1; });
+  });
+  EP_CHECK(writes == 2 * 3);  // on each link, the full one and two groups
+  each([&](int link, int number) { ports.post(1 + link, 2, number, 0, 0); });
+  each([&](int link, int number) {
+    wait_until([&] { return ports.landings(0, link, number) == 1; });
+  });
+}
+
+EP_TEST(wrong_credits_end_their_sender_alone) {
+  const std::pair<Credits, const char*> faults[] = {
+      {{2, 1, 0b1}, "staging buffer 16 of link 2, which does not exist"},
+      {{0, 0, 0b110}, "staging buffer 1 of link 0, which it did not hold"},
+  };
+  for (const auto& [credits, cause] : faults) {
+    Three three;
+    three.network.forge_arrival(0, credits.packed());
+    check_contains(three.problem(1), cause);
+    three.check_rank_2_still_works();
+  }
+}
+
 EP_TEST(a_label_without_a_link_ends_all_peers) {
   for (const uint64_t label : {uint64_t{Label{4, 0, 1}.packed()}, (uint64_t{1} << 32) + 2}) {
     Three three;
