@@ -12,6 +12,7 @@
 
 #include "kernels/table.h"
 #include "platform/runtime.h"
+#include "runtime/layer.h"
 #include "runtime/low_latency.h"
 #include "runtime/network_side.h"
 #include "runtime/platform_masks.h"
@@ -44,38 +45,6 @@ int most_experts(const EndpointConfig& config) {
 int most_columns(const EndpointConfig& config) {
   return round_up(most_experts(config) + config.ranks, 2);
 }
-
-int row_bytes_of(const LayerConfig& config) {
-  return config.hidden * element_bytes(kernel_table().at(config.kernel).shape.dtype);
-}
-
-// Each expert's rank and local number, and where each rank's experts begin among all.
-struct Placement {
-  Placement(const LayerConfig& config, int ranks) : first_expert(ranks + 1) {
-    for (const int32_t rank : config.placement)
-      locations.push_back({rank, first_expert[rank + 1]++});
-    for (int rank = 0; rank < ranks; ++rank) first_expert[rank + 1] += first_expert[rank];
-  }
-  int experts_on(int rank) const { return first_expert[rank + 1] - first_expert[rank]; }
-
-  int most_experts() const {
-    int most = 0;
-    for (const ExpertLocation& location : locations) most = std::max(most, location.expert + 1);
-    return most;
-  }
-
-  std::vector<ExpertLocation> locations;
-  std::vector<int32_t> first_expert;
-};
-
-struct Layer {
-  const KernelSet& kernels;
-  const CombineSteps& combine;
-  DeviceArray<ExpertLocation> locations;
-  DeviceArray<int32_t> first_expert;
-  std::optional<DeviceArray<char>> zeros;
-  Context context;
-};
 
 class PlatformEndpoint final : public Endpoint {
  public:
@@ -123,73 +92,12 @@ class PlatformEndpoint final : public Endpoint {
         (network_ && !network_->holds(config, ranks, row_bytes_of(config)))) {
       return std::nullopt;
     }
-    const Placement placement(config, ranks);
-    Layer layer{kernels,
-                config.exact ? kernels.exact_combine : kernels.combine,
-                {device, size_t(experts)},
-                {device, size_t(ranks + 1)},
-                {},
-                {}};
-    const size_t spare_row = round_up(row_bytes_of(config), 256);
-    if (config_.masks) layer.zeros.emplace(device, (nodes == 1 ? 1 + ranks : 1) * spare_row);
-    layer.locations.write(0, placement.locations);
-    layer.first_expert.write(0, placement.first_expert);
     const auto tallies = tallies_.try_emplace(columns, device, tally_entries(columns)).first;
-    const double ticks = config_.timeout_seconds * ticks_per_second_;
-    layer.context = {
-        .layer = int(layers_.size()),
-        .rank = config_.rank,
-        .ranks = ranks,
-        .by_ranks = Divisor(ranks),
-        .experts = experts,
-        .local_experts = placement.experts_on(config_.rank),
-        .most_local_experts = placement.most_experts(),
-        .top_k = config.top_k,
-        .by_top_k = Divisor(config.top_k),
-        .hidden = config.hidden,
-        .row_bytes = row_bytes_of(config),
-        .max_tokens = config.max_tokens,
-        .token_limit = (INT32_MAX - kMaxExperts * kMaxAlign) / (ranks * config.top_k),
-        .most_columns = most_columns_,
-        .exact = config.exact,
-        .masks = config_.masks,
-        .landing = Landing::of(ranks, config.top_k, config.exact, config_.masks),
-        .posted = PostedLayout::of(config.max_tokens, config.top_k, ranks, config_.masks),
-        .tick_nanoseconds = uint32_t(std::lround(1e9 / ticks_per_second_)),
-        .timeout_ticks = uint64_t(std::min(ticks, 1e19)),
-        .sequence = 0,
-        .reported_refusals = 0,
-        .state = state_.data(),
-        .mailbox = &mailbox_,
-        .flags = flags_->data(),
-        .segments = segments_.data(),
-        .locations = layer.locations.data(),
-        .first_expert = layer.first_expert.data(),
-        .tallies = tallies->second.data(),
-        .waited = config_.waited_nanoseconds,
-        .active = config_.active,
-        .zeros = layer.zeros ? layer.zeros->data() : nullptr,
-        .discarded_sums = layer.zeros ? layer.zeros->data() + spare_row : nullptr,
-        .network = network_ ? network_->on_device() : nullptr,
-        .nodes = nodes,
-        .round_tokens = 1,
-        .spans_nodes = nodes > 1};
-    // Loading a kernel later could wait for one that is itself waiting for a peer.
-    for (const DispatchStep& step :
-         {kernels.plan, kernels.send, kernels.send_scaled, kernels.send_metadata,
-          kernels.send_metadata_scaled, kernels.post, kernels.post_scaled, kernels.post_again,
-          kernels.collect, kernels.collect_scaled, kernels.collect_again, kernels.collect_weighted,
-          kernels.unpack_survivors, kernels.chunks, kernels.replicas.choose,
-          kernels.replicas.assign, kernels.low_latency.post, kernels.low_latency.post_scaled,
-          kernels.low_latency.collect}) {
-      queue_.load(step);
-    }
-    for (const CombineSteps& steps :
-         {layer.combine, kernels.packed_combine, kernels.low_latency.combine}) {
-      for (const CombineStep& step : {steps.stage, steps.sum, steps.chunks}) queue_.load(step);
-    }
-    queue_.load(kernels.move_rows);
-    for (const auto& step : kernels.replicas.steps) queue_.load(step);
+    Context context = common_context();
+    context.layer = int(layers_.size());
+    context.tallies = tallies->second.data();
+    Layer layer(device, config, context);
+    layer.load_kernels(queue_);
     layers_.push_back(std::move(layer));
     return int(layers_.size()) - 1;
   }
@@ -385,6 +293,29 @@ class PlatformEndpoint final : public Endpoint {
   }
 
  private:
+  // What all layers have alike.
+  Context common_context() const {
+    Context context{};
+    context.rank = config_.rank;
+    context.ranks = config_.ranks;
+    context.by_ranks = Divisor(config_.ranks);
+    context.most_columns = most_columns_;
+    context.masks = config_.masks;
+    context.tick_nanoseconds = uint32_t(std::lround(1e9 / ticks_per_second_));
+    context.timeout_ticks = uint64_t(std::min(config_.timeout_seconds * ticks_per_second_, 1e19));
+    context.state = state_.data();
+    context.mailbox = &mailbox_;
+    context.flags = flags_->data();
+    context.segments = segments_.data();
+    context.waited = config_.waited_nanoseconds;
+    context.active = config_.active;
+    context.network = network_ ? network_->on_device() : nullptr;
+    context.nodes = count_nodes(config_);
+    context.round_tokens = 1;
+    context.spans_nodes = context.nodes > 1;
+    return context;
+  }
+
   template <class Change>
   void change_state(Change change) {
     State state = state_.read(0);
