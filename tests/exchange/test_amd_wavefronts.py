@@ -13,6 +13,7 @@ import warnings
 import pytest
 import test_fp8_rows
 import test_input_errors
+import test_low_latency
 import test_manual_backward
 import test_masks
 import test_overflow
@@ -144,6 +145,19 @@ def test_one_node(run, shape):
     run(2, round_trips, **SHAPES[shape])
 
 
+def low_latency_trips(group, **shape):
+    """Gives how many launches were of the low-latency kernels."""
+    count = ctypes.CDLL(str(emulation.library_of("gfx942"))).count_low_latency_launches
+    before = count()
+    test_low_latency.static_trips(group, **shape)
+    return count() - before
+
+
+@pytest.mark.parametrize("shape", test_low_latency.SHAPES)
+def test_the_low_latency_kernels(run, shape):
+    assert min(run(3, low_latency_trips, **test_low_latency.SHAPES[shape])) > 0
+
+
 @pytest.mark.parametrize("hidden", [2560, 7168])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_listed_shapes(run, dtype, hidden):
@@ -237,6 +251,8 @@ OTHERS = {
     "order of sums": (3, test_rounding.check_random_sums, 328),
     "idle ranks": (2, test_routing.test_idle_ranks_still_serve_their_experts),
     "traffic": (3, test_routing.test_one_row_crosses_for_each_token_and_other_rank),
+    "static traffic": (3, test_low_latency.test_traffic_is_that_of_planned_calls),
+    "late peer": (3, test_low_latency.test_a_late_peer),
     "backward by hand": (2, test_manual_backward.test_a_backward_pass_by_hand, True),
     "y in place": (2, test_static_shapes.test_a_large_combine_reads_y_in_place, "expert", False),
     "wrong expert": (3, test_input_errors.test_expert_number_out_of_range),

@@ -1,4 +1,5 @@
 // The emulated device, and its launches.
+#include <algorithm>
 #include <string>
 
 #include "fused/dispatch_layout.h"
@@ -29,6 +30,7 @@ constexpr int kMultiprocessors = 8;
 constexpr int kMostBlockThreads = 1024;
 
 thread_local std::string last_fault;
+thread_local int low_latency_launches = 0;
 
 bool fits(int threads, size_t shared_bytes) {
   return threads <= kMostBlockThreads && threads % emulation::kWavefrontLanes == 0 &&
@@ -46,6 +48,15 @@ bool is_combine(const void* entry) {
   return false;
 }
 
+bool is_low_latency(const void* entry) {
+  return std::ranges::any_of(ep::kernel_table(), [&](const ep::KernelSet& set) {
+    const ep::LowLatencyKernels& kernels = set.low_latency;
+    return entry == kernels.post.entry || entry == kernels.post_scaled.entry ||
+           entry == kernels.collect.entry || entry == kernels.combine.stage.entry ||
+           entry == kernels.combine.sum.entry;
+  });
+}
+
 template <class Params>
 std::function<void()> bound(const void* entry, const void* params) {
   const auto kernel = reinterpret_cast<void (*)(Params)>(const_cast<void*>(entry));
@@ -55,6 +66,7 @@ std::function<void()> bound(const void* entry, const void* params) {
 hipError_t launch(const void* entry, dim3 grid, dim3 block, void** params, size_t shared_bytes,
                   bool cooperative) {
   if (entry == nullptr || grid.x == 0 || !fits(block.x, shared_bytes)) return hipErrorInvalidValue;
+  low_latency_launches += is_low_latency(entry);
   // Each lane takes a fiber, and these kernels loop over whatever grid they get.
   const bool loops = is_router_kernel(entry) || is_layout_kernel(entry) || is_cast_kernel(entry);
   if (loops && grid.x > kMultiprocessors) grid.x = kMultiprocessors;
@@ -76,6 +88,8 @@ hipError_t launch(const void* entry, dim3 grid, dim3 block, void** params, size_
 }
 
 }  // namespace
+
+extern "C" EP_EXPORT int count_low_latency_launches() { return low_latency_launches; }
 
 const char* hipGetErrorString(hipError_t error) {
   return error == hipErrorLaunchFailure ? last_fault.c_str() : "invalid argument";

@@ -141,6 +141,9 @@ int count_movers(const Problem& problem, int clusters) {
   return problem.signals_rows() ? smaller(movers, clusters - 1) : movers;
 }
 
+// In a large batch the kernel before is long, and early blocks would idle on SMs that others need.
+bool starts_early(const Problem& problem) { return problem.rows <= 8192; }
+
 class HopperEngine final : public Engine {
  public:
   void run(const Problem& problem, const Traits& traits, int device, Stream stream) override {
@@ -152,8 +155,9 @@ class HopperEngine final : public Engine {
     const int sms = traits.sms != 0 ? smaller(traits.sms, all) : all;
     const int64_t clusters = smaller<int64_t>(most_tiles(params), larger(sms / traits.cluster, 1));
     params.mover_clusters = count_movers(problem, int(clusters));
-    platform::launch_clusters({entry, int(clusters), traits.cluster, kThreads, kSharedBytes},
-                              &params, stream);
+    platform::launch_clusters(
+        {entry, int(clusters), traits.cluster, kThreads, kSharedBytes, starts_early(problem)},
+        &params, stream);
   }
 
  private:

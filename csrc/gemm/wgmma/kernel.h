@@ -76,9 +76,12 @@ __global__ __launch_bounds__(kThreads, 1) void grouped_gemm(EP_PARAMETERS Params
   SharedStorage& shared = memory[0];
   const bool has_transfer = params.problem.transfer.state != nullptr;
   if (threadIdx.x == 0) platform::prefetch(params.weights);
-  if (threadIdx.x == 32 && has_transfer && platform::place_in_cluster() == 0)
+  if (threadIdx.x == 32 && has_transfer && platform::place_in_cluster() == 0) {
+    platform::await_previous_kernel();
     shared.is_mover = starts_as_mover(params);
+  }
   start_pipeline<kForm>(params, shared, false);
+  platform::await_previous_kernel();
 
   // A loop, so that there is one copy of the movers' code.
   bool moves = has_transfer && platform::warp_max(platform::read_in_block(shared.is_mover, 0));

@@ -43,18 +43,21 @@ struct ClusterLaunch {
   int cluster_blocks;
   int threads;
   int shared_bytes;
+  bool starts_early;  // by programmatic dependent launch
 };
 
 inline void launch_clusters(const ClusterLaunch& launch, void* params, Stream stream) {
-  cudaLaunchAttribute cluster{};
-  cluster.id = cudaLaunchAttributeClusterDimension;
-  cluster.val.clusterDim = {unsigned(launch.cluster_blocks), 1, 1};
+  cudaLaunchAttribute attributes[2]{};
+  attributes[0].id = cudaLaunchAttributeClusterDimension;
+  attributes[0].val.clusterDim = {unsigned(launch.cluster_blocks), 1, 1};
+  attributes[1].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attributes[1].val.programmaticStreamSerializationAllowed = launch.starts_early;
   const cudaLaunchConfig_t config{dim3(launch.clusters * launch.cluster_blocks),
                                   dim3(launch.threads),
                                   size_t(launch.shared_bytes),
                                   reinterpret_cast<cudaStream_t>(stream),
-                                  &cluster,
-                                  1};
+                                  attributes,
+                                  2};
   check(cudaLaunchKernelExC(&config, launch.entry, &params), "launching a grouped GEMM");
 }
 
