@@ -7,18 +7,13 @@ import contextlib
 import ctypes
 import io
 import os
-import secrets
-import time
 import warnings
 from unittest import mock
 
 import pytest
-import torch
-import torch.distributed as dist
 from support import job, stand_ins, topology
 from support.chains import ALL_LAYOUTS
-from support.layers import assert_near_overall
-from support.masks import masking, without
+from support.masks import ServedLayer, masking, without
 from support.pool import Pool
 from support.providers import require_provider
 from support.trips import Trip, check_both_layouts, make_case, make_exchange
@@ -197,24 +192,12 @@ def test_sleep_after_a_rank_has_left(gpus):
 
 
 def replace_ranks(group):
-    store = dist.FileStore(os.path.join(job.rank.folder, job.gather(secrets.token_hex())[0]), -1)
-    torch.manual_seed(0)
-    moe = ep.MoE(masking(on_gpus(group)[0], replicas=4, hidden=128), 128)
-    x = make_case(moe.experts.exchange).x[group.rank]
-    job.cleanup.enter_context(torch.no_grad())
-    expected = moe(x).double()
-    ep.rebalance(moe)
+    layer = ServedLayer(on_gpus(group)[0])
     for leaving, wish in ((1, ""), (2, "0")):
-        with warnings.catch_warnings(record=True) as heard:
-            warnings.simplefilter("always")
-            if group.rank == leaving:
-                moe.experts.exchange.close()
-                os.environ["EP_GPUDIRECT"] = wish
-                moe = ep.MoE(masking(ep.rejoin(store, leaving, "cpu"), replicas=4, hidden=128), 128)
-            deadline = time.monotonic() + 60
-            while ep.admit(moe, store) is None:
-                assert time.monotonic() < deadline
-        assert_near_overall(moe(x), expected, x.dtype)
+        os.environ["EP_GPUDIRECT"] = wish  # which only a new rank reads
+        with warnings.catch_warnings(record=True, action="always") as heard:
+            layer.replace(leaving)
+        layer.check()
         assert (stand_in().device_bytes() > 0) == (wish == "")
         is_told = any("since on rank 2 EP_GPUDIRECT is 0" in str(each.message) for each in heard)
         assert is_told == (wish == "0" and group.rank != leaving)

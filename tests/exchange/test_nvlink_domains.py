@@ -4,18 +4,15 @@ import contextlib
 import ctypes
 import io
 import os
-import secrets
 import struct
-import time
 from unittest import mock
 
 import pytest
 import torch
-import torch.distributed as dist
 from support import job
 from support.chains import ALL_LAYOUTS
 from support.layers import assert_near_overall
-from support.masks import masking
+from support.masks import ServedLayer
 from support.namespaces import INTERFACE, two_hosts
 from support.pool import Pool
 from support.trips import Trip, check_both_layouts, make_case, make_exchange
@@ -202,22 +199,11 @@ def test_a_lost_rank_is_named_and_the_rest_stay_one_node(rack):
 
 
 def replace_a_rank(group):
-    store = dist.FileStore(os.path.join(job.rank.folder, job.gather(secrets.token_hex())[0]), -1)
-    torch.manual_seed(0)
-    moe = ep.MoE(masking(in_a_domain(group)[0], replicas=4, hidden=128), 128)
-    x = make_case(moe.experts.exchange).x[group.rank]
-    job.cleanup.enter_context(torch.no_grad())
-    expected = moe(x).double()
-    assert moe.experts.exchange.traffic("network") > (0, 0)
-    ep.rebalance(moe)
-    if group.rank == 1:
-        moe.experts.exchange.close()
-        moe = ep.MoE(masking(ep.rejoin(store, 1, "cpu"), replicas=4, hidden=128), 128)
-    deadline = time.monotonic() + 60
-    while ep.admit(moe, store) is None:
-        assert time.monotonic() < deadline
-    ep.rebalance(moe)
-    assert_near_overall(moe(x), expected, x.dtype)
+    layer = ServedLayer(in_a_domain(group)[0])
+    assert sum(layer.exchange.traffic("network")) > 0
+    layer.replace(1)
+    ep.rebalance(layer.moe)  # with no new load, so the new rank needs the others' last
+    layer.check()
 
 
 def test_masks_keep_to_the_network(rack):

@@ -1,21 +1,17 @@
 """Layers that lose a rank, and get a new one. The rank that left plays the new process."""
 
 import functools
-import os
-import secrets
-import time
 import warnings
 from unittest import mock
 
 import pytest
 import torch
-import torch.distributed as dist
 from layer_steps import ExpertsStep, both_paths, make_layer
 from rebalance_steps import assert_serves, serve
 from support import job, topology
 from support.capture import capture
 from support.layers import assert_near_overall
-from support.masks import TOPOLOGIES, masked_ranks, masking, without
+from support.masks import TOPOLOGIES, admit_one, masked_ranks, masking, shared_store, without
 from support.pool import on_ranks
 from support.trips import Trip, assert_same, make_case
 from test_experts_overlap import both_kinds
@@ -28,10 +24,6 @@ from ep.exchange import admission
 on_topologies = pytest.mark.parametrize("nodes", TOPOLOGIES)
 
 
-def shared_store():
-    return dist.FileStore(os.path.join(job.rank.folder, job.gather(secrets.token_hex())[0]), -1)
-
-
 def with_copies(group, nodes, **options):
     """Each expert has one on another rank."""
     exchange = masking(group, nodes, replicas=4, hidden=128)
@@ -40,14 +32,6 @@ def with_copies(group, nodes, **options):
     serve(step)
     ep.rebalance(experts)
     return step, weights
-
-
-def admit_one(model, store):
-    deadline = time.monotonic() + 60
-    while (rank := ep.admit(model, store)) is None:
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-    return rank
 
 
 @both_kinds
