@@ -170,9 +170,10 @@ class Layer : public LayerBuffers {
   // Sums `y`, returns `values` to their slots, or both. Only the first takes `weights`. The sums
   // go to `given_out` if the kernels can write there. `ends_overlap` follows an overlapped
   // dispatch: a transfer has sent `y` already, and with nothing to return the ranks only meet.
+  // `by_source` is None, or the tensors of `SourceWeights` in place of `weights`.
   nb::tuple combine(const Route& route, nb::handle given_y, nb::handle given_weights,
                     nb::handle given_bias, nb::handle given_values, nb::handle given_out,
-                    bool ends_overlap, bool packs_sums) {
+                    bool ends_overlap, bool packs_sums, nb::handle by_source) {
     return comm_.run("ep.combine", [&] {
       const Stream stream = comm_.stream(route.is_static);
       const nb::object self = python();
@@ -183,7 +184,7 @@ class Layer : public LayerBuffers {
       args.weighted = !given_weights.is_none();
       args.packs_sums = packs_sums && args.sums_rows;
       args.payload = args.returns_values + 2 * !args.sums_rows + 4 * args.packs_sums;
-      Tensor y, weights, bias, out, slots;
+      Tensor y, weights, bias, out, slots, source[3];
       const nb::object problem = attempt([&] {
         const Shape rows = follow(args, route, stream), tokens{args.tokens, hidden_};
         // With values, Python has checked them or they are gradients.
@@ -206,6 +207,18 @@ class Layer : public LayerBuffers {
           } else if (!ends_overlap) {
             args.rows = route.is_static ? static_rows(args, y) : comm_.locate(y);
           }
+        }
+        if (!by_source.is_none()) {
+          const Shape shape{args.tokens, top_k_};
+          const auto check_slots = [&] {
+            self.attr("checks").attr("source_weights")(args.tokens, *by_source);
+          };
+          const Inputs own{self, comm_.device, check_slots};
+          for (int part = 0; part < 3; ++part)
+            source[part] =
+                own.take(by_source[part], shape, part == 0 ? Scalar::kFloat32 : Scalar::kInt64);
+          args.by_source = {source[0].data<float>(), source[1].data<int64_t>(),
+                            source[2].data<int64_t>()};
         }
         if (args.returns_values) {
           const bool has_parts = args.layout == Layout::kIndexed;
@@ -511,14 +524,14 @@ void bind_calls(nb::module_& module) {
       .def(
           "combine",
           [](Layer& self, const RouteParts& route, nb::handle y, nb::handle weights,
-             nb::handle bias, nb::handle values, nb::handle out, bool ends_overlap,
-             bool packs_sums) {
+             nb::handle bias, nb::handle values, nb::handle out, bool ends_overlap, bool packs_sums,
+             nb::handle by_source) {
             return self.combine(std::make_from_tuple<Route>(route), y, weights, bias, values, out,
-                                ends_overlap, packs_sums);
+                                ends_overlap, packs_sums, by_source);
           },
           arg("route"), arg("y").none(), arg("weights") = nb::none(), arg("bias") = nb::none(),
           arg("values") = nb::none(), arg("out") = nb::none(), arg("ends_overlap") = false,
-          arg("packs_sums") = false)
+          arg("packs_sums") = false, arg("by_source") = nb::none())
       .def("empty", &Layer::empty)
       .def("send_refusal", &Layer::send_refusal, arg("phase"), arg("cause"), arg("static"),
            arg("plan").none());

@@ -22,6 +22,29 @@ EP_DEVICE float staged_value(const Context& context, const Token& token, int k) 
   return reinterpret_cast<const float*>(metadata)[place * context.top_k + k];
 }
 
+// Of this rank's own token. If its ids have changed, the slots of one expert share its weights
+// evenly, and an expert that the token never went to makes them NaN.
+EP_DEVICE float source_weight(const Context& context, const CombineArgs& args, int token, int k) {
+  if (args.by_source.weights == nullptr) return 1.0f;
+  const float* const weights = args.by_source.weights + token * context.top_k;
+  const int64_t* const ids = args.by_source.ids + token * context.top_k;
+  const int64_t* const sent = args.by_source.sent_ids + token * context.top_k;
+  const float own = weights[k];
+  bool has_changed = false;
+  each(0, context.top_k, 1, [&](int slot) { has_changed |= ids[slot] != sent[slot]; });
+  if (!has_changed) [[likely]]
+    return own;
+  float weight = 0.0f;
+  each(0, context.top_k, 1, [&](int slot) {
+    if (ids[slot] < 0) return;
+    int count = 0;
+    each(0, context.top_k, 1, [&](int other) { count += sent[other] == ids[slot]; });
+    if (count == 0) weight = platform::float_of(~0u);
+    if (ids[slot] == sent[k]) weight += weights[slot] / float(count);
+  });
+  return weight;
+}
+
 // The row where an exact exchange has staged slot k.
 EP_DEVICE int exact_row(const Context& context, const Token& token, int k) {
   const int rank = token.slots[k].rank;
@@ -111,6 +134,8 @@ struct Sum {
                        : context.row(peer.staging, staged_row())};
     if (kExact && args.weighted) {
       term.weight = staged_value(context, token, k);
+    } else if (kExact && token.source == context.rank) {
+      term.weight = source_weight(context, args, token.number, k);
     } else if (in_place && args.weighted) {
       term.weight = reinterpret_cast<const float*>(peer.metadata)[token.place(context, slot)];
     }

@@ -290,6 +290,9 @@ struct Shares {
   int most_pieces = 0;  // of all rows
 };
 
+// With fewer, the one-pass protocol's planning block posts rows too.
+inline constexpr int kBlocksToSpareAPlanner = 4;
+
 // What the warps of the planning block tell each other. It lies at the start of its memory.
 struct alignas(16) RowCounts {
   int32_t rows[kMaxRanks];  // that each rank receives

@@ -95,7 +95,7 @@ struct PostKernel {
       if (team.warp_in_block() == platform::kBlockWarps - 1) planner.write_headers(suspect);
       if (args.status == Status::kOk) post_slots(team, context, args, handshake, numbering);
     }
-    const int first_poster = team.blocks() >= kEnoughToSpareOne ? 1 : 0;
+    const int first_poster = team.blocks() >= kBlocksToSpareAPlanner ? 1 : 0;
     if (team.block() >= first_poster && args.status == Status::kOk) {
       post_rows<Source>(team, context, args, handshake.scratch().staging.pointer, first_poster);
     }
@@ -113,8 +113,6 @@ struct PostKernel {
   }
 
  private:
-  static constexpr int kEnoughToSpareOne = 4;
-
   EP_DEVICE static void post_slots(const Team& team, const Context& context,
                                    const DispatchArgs& args, const Handshake& handshake,
                                    const Numbering& numbering) {

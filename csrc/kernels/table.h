@@ -37,6 +37,7 @@ struct LowLatencyKernels {
   DispatchStep post_scaled{};
   DispatchStep collect{};
   CombineSteps combine{};
+  CombineSteps exact_combine{};
 };
 
 // Several nodes leave the kernels of one-pass and overlapped calls empty. One node leaves empty the

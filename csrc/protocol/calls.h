@@ -202,6 +202,14 @@ struct DispatchArgs : TransferArgs {
   EP_ANYWHERE bool is_posted() const { return is_static || overlaps || weighs_rows(); }
 };
 
+// Weights that an exact combine's sources give their own slots, each [T, K]. Each goes with its id
+// to the slots that were sent to that expert.
+struct SourceWeights {
+  const float* weights = nullptr;
+  const int64_t* ids = nullptr;
+  const int64_t* sent_ids = nullptr;
+};
+
 struct CombineArgs : TransferArgs {
   bool sums_rows = true;
   bool packs_sums = false;  // they travel as `PackedRow`s, each at the start of a plain row's place
@@ -210,6 +218,7 @@ struct CombineArgs : TransferArgs {
   const char* bias = nullptr;   // [T, H]
   char* out = nullptr;          // [T, H]
   float* values = nullptr;      // [T, K]
+  SourceWeights by_source{};
 
   EP_ANYWHERE bool stages_rows(bool exact) const {
     return sums_rows && !overlaps &&

@@ -39,6 +39,8 @@ struct Layer {
   Layer(int device, const LayerConfig& config, const Context& common)
       : kernels(kernel_table().at(config.kernel)),
         combine(config.exact ? kernels.exact_combine : kernels.combine),
+        low_latency_combine(config.exact ? kernels.low_latency.exact_combine
+                                         : kernels.low_latency.combine),
         locations(device, config.placement.size()),
         first_expert(device, common.ranks + 1),
         context(common) {
@@ -77,8 +79,7 @@ struct Layer {
           kernels.low_latency.collect}) {
       queue.load(step);
     }
-    for (const CombineSteps& steps :
-         {combine, kernels.packed_combine, kernels.low_latency.combine}) {
+    for (const CombineSteps& steps : {combine, kernels.packed_combine, low_latency_combine}) {
       for (const CombineStep& step : {steps.stage, steps.sum, steps.chunks}) queue.load(step);
     }
     queue.load(kernels.move_rows);
@@ -87,6 +88,7 @@ struct Layer {
 
   const KernelSet& kernels;
   const CombineSteps& combine;
+  const CombineSteps& low_latency_combine;
   platform::DeviceArray<ExpertLocation> locations;
   platform::DeviceArray<int32_t> first_expert;
   std::optional<platform::DeviceArray<char>> zeros;

@@ -7,6 +7,7 @@
 
 #include "kernels/context.h"
 #include "platform/runtime.h"
+#include "runtime/scratch.h"
 
 namespace ep::low_latency {
 
@@ -39,7 +40,9 @@ inline int sent_bytes(const Context& context, const DispatchArgs& args) {
 
 inline std::optional<Shares> post_shares(const Context& context, const DispatchArgs& args,
                                          int blocks) {
-  if (args.along_route || blocks < 2 || !suits(context, args, sent_bytes(context, args))) return {};
+  if (args.along_route || blocks < kBlocksToSpareAPlanner ||
+      !suits(context, args, sent_bytes(context, args)))
+    return {};
   Shares shares = in_pieces(args.tokens, context.row_bytes, blocks - 1, platform::kMostLoads);
   shares.tokens_per_warp = Divisor(platform::kLanes / context.top_k);
   shares.warps = ceil_div(args.tokens, shares.tokens_per_warp.value);
@@ -61,14 +64,15 @@ inline std::optional<Shares> collect_shares(const Context& context, const Dispat
 }
 
 inline bool is_plain_sum(const Context& context, const CombineArgs& args) {
-  return !context.exact && args.sums_rows && !args.packs_sums && !args.returns_values &&
-         suits(context, args, context.row_bytes);
+  return args.sums_rows && !args.packs_sums && !args.stages_values(context.exact) &&
+         suits(context, args, context.row_bytes) &&
+         !(context.exact && may_need_chunks(context, args));
 }
 
 inline std::optional<Shares> stage_shares(const Context& context, const CombineArgs& args,
                                           int blocks) {
   if (!is_plain_sum(context, args)) return {};
-  const int rows = args.stages_rows(false) ? args.capacity.arrivals : 0;
+  const int rows = args.stages_rows(context.exact) ? args.capacity.arrivals : 0;
   return in_pieces(rows, context.row_bytes, blocks, platform::kMostLoads);
 }
 

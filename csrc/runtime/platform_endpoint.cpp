@@ -140,18 +140,18 @@ class PlatformEndpoint final : public Endpoint {
     Launch<CombineArgs> launch{context_, args};
     if (context_.can_overflow()) fit_to_scratch(context_, launch.args);
     if (network_) choose_rounds(launch, args.tokens);
-    const CombineSteps& quick = layer_->kernels.low_latency.combine;
+    const CombineSteps& quick = layer_->low_latency_combine;
     const int stagers = stages ? blocks_ : 1;
-    if (const auto shares = low_latency::stage_shares(context_, args, stagers)) {
-      queue_.launch(quick.stage, {context_, args, *shares}, stagers);
+    if (const auto shares = low_latency::stage_shares(context_, launch.args, stagers)) {
+      queue_.launch(quick.stage, {context_, launch.args, *shares}, stagers);
     } else {
       launch.shares.round_size =
           round_size(context_, args.capacity.arrivals, blocks_, kLeastArrivals);
       queue_.launch(steps.stage, launch, stagers);
     }
     const int blocks = second_kernel_blocks(args);
-    if (const auto shares = low_latency::sum_shares(context_, args, blocks)) {
-      queue_.launch(quick.sum, {context_, args, *shares}, blocks);
+    if (const auto shares = low_latency::sum_shares(context_, launch.args, blocks)) {
+      queue_.launch(quick.sum, {context_, launch.args, *shares}, blocks);
     } else {
       launch.shares.round_size = round_size(context_, args.tokens, blocks, kLeastTokens);
       queue_.launch(steps.sum, launch, blocks);

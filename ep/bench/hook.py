@@ -25,6 +25,7 @@ from ep.gemm.wgmma import is_hopper
 from ep.testing.gloo import gather
 
 _TILE = 256, 128, 64  # rows, columns, and terms a step
+_LONGER = 1.25  # the GEMM must outlast the dispatch, which is slower beside it than alone
 _TRIAL_TERMS = {"cuda": 1024, "cpu": 64}
 
 
@@ -91,7 +92,7 @@ def _measure(bench: Bench, buffer: Buffer, use_fp8: bool) -> Report:
     unhidden = max(seconds["without_hook"], seconds["link"])
     terms = _TRIAL_TERMS[bench.device.type]
     trial = _Gemm(bench, terms, call_sms)
-    longer = max(unhidden, seconds["with_hook"]) / time(lambda _: trial.run(SMS))
+    longer = max(unhidden, _LONGER * seconds["with_hook"]) / time(lambda _: trial.run(SMS))
     gemm = _Gemm(bench, math.ceil(terms * longer / _TILE[2]) * _TILE[2], call_sms)
     together = functools.partial(dispatch, before_hook=lambda: gemm.run(SMS - call_sms))
     seconds |= {"gemm": time(lambda _: gemm.run(SMS)), "together": time(together)}

@@ -265,7 +265,10 @@ class Calls:
         weights: Tensor | None,
         bias: Tensor | None,
         out: Tensor | None,
+        by_source: tuple[Tensor, Tensor, Tensor] | None = None,
     ) -> Tensor:
+        """An exact exchange's `by_source` has the tokens' own weights, their ids, and the ids that
+        were sent. Autograd and compilers do not see such a call."""
         plan, arrivals, tie, layout, static = parts = self._parts(route, Phase.COMBINE_START)
         watched = is_compiling() or torch_private.dispatch_modes() > 0
         try:
@@ -278,7 +281,7 @@ class Calls:
         except Exception as error:
             self._layer.refuse(Phase.COMBINE_START, error, static, plan)
         sums: Tensor
-        if watched or torch.is_grad_enabled():
+        if by_source is None and (watched or torch.is_grad_enabled()):
             if not tie.requires_grad and (anchor := self._anchor()) is not None:
                 tie = tie + anchor
             sums = ops.combine(y, weights, bias, plan, arrivals, tie, layout, static, self._name)
@@ -291,7 +294,9 @@ class Calls:
                 out.detach_()  # a buffer that is used again must not lead to its last step's graph
         else:
             direct = None if out is None or overlap(out, bias) else out
-            sums, _ = self._layer.combine(parts, y, weights, bias, None, direct)
+            sums, _ = self._layer.combine(
+                parts, y, weights, bias, None, direct, False, False, by_source
+            )
         if sums is out:
             torch.autograd.graph.increment_version(out)
         return sums if out is None or sums is out else out.copy_(sums)

@@ -121,6 +121,12 @@ class Checks:
             require_tensor("weights", weights, rows, None, self._device)
         return y, None if bias is None else self._rows("bias", bias, (sizes.shape[0],))
 
+    def source_weights(self, tokens: int, weights: Tensor, ids: Tensor, sent_ids: Tensor) -> None:
+        shape = tokens, self._settings.top_k
+        for each in (ids, sent_ids):
+            require_tensor("topk_idx", each, shape, (torch.int32, torch.int64), self._device)
+        require_tensor("topk_weights", weights, shape, None, self._device)
+
     def slot_values(self, sizes: Tensor, layout: str, values: Tensor) -> None:
         rows = tuple(sizes.shape)[1:-1]
         shape = (*rows, self._settings.top_k) if layout == "rank" else rows

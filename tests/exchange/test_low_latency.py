@@ -1,6 +1,7 @@
 """Static calls on both sides of the limits of the low-latency kernels, which only GPUs have."""
 
 import time
+from dataclasses import replace
 
 import pytest
 import torch
@@ -23,22 +24,24 @@ SHAPES = {
     "too many for a block's memory": {"tokens": 128, "top_k": 8, "num_experts": 1000},
     "a rank without experts": {"tokens": 20, "num_experts": 5, "placement": [0, 0, 0, 0, 0]},
     "rows with a short last piece": {"tokens": 40, "hidden": 2056, "dtype": torch.float32},
+    "exact": {"tokens": 20, "top_k": 3, "exact": True},
+    "exact, with masks": {"tokens": 20, "exact": True, "on_failure": "mask"},
     "masks": {"tokens": 37, "top_k": 7, "on_failure": "mask"},
 }
 
 
 def static_trips(group, tokens, align=1, **settings):
     """The ranks differ in their tokens, and so in their kernels."""
-    exchange = make_exchange(group, max_tokens=tokens, **settings)
+    exchange = make_exchange(group, max_tokens=tokens, num_sms=4, **settings)
     case = make_case(exchange, [(tokens, tokens // 3, 0)[rank % 3] for rank in range(group.size)])
     busiest = int(torch.cat(case.ids).flatten().add(1).bincount()[1:].max())
-    for layout in ALL_LAYOUTS:
+    for layout in ("expert", "padded") if exchange.exact else ALL_LAYOUTS:
         options = {"align": 1 if layout == "rank" else align}
         if layout == "padded":
             options["capacity"] = -(-busiest // align) * align
-        trip = Trip(exchange, case, layout, static=True, **options)
-        trip.run()
-        trip.check_fp8(ep.FP8(block=32))
+        Trip(exchange, case, layout, static=True, **options).check_fp8(ep.FP8(block=32))
+        for each in (case, replace(case, weights=None)):
+            Trip(exchange, each, layout, static=True, **options).run()
     exchange.check()
 
 
@@ -57,7 +60,7 @@ def test_the_largest_batch(group, tokens):
 
 @on_ranks(3)
 def test_traffic_is_that_of_planned_calls(group):
-    exchange = make_exchange(group, hidden=2048, max_tokens=9)
+    exchange = make_exchange(group, hidden=2048, max_tokens=9, num_sms=4)
     case, totals = make_case(exchange), [torch.zeros(2, dtype=torch.int64)]
     for layout in ("rank", "expert"):
         for static in (False, True):
@@ -71,7 +74,7 @@ def test_traffic_is_that_of_planned_calls(group):
 @on_ranks(3)
 def test_a_late_peer(group):
     """The others go on in the general way, once they have polled for a while."""
-    exchange = make_exchange(group, max_tokens=9)
+    exchange = make_exchange(group, max_tokens=9, num_sms=4)
     trip = Trip(exchange, make_case(exchange), static=True)
     time.sleep(0.5 * (group.rank == 1))
     batch = trip.dispatch()

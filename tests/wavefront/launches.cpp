@@ -41,7 +41,8 @@ bool fits(int threads, size_t shared_bytes) {
 bool is_combine(const void* entry) {
   for (const ep::KernelSet& kernels : ep::kernel_table()) {
     for (const ep::CombineSteps& steps :
-         {kernels.combine, kernels.exact_combine, kernels.low_latency.combine}) {
+         {kernels.combine, kernels.exact_combine, kernels.low_latency.combine,
+          kernels.low_latency.exact_combine}) {
       if (entry == steps.stage.entry || entry == steps.sum.entry) return true;
     }
   }
@@ -53,7 +54,7 @@ bool is_low_latency(const void* entry) {
     const ep::LowLatencyKernels& kernels = set.low_latency;
     return entry == kernels.post.entry || entry == kernels.post_scaled.entry ||
            entry == kernels.collect.entry || entry == kernels.combine.stage.entry ||
-           entry == kernels.combine.sum.entry;
+           entry == kernels.combine.sum.entry || entry == kernels.exact_combine.sum.entry;
   });
 }
 

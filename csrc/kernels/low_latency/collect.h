@@ -15,11 +15,11 @@ struct Fetch {
 
   EP_DEVICE void move(int arrival, Range range) const {
     const Origin origin = origin_of(arrival);
-    const platform::Fragment<Passing::kDestinations> fragment(
+    const platform::RowPiece<Passing::kDestinations> loaded(
         team, context.row(context.state->peers[origin.source].staging, origin.token), range);
-    if (args.delivers_once()) return fragment.store(context.row(args.rows.pointer, arrival));
+    if (args.delivers_once()) return loaded.store(context.row(args.rows.pointer, arrival));
     each_row(entry_of(origin).value,
-             [&](int row) { fragment.store(context.row(args.rows.pointer, row)); });
+             [&](int row) { loaded.store(context.row(args.rows.pointer, row)); });
   }
 
   // All that comes with the rows.
@@ -57,9 +57,7 @@ struct Fetch {
   // For the rows of the lanes that have one.
   template <class Step>
   EP_DEVICE void each_row(int row, Step step) const {
-    EP_NO_UNROLL
-    for (LaneMask left = team.ballot(row >= 0); left != 0; left &= left - 1)
-      step(team.shuffle(row, platform::highest_lane(left & -left)));
+    each_set_lane(team.ballot(row >= 0), [&](int lane) { step(team.shuffle(row, lane)); });
   }
 };
 

@@ -25,10 +25,24 @@ struct Stage {
 
   // In rank layout without weights, the row is known before its arrival's fields are.
   EP_DEVICE void copy(Piece piece) const {
-    const platform::Fragment<Passing::kSource> fragment(
+    const platform::RowPiece<Passing::kSource> loaded(
         team, context.row(args.rows.pointer, piece.index), piece.range);
     const Arrival arrival = look_up(piece.index);
-    if (arrival.source != context.rank && is_sent(arrival, piece)) fragment.store(landing(arrival));
+    if (arrival.source != context.rank && is_sent(arrival, piece, 1))
+      loaded.store(landing(arrival));
+  }
+
+  // An exact exchange sends each slot's row.
+  EP_DEVICE void copy_each(Piece piece) const {
+    const Arrival arrival = look_up(piece.index);
+    if (arrival.source == context.rank ||
+        !is_sent(arrival, piece, platform::count_lanes(arrival.slots)))
+      return;
+    each_set_lane(arrival.slots, [&](int k) {
+      const platform::RowPiece<Passing::kSource> loaded(
+          team, context.row(args.rows.pointer, team.shuffle(arrival.field, k)), piece.range);
+      loaded.store(landing(arrival, k));
+    });
   }
 
   EP_DEVICE void add(Piece piece) const {
@@ -42,10 +56,10 @@ struct Stage {
     if (is_alone && (is_own || args.rows.visible())) {
       if (has_row && args.weighted && piece.is_first())
         reinterpret_cast<float*>(handshake.scratch().metadata.pointer)[piece.index] = weight;
-    } else if (is_own || is_sent(arrival, piece)) {
-      pieces.sum<T, false>(landing(arrival),
-                           has_row ? context.row(args.rows.pointer, row) : nullptr, weight,
-                           piece.range);
+    } else if (is_own || is_sent(arrival, piece, 1)) {
+      pieces.sum<T, false, false>(landing(arrival),
+                                  has_row ? context.row(args.rows.pointer, row) : nullptr, weight,
+                                  piece.range);
     }
   }
 
@@ -55,18 +69,20 @@ struct Stage {
             team.shuffle(field, context.top_k), team.shuffle(field, context.top_k + 1)};
   }
 
-  // Whether another rank's row crosses, which is then counted. The lanes may differ on a new mask.
-  EP_DEVICE bool is_sent(const Arrival& arrival, Piece piece) const {
+  // Whether another rank's rows cross, which are then counted. The lanes may differ on a new mask.
+  EP_DEVICE bool is_sent(const Arrival& arrival, Piece piece, int rows) const {
     if (context.masks && any_lane(team, is_avoided(context, arrival.source))) return false;
     if (piece.is_first() && team.lane() == 0)
-      platform::atomic_count(context.state->traffic.combined, 1);
+      platform::atomic_count(context.state->traffic.combined, rows);
     return true;
   }
 
   EP_DEVICE char* landing(const Arrival& arrival) const {
-    const int last_slot = platform::highest_lane(arrival.slots);
+    return landing(arrival, platform::highest_lane(arrival.slots));
+  }
+  EP_DEVICE char* landing(const Arrival& arrival, int k) const {
     return context.row(context.resolve_visible(arrival.source, handshake.landing()),
-                       context.landing.row(arrival.token, last_slot, context.rank));
+                       context.landing.row(arrival.token, k, context.rank));
   }
 };
 
@@ -87,10 +103,14 @@ struct StageKernel {
       prefetch_route(team.last(kSpareWarps), context, args);
     }
     if (is_void | handshake.is_off()) return;
+    if (context.masks && team.lane() < context.ranks)
+      platform::touch(&context.own_flags().mask(team.lane()));
     if (team.warp() == team.warps() - 1) handshake.write_headers_and_peers();
     const Stage<T> stage{team, context, args, handshake, pieces};
     if (args.by_rank() && !args.weighted) {
       pieces.each(arrivals, [&](Piece piece) { stage.copy(piece); });
+    } else if (context.exact) {
+      pieces.each(arrivals, [&](Piece piece) { stage.copy_each(piece); });
     } else {
       pieces.each(arrivals, [&](Piece piece) { stage.add(piece); });
     }
@@ -105,7 +125,7 @@ struct StageKernel {
   }
 };
 
-template <class T>
+template <class T, bool kExact>
 struct CombineKernel {
   using Params = Launch<CombineArgs>;
   static constexpr bool kSyncsGrid = false;
@@ -122,13 +142,14 @@ struct CombineKernel {
     const bool is_ok = (context.state->status == Status::kOk) & (args.plan->status == Status::kOk);
     const bool signals = context.state->any_rows_visible;
     if (!signals) platform::admit_next_kernel();  // this one waits for nobody
-    const Sum<T, 8, false> terms{team, context, args};
+    const Sum<T, 8, kExact> terms{team, context, args};
     pieces.each(is_ok ? args.tokens : 0, [&](Piece piece) {
       const int token = piece.index, k = team.lane() - 1;
       Term term{k < 0 && args.bias != nullptr ? context.row(args.bias, token) : nullptr};
       if (k >= 0 && k < context.top_k)
         term = terms.near_term(Token::routed(context, args, token), k, piece.is_first());
-      pieces.sum<T, true>(context.row(args.out, token), term.row, term.weight, piece.range);
+      pieces.sum<T, true, !kExact>(context.row(args.out, token), term.row, term.weight,
+                                   piece.range);
     });
     if (!is_ok) return fill_with_nan(team, context, args, team.warp(), team.warps());
     if (signals && is_last_warp(team, context)) end_combine(team, context, args);

@@ -35,8 +35,11 @@ class UsualHandshake : public Handshake {
   // False if a peer is avoided, or takes long.
   EP_DEVICE bool meet_at_once() const {
     constexpr uint32_t kPollsWorthCounting = 8;
-    if (context_.masks && any_lane(team_, await_mask(context_, peer()) != kActive)) return false;
-    if (has_peer()) platform::store_release(*flag_, epoch_);
+    // This comes after the grid's acquire, so it sees any mask for which a block has skipped a
+    // peer.
+    const uint64_t mask = mask_of(context_, peer());
+    platform::store_release_if(has_peer() && mask == kActive, *flag_, epoch_);
+    if (any_lane(team_, mask != kActive)) return false;
     const uint64_t start = platform::ticks();
     uint64_t last_missed = start;
     uint32_t polls = 0;

@@ -24,6 +24,13 @@ EP_DEVICE Piece piece_at(const Context& context, const Shares& shares, int numbe
   return {index, {begin, smaller(begin + shares.piece_bytes, context.row_bytes)}};
 }
 
+// The whole warp takes each step.
+template <class Step>
+EP_DEVICE void each_set_lane(LaneMask lanes, Step step) {
+  EP_NO_UNROLL
+  for (; lanes != 0; lanes &= lanes - 1) step(platform::highest_lane(lanes & -lanes));
+}
+
 // The rows that a warp adds, in lane order.
 struct Terms {
   char* rows[kLanes];
@@ -57,7 +64,7 @@ class Pieces {
 
   // One warp. Adds the rows of the lanes that have one. A partial sum has few terms, and is read
   // again soon.
-  template <class T, bool kIsFinal>
+  template <class T, bool kIsFinal, bool kRoundTerms>
   EP_DEVICE void sum(char* out, const char* row, float weight, Range range) const {
     Terms& terms = memory_.terms[team_.warp_in_block()];
     const LaneMask lanes = team_.ballot(row != nullptr);
@@ -67,9 +74,9 @@ class Pieces {
     }
     const bool weighted = any_lane(team_, weight != 1.0f);
     team_.sync_warp();
-    platform::RowSum<T, kIsFinal>{team_,         out,      terms.rows,
-                                  terms.weights, weighted, platform::count_lanes(lanes),
-                                  range.begin,   range.end}
+    platform::RowSum<T, kRoundTerms>{team_,         out,      terms.rows,
+                                     terms.weights, weighted, platform::count_lanes(lanes),
+                                     range.begin,   range.end}
         .template in_batches<kIsFinal ? 1 : 2, kIsFinal>();
     team_.sync_warp();
   }

@@ -41,11 +41,11 @@ struct PostKernel {
     each(team.warp_in_block() * blocks + team.block() - 1, shares.most_pieces,
          blocks * team.block_warps(), [&](int number) {
            const Piece piece = piece_at(context, shares, number);
-           const platform::Fragment<Passing::kSource> fragment(
+           const platform::RowPiece<Passing::kSource> loaded(
                team, args.x + piece.index * args.x_stride, piece.range);
            if (handshake.is_off()) return;
            const Address staging = args.scratch.of_epoch(handshake.epoch()).staging.address;
-           fragment.store(context.row(context.resolve_visible(context.rank, staging), piece.index));
+           loaded.store(context.row(context.resolve_visible(context.rank, staging), piece.index));
          });
   }
 

@@ -19,10 +19,11 @@ LowLatencyKernels make_kernels() {
   return {};
 #else
   using platform::kernel_of;
-  return {kernel_of<PostKernel<kRanks> >(),
-          kernel_of<PostKernel<0, T> >(),
+  return {kernel_of<PostKernel<kRanks>>(),
+          kernel_of<PostKernel<0, T>>(),
           kernel_of<CollectKernel>(),
-          {kernel_of<StageKernel<T> >(), kernel_of<CombineKernel<T> >()}};
+          {kernel_of<StageKernel<T>>(), kernel_of<CombineKernel<T, false>>()},
+          {kernel_of<StageKernel<T>>(), kernel_of<CombineKernel<T, true>>()}};
 #endif
 }
 

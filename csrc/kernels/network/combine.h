@@ -56,7 +56,10 @@ struct SourceSum : Sum<T, 8, kExact> {
     const PacketSlot packet_slot = packets.packet_slot(found.token, k);
     if ((!kExact && !packet_slot.is_last) || !packets.is_answered(packet_slot)) return {};
     const auto* const weights = reinterpret_cast<const float*>(packets.extra(packet_slot));
-    return {packets.row(packet_slot), kExact && this->args.weighted ? weights[k] : 1.0f};
+    return {packets.row(packet_slot),
+            !kExact               ? 1.0f
+            : this->args.weighted ? weights[k]
+                                  : source_weight(this->context, this->args, found.token, k)};
   }
 };
 

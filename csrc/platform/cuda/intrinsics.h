@@ -72,6 +72,13 @@ EP_DEVICE void store_release(uint64_t& flag, uint64_t value) {
   asm volatile("st.release.sys.global.u64 [%0], %1;" : : "l"(&flag), "l"(value) : "memory");
 }
 
+// A load that the condition needs can be under way during the fence.
+EP_DEVICE void store_release_if(bool condition, uint64_t& flag, uint64_t value) {
+  asm volatile("fence.acq_rel.sys;" : : : "memory");
+  if (condition)
+    asm volatile("st.relaxed.sys.global.u64 [%0], %1;" : : "l"(&flag), "l"(value) : "memory");
+}
+
 // Brings a sector into L1 without waiting for it. A load whose value is unused would be dropped.
 EP_DEVICE void touch(const void* memory) {
   __shared__ uint32_t sink;

@@ -89,9 +89,9 @@ EP_DEVICE void copy_row(const Team& team, const char* source, char* const* desti
 // A range of at most kMostLoads vectors a lane, in registers. Its load can be under way before its
 // destinations are known.
 template <Passing kPassing>
-class Fragment {
+class RowPiece {
  public:
-  EP_DEVICE Fragment(const Team& team, const char* row, Range range)
+  EP_DEVICE RowPiece(const Team& team, const char* row, Range range)
       : at_(range.begin + team.lane() * kVectorBytes), left_(range.end - at_) {
     EP_UNROLL
     for (int load = 0; load < kMostLoads; ++load) {

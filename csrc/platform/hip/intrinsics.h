@@ -72,6 +72,10 @@ EP_DEVICE void store_release(uint64_t& flag, uint64_t value) {
   __hip_atomic_store(&flag, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_SYSTEM);
 }
 
+EP_DEVICE void store_release_if(bool condition, uint64_t& flag, uint64_t value) {
+  if (condition) store_release(flag, value);
+}
+
 // No instruction fetches ahead.
 EP_DEVICE void touch(const void*) {}
 

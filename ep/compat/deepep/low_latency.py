@@ -9,8 +9,6 @@ from torch import Tensor
 
 from ep._base import streams
 from ep._base.errors import InputError, require_int
-from ep._core import Phase
-from ep.compat.deepep import routes
 from ep.compat.deepep.events import EventOverlap
 from ep.compat.deepep.handles import LowLatencyHandle
 from ep.compat.deepep.payload import Rows
@@ -27,7 +25,6 @@ from ep.exchange.exchange import Exchange
 from ep.exchange.fp8 import FP8
 from ep.exchange.tensors import require_tensor
 
-_LEAST_HIDDEN = 8  # one vector of bf16
 Hook = Callable[[], None] | None
 # By round_scale and use_ue8m0.
 _FORMATS = {
@@ -60,21 +57,9 @@ def _adding_waits(exchange: Exchange, stats: Tensor | None) -> Iterator[None]:
             stats.add_(waited)
 
 
-def _weights_as_sent(sent: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-    """Each of the dispatch's slots gets the weight that the combine gives its expert.
-
-    Only the device knows whether `ids` have changed. Slots with one expert share its weights
-    evenly, and an expert that the token never went to divides by zero, which makes the token NaN.
-    """
-    same = ids[:, :, None] == sent[:, None, :]
-    shares = (weights / same.sum(2, dtype=torch.float32)).masked_fill_(ids < 0, 0)
-    return (same * shares[:, :, None]).sum(1)
-
-
 class LowLatencyCalls:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        self._blanks: dict[int, Tensor] = {}
 
     @staticmethod
     def get_low_latency_rdma_size_hint(
@@ -177,8 +162,8 @@ class LowLatencyCalls:
         def run(out: Tensor | None) -> tuple[Tensor, EventOverlap]:
             def work() -> Tensor:
                 with _adding_waits(exchange, waits), _leaving_sms(exchange, hides):
-                    weights = self._weights_by_row(handle, topk_idx, topk_weights)
-                    return sum_rows(self._runtime, handle._path, y, weights=weights, out=out)
+                    given = topk_weights, topk_idx, handle._ids
+                    return sum_rows(self._runtime, handle._path, y, by_source=given, out=out)
 
             inputs = y, topk_idx, topk_weights, out, waits, handle._route.plan, handle._ids
             return self._runtime.streams.run(work, inputs, is_aside, large_results=True)
@@ -208,48 +193,6 @@ class LowLatencyCalls:
             return None
         group = self._runtime.group
         return require_tensor(name, stats, (group.size,), (torch.int64,), group.device)
-
-    def _weights_by_row(self, handle: LowLatencyHandle, ids: Tensor, weights: Tensor) -> Tensor:
-        """They come only now, and at the source. The same routing puts each beside its row."""
-        first, route, device = handle._path.exchange, handle._route, self._runtime.device
-        slots = route.tokens, first.top_k
-        as_sent = None
-        with contextlib.suppress(InputError):  # the dispatch refuses them too, and tells all ranks
-            require_tensor("topk_idx", ids, slots, (torch.int32, torch.int64), device)
-            require_tensor("topk_weights", weights, slots, None, device)
-            as_sent = _weights_as_sent(handle._ids, ids, weights)
-            ids, weights = handle._ids, as_sent
-        if self._runtime.masking is not None:
-            return self._weights_along_route(handle._path, as_sent)
-        shape = Shape(first.num_experts, first.top_k, _LEAST_HIDDEN, torch.bfloat16)
-        most = handle._max_tokens
-        exchange = self._runtime.exchange(shape, self._runtime.sms_of(first), most)
-        size = max(most, route.tokens)
-        if size not in self._blanks:
-            self._blanks[size] = torch.empty(size, shape.hidden, dtype=shape.dtype, device=device)
-        blank = self._blanks[size][: route.tokens]
-        batch = exchange.dispatch(
-            blank, ids, weights, layout="padded", static=True, max_tokens=most
-        )
-        report_errors(Path(exchange, batch.route))
-        assert batch.weights is not None
-        return batch.weights
-
-    def _weights_along_route(self, path: Path, weights: Tensor | None) -> Tensor:
-        """A rank that has been masked since the dispatch would shift the rows of a new route."""
-        exchange, route = path = self._runtime.carrying(path, path.exchange.top_k, torch.float32)
-        if weights is None:
-            problem = InputError(
-                f"topk_idx and topk_weights must have the shape {[route.tokens, exchange.top_k]},"
-                f" and lie on {self._runtime.device}"
-            )
-            exchange._layer.refuse(Phase.REDISPATCH, problem, True, route.plan)
-        rows = exchange.redispatch(weights, route).x.flatten(0, 1)
-        report_errors(path)
-        places = routes.arrivals(route)[0].long()
-        by_row = rows.new_zeros(len(rows) + 1)  # -1 names the spare entry
-        by_row[places] = rows.gather(0, places.clamp(min=0))
-        return by_row[:-1].view(route.rows)
 
     def get_next_low_latency_combine_buffer(self, handle: LowLatencyHandle) -> Tensor:
         """What `low_latency_combine` takes in place of `x` with `zero_copy`."""

@@ -20,7 +20,7 @@ def sum_rows(
     y: Tensor,
     bias: Bias = None,
     *,
-    weights: Tensor | None = None,
+    by_source: tuple[Tensor, Tensor, Tensor] | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
     """`y` may differ from the dispatched rows in length and type."""
@@ -35,7 +35,7 @@ def sum_rows(
     if isinstance(y, Tensor) and y.ndim > 1 and y.dtype in backends.NATIVE_DTYPES:
         path = runtime.carrying(path, y.shape[-1], y.dtype)
     exchange, route = path
-    result = exchange.combine(y, route, weights=weights, bias=bias, out=out)
+    result = exchange._combine(y, route, None, bias, out, by_source)
     report_errors(path)
     return result
 
