@@ -1,5 +1,6 @@
 // The transport's rate beside that of a bare libfabric write stream: one way, on loopback, with the
-// same write size and number of buffers. Each end has one thread.
+// same write size and number of buffers. Each end has one thread. Before that comes a bare
+// ping-pong, against which a small batch's round trip is judged; `ping-pong` asks for it alone.
 #include <rdma/fi_rma.h>
 
 #include <algorithm>
@@ -18,6 +19,7 @@ using namespace std::chrono_literals;
 constexpr int kBuffers = 16;
 constexpr int kRuns = 5;
 constexpr Clock::duration kRunTime = 400ms;
+constexpr int64_t kSmallBatchBytes = 8 * 7168 * 2;
 
 double gigabytes_per_second(int64_t bytes, Clock::time_point start) {
   return double(bytes) / 1e9 / ((Clock::now() - start) / 1.0s);
@@ -32,9 +34,8 @@ class BareStream {
         sink_(kBuffers * bytes),
         sender_(offer, {source_}),
         receiver_(offer, {sink_}),
-        target_(sender_.add_target(receiver_.address())) {
-    receiver_.add_target(sender_.address());
-  }
+        target_(sender_.add_target(receiver_.address())),
+        way_back_(receiver_.add_target(sender_.address())) {}
 
   double run(char filling) {
     std::ranges::fill(source_, filling);
@@ -54,12 +55,38 @@ class BareStream {
     return rate;
   }
 
+  // The microseconds of each trip there and back. An end hears of its own write and of the other's.
+  std::vector<double> ping_pong(int trips) {
+    std::ranges::fill(source_, 1);
+    std::jthread answering([&] {
+      int64_t heard = 0;
+      for (int trip = 0; trip < trips; ++trip) {
+        while (heard < 2 * trip + 1 || !write(receiver_, way_back_, sink_, 0, 1))
+          heard += completions(receiver_);
+      }
+      while (heard < 2 * trips) heard += completions(receiver_);
+    });
+    std::vector<double> times;
+    for (int64_t heard = 0; std::ssize(times) < trips;) {
+      const Clock::time_point start = Clock::now();
+      while (!write(0)) heard += completions(sender_);
+      while (heard < 2 * std::ssize(times) + 2) heard += completions(sender_);
+      times.push_back((Clock::now() - start) / 1.0us);
+    }
+    answering.join();
+    EP_CHECK(std::ranges::count(sink_, 1) == bytes_);
+    return times;
+  }
+
  private:
-  bool write(int buffer) {
+  bool write(int buffer) { return write(sender_, target_, source_, buffer, buffer); }
+
+  bool write(LibfabricEndpoint& end, const Target& target, std::vector<char>& from, int buffer,
+             int context) {
     const int64_t offset = buffer * bytes_;
     const ssize_t result =
-        fi_writedata(sender_.endpoint(), &source_[offset], bytes_, sender_.memory_descriptor(), 0,
-                     target_.endpoint, target_.base + offset, target_.key, &contexts_[buffer]);
+        fi_writedata(end.endpoint(), &from[offset], bytes_, end.memory_descriptor(), 0,
+                     target.endpoint, target.base + offset, target.key, &contexts_[context]);
     if (result != -FI_EAGAIN) require_success(result, "fi_writedata");
     return result == 0;
   }
@@ -76,7 +103,7 @@ class BareStream {
   std::vector<char> source_, sink_;
   fi_context2 contexts_[kBuffers];
   LibfabricEndpoint sender_, receiver_;
-  const Target target_;
+  const Target target_, way_back_;
 };
 
 // Staging buffers go out full and come back empty, as in a dispatch. The calling thread stands in
@@ -144,11 +171,15 @@ void compare(const Offer& bare_offer, const Offer& offer, int64_t bytes) {
 }  // namespace
 }  // namespace ep::test
 
-int main() try {
+int main(int count, char** words) try {
   using namespace ep::test;
   const ep::Offer bare = find_offer(setting("EP_TEST_PROVIDER", "tcp;ofi_rxm"));
   std::printf("The bare stream: libfabric %s, %s on %s, %d buffers.\n",
               ep_fabric()->version().c_str(), bare.provider.c_str(), bare.domain.c_str(), kBuffers);
+  std::printf("\nA bare ping-pong, there and back. The median of 1000, in microseconds.\n");
+  for (const int64_t bytes : {int64_t{64}, kSmallBatchBytes})
+    std::printf("%7d bytes %10.1f\n", int(bytes), median(BareStream(bare, bytes).ping_pong(1000)));
+  if (count > 1 && std::string(words[1]) == "ping-pong") return 0;
   for (const ep::Offer& offer : {bare, find_offer(ep::kTcpProvider)}) {
     std::printf("\nThe proxy on %s. GB/s one way, the median of %d runs.\n", offer.provider.c_str(),
                 kRuns);
