@@ -31,6 +31,9 @@ _MEMORY = re.compile(r"(?:global|flat)_(load|store|atomic)_(\w+)|buffer_(?:wbl2|
 _CACHE_BITS = ("glc", "slc", "sc0", "sc1", "nt")
 _WAIT = "wait"
 _FLAG, _VECTOR = "dwordx2", "dwordx4"
+_WITHOUT_ROWS = (
+    r"(Replicas|AwaitWeights|HostCopy)Kernel|RepostKernel<void|PlanKernel(?!<[^>]*NetworkTransfer)"
+)
 
 
 def memory_steps(lines: list[str]) -> list[str]:
@@ -103,7 +106,7 @@ def start_faults(lines: list[str], dialect: Dialect) -> Iterator[str]:
 def kernel_faults(name: str, lines: list[str], dialect: Dialect) -> Iterator[str]:
     steps = memory_steps(lines)
     yield from start_faults(lines, dialect)
-    if not re.search(r"(Plan|Replicas|AwaitWeights|HostCopy)Kernel|RepostKernel<void", name):
+    if not re.search(_WITHOUT_ROWS, name):
         yield from row_faults(steps, dialect)
     if "SendWeightsKernel" in name:  # which only raises flags
         yield from (fault for fault in flag_faults(steps, dialect) if "store" in fault)

@@ -136,6 +136,8 @@ class Handshake {
 
   // Starts the new epoch. No other block may still be reading `State`.
   EP_DEVICE void conclude(Status status) const {
+    if (context_.spans_nodes && status != Status::kOk)
+      HeaderRelay(team_, context_, phase_, epoch_).drop_inline();
     State& state = *context_.state;
     const bool visible = status == Status::kOk && any_peer(team_, context_, [&](int peer) {
                            const Header& header = header_of(peer);

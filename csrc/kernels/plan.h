@@ -4,6 +4,8 @@
 // those numbers into rows. No atomic decides a position, so the order never depends on timing.
 #pragma once
 
+#include <type_traits>
+
 #include "kernels/layout.h"
 
 namespace ep {
@@ -238,8 +240,9 @@ class Planner {
 };
 
 // The planned protocol's first kernel. The second finishes the slots, so that this one's other
-// blocks need not stay for the wait.
-template <int kRanks, int kNodes = 1>
+// blocks need not stay for the wait. Across nodes, `Inline` packs the tokens that go with the
+// header.
+template <int kRanks, int kNodes = 1, class Inline = void>
 struct PlanKernel {
   using Params = Launch<DispatchArgs>;
   static constexpr bool kSyncsGrid = false;
@@ -258,6 +261,10 @@ struct PlanKernel {
       planner.send_counts();
       if (team.warp_in_block() == 0) planner.write_headers(true);
       team.sync_block();
+      if constexpr (!std::is_void_v<Inline>) {
+        Inline::pack(team.anew(), launch, numbering);
+        team.sync_block();
+      }
       status = planner.agree();
       if (team.warp_in_block() == 0) handshake.conclude(status);
     } else if (team.block() != 0) {

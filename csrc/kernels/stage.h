@@ -8,6 +8,7 @@
 #include <type_traits>
 
 #include "kernels/handshake.h"
+#include "kernels/network/packets.h"
 #include "kernels/results.h"
 #include "kernels/rounds.h"
 
@@ -178,6 +179,16 @@ struct Stage {
   }
 };
 
+// Whole block. The header then asks the gateways for this rank's sums.
+EP_DEVICE void pack_requests(const Team& team, const Context& context, const CombineArgs& args) {
+  const PacketLayout form = PacketLayout::of(context, args);
+  pack_inline(team, context, args.tokens, [&](const Run& run) {
+    const OwnPackets packets(team, context, form, run);
+    packets.write_token_metas(args.plan->slots(), nullptr);
+    packets.leave_for_header(packets.request_bytes());
+  });
+}
+
 template <class T, int kRowBytes, int kNodes = 1>
 struct StageKernel {
   using Params = Launch<CombineArgs>;
@@ -197,6 +208,10 @@ struct StageKernel {
     // Within one node only an exact exchange's scratch can be rationed.
     const Status own_status = status_on_route(args, context.spans_nodes || Work::kExact);
     if (team.warp() == team.warps() - 1) handshake.write_headers(own_status, args.refusal);
+    if constexpr (kNodes != 1) {
+      if (context.sends_inline && own_status == Status::kOk && team.block() == team.blocks() - 1)
+        pack_requests(team, context, args);
+    }
     if (own_status == Status::kOk && args.stages_values(context.exact)) [[unlikely]] {
       stage_values(team, context, args, handshake.scratch());
     }

@@ -40,10 +40,12 @@ struct LowLatencyKernels {
 };
 
 // Several nodes leave the kernels of one-pass and overlapped calls empty. One node leaves empty the
-// chunks of calls that cannot overflow.
+// inline plans, and the chunks of calls that cannot overflow.
 struct KernelSet {
   KernelShape shape;
   DispatchStep plan;
+  DispatchStep plan_inline{};
+  DispatchStep plan_inline_scaled{};
   DispatchStep send;
   DispatchStep send_scaled;
   DispatchStep send_metadata{};

@@ -77,6 +77,8 @@ struct Layer {
           kernels.low_latency.collect}) {
       queue.load(step);
     }
+    queue.load(kernels.plan_inline);
+    queue.load(kernels.plan_inline_scaled);
     for (const CombineSteps& steps :
          {combine, kernels.packed_combine, kernels.low_latency.combine}) {
       for (const CombineStep& step : {steps.stage, steps.sum, steps.chunks}) queue.load(step);

@@ -14,6 +14,8 @@ constexpr int64_t kStagingBufferBudget = int64_t{64} << 20;  // of a rank
 constexpr int64_t kSmallestStagingBuffer = 64 << 10;
 constexpr int64_t kLargestStagingBuffer = 1 << 20;
 constexpr int kShortestWrite = 64 << 10;
+// One block moves an inline packet, and none of its steps overlap as those of several rounds do.
+constexpr int64_t kLargestInlinePacket = 256 << 10;
 
 int count_workspaces(const EndpointConfig& config) {
   return std::min(config.blocks, kMostRelayBlocks);
@@ -23,8 +25,8 @@ int count_workspaces(const EndpointConfig& config) {
 int64_t least_staging_buffer_bytes(const LayerConfig& config, int ranks, int row_bytes) {
   const int rows = config.exact ? config.top_k : 1;
   const PacketLayout form{config.top_k, config.top_k * 4, row_bytes, rows};
-  const int64_t counts = (config.placement.size() + ranks) * sizeof(int32_t);
-  return std::max<int64_t>(form.bytes({1, rows}) + 256, sizeof(HandshakePacket) + counts);
+  const int columns = int(config.placement.size()) + ranks;
+  return std::max<int64_t>(form.bytes({1, rows}) + 256, HandshakePacket::bytes(columns));
 }
 
 StagingBuffers lay_out_staging_buffers(const EndpointConfig& config, const Topology& topology,
@@ -135,6 +137,12 @@ size_t NetworkSide::bytes(const EndpointConfig& config, int row_bytes) {
 
 bool NetworkSide::holds(const LayerConfig& config, int ranks, int row_bytes) const {
   return least_staging_buffer_bytes(config, ranks, row_bytes) <= port_.staging_buffers.shape.bytes;
+}
+
+bool NetworkSide::fits_inline(const PacketLayout& form, int tokens) const {
+  return tokens <= form.most_records() &&
+         form.inline_at() + form.bytes({tokens, tokens * form.rows_each}) <=
+             std::min(port_.staging_buffers.shape.bytes, kLargestInlinePacket);
 }
 
 int NetworkSide::round_tokens(const PacketLayout& form, int tokens) const {

@@ -31,6 +31,9 @@ class NetworkSide {
   Port open_port(std::shared_ptr<const DeviceBuffers>);
   void close_port() { buffers_.reset(); }
 
+  // Whether that many tokens can go with their header, whatever their routing.
+  bool fits_inline(const PacketLayout&, int tokens) const;
+
   // Enough rounds to use all staging buffers, unless their writes would be too short to be worth
   // it.
   int round_tokens(const PacketLayout&, int tokens) const;

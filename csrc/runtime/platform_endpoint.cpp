@@ -139,7 +139,7 @@ class PlatformEndpoint final : public Endpoint {
     const platform::Queue::Call call(queue_, stream, interrupt);
     Launch<CombineArgs> launch{context_, args};
     if (context_.can_overflow()) fit_to_scratch(context_, launch.args);
-    if (network_) choose_rounds(launch, args.tokens);
+    if (network_ && !choose_inline(launch)) choose_rounds(launch, args.tokens);
     const CombineSteps& quick = layer_->kernels.low_latency.combine;
     const int stagers = stages ? blocks_ : 1;
     if (const auto shares = low_latency::stage_shares(context_, args, stagers)) {
@@ -355,17 +355,21 @@ class PlatformEndpoint final : public Endpoint {
     if (!args.is_static && !(args.along_route && args.is_posted())) unpack_survivors(launch);
   }
 
-  // Static calls are planned too.
+  // Static calls are planned too, but a small one's tokens cross with its counts.
   void dispatch_across_nodes(const DispatchArgs& args) {
     Launch<DispatchArgs> launch{context_, args};
     fit_to_scratch(context_, launch.args);
-    choose_rounds(launch, args.tokens);
+    const bool is_inline = !args.along_route && choose_inline(launch);
+    if (!is_inline) choose_rounds(launch, args.tokens);
     const int planning_blocks = plan_blocks(context_, args, blocks_);
     launch.shares = planned_shares(context_, args, planning_blocks);
     if (args.along_route) {
       queue_.launch(layer_->kernels.post_again, launch, 1);
     } else if (args.is_static) {
-      queue_.launch(layer_->kernels.plan, launch, planning_blocks);
+      const KernelSet& kernels = layer_->kernels;
+      const DispatchStep& packing =
+          args.scales.words != 0 ? kernels.plan_inline_scaled : kernels.plan_inline;
+      queue_.launch(is_inline ? packing : kernels.plan, launch, planning_blocks);
       launch.args.fresh_plan = true;
     }
     queue_.launch(args.scales.words != 0 ? layer_->kernels.send_scaled : layer_->kernels.send,
@@ -395,6 +399,19 @@ class PlatformEndpoint final : public Endpoint {
     launch.shares.round_size =
         round_size(context_, context_.ranks * chunk, blocks_, kLeastArrivals);
     queue_.launch(kernel, launch, blocks_);
+  }
+
+  // Each rank chooses for itself, and its header tells its gateways.
+  template <class Args>
+  bool choose_inline(Launch<Args>& launch) const {
+    const Args& args = launch.args;
+    if (!args.is_static || args.status != Status::kOk || context_.masks || args.tokens == 0 ||
+        !network_->fits_inline(PacketLayout::of(context_, args), args.tokens)) {
+      return false;
+    }
+    launch.context.round_tokens = args.tokens;
+    launch.context.sends_inline = true;
+    return true;
   }
 
   template <class Args>

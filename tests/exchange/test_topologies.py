@@ -143,6 +143,7 @@ SECTIONS = {
     "no barrier": (test_reuse.run_rounds, 30),
     "wrong combine": (test_input_errors.test_wrong_combine_argument,),
     "static error": (test_static_errors.test_the_error_comes_at_check, "expert"),
+    "small beside large": (test_static_errors.test_small_batches_beside_large_ones,),
 }
 
 

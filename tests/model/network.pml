@@ -10,7 +10,8 @@ mtype = {
   NOTHING,
   /* safeguards: */
   wait_before_handshake_packet, wait_for_handshake_packet, one_handshake_packet_a_call, wait_for_headers, second_header,
-  wait_before_packet, wait_for_packet, wait_for_answer, wait_for_send_state, wait_for_neighbours
+  wait_before_packet, wait_for_packet, wait_for_answer, wait_for_send_state, wait_for_neighbours,
+  inline_only_if_free, keeping_inline_packet, returning_unread_packet, skipping_unread_round
   /* end of safeguards */
 };
 mtype:step = { halt /* a plan, or any status but go */, dispatch, combine };
@@ -42,6 +43,7 @@ mtype:step = { halt /* a plan, or any status but go */, dispatch, combine };
 #define SOURCE 0
 #define GATEWAY 1
 #define ROUNDS 16 /* an handshake_packet has this times the rounds that follow it */
+#define INLINE 32 /* a handshake packet with its rank's one round behind it */
 #define HANDSHAKE_PACKET 64
 #define PACKET 128
 #define ANSWER 192
@@ -52,6 +54,7 @@ typedef Rank {
   byte headers[4];        /* the epochs of its own, by node and copy */
   byte sent, answered, first_round, end_round;
   byte served, served_end; /* these two lie at its gateway */
+  bool sends_inline, is_served_inline; /* in this call; the second lies at its gateway */
   byte send_state[STAGING_BUFFERS], finished[STAGING_BUFFERS];
   byte epoch, done, busy_blocks, started;
   bool is_open; /* neighbours may touch its rows and scratch */
@@ -99,11 +102,16 @@ inline touch_node() {
 inline relay(r) {
   round = ranks[r].served;
   index = end(r, round, GATEWAY).buffer;
-  assert(index >= HANDSHAKE_PACKET && index < PACKET && index % ROUNDS == round);
-  ranks[r].served = round + 1;
-  ranks[r].served_end = round + 1 + (index - HANDSHAKE_PACKET) / ROUNDS;
+  assert(index >= INLINE && index < PACKET && index % ROUNDS == round);
+  ranks[r].is_served_inline = index < HANDSHAKE_PACKET;
+  if :: ranks[r].is_served_inline -> ranks[r].served_end = round + 1
+     :: else ->
+        ranks[r].served = round + 1;
+        ranks[r].served_end = round + 1 + (index - HANDSHAKE_PACKET) / ROUNDS
+  fi;
   header_of(r) = own.epoch;
-  post(r, round, GATEWAY, ANSWER);
+  if :: !ranks[r].is_served_inline || !has(keeping_inline_packet) -> post(r, round, GATEWAY, ANSWER)
+     :: else fi;
   round = 0; index = 0
 }
 
@@ -118,13 +126,24 @@ inline swap_headers() {
              :: steps[chosen % 2] = combine fi
        :: else fi;
     own.is_open = true;
+    if :: most_rounds(me) > 0 && (is_free_for(own.sent) || !has(inline_only_if_free)) ->
+          own.sends_inline = true;
+          end(me, own.sent, SOURCE).buffer = INLINE + own.sent
+       :: own.sends_inline = false
+    fi;
     header_of(me) = own.epoch
   };
   atomic {
     is_free_for(own.sent) || !has(wait_before_handshake_packet);
-    select(index : 0 .. most_rounds(me));
-    post(me, own.sent, SOURCE, HANDSHAKE_PACKET + index * ROUNDS);
-    own.sent++;
+    if :: own.sends_inline ->
+          assert(end(me, own.sent, SOURCE).buffer == INLINE + own.sent);
+          index = 1;
+          post(me, own.sent, SOURCE, INLINE)
+       :: else ->
+          select(index : 0 .. most_rounds(me));
+          post(me, own.sent, SOURCE, HANDSHAKE_PACKET + index * ROUNDS);
+          own.sent++
+    fi;
     own.answered = own.sent;
     own.first_round = own.sent;
     own.end_round = own.sent + index;
@@ -139,6 +158,19 @@ inline swap_headers() {
   od
 }
 
+/* After a handshake that lets no rows move. */
+inline drop_inline() {
+  for (index : 0 .. LAST) {
+    if :: is_source(index) && ranks[index].is_served_inline ->
+          if :: has(returning_unread_packet) -> post(index, ranks[index].served, GATEWAY, ANSWER)
+             :: else fi;
+          ranks[index].served++
+       :: else fi
+  };
+  if :: own.sends_inline && has(skipping_unread_round) -> own.sent++ :: else fi;
+  index = 0
+}
+
 #define has_free_send_state(round) \
   (round < own.first_round + STAGING_BUFFERS || own.finished[round % STAGING_BUFFERS] + STAGING_BUFFERS > round)
 #define may_serve(r) (!is_served(r) && \
@@ -146,7 +178,7 @@ inline swap_headers() {
 inline serve(r) {
   d_step { may_serve(r) -> round = ranks[r].served; ranks[r].served++ };
   d_step {
-    assert(end(r, round, GATEWAY).buffer == PACKET + round);
+    assert(end(r, round, GATEWAY).buffer == (ranks[r].is_served_inline -> INLINE : PACKET) + round);
     touch_node();
     post(r, round, GATEWAY, ANSWER);
     round = 0
@@ -176,7 +208,7 @@ inline do_tasks() {
      d_step {
        own.send_state[round % STAGING_BUFFERS] = round;
        if :: is(dispatch) -> touch_node() :: else fi;
-       post(me, round, SOURCE, PACKET);
+       if :: !own.sends_inline -> post(me, round, SOURCE, PACKET) :: else fi;
        round = 0
      }
   :: serve(0)
@@ -198,7 +230,7 @@ active [RANKS] proctype first_block() {
   :: own.epoch == CALLS -> break
   :: swap_headers();
      if
-     :: d_step { is(halt) -> own.is_open = false }
+     :: d_step { is(halt) -> drop_inline(); own.is_open = false }
      :: d_step { !is(halt) -> own.busy_blocks = BLOCKS; own.started = BLOCKS - 1 };
         do_tasks();
         atomic { own.busy_blocks == 0 -> own.done = own.epoch };

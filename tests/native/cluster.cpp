@@ -67,12 +67,13 @@ class GuardedMemory {
 class Cluster::Rank {
  public:
   Rank(const Shape& shape, const Options& options, int rank)
-      : memory(memory_bytes(shape)), shape_(shape), rank_(rank) {
+      : memory(memory_bytes(shape)), shape_(shape), rank_(rank), is_static_(options.is_static) {
     EndpointConfig config;
     config.rank = rank;
     config.ranks = shape.ranks();
     config.hidden = shape.hidden;
     config.top_k = shape.top_k;
+    config.max_tokens = options.is_static ? shape.most_tokens : 0;
     config.exact = options.exact;
     config.kernel = choose_kernel(std::ranges::max(shape.nodes) + 1);
     config.blocks = options.blocks;
@@ -115,6 +116,7 @@ class Cluster::Rank {
     const int64_t row_bytes = hidden * sizeof(float);
     DispatchArgs args;
     args.layout = layout;
+    args.is_static = is_static_;
     args.tokens = work.tokens(rank_);
     const std::span x = memory.take<float>(args.tokens * hidden);
     for (int i = 0; i < std::ssize(x); ++i) x[i] = work.value(rank_, i / hidden, i % hidden);
@@ -129,14 +131,14 @@ class Cluster::Rank {
     args.counts = memory.take<int32_t>(experts).data();
     args.rank_counts = memory.take<int32_t>(shape_.ranks()).data();
     if (!args.by_rank()) args.offsets = memory.take<int32_t>(experts + 1).data();
-    if (endpoint->plan(args, 0, never) == Status::kOk) {
+    if (!is_static_ && endpoint->plan(args, 0, never) == Status::kOk) {
       // As a real host does, although damaged counts may have changed the sizes.
       const PlanReport report = endpoint->plan_report();
       expect(report.rows == rows && report.arrivals == arrivals);
       rows = report.rows, arrivals = report.arrivals;
     }
 
-    args.fresh_plan = true;
+    args.fresh_plan = !is_static_;
     args.capacity = {1, 0, rows, arrivals};
     args.rows = memory.take(rows * row_bytes);
     const int64_t metadata = round_up(int64_t{arrivals} * metadata_bytes(top_k, 0), int64_t{256});
@@ -146,7 +148,7 @@ class Cluster::Rank {
     args.arrivals = memory.take<int32_t>(arrivals * arrival_fields(top_k)).data();
     args.received_weights = memory.take<float>(rows * (args.by_rank() ? top_k : 1)).data();
     if (args.by_rank()) args.received_ids = memory.take<int64_t>(rows * top_k).data();
-    outcome_.status = endpoint->dispatch(args, 0, never);
+    outcome_.status = outcome_of(endpoint->dispatch(args, 0, never));
     return args;
   }
 
@@ -182,16 +184,24 @@ class Cluster::Rank {
     const int hidden = shape_.hidden;
     const std::span out = memory.take<float>(args.tokens * hidden);
     args.out = reinterpret_cast<char*>(out.data());
-    outcome_.status = endpoint->combine(args, 0, never);
+    outcome_.status = outcome_of(endpoint->combine(args, 0, never));
     for (int i = 0; outcome_.status == Status::kOk && i < std::ssize(out); ++i) {
       expect(out[i] == work.combined(rank_, i / hidden, i % hidden));
     }
+  }
+
+  // A static call returns nothing of what its kernels found.
+  Status outcome_of(Status returned) const {
+    if (!is_static_) return returned;
+    if (const auto failure = endpoint->failure()) return failure->status;
+    return endpoint->take_refusal() ? Status::kDeferred : Status::kOk;
   }
 
   void expect(bool condition) { outcome_.is_right &= condition; }
 
   const Shape shape_;
   const int rank_;
+  const bool is_static_;
   Outcome outcome_;
 };
 

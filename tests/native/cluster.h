@@ -10,6 +10,7 @@ namespace ep::test {
 
 struct Options {
   bool exact = false;
+  bool is_static = false;
   int blocks = 1;
   int staging_buffers = 0;
   int64_t staging_buffer_bytes = 0;

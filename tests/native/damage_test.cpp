@@ -22,6 +22,7 @@ struct Received {
   std::span<char> bytes;
   const Workload& work;
   Layout layout;
+  bool is_inline;
 
   HandshakePacket& handshake_packet() const {
     return *reinterpret_cast<HandshakePacket*>(bytes.data());
@@ -33,10 +34,16 @@ struct Received {
   }
   int32_t* counts() const { return reinterpret_cast<int32_t*>(&handshake_packet() + 1); }
 
-  static PacketLayout form() { return {kShape.top_k, 0, kShape.hidden * int(sizeof(float)), 1}; }
-  PacketSize& load() const { return *reinterpret_cast<PacketSize*>(bytes.data()); }
+  bool has_counts() const { return header<Phase>(offsetof(Header, call.phase)) == Phase::kPlan; }
+
+  PacketLayout form() const {
+    return {kShape.top_k, 0, kShape.hidden * int(sizeof(float)), 1,
+            has_counts() ? kShape.experts + kShape.ranks() : 0};
+  }
+  int packet_at() const { return is_inline ? form().inline_at() : 0; }
+  PacketSize& load() const { return *reinterpret_cast<PacketSize*>(&bytes[packet_at()]); }
   TokenMeta token_meta() const {
-    return form().token_meta(bytes.data() + PacketLayout::kTokenMetaAt, load().records - 1);
+    return form().token_meta(&bytes[packet_at() + PacketLayout::kTokenMetaAt], load().records - 1);
   }
   // One that carries its token to a rank.
   Slot& slot() const {
@@ -48,6 +55,12 @@ struct Received {
     return layout == Layout::kRank ? arrivals_there() : int(work.slots_on(slot().rank).size());
   }
 
+  bool holds(Message message) const {
+    if (!is_inline) return kind() == message;
+    return has_counts() == (message == Message::kCounts || message == Message::kRows);
+  }
+
+ private:
   Message kind() const {
     const size_t counts = (kShape.experts + kShape.ranks()) * sizeof(int32_t);
     if (bytes.size() == sizeof(HandshakePacket)) return Message::kHeader;
@@ -65,9 +78,11 @@ std::vector<Outcome> run_damaged(Message kind, Layout layout, Options options,
   const std::vector<Workload> calls{Workload(kShape, 1, true)};
   bool done = false;
   const auto tamper = [&](int sender, const Write& write, std::span<char> bytes) {
-    if (done || sender != kSender || Label::unpack(write.label).link != kSourceLink) return;
-    const Received received{bytes, calls[0], layout};
-    if (received.kind() != kind) return;
+    if (done || bytes.empty() || sender != kSender ||
+        Label::unpack(write.label).link != kSourceLink)
+      return;
+    const Received received{bytes, calls[0], layout, options.is_static};
+    if (!received.holds(kind)) return;
     damage(received);
     done = true;
   };
@@ -80,11 +95,14 @@ std::vector<Outcome> run_damaged(Message kind, Layout layout, Options options,
 }
 
 void check_all_are_found(Message kind, const Damages& damages) {
-  const std::pair<Layout, bool> ways[] = {
-      {Layout::kExpert, false}, {Layout::kExpert, true}, {Layout::kRank, false}};
+  const std::pair<Layout, Options> ways[] = {{Layout::kExpert, {}},
+                                             {Layout::kExpert, {.exact = true}},
+                                             {Layout::kRank, {}},
+                                             {Layout::kExpert, {.is_static = true}},
+                                             {Layout::kRank, {.is_static = true}}};
   for (const auto& [name, damage] : damages) {
-    for (const auto& [layout, exact] : ways) {
-      const std::vector<Outcome> outcomes = run_damaged(kind, layout, {.exact = exact}, damage);
+    for (const auto& [layout, options] : ways) {
+      const std::vector<Outcome> outcomes = run_damaged(kind, layout, options, damage);
       const Outcome& found = outcomes[kGateway];
       if (found.status != Status::kCorrupt || found.blamed != std::vector{kSender}) {
         fail(std::string(name) + " ended in status " + std::to_string(int(found.status)));
@@ -132,6 +150,14 @@ const Damages kOfHandshakes{
     {"a negative number of rounds", [](auto& it) { it.handshake_packet().rounds = -1; }},
     {"more rounds than tokens",
      [](auto& it) { it.handshake_packet().rounds = kShape.most_tokens + 1; }},
+    {"an unknown way to send tokens", [](auto& it) { it.handshake_packet().is_inline = 2; }},
+    {"tokens both inline and in rounds",
+     [](auto& it) { it.handshake_packet().is_inline = it.handshake_packet().rounds = 1; }},
+    {"inline tokens in a call that is not static",
+     [](auto& it) {
+       it.template header<bool>(offsetof(Header, call.is_static)) = false;
+       it.handshake_packet().is_inline = 1, it.handshake_packet().rounds = 0;
+     }},
     {"an unknown phase", header_field(offsetof(Header, call.phase), 99)},
     {"an unknown layout", header_field(offsetof(Header, call.layout), 99)},
     {"an unknown status", header_field(offsetof(Header, status), 99)},
@@ -151,8 +177,10 @@ const Damages kOfCounts{
 EP_TEST(without_damage_all_goes_well) {
   for (const Message kind :
        {Message::kCounts, Message::kHeader, Message::kRows, Message::kRequest}) {
-    for (const Outcome& outcome : run_damaged(kind, Layout::kExpert, {}, [](auto&) {})) {
-      EP_CHECK(outcome.status == Status::kOk && outcome.is_right);
+    for (const Options options : {Options{}, Options{.is_static = true}}) {
+      for (const Outcome& outcome : run_damaged(kind, Layout::kExpert, options, [](auto&) {})) {
+        EP_CHECK(outcome.status == Status::kOk && outcome.is_right);
+      }
     }
   }
 }
@@ -165,20 +193,37 @@ EP_TEST(damaged_headers) { check_all_are_found(Message::kHeader, kOfHandshakes);
 EP_TEST(damaged_token_metas_in_dispatch) { check_all_are_found(Message::kRows, kOfTokenMeta); }
 EP_TEST(damaged_token_metas_in_combine) { check_all_are_found(Message::kRequest, kOfTokenMeta); }
 
+// Such a row exists on its rank, but it is another source's or another expert's.
+EP_TEST(inline_rows_beyond_their_own_counts) {
+  const Damage damages[] = {
+      [](auto& it) { it.slot().arrival = it.counts()[kShape.experts + it.slot().rank]; },
+      [](auto& it) {
+        it.slot().row = it.counts()[it.slot().rank * kShape.experts_on(0) + it.slot().expert];
+      }};
+  for (const Damage& damage : damages) {
+    const Outcome found =
+        run_damaged(Message::kRows, Layout::kExpert, {.is_static = true}, damage)[kGateway];
+    EP_CHECK(found.status == Status::kCorrupt && found.blamed == std::vector{kSender});
+  }
+}
+
 // A value that is wrong but within range need not be noticed. It still must not lead astray.
 EP_TEST(any_damage_stays_within_the_buffers) {
   std::mt19937 random(3);
   int failures = 0;
-  for (int trial = 0; trial < 400; ++trial) {
+  for (int trial = 0; trial < 600; ++trial) {
     const auto damage = [&](const Received& it) {
-      const int64_t bytes =
-          it.kind() == Message::kRows ? it.form().extra_at(it.load(), 0) : it.bytes.size();
+      const int64_t bytes = it.holds(Message::kRows)
+                                ? it.packet_at() + it.form().extra_at(it.load(), 0)
+                                : it.bytes.size();
       int32_t& word = it.header<int32_t>(random() % (bytes / 4) * 4);
       const int32_t values[] = {word ^ 1, word & (word - 1), 0, -1, int32_t(random())};
       word = values[random() % std::size(values)];
     };
     const Layout layout = trial / 4 % 2 == 0 ? Layout::kExpert : Layout::kRank;
-    const Options options{.exact = trial / 4 % 4 == 2, .timeout_seconds = 1};
+    const Options options{.exact = trial < 400 && trial / 4 % 4 == 2,
+                          .is_static = trial >= 400,
+                          .timeout_seconds = 1};
     failures += run_damaged(Message(trial % 4), layout, options, damage)[kGateway].status ==
                 Status::kCorrupt;
   }

@@ -1,5 +1,7 @@
 // Dispatch and combine between nodes, without Python. The cases whose names end in "over_network"
 // run on each provider.
+#include <atomic>
+
 #include "cluster.h"
 #include "harness.h"
 #include "unruly_network.h"
@@ -48,6 +50,37 @@ EP_TEST(exact_sums_out_of_order) {
       kUneven, {.exact = true, .blocks = 2, .staging_buffers = 4, .staging_buffer_bytes = 4096}, 5);
 }
 
+// With buffers of 8 KiB, some ranks' tokens go inline and others' do not.
+EP_TEST(static_calls_out_of_order) {
+  for (const int staging_buffers : {1, 2, 16}) {
+    check_out_of_order(kUneven,
+                       {.is_static = true,
+                        .blocks = 2,
+                        .staging_buffers = staging_buffers,
+                        .staging_buffer_bytes = 8192},
+                       5);
+  }
+  check_out_of_order(kUneven, {.exact = true, .is_static = true}, 5);
+}
+
+// In one round trip, on each link, leaving out those that only return a staging buffer.
+int count_writes(int tokens, Options options) {
+  const Shape shape{even_nodes(2, 4), 64, 8, 3584, tokens};
+  std::atomic<int> writes = 0;
+  const auto count = [&](int, const Write&, std::span<char> bytes) { writes += !bytes.empty(); };
+  UnrulyNetwork network({.largest_write = INT32_MAX, .tamper = count});
+  Cluster(shape, options, network.proxies()).check({Workload(shape, 1, true)}, Layout::kExpert);
+  EP_CHECK(writes % shape.ranks() == 0);
+  return writes / shape.ranks();
+}
+
+EP_TEST(small_static_calls_send_their_tokens_with_their_headers) {
+  EP_CHECK(count_writes(4, {}) == 6);
+  EP_CHECK(count_writes(4, {.is_static = true}) == 3);
+  EP_CHECK(count_writes(16, {.is_static = true}) == 3);
+  EP_CHECK(count_writes(20, {.is_static = true}) == 2 + 3 * 5);  // in rounds of 4
+}
+
 // Those with a kernel of their own, and two without. Some ranks have no expert.
 EP_TEST(every_node_count_out_of_order) {
   for (const int nodes : {2, 3, 4, 5, 8, 16, 18, 20, 33}) {
@@ -58,6 +91,7 @@ EP_TEST(every_node_count_out_of_order) {
 EP_TEST(two_nodes_of_two_over_network) {
   const Shape shape{even_nodes(2, 2), 16, 4, 1024, 200};
   check_calls(shape, {}, over_network(), 2);
+  check_calls(shape, {.is_static = true}, over_network(), 2);
   check_calls(shape, {.exact = true, .blocks = 2}, over_network(), 2);
 }
 

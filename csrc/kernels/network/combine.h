@@ -71,9 +71,10 @@ struct CombineTasks {
   const PacketLayout form = PacketLayout::of(context, args);
 
   EP_DEVICE void send(const Run& run) const {
+    if (run.is_inline) return;
     const OwnPackets packets(team, context, form, run);
     packets.write_token_metas(args.plan->slots(), nullptr);
-    packets.post([&](PacketSize load) { return form.extra_at(load, 0); });
+    packets.post(packets.request_bytes());
   }
 
   EP_DEVICE bool serve(int link, uint64_t round) const {

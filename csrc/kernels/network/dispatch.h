@@ -28,40 +28,32 @@ struct NetworkTransfer {
     Tasks(team, context, Phase::kDispatchEnd).run(context.count_due(args.tokens), *this);
   }
 
+  // For `PlanKernel`, once the slots are numbered. A gateway turns those numbers into rows.
+  EP_DEVICE static void pack(const Team& team, const Launch<DispatchArgs>& launch,
+                             const Numbering& numbering) {
+    const Context context = specialize(launch.context, launch.args);
+    const NetworkTransfer transfer{team, context, launch.args};
+    pack_inline(team, context, launch.args.tokens, [&](const Run& run) {
+      const OwnPackets packets(team, context, transfer.form, run);
+      packets.write_token_metas(
+          numbering.slots, transfer.sent_weights(), [&](int token, Slot slot) {
+            if (slot.arrival >= 0)
+              slot.arrival += numbering.before(token, context.rank_column(slot.rank));
+            slot.row = launch.args.by_rank()
+                           ? slot.arrival
+                           : slot.row + numbering.before(token, context.expert_column(slot));
+            return slot;
+          });
+      transfer.template store_rows<false>(packets, run, true);
+      packets.leave_for_header([&](PacketSize load) { return transfer.form.bytes(load); });
+    });
+  }
+
   EP_DEVICE void send(const Run& run) const {
     const OwnPackets packets(team, context, form, run);
-    const float* const weights = args.weighted && !args.along_route ? args.weights : nullptr;
-    packets.write_token_metas(args.plan->slots(), weights);
-    const bool cast = kScaled && args.scales.cast;
-    int near = 0;
-    int far = 0;
-    each_piece(run.tokens, cast, [&](Piece piece) {
-      const Token token = Token::own(context, args, run.first + piece.index);
-      // The token's place on another node, if slot k takes it there.
-      const auto far_place = [&](int k, auto place) -> char* {
-        if (token.slots[k].rank < 0 || is_near(context, token.slots[k].rank)) return nullptr;
-        const PacketSlot packet_slot = packets.packet_slot(token.number, k);
-        return packet_slot.is_last ? place(packet_slot) : nullptr;
-      };
-      const RowList rows(team, context, [&](int k) {
-        char* const row =
-            far_place(k, [&](const PacketSlot& packet_slot) { return packets.row(packet_slot); });
-        far += piece.is_first() && row != nullptr;
-        return row != nullptr ? row : near_row(token, k, piece, near);
-      });
-      if (rows.size == 0) return;
-      if (piece.is_first() && sends_metadata()) send_metadata<kScaled>(team, context, args, token);
-      send_own_row<0, Source>(team, args, token, rows, piece.range);
-      if (!kScaled || !piece.is_first()) return;
-      send_scales(team, context, args, args.scales.of_token(token.number), [&](int k) {
-        char* const place =
-            far_place(k, [&](const PacketSlot& packet_slot) { return packets.extra(packet_slot); });
-        return place != nullptr ? place : place_of_scales(context, args, token, k);
-      });
-    });
-    packets.post([&](PacketSize load) { return form.bytes(load); });
-    add_traffic(team, context.state->traffic.dispatched, near);
-    add_traffic(team, context.state->traffic.dispatched_between_nodes, far);
+    if (!run.is_inline) packets.write_token_metas(args.plan->slots(), sent_weights());
+    store_rows<true>(packets, run, !run.is_inline);
+    if (!run.is_inline) packets.post([&](PacketSize load) { return form.bytes(load); });
   }
 
   EP_DEVICE bool serve(int link, uint64_t round) const {
@@ -85,6 +77,45 @@ struct NetworkTransfer {
   }
 
  private:
+  // On this node's ranks, in the packets, or both.
+  template <bool kOnNode>
+  EP_DEVICE void store_rows(const OwnPackets& packets, const Run& run, bool in_packets) const {
+    const bool cast = kScaled && args.scales.cast;
+    int near = 0;
+    int far = 0;
+    each_piece(run.tokens, cast, [&](Piece piece) {
+      const Token token = Token::own(context, args, run.first + piece.index);
+      // The token's place on another node, if slot k takes it there.
+      const auto far_place = [&](int k, auto place) -> char* {
+        if (!in_packets || token.slots[k].rank < 0 || is_near(context, token.slots[k].rank))
+          return nullptr;
+        const PacketSlot packet_slot = packets.packet_slot(token.number, k);
+        return packet_slot.is_last ? place(packet_slot) : nullptr;
+      };
+      const RowList rows(team, context, [&](int k) {
+        char* const row =
+            far_place(k, [&](const PacketSlot& packet_slot) { return packets.row(packet_slot); });
+        far += piece.is_first() && row != nullptr;
+        return row != nullptr || !kOnNode ? row : near_row(token, k, piece, near);
+      });
+      if (rows.size == 0) return;
+      if (kOnNode && piece.is_first() && sends_metadata())
+        send_metadata<kScaled>(team, context, args, token);
+      send_own_row<0, Source>(team, args, token, rows, piece.range);
+      if (!kScaled || !piece.is_first()) return;
+      send_scales(team, context, args, args.scales.of_token(token.number), [&](int k) {
+        char* const place =
+            far_place(k, [&](const PacketSlot& packet_slot) { return packets.extra(packet_slot); });
+        return place != nullptr || !kOnNode ? place : place_of_scales(context, args, token, k);
+      });
+    });
+    add_traffic(team, context.state->traffic.dispatched, near);
+    add_traffic(team, context.state->traffic.dispatched_between_nodes, far);
+  }
+
+  EP_DEVICE const float* sent_weights() const {
+    return args.weighted && !args.along_route ? args.weights : nullptr;
+  }
   EP_DEVICE bool sends_metadata() const { return !args.along_route || context.in_chunk; }
 
   // Rows are cut up when a block's warps outnumber them.

@@ -43,6 +43,17 @@ class HeaderRelay {
     return Status::kOk;
   }
 
+  // After a handshake that lets no rows move. Inline packets then go back unread.
+  EP_DEVICE void drop_inline() const {
+    team_.sync_warp();
+    each(links_.outward() + team_.lane(), links_.all(), kLanes, [&](int link) {
+      if (network_.is_inline(link, network_.served[link]))
+        links_.post(link, network_.served[link]++, 0, 0);
+    });
+    if (team_.lane() == 0 && network_.is_inline(network_.sent)) ++network_.sent;
+    links_.wake_proxy();
+  }
+
  private:
   static constexpr int kHeaderWords = sizeof(HandshakePacket::header) / sizeof(uint32_t);
 
@@ -62,7 +73,8 @@ class HeaderRelay {
 
   EP_DEVICE void send(uint64_t round, int tokens) const {
     const Flags own = context_.own_flags();
-    const int rounds = ceil_div(tokens, context_.round_tokens);
+    const bool is_inline = network_.is_inline(round);
+    const int rounds = is_inline ? 0 : ceil_div(tokens, context_.round_tokens);
     const int columns = phase_ == Phase::kPlan ? context_.columns() : 0;
     each(0, links_.outward(), 1, [&](int link) {
       auto* const handshake_packet = reinterpret_cast<HandshakePacket*>(links_.buffer(link, round));
@@ -76,14 +88,18 @@ class HeaderRelay {
       if (team_.lane() != 0) return;
       handshake_packet->tokens = tokens;
       handshake_packet->rounds = rounds;
+      handshake_packet->is_inline = is_inline;
     });
     team_.sync_warp();
     each_lane(team_, links_.outward(), [&](int link) {
-      links_.post(link, round, 0, sizeof(HandshakePacket) + columns * sizeof(int32_t));
+      const SendState& packed = network_.send_states[network_.staging_buffer_of(round)];
+      links_.post(link, round, 0,
+                  is_inline ? packed.inline_ends[link] : HandshakePacket::bytes(columns));
     });
     links_.wake_proxy();
     if (team_.lane() != 0) return;
-    network_.sent = network_.answered = network_.first_round = round + 1;
+    // An inline round still has its tasks: the rows for this node, or the answers.
+    network_.sent = network_.answered = network_.first_round = round + !is_inline;
     network_.end_round = round + 1 + rounds;
   }
 
@@ -114,6 +130,7 @@ class HeaderRelay {
     Header& copy = header(context_.rank, source);
     const int tokens = team_.shuffle(handshake_packet->tokens, 0);
     const int rounds = team_.shuffle(handshake_packet->rounds, 0);
+    const int is_inline = team_.shuffle(handshake_packet->is_inline, 0);
     each_lane(team_, kHeaderWords,
               [&](int word) { words_of(copy)[word] = handshake_packet->header[word]; });
     team_.sync_warp();
@@ -121,15 +138,21 @@ class HeaderRelay {
         tokens > context_.token_limit || rounds < 0 || rounds > tokens) {
       return false;
     }
+    if (is_inline != 0 && (is_inline != 1 || rounds != 0 || !may_be_inline(copy.call)))
+      return false;
     if (copy.call.phase == Phase::kPlan && !copy_counts(handshake_packet + 1, source, tokens))
       return false;
 
     team_.sync_warp();
     if (team_.lane() == 0) {
       copy.rows = copy.staging = copy.metadata = copy.scales = kNoAddress;
-      network_.served[link] = round + 1;
       network_.served_end[link] = round + 1 + rounds;
-      links_.post(link, round, 0, 0);
+      if (is_inline) {  // the staging buffer stays here until its packet has been served
+        network_.served_inline[link] = round + 1;
+      } else {
+        network_.served[link] = round + 1;
+        links_.post(link, round, 0, 0);
+      }
     }
     links_.wake_proxy();
     each_neighbour(team_, context_, [&](int peer) {
@@ -140,6 +163,11 @@ class HeaderRelay {
     });
     team_.sync_warp();
     return true;
+  }
+
+  EP_DEVICE bool may_be_inline(const Call& call) const {
+    return call.is_static && !context_.masks &&
+           (call.phase == Phase::kPlan || call.phase == Phase::kCombineStart);
   }
 
   EP_DEVICE static bool is_sound(const Header& header) {

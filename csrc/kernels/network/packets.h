@@ -7,6 +7,21 @@
 
 namespace ep {
 
+// Before the handshake, which posts the packets that `pack(Run)` fills. If a staging buffer is
+// still away, the header has to wait for it, and the tokens follow in a round of their own.
+template <class Pack>
+EP_DEVICE void pack_inline(const Team& team, const Context& context, int tokens, Pack pack) {
+  Network& network = *context.network;
+  const Links links(team, context);
+  const uint64_t round = network.sent;
+  bool is_away = false;
+  each_in_block(team, links.outward(),
+                [&](int link) { is_away |= !links.is_free_for(link, round); });
+  if (team.any_in_block(is_away)) return;
+  if (team.thread_in_block() == 0) network.sent_inline = round + 1;
+  pack(Run{round, 0, tokens, true});
+}
+
 // One for each outward link.
 class OwnPackets {
  public:
@@ -22,6 +37,12 @@ class OwnPackets {
 
   // Gives every slot on another node its packet slot. `weights` may be null.
   EP_DEVICE void write_token_metas(const Slot* slots, const float* weights) const {
+    write_token_metas(slots, weights, [](int, Slot slot) { return slot; });
+  }
+
+  // The gateways get `as_sent(token, slot)`.
+  template <class AsSent>
+  EP_DEVICE void write_token_metas(const Slot* slots, const float* weights, AsSent as_sent) const {
     each(team_.warp_in_block(), links_.outward(), team_.block_warps(), [&](int link) {
       PacketSize load;
       each(0, run_.tokens, kLanes, [&](int first) {
@@ -34,9 +55,9 @@ class OwnPackets {
         const LaneMask going = team_.ballot(there > 0);
         const int through = inclusive_sum(team_, rows);
         if (there > 0) {
-          write_token_meta(link, load.records + count_before(team_, going),
-                           {token, load.rows + through - rows}, there, own,
-                           weights != nullptr ? weights + int64_t{token} * top_k : nullptr);
+          write_token_meta(
+              link, load.records + count_before(team_, going), {token, load.rows + through - rows},
+              there, own, weights != nullptr ? weights + int64_t{token} * top_k : nullptr, as_sent);
         }
         load.records += platform::count_lanes(going);
         load.rows += team_.shuffle(through, kLanes - 1);
@@ -55,6 +76,19 @@ class OwnPackets {
     each_lane(team_, links_.outward(),
               [&](int link) { links_.post(link, run_.round, 0, bytes(send_state_.loads[link])); });
     links_.wake_proxy();
+  }
+
+  // The same for inline packets, which the handshake posts.
+  template <class Bytes>
+  EP_DEVICE void leave_for_header(Bytes bytes) const {
+    each_in_block(team_, links_.outward(), [&](int link) {
+      send_state_.inline_ends[link] = int32_t(form_.inline_at() + bytes(send_state_.loads[link]));
+    });
+  }
+
+  // All that a combine sends.
+  EP_DEVICE auto request_bytes() const {
+    return [this](PacketSize load) { return form_.extra_at(load, 0); };
   }
 
   // Before the answers are used. A rank that was masked before its answer came has none.
@@ -85,20 +119,23 @@ class OwnPackets {
   }
 
  private:
-  EP_DEVICE char* buffer(int link) const { return links_.buffer(link, run_.round); }
+  EP_DEVICE char* buffer(int link) const {
+    return links_.buffer(link, run_.round) + (run_.is_inline ? form_.inline_at() : 0);
+  }
 
   EP_DEVICE bool goes_by(int link, const Slot& slot) const {
     return slot.rank >= 0 && network_.node_of[slot.rank] == network_.node_at(link);
   }
 
+  template <class AsSent>
   EP_DEVICE void write_token_meta(int link, int record, TokenMetaEnd end, int there,
-                                  const Slot* slots, const float* weights) const {
+                                  const Slot* slots, const float* weights, AsSent as_sent) const {
     const TokenMeta token_meta =
         form_.token_meta(buffer(link) + PacketLayout::kTokenMetaAt, record);
     int seen = 0;
     each(0, context_.top_k, 1, [&](int k) {
       const bool goes = goes_by(link, slots[k]);
-      token_meta.slots[k] = goes ? slots[k] : Slot{-1, -1, -1, -1, 0};
+      token_meta.slots[k] = goes ? as_sent(end.token, slots[k]) : Slot{-1, -1, -1, -1, 0};
       if (weights != nullptr) token_meta.weights()[k] = weights[k];
       if (!goes) return;
       const int row = end.first_row + smaller(seen, form_.rows_each - 1);
@@ -126,7 +163,8 @@ class SourcePacket {
         links_(team, context),
         form_(form),
         workspace_(context.network->workspaces[team.block()]),
-        buffer_(links_.buffer(link, round)),
+        at_(context.network->is_inline(link, round) ? form.inline_at() : 0),
+        buffer_(links_.buffer(link, round) + at_),
         link_(link),
         round_(round) {}
 
@@ -135,13 +173,14 @@ class SourcePacket {
     struct alignas(16) Piece {
       uint32_t words[4];
     };
+    const int64_t room = context_.network->staging_buffers.shape.bytes - at_;
+    if (room < PacketLayout::kTokenMetaAt) return false;
     if (team_.thread_in_block() == 0)
       workspace_.load = *reinterpret_cast<const PacketSize*>(buffer_);
     team_.sync_block();
     const auto [records, rows] = load();
     if (records < 0 || records > form_.most_records() || rows < records ||
-        rows > records * form_.rows_each ||
-        form_.bytes(load()) > context_.network->staging_buffers.shape.bytes) {
+        rows > records * form_.rows_each || form_.bytes(load()) > room) {
       return false;
     }
     read_from_buffer<Piece, 3>(
@@ -150,8 +189,13 @@ class SourcePacket {
           reinterpret_cast<Piece*>(workspace_.token_metas)[index] = piece;
         });
     team_.sync_block();
+    const bool is_unfinished = at_ != 0 && form_.columns != 0;
     bool unsound = false;
-    each_in_block(team_, records, [&](int record) { unsound |= !is_sound(token_meta(record)); });
+    each_in_block(team_, records * context_.top_k, [&](int index) {
+      const int record = context_.by_top_k.divide(index), k = index - record * context_.top_k;
+      const TokenMeta found = token_meta(record);
+      unsound |= (is_unfinished && !finish(found.slots[k])) || !is_sound(found, k);
+    });
     return !team_.any_in_block(unsound);
   }
 
@@ -159,7 +203,7 @@ class SourcePacket {
   EP_DEVICE void send_back(int64_t begin, int64_t end) const {
     team_.sync_block();
     if (team_.warp_in_block() != 0) return;
-    if (team_.lane() == 0) links_.post(link_, round_, begin, end);
+    if (team_.lane() == 0) links_.post(link_, round_, at_ + begin, at_ + end);
     links_.wake_proxy();
   }
 
@@ -177,32 +221,51 @@ class SourcePacket {
   EP_DEVICE char* row(int number) const { return buffer_ + form_.row_at(load(), number); }
 
  private:
-  EP_DEVICE bool is_sound(const TokenMeta& token_meta) const {
-    bool sound = true;
+  // An inline dispatch left before the counts were known, so its rows and arrivals are numbered
+  // among the source's own. False if one lies beyond the source's count.
+  EP_DEVICE bool finish(Slot& slot) const {
+    if (slot.rank == -1) return true;
+    if (!below(slot.rank, context_.ranks) || !below(slot.expert, context_.experts_on(slot.rank)))
+      return false;
+    const Flags flags = context_.own_flags();
+    const auto place = [&](int32_t& number, int column) {
+      if (number == -1) return true;
+      if (!below(number, flags.counts(context_.state->epoch, source())[column])) return false;
+      // The plan has left where this rank's own numbers begin.
+      const int own_first = Tallies{context_.tallies, 0, 0, 0}.before_rank()[column];
+      number += own_first - flags.sums(context_.rank)[column] + flags.sums(source())[column];
+      return true;
+    };
+    const int of_rank = context_.rank_column(slot.rank);
+    return place(slot.arrival, of_rank) &&
+           place(slot.row, args_.by_rank() ? of_rank : context_.expert_column(slot));
+  }
+
+  EP_DEVICE static bool below(int value, int end) { return value >= 0 && value < end; }
+
+  // Of the token's other slots, which other threads may be finishing, it reads only the ranks.
+  EP_DEVICE bool is_sound(const TokenMeta& token_meta, int k) const {
+    const Slot slot = token_meta.slots[k];
     int there = 0;
-    each(0, context_.top_k, 1, [&](int k) {
-      const Slot slot = token_meta.slots[k];
-      if (slot.rank == -1) {
-        sound &= slot.row == -1 && slot.arrival == -1;
-        return;
-      }
-      int siblings = 0;
-      int last = k;
-      each(0, context_.top_k, 1, [&](int other) {
-        if (token_meta.slots[other].rank != slot.rank) return;
-        ++siblings;
-        last = other;
-      });
-      ++there;
-      sound &= slot.rows_on_rank == (args_.by_rank() ? 1 : siblings) && fits(slot, last == k);
+    int siblings = 0;
+    int last = k;
+    each(0, context_.top_k, 1, [&](int other) {
+      const int rank = token_meta.slots[other].rank;
+      there += rank != -1;
+      if (rank != slot.rank) return;
+      ++siblings;
+      last = other;
     });
     const auto [token, first_row] = token_meta.end();
-    return sound && there > 0 && token >= 0 && context_.is_due(token) && first_row >= 0 &&
-           first_row <= load().rows - smaller(there, form_.rows_each);
+    if (there == 0 || token < 0 || !context_.is_due(token) || first_row < 0 ||
+        first_row > load().rows - smaller(there, form_.rows_each)) {
+      return false;
+    }
+    if (slot.rank == -1) return slot.row == -1 && slot.arrival == -1;
+    return slot.rows_on_rank == (args_.by_rank() ? 1 : siblings) && fits(slot, last == k);
   }
 
   EP_DEVICE bool fits(const Slot& slot, bool is_last) const {
-    const auto below = [](int value, int end) { return value >= 0 && value < end; };
     if (!below(slot.rank, context_.ranks) || !is_near(context_, slot.rank)) return false;
     const Header& header = context_.own_flags().header(context_.state->epoch, slot.rank);
     const Capacity capacity = header.capacity;
@@ -219,6 +282,7 @@ class SourcePacket {
   const Links links_;
   const PacketLayout& form_;
   Workspace& workspace_;
+  const int at_;
   char* const buffer_;
   const int link_;
   const uint64_t round_;

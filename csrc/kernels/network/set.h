@@ -16,6 +16,8 @@ KernelSet make_network_kernels() {
   return {
       .shape = {0, kDTypeOf<T>, 0, kNodes},
       .plan = kernel_of<PlanKernel<0, 0>>(),
+      .plan_inline = kernel_of<PlanKernel<0, 0, NetworkTransfer<0>>>(),
+      .plan_inline_scaled = kernel_of<PlanKernel<0, 0, NetworkTransfer<0, T>>>(),
       .send = kernel_of<DispatchKernel<NetworkTransfer<kNodes>>>(),
       .send_scaled = kernel_of<DispatchKernel<NetworkTransfer<0, T>>>(),
       .post_again = kernel_of<RepostKernel<void, 0>>(),

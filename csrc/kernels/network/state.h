@@ -2,7 +2,8 @@
 //
 // A rank's calls take its staging buffers in turn, on all its outward links at once. Each such use
 // is a "round": one for a handshake, and then one for each run of tokens. Rounds are numbered for
-// good, so nothing is reset between calls.
+// good, so nothing is reset between calls. A small static call has one round for both: its tokens
+// go inline, behind its header.
 #pragma once
 
 #include "kernels/context.h"
@@ -30,6 +31,7 @@ struct PacketSize {
 struct SendState {
   uint64_t finished;  // the last round whose answers have been added, plus one
   PacketSize loads[kMaxRanks];
+  int32_t inline_ends[kMaxRanks];  // of the packets that wait for their header
   PacketSlot packet_slots[kRoundEntries];
 };
 
@@ -64,6 +66,9 @@ struct Network {
   uint64_t end_round;
   uint64_t served[2 * kMaxRanks];  // by link to a source
   uint64_t served_end[2 * kMaxRanks];
+  // The last round with inline tokens, plus one: of this rank, and by link to a source.
+  uint64_t sent_inline;
+  uint64_t served_inline[2 * kMaxRanks];
   uint64_t claims;
   uint64_t abandoned;  // a Status
 
@@ -73,6 +78,11 @@ struct Network {
   // How often that staging buffer has set out, this round included.
   EP_ANYWHERE uint64_t trip_of(uint64_t round) const { return (round >> staging_buffer_bits) + 1; }
 
+  EP_ANYWHERE bool is_inline(uint64_t round) const { return sent_inline == round + 1; }
+  EP_ANYWHERE bool is_inline(int link, uint64_t round) const {
+    return served_inline[link] == round + 1;
+  }
+
   EP_ANYWHERE int node_at(int outward_link) const { return outward_link + (outward_link >= node); }
 };
 
@@ -80,7 +90,12 @@ struct Network {
 struct HandshakePacket {
   uint32_t header[offsetof(Header, epoch) / sizeof(uint32_t)];
   int32_t tokens;
-  int32_t rounds;  // that follow, if the call goes on
+  int32_t rounds;     // that follow, if the call goes on
+  int32_t is_inline;  // 1 if a packet with all the tokens comes after the counts, or else 0
+
+  EP_ANYWHERE static int bytes(int columns) {
+    return int(sizeof(HandshakePacket) + columns * sizeof(int32_t));
+  }
 };
 
 // A token's slots on one node. Its weights follow them, and then this.
@@ -107,11 +122,12 @@ struct PacketLayout {
   int top_k;
   int extra_bytes;
   int row_bytes;
-  int rows_each;  // at most, for a token
+  int rows_each;    // at most, for a token
+  int columns = 0;  // of the counts before an inline packet
 
   EP_ANYWHERE static PacketLayout of(const Context& context, const DispatchArgs& args) {
     const int row_bytes = args.scales.words != 0 ? context.hidden : context.row_bytes;
-    return {context.top_k, args.scales.words * 4, row_bytes, 1};
+    return {context.top_k, args.scales.words * 4, row_bytes, 1, context.columns()};
   }
   EP_ANYWHERE static PacketLayout of(const Context& context, const CombineArgs& args) {
     const int row_bytes =
@@ -119,6 +135,9 @@ struct PacketLayout {
     return {context.top_k, args.stages_values(context.exact) ? context.top_k * 4 : 0,
             args.sums_rows ? row_bytes : 0, context.exact ? context.top_k : 1};
   }
+
+  // Where an inline packet begins in its staging buffer. The other places count from there.
+  EP_ANYWHERE int inline_at() const { return round_up(HandshakePacket::bytes(columns), 128); }
 
   EP_ANYWHERE int token_meta_bytes() const {
     return round_up<int>(top_k * (sizeof(Slot) + sizeof(float)) + sizeof(TokenMetaEnd), 16);

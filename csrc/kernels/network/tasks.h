@@ -13,6 +13,7 @@ struct Run {
   uint64_t round;
   int first;
   int tokens;
+  bool is_inline;  // its packets go with the header, before any task
 };
 
 // Whole block. The `Work` has:
@@ -47,7 +48,7 @@ class Tasks {
       } else {
         const int first = int(round - network_.first_round) * context_.round_tokens;
         const Run run{round, context_.first_token + first,
-                      smaller(tokens - first, context_.round_tokens)};
+                      smaller(tokens - first, context_.round_tokens), network_.is_inline(round)};
         if (task == Task::kSend) {
           work.send(run);
         } else if constexpr (Work::kHasAnswers) {
@@ -94,7 +95,7 @@ class Tasks {
         return;
       }
       if (sent < network_.end_round && (!has_answers || has_free_send_state(sent)) &&
-          links_.on_all_outward(is_free) &&
+          (network_.is_inline(sent) || links_.on_all_outward(is_free)) &&
           claim(workspace, team_.lane() == 0, network_.sent, sent, Task::kSend, 0)) {
         return;
       }
@@ -149,7 +150,9 @@ class Tasks {
       const uint64_t round = platform::load_acquire(network_.served[link]);
       const bool expected = first + team_.lane() < sources && expects(link, round);
       has_sources |= any_lane(team_, expected);
-      LaneMask landed = team_.ballot(expected && links_.has_landed(link, round));
+      // The handshake has seen an inline packet land, which saves a load across the bus.
+      LaneMask landed = team_.ballot(
+          expected && (network_.is_inline(link, round) || links_.has_landed(link, round)));
       for (; landed != 0; landed &= landed - 1) {
         const bool tries = team_.lane() == platform::highest_lane(landed & -landed);
         if (claim(workspace, tries, network_.served[link], round, Task::kServe, link)) return true;
