@@ -135,6 +135,7 @@ SHAPES = {
     "H 392, f16": {"tokens": 9, "hidden": 392, "dtype": torch.float16, "align": 2},
     "H 4360, f32": {"tokens": 9, "hidden": 4360, "dtype": torch.float32, "top_k": 7},
     "no arena": {"tokens": 20, "hidden": 520, "max_arena_bytes": 0, "layouts": SUMS},
+    "T 200": {"tokens": 200, "top_k": 8, "hidden": 8, "num_sms": 2, "layouts": SUMS},
     "T 1100": {"tokens": 1100, "hidden": 8, "num_sms": 4, "layouts": ("expert",)},
 }
 
@@ -158,6 +159,8 @@ def test_listed_shapes(run, dtype, hidden):
         ("0,1", "2x512", "top-65"),
         ("0,1", "", "H 392, f16"),
         ("0,1,2", "", "exact"),
+        ("0,1", "", "top-65"),  # inline, with more slots to a token than lanes
+        ("0,1", "", "T 200"),  # inline, and numbered by two blocks
     ],
 )
 def test_several_nodes(run, nodes, staging, shape):

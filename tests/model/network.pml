@@ -128,6 +128,7 @@ inline swap_headers() {
     own.is_open = true;
     if :: most_rounds(me) > 0 && (is_free_for(own.sent) || !has(inline_only_if_free)) ->
           own.sends_inline = true;
+          own.send_state[own.sent % STAGING_BUFFERS] = own.sent;
           end(me, own.sent, SOURCE).buffer = INLINE + own.sent
        :: own.sends_inline = false
     fi;
@@ -206,9 +207,11 @@ inline do_tasks() {
        round = own.sent; own.sent++
      };
      d_step {
-       own.send_state[round % STAGING_BUFFERS] = round;
        if :: is(dispatch) -> touch_node() :: else fi;
-       if :: !own.sends_inline -> post(me, round, SOURCE, PACKET) :: else fi;
+       if :: !own.sends_inline ->
+             own.send_state[round % STAGING_BUFFERS] = round;
+             post(me, round, SOURCE, PACKET)
+          :: else fi;
        round = 0
      }
   :: serve(0)
