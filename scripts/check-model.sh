@@ -37,6 +37,7 @@ check_safeguards() {
     local options=()
     case $safeguard in
       wait_for_send_state) options=(-DONE_LINK) ;;
+      *_sums | sums_from_both) options=(-DBOTH_WAYS) ;;
       wait_of_ranks_without_y | taking_done_back) options=(-DGIVING_UP) ;;
     esac
     breaks "$1" "$safeguard" "${options[@]}" || fail "$1.pml does not fail without $safeguard"
@@ -51,6 +52,7 @@ check_safeguards() {
 must_hold giving-up node.pml -DGIVING_UP
 must_hold gateways network.pml
 must_hold staging_buffers network.pml -DONE_LINK
+must_hold inline-sums network.pml -DBOTH_WAYS
 must_hold transfer transfer.pml
 check_safeguards transfer
 check_safeguards network

@@ -177,7 +177,6 @@ struct Context {
   int nodes;
   int round_tokens;  // of this call, between nodes
   bool spans_nodes;
-  bool sends_inline = false;  // this call's one round may go with its header
   // A call that overflows moves one chunk of each rank's tokens at a time.
   bool in_chunk = false;
   int first_token = 0;

@@ -102,12 +102,7 @@ class Handshake {
   }
 
   EP_DEVICE Status meet() const {
-    // The relay reads what other lanes have written, and so may a host that masks this rank.
-    if (context_.spans_nodes || context_.masks) team_.sync_warp();
-    each_neighbour(team_, context_, [&](int peer) {
-      if (await_mask(context_, peer) != kActive) return;  // it may have got no header
-      platform::store_release(context_.flags_of(peer).header(epoch_, context_.rank).epoch, epoch_);
-    });
+    announce();
     if (context_.spans_nodes)
       return HeaderRelay(team_, context_, phase_, epoch_).run(context_.count_due(args_.tokens));
     const Status status = await_peers(team_, context_, phase_,
@@ -138,18 +133,8 @@ class Handshake {
   EP_DEVICE void conclude(Status status) const {
     if (context_.spans_nodes && status != Status::kOk)
       HeaderRelay(team_, context_, phase_, epoch_).drop_inline();
-    State& state = *context_.state;
-    const bool visible = status == Status::kOk && any_peer(team_, context_, [&](int peer) {
-                           const Header& header = header_of(peer);
-                           char* const rows = context_.resolve(peer, header.rows);
-                           char* const staging = context_.resolve(peer, header.staging);
-                           char* const metadata = context_.resolve(peer, header.metadata);
-                           state.peers[peer].rows = rows_of(peer, rows);
-                           state.peers[peer].staging = staging;
-                           state.peers[peer].metadata = metadata;
-                           state.peers[peer].scales = header.scales;
-                           return rows != nullptr;
-                         });
+    const bool visible = status == Status::kOk &&
+                         any_peer(team_, context_, [&](int peer) { return note_buffers(peer); });
     team_.sync_warp();
     const bool lacks_rows = context_.masks && status == Status::kOk && apply_masks();
     if (team_.lane() != 0) return;
@@ -164,6 +149,30 @@ class Handshake {
   }
 
  protected:
+  // Lets this node's ranks read this one's header.
+  EP_DEVICE void announce() const {
+    // The relay reads what other lanes have written, and so may a host that masks this rank.
+    if (context_.spans_nodes || context_.masks) team_.sync_warp();
+    each_neighbour(team_, context_, [&](int peer) {
+      if (await_mask(context_, peer) != kActive) return;  // it may have got no header
+      platform::store_release(context_.flags_of(peer).header(epoch_, context_.rank).epoch, epoch_);
+    });
+  }
+
+  // One thread. True if that peer's rows are visible.
+  EP_DEVICE bool note_buffers(int peer) const {
+    State& state = *context_.state;
+    const Header& header = header_of(peer);
+    char* const rows = context_.resolve(peer, header.rows);
+    char* const staging = context_.resolve(peer, header.staging);
+    char* const metadata = context_.resolve(peer, header.metadata);
+    state.peers[peer].rows = rows_of(peer, rows);
+    state.peers[peer].staging = staging;
+    state.peers[peer].metadata = metadata;
+    state.peers[peer].scales = header.scales;
+    return rows != nullptr;
+  }
+
   EP_DEVICE bool names_landing() const { return args_.overlaps && phase_ != Phase::kCombineStart; }
 
   // These two are for one thread.

@@ -8,7 +8,6 @@
 #include <type_traits>
 
 #include "kernels/handshake.h"
-#include "kernels/network/packets.h"
 #include "kernels/results.h"
 #include "kernels/rounds.h"
 
@@ -179,17 +178,8 @@ struct Stage {
   }
 };
 
-// Whole block. The header then asks the gateways for this rank's sums.
-EP_DEVICE void pack_requests(const Team& team, const Context& context, const CombineArgs& args) {
-  const PacketLayout form = PacketLayout::of(context, args);
-  pack_inline(team, context, args.tokens, [&](const Run& run) {
-    const OwnPackets packets(team, context, form, run);
-    packets.write_token_metas(args.plan->slots(), nullptr);
-    packets.leave_for_header(packets.request_bytes());
-  });
-}
-
-template <class T, int kRowBytes, int kNodes = 1>
+// Across nodes, `Inline` packs what goes with the header.
+template <class T, int kRowBytes, int kNodes = 1, class Inline = void>
 struct StageKernel {
   using Params = Launch<CombineArgs>;
   using Work = Stage<T, kRowBytes>;
@@ -208,9 +198,9 @@ struct StageKernel {
     // Within one node only an exact exchange's scratch can be rationed.
     const Status own_status = status_on_route(args, context.spans_nodes || Work::kExact);
     if (team.warp() == team.warps() - 1) handshake.write_headers(own_status, args.refusal);
-    if constexpr (kNodes != 1) {
-      if (context.sends_inline && own_status == Status::kOk && team.block() == team.blocks() - 1)
-        pack_requests(team, context, args);
+    if constexpr (!std::is_void_v<Inline>) {
+      if (own_status == Status::kOk && team.block() == team.blocks() - 1)
+        Inline::pack(team, context, args);
     }
     if (own_status == Status::kOk && args.stages_values(context.exact)) [[unlikely]] {
       stage_values(team, context, args, handshake.scratch());
@@ -220,7 +210,9 @@ struct StageKernel {
       rounds.run(context.state->taken.staging, args.plan->arrivals, launch.shares.round_size,
                  stage);
     }
-    if (!is_last_warp(team, context)) return;
+    if (!team.outlasts_others(context.state->finished_blocks)) return;
+    if constexpr (!std::is_void_v<Inline>) Inline::add_sums(team.anew(), context, args, handshake);
+    if (team.warp_in_block() != 0) return;
     if (Work::kExact && context.state->taken.staged_rows > args.space.rows) [[unlikely]] {
       handshake.write_headers(Status::kOverflow, args.refusal);
     }

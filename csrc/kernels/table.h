@@ -24,6 +24,7 @@ struct CombineSteps {
   CombineStep stage;
   CombineStep sum;
   CombineStep chunks{};
+  CombineStep stage_inline{};
 };
 
 struct ReplicaKernels {
@@ -40,7 +41,7 @@ struct LowLatencyKernels {
 };
 
 // Several nodes leave the kernels of one-pass and overlapped calls empty. One node leaves empty the
-// inline plans, and the chunks of calls that cannot overflow.
+// kernels for inline tokens, and the chunks of calls that cannot overflow.
 struct KernelSet {
   KernelShape shape;
   DispatchStep plan;

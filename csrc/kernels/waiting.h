@@ -57,10 +57,20 @@ class Wait {
   // Between two polls. Records and gives the reason to end the wait, or kOk if there is none.
   template <class Missing, class Late>
   EP_DEVICE Status pause(uint32_t polls, Missing missing, Late late) {
+    return rest(polls, late) ? find_trouble(missing, late) : Status::kOk;
+  }
+
+  // The same without a look for trouble. True when one would be due.
+  template <class Late>
+  EP_DEVICE bool rest(uint32_t polls, Late late) {
     constexpr uint32_t kPollsPerCount = 8;  // so that the end of a wait is seen almost as soon
     const bool is_long = team_.pause(polls);
     if ((polls + 1) % kPollsPerCount == 0 && context_.waited != nullptr) count(late);
-    return is_long ? find_trouble(missing, late) : Status::kOk;
+    return is_long;
+  }
+
+  EP_DEVICE bool has_lasted(uint64_t nanoseconds) const {
+    return any_lane(team_, (platform::ticks() - start_) * context_.tick_nanoseconds >= nanoseconds);
   }
 
   template <class Missing, class Late>

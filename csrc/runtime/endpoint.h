@@ -52,6 +52,8 @@ struct EndpointConfig : LayerConfig {
   // [R] each, on the device, or null. The kernels add to the first, and clear the second's entries.
   uint64_t* waited_nanoseconds = nullptr;
   bool* active = nullptr;
+  // How long a small static combine keeps its header from other nodes, to send sums with it.
+  double patience_seconds = 1e-3;
 };
 
 // What the last plan found.

@@ -81,7 +81,8 @@ struct Layer {
     queue.load(kernels.plan_inline_scaled);
     for (const CombineSteps& steps :
          {combine, kernels.packed_combine, kernels.low_latency.combine}) {
-      for (const CombineStep& step : {steps.stage, steps.sum, steps.chunks}) queue.load(step);
+      for (const CombineStep& step : {steps.stage, steps.sum, steps.chunks, steps.stage_inline})
+        queue.load(step);
     }
     queue.load(kernels.move_rows);
     for (const auto& step : kernels.replicas.steps) queue.load(step);

@@ -3,6 +3,7 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstring>
 #include <system_error>
@@ -14,11 +15,10 @@ constexpr int64_t kStagingBufferBudget = int64_t{64} << 20;  // of a rank
 constexpr int64_t kSmallestStagingBuffer = 64 << 10;
 constexpr int64_t kLargestStagingBuffer = 1 << 20;
 constexpr int kShortestWrite = 64 << 10;
-// One block moves an inline packet, and none of its steps overlap as those of several rounds do.
-constexpr int64_t kLargestInlinePacket = 256 << 10;
 
+// The kept ones come first.
 int count_workspaces(const EndpointConfig& config) {
-  return std::min(config.blocks, kMostRelayBlocks);
+  return std::ranges::max(config.nodes) + std::min(config.blocks, kMostRelayBlocks);
 }
 
 // What one token needs in any call. FP8 rows with their scales are no longer than the others.
@@ -92,7 +92,11 @@ NetworkSide::NetworkSide(const EndpointConfig& config, int row_bytes, std::share
   network.doorbell = port_.doorbell;
   network.node = topology.node_of(config.rank);
   network.send_states = send_states_.data();
-  network.workspaces = workspaces_.data();
+  network.kept = workspaces_.data();
+  network.workspaces = network.kept + topology.nodes() - 1;
+  // Other nodes must get the header long before they look for a rank to blame.
+  network.patience_nanoseconds =
+      uint64_t(std::min(config.patience_seconds, config.timeout_seconds / 16) * 1e9);
   for (const int rank : topology.members(network.node)) {
     network.neighbour[network.neighbours++] = int16_t(rank);
   }
@@ -139,19 +143,15 @@ bool NetworkSide::holds(const LayerConfig& config, int ranks, int row_bytes) con
   return least_staging_buffer_bytes(config, ranks, row_bytes) <= port_.staging_buffers.shape.bytes;
 }
 
-bool NetworkSide::fits_inline(const PacketLayout& form, int tokens) const {
-  return tokens <= form.most_records() &&
-         form.inline_at() + form.bytes({tokens, tokens * form.rows_each}) <=
-             std::min(port_.staging_buffers.shape.bytes, kLargestInlinePacket);
+bool NetworkSide::fits_inline(const PacketLayout& form, int tokens, int max_tokens) const {
+  return std::max(tokens, 1) <= form.most_inline(max_tokens, port_.staging_buffers.shape.bytes);
 }
 
 int NetworkSide::round_tokens(const PacketLayout& form, int tokens) const {
   const StagingShape shape = port_.staging_buffers.shape;
-  const int64_t each =
-      form.token_meta_bytes() + form.extra_bytes + int64_t{form.rows_each} * form.row_bytes;
-  const int64_t fitting = (shape.bytes - 2 * PacketLayout::kTokenMetaAt) / each;
-  const int64_t wanted = std::max<int64_t>(ceil_div(tokens, shape.per_link), kShortestWrite / each);
-  return int(std::max<int64_t>(std::min<int64_t>({wanted, fitting, form.most_records()}), 1));
+  const int wanted = std::max(ceil_div(tokens, shape.per_link),
+                              form.fitting(kShortestWrite + 2 * PacketLayout::kTokenMetaAt));
+  return std::max(std::min(wanted, form.fitting(shape.bytes)), 1);
 }
 
 }  // namespace ep

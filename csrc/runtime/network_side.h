@@ -32,7 +32,7 @@ class NetworkSide {
   void close_port() { buffers_.reset(); }
 
   // Whether that many tokens can go with their header, whatever their routing.
-  bool fits_inline(const PacketLayout&, int tokens) const;
+  bool fits_inline(const PacketLayout&, int tokens, int max_tokens) const;
 
   // Enough rounds to use all staging buffers, unless their writes would be too short to be worth
   // it.

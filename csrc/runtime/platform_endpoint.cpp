@@ -139,7 +139,8 @@ class PlatformEndpoint final : public Endpoint {
     const platform::Queue::Call call(queue_, stream, interrupt);
     Launch<CombineArgs> launch{context_, args};
     if (context_.can_overflow()) fit_to_scratch(context_, launch.args);
-    if (network_ && !choose_inline(launch)) choose_rounds(launch, args.tokens);
+    const bool is_inline = network_ && goes_inline(args);
+    if (network_) choose_rounds(launch, args.tokens, is_inline);
     const CombineSteps& quick = layer_->kernels.low_latency.combine;
     const int stagers = stages ? blocks_ : 1;
     if (const auto shares = low_latency::stage_shares(context_, args, stagers)) {
@@ -147,7 +148,7 @@ class PlatformEndpoint final : public Endpoint {
     } else {
       launch.shares.round_size =
           round_size(context_, args.capacity.arrivals, blocks_, kLeastArrivals);
-      queue_.launch(steps.stage, launch, stagers);
+      queue_.launch(is_inline ? steps.stage_inline : steps.stage, launch, stagers);
     }
     const int blocks = second_kernel_blocks(args);
     if (const auto shares = low_latency::sum_shares(context_, args, blocks)) {
@@ -359,8 +360,8 @@ class PlatformEndpoint final : public Endpoint {
   void dispatch_across_nodes(const DispatchArgs& args) {
     Launch<DispatchArgs> launch{context_, args};
     fit_to_scratch(context_, launch.args);
-    const bool is_inline = !args.along_route && choose_inline(launch);
-    if (!is_inline) choose_rounds(launch, args.tokens);
+    const bool is_inline = !args.along_route && goes_inline(args);
+    choose_rounds(launch, args.tokens, is_inline);
     const int planning_blocks = plan_blocks(context_, args, blocks_);
     launch.shares = planned_shares(context_, args, planning_blocks);
     if (args.along_route) {
@@ -403,21 +404,17 @@ class PlatformEndpoint final : public Endpoint {
 
   // Each rank chooses for itself, and its header tells its gateways.
   template <class Args>
-  bool choose_inline(Launch<Args>& launch) const {
-    const Args& args = launch.args;
-    if (!args.is_static || args.status != Status::kOk || context_.masks || args.tokens == 0 ||
-        !network_->fits_inline(PacketLayout::of(context_, args), args.tokens)) {
-      return false;
-    }
-    launch.context.round_tokens = args.tokens;
-    launch.context.sends_inline = true;
-    return true;
+  bool goes_inline(const Args& args) const {
+    return args.is_static && args.status == Status::kOk && !context_.masks &&
+           network_->fits_inline(PacketLayout::of(context_, args), args.tokens,
+                                 context_.max_tokens);
   }
 
   template <class Args>
-  void choose_rounds(Launch<Args>& launch, int tokens) const {
+  void choose_rounds(Launch<Args>& launch, int tokens, bool at_once = false) const {
     const PacketLayout form = PacketLayout::of(context_, launch.args);
-    launch.context.round_tokens = network_->round_tokens(form, tokens);
+    launch.context.round_tokens =
+        at_once ? std::max(tokens, 1) : network_->round_tokens(form, tokens);
   }
 
   // A short call gains more from starting every block early than from one more block.

@@ -11,7 +11,8 @@ mtype = {
   /* safeguards: */
   wait_before_handshake_packet, wait_for_handshake_packet, one_handshake_packet_a_call, wait_for_headers, second_header,
   wait_before_packet, wait_for_packet, wait_for_answer, wait_for_send_state, wait_for_neighbours,
-  inline_only_if_free, keeping_inline_packet, returning_unread_packet, skipping_unread_round
+  inline_only_if_free, keeping_inline_packet, returning_unread_packet, skipping_unread_round,
+  wait_before_sums, sums_from_both, keeping_sums
   /* end of safeguards */
 };
 mtype:step = { halt /* a plan, or any status but go */, dispatch, combine };
@@ -27,6 +28,12 @@ mtype:step = { halt /* a plan, or any status but go */, dispatch, combine };
 #define STAGING_BUFFERS 2
 #define CALLS 2
 #define most_rounds(r) (r == 0 -> 3 : 0)
+#elif defined(BOTH_WAYS) /* Rank 0 and the last are each other's gateway, and both have tokens. */
+#define RANKS 3
+#define BLOCKS 1
+#define STAGING_BUFFERS 1
+#define CALLS 2
+#define most_rounds(r) (r != 1)
 #else /* Rank 1 is nobody's gateway, and rank 0 has no tokens. */
 #define RANKS 3
 #define BLOCKS 1
@@ -43,7 +50,9 @@ mtype:step = { halt /* a plan, or any status but go */, dispatch, combine };
 #define SOURCE 0
 #define GATEWAY 1
 #define ROUNDS 16 /* an handshake_packet has this times the rounds that follow it */
+#define EMPTY 16
 #define INLINE 32 /* a handshake packet with its rank's one round behind it */
+#define WITH_SUMS 48 /* the same, with the sums of the gateway's tokens too */
 #define HANDSHAKE_PACKET 64
 #define PACKET 128
 #define ANSWER 192
@@ -54,7 +63,8 @@ typedef Rank {
   byte headers[4];        /* the epochs of its own, by node and copy */
   byte sent, answered, first_round, end_round;
   byte served, served_end; /* these two lie at its gateway */
-  bool sends_inline, is_served_inline; /* in this call; the second lies at its gateway */
+  bool sends_inline, sends_sums, has_sums; /* in this call */
+  byte cargo; /* as its gateway has found it: 0, INLINE or WITH_SUMS */
   byte send_state[STAGING_BUFFERS], finished[STAGING_BUFFERS];
   byte epoch, done, busy_blocks, started;
   bool is_open; /* neighbours may touch its rows and scratch */
@@ -74,6 +84,8 @@ byte chosen;
 #define has_arrived(r) (header_of(r) == own.epoch)
 #define is_source(r) (gateway_of(r) == me)
 #define is_near(r) (node_of(r) == node_of(me))
+#define is_ready(r) (!is_near(r) || has_arrived(r))
+#define own_inline (own.sends_sums -> WITH_SUMS : INLINE)
 #define is_done(r) (!is_near(r) || ranks[r].done >= own.epoch)
 #define is_served(r) (!is_source(r) || ranks[r].served >= ranks[r].served_end)
 #define is(kind) (steps[own.epoch % 2] == kind)
@@ -87,13 +99,17 @@ inline post(link, round, side, content) {
 }
 
 /* Stores or loads a round's rows on all ranks of this node. */
-inline touch_node() {
+inline check_node() {
   for (index : 0 .. LAST) {
-    if :: is_near(index) ->
-          assert(ranks[index].is_open && ranks[index].epoch == own.epoch);
-          ranks[index].touches++
-       :: else fi
+    assert(!is_near(index) || (ranks[index].is_open && ranks[index].epoch == own.epoch))
   };
+  index = 0
+}
+
+/* The same, for rows that are sure to be used. */
+inline touch_node() {
+  check_node();
+  for (index : 0 .. LAST) { ranks[index].touches = ranks[index].touches + is_near(index) };
   index = 0
 }
 
@@ -103,14 +119,21 @@ inline relay(r) {
   round = ranks[r].served;
   index = end(r, round, GATEWAY).buffer;
   assert(index >= INLINE && index < PACKET && index % ROUNDS == round);
-  ranks[r].is_served_inline = index < HANDSHAKE_PACKET;
-  if :: ranks[r].is_served_inline -> ranks[r].served_end = round + 1
+  ranks[r].cargo = (index < HANDSHAKE_PACKET -> index - round : 0);
+  if :: ranks[r].cargo ->
+        if :: index >= WITH_SUMS && r == gateway_of(me) && own.sends_inline &&
+                  (own.sends_sums || !has(sums_from_both)) ->
+              own.has_sums = true;
+              ranks[r].served_end = round
+           :: else -> ranks[r].served_end = round + 1
+        fi
      :: else ->
         ranks[r].served = round + 1;
         ranks[r].served_end = round + 1 + (index - HANDSHAKE_PACKET) / ROUNDS
   fi;
   header_of(r) = own.epoch;
-  if :: !ranks[r].is_served_inline || !has(keeping_inline_packet) -> post(r, round, GATEWAY, ANSWER)
+  if :: !ranks[r].cargo || !has(keeping_inline_packet) ||
+            (own.has_sums && r == gateway_of(me) && !has(keeping_sums)) -> post(r, round, GATEWAY, ANSWER)
      :: else fi;
   round = 0; index = 0
 }
@@ -126,6 +149,8 @@ inline swap_headers() {
              :: steps[chosen % 2] = combine fi
        :: else fi;
     own.is_open = true;
+    own.sends_sums = false;
+    own.has_sums = false;
     if :: most_rounds(me) > 0 && (is_free_for(own.sent) || !has(inline_only_if_free)) ->
           own.sends_inline = true;
           own.send_state[own.sent % STAGING_BUFFERS] = own.sent;
@@ -134,12 +159,22 @@ inline swap_headers() {
     fi;
     header_of(me) = own.epoch
   };
+  /* It may run out of patience, or know nothing of the route. It cannot tell a halt yet. */
+  if
+  :: atomic {
+       own.sends_inline && !is(dispatch) && is_source(gateway_of(me)) &&
+           (all(is_ready) || !has(wait_before_sums)) ->
+       own.sends_sums = true
+     };
+     d_step { check_node() }
+  :: skip
+  fi;
   atomic {
     is_free_for(own.sent) || !has(wait_before_handshake_packet);
     if :: own.sends_inline ->
           assert(end(me, own.sent, SOURCE).buffer == INLINE + own.sent);
           index = 1;
-          post(me, own.sent, SOURCE, INLINE)
+          post(me, own.sent, SOURCE, own_inline)
        :: else ->
           select(index : 0 .. most_rounds(me));
           post(me, own.sent, SOURCE, HANDSHAKE_PACKET + index * ROUNDS);
@@ -162,7 +197,7 @@ inline swap_headers() {
 /* After a handshake that lets no rows move. */
 inline drop_inline() {
   for (index : 0 .. LAST) {
-    if :: is_source(index) && ranks[index].is_served_inline ->
+    if :: is_source(index) && ranks[index].cargo ->
           if :: has(returning_unread_packet) -> post(index, ranks[index].served, GATEWAY, ANSWER)
              :: else fi;
           ranks[index].served++
@@ -179,7 +214,7 @@ inline drop_inline() {
 inline serve(r) {
   d_step { may_serve(r) -> round = ranks[r].served; ranks[r].served++ };
   d_step {
-    assert(end(r, round, GATEWAY).buffer == (ranks[r].is_served_inline -> INLINE : PACKET) + round);
+    assert(end(r, round, GATEWAY).buffer == (ranks[r].cargo -> ranks[r].cargo : PACKET) + round);
     touch_node();
     post(r, round, GATEWAY, ANSWER);
     round = 0
@@ -191,11 +226,18 @@ inline do_tasks() {
   do
   :: d_step {
        is(combine) && own.answered < own.sent &&
-           (has_landed(me, own.answered, SOURCE) || !has(wait_for_answer)) ->
+           (own.has_sums || has_landed(me, own.answered, SOURCE) || !has(wait_for_answer)) ->
        round = own.answered; own.answered++
      };
      d_step {
-       assert(end(me, round, SOURCE).buffer == ANSWER + round);
+       if :: own.has_sums ->
+             index = ranks[gateway_of(me)].served;
+             assert(end(gateway_of(me), index, GATEWAY).buffer == WITH_SUMS + index);
+             post(gateway_of(me), index, GATEWAY, EMPTY);
+             ranks[gateway_of(me)].served++;
+             touch_node() /* stands for the sums that it has sent */
+          :: else -> assert(end(me, round, SOURCE).buffer == ANSWER + round)
+       fi;
        assert(own.send_state[round % STAGING_BUFFERS] == round);
        touch_node();
        own.finished[round % STAGING_BUFFERS] = round + 1;

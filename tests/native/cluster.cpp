@@ -80,6 +80,7 @@ class Cluster::Rank {
     config.timeout_seconds = options.timeout_seconds;
     for (int e = 0; e < shape.experts; ++e) config.placement.push_back(shape.rank_of(e));
     config.nodes = shape.nodes;
+    config.patience_seconds = options.patience_seconds;
     config.staging_buffer_bytes = options.staging_buffer_bytes;
     config.staging_buffers = options.staging_buffers;
     endpoint = ep_backend()->create_endpoint(config);

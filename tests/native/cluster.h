@@ -15,6 +15,7 @@ struct Options {
   int staging_buffers = 0;
   int64_t staging_buffer_bytes = 0;
   double timeout_seconds = 120;
+  double patience_seconds = 5;
 };
 
 struct Outcome {

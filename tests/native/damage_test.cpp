@@ -95,11 +95,14 @@ std::vector<Outcome> run_damaged(Message kind, Layout layout, Options options,
 }
 
 void check_all_are_found(Message kind, const Damages& damages) {
+  // A request goes unread if its sums have been sent already.
+  const Options inline_calls{.is_static = true,
+                             .patience_seconds = kind == Message::kRequest ? 0.0 : 5.0};
   const std::pair<Layout, Options> ways[] = {{Layout::kExpert, {}},
                                              {Layout::kExpert, {.exact = true}},
                                              {Layout::kRank, {}},
-                                             {Layout::kExpert, {.is_static = true}},
-                                             {Layout::kRank, {.is_static = true}}};
+                                             {Layout::kExpert, inline_calls},
+                                             {Layout::kRank, inline_calls}};
   for (const auto& [name, damage] : damages) {
     for (const auto& [layout, options] : ways) {
       const std::vector<Outcome> outcomes = run_damaged(kind, layout, options, damage);
@@ -150,13 +153,15 @@ const Damages kOfHandshakes{
     {"a negative number of rounds", [](auto& it) { it.handshake_packet().rounds = -1; }},
     {"more rounds than tokens",
      [](auto& it) { it.handshake_packet().rounds = kShape.most_tokens + 1; }},
-    {"an unknown way to send tokens", [](auto& it) { it.handshake_packet().is_inline = 2; }},
+    {"an unknown way to send tokens", [](auto& it) { it.handshake_packet().cargo = Cargo(3); }},
     {"tokens both inline and in rounds",
-     [](auto& it) { it.handshake_packet().is_inline = it.handshake_packet().rounds = 1; }},
+     [](auto& it) {
+       it.handshake_packet().cargo = Cargo::kTokens, it.handshake_packet().rounds = 1;
+     }},
     {"inline tokens in a call that is not static",
      [](auto& it) {
        it.template header<bool>(offsetof(Header, call.is_static)) = false;
-       it.handshake_packet().is_inline = 1, it.handshake_packet().rounds = 0;
+       it.handshake_packet().cargo = Cargo::kTokens, it.handshake_packet().rounds = 0;
      }},
     {"an unknown phase", header_field(offsetof(Header, call.phase), 99)},
     {"an unknown layout", header_field(offsetof(Header, call.layout), 99)},
@@ -167,6 +172,7 @@ const Damages kOfHandshakes{
 
 const Damages kOfCounts{
     {"a plan that overflows", header_field(offsetof(Header, status), int(Status::kOverflow))},
+    {"sums in a dispatch", [](auto& it) { it.handshake_packet().cargo = Cargo::kTokensAndSums; }},
     {"a negative count", [](auto& it) { it.counts()[2] = -1; }},
     {"more slots than the tokens have", [](auto& it) { ++it.counts()[2]; }},
     {"counts whose sum overflows", [](auto& it) { it.counts()[2] = it.counts()[3] = INT32_MAX; }},

@@ -61,6 +61,12 @@ EP_TEST(static_calls_out_of_order) {
                        5);
   }
   check_out_of_order(kUneven, {.exact = true, .is_static = true}, 5);
+  // With little patience, only some ranks send sums with their headers.
+  for (const double seconds : {5.0, 3e-4}) {
+    check_out_of_order(
+        {even_nodes(3, 2), 12, 4, 33, 20},
+        {.is_static = true, .blocks = 2, .staging_buffers = 4, .patience_seconds = seconds}, 10);
+  }
 }
 
 // In one round trip, on each link, leaving out those that only return a staging buffer.
@@ -76,8 +82,11 @@ int count_writes(int tokens, Options options) {
 
 EP_TEST(small_static_calls_send_their_tokens_with_their_headers) {
   EP_CHECK(count_writes(4, {}) == 6);
-  EP_CHECK(count_writes(4, {.is_static = true}) == 3);
-  EP_CHECK(count_writes(16, {.is_static = true}) == 3);
+  EP_CHECK(count_writes(4, {.is_static = true}) == 2);
+  EP_CHECK(count_writes(18, {.is_static = true}) == 2);
+  // These wait for the answer to a request.
+  EP_CHECK(count_writes(4, {.is_static = true, .patience_seconds = 0}) == 3);
+  EP_CHECK(count_writes(2, {.exact = true, .is_static = true}) == 3);
   EP_CHECK(count_writes(20, {.is_static = true}) == 2 + 3 * 5);  // in rounds of 4
 }
 

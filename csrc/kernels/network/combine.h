@@ -10,9 +10,9 @@
 namespace ep {
 
 // A job is a token.
-template <class T, bool kExact>
+template <class T, bool kExact, class Packet = SourcePacket>
 struct NodeSum : Sum<T, 4, kExact> {
-  const SourcePacket& packet;
+  const Packet& packet;
 
   struct Found {
     Term head;
@@ -23,7 +23,9 @@ struct NodeSum : Sum<T, 4, kExact> {
     return {{packet.row(packet.token_meta(record).end().first_row)}, packet.token(record)};
   }
 
-  EP_DEVICE Term term(const Found& found, int k) const { return this->near_term(found.token, k); }
+  EP_DEVICE Term term(const Found& found, int k) const {
+    return this->near_term(found.token, k, Packet::kIsAskedFor);
+  }
 
   EP_DEVICE bool settle(const Found&, Job&) const { return true; }
 
@@ -100,6 +102,7 @@ struct CombineTasks {
   EP_DEVICE void finish(const Run& run) const {
     const OwnPackets packets(team, context, form, run);
     packets.drop_unanswered();
+    packets.find_inline_sums();
     each_in_block(team, args.returns_values ? run.tokens * context.top_k : 0, [&](int index) {
       const Token token = Token::routed(context, args, run.first + index / context.top_k);
       const int k = index % context.top_k;
@@ -107,6 +110,22 @@ struct CombineTasks {
     });
     if (!args.sums_rows) return;
     rounds.run_alone(run.first, run.tokens, SourceSum<T, kExact>{{team, context, args}, packets});
+    packets.return_inline_sums();
+    each(0, run.is_inline ? context.nodes - 1 : 0, 1, [&](int link) {
+      if (packets.has_swapped_sums(link)) count_traffic(context.network->kept[link]);
+    });
+  }
+
+  // Of the sums that went with this rank's header, now that their source is known to use them.
+  EP_DEVICE void count_traffic(Workspace& kept) const {
+    Traffic& traffic = context.state->traffic;
+    each_in_block(team, kept.load.records * context.top_k, [&](int index) {
+      const int record = context.by_top_k.divide(index), k = index - record * context.top_k;
+      const Slot slot = form.token_meta(kept.token_metas, record).slots[k];
+      if (k == 0) platform::atomic_count(traffic.combined_between_nodes, 1);
+      if (slot.arrival >= 0 && slot.rank != context.rank)
+        platform::atomic_count(traffic.combined, 1);
+    });
   }
 
   EP_DEVICE float value_of(const OwnPackets& packets, const Token& token, int k) const {

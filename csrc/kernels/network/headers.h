@@ -33,10 +33,11 @@ class HeaderRelay {
     const auto late = [&](int peer) {
       return missing(peer) && (is_near(context_, peer) || has_arrived(network_.gateway_of[peer]));
     };
+    const auto needed = [&](int peer) { return missing(peer) || has_left_before_relaying(peer); };
     Wait wait(team_, context_, phase_);
     for (uint32_t polls = 0; any_peer(team_, context_, missing); ++polls) {
       Status trouble = relay_landed();
-      if (trouble == Status::kOk) trouble = wait.pause(polls, missing, late);
+      if (trouble == Status::kOk) trouble = wait.pause(polls, needed, late);
       if (trouble != Status::kOk) return trouble;
     }
     team_.sync_warp();
@@ -64,11 +65,24 @@ class HeaderRelay {
     return reinterpret_cast<uint32_t*>(&header);
   }
   EP_DEVICE bool has_arrived(int peer) const { return has_come(context_, epoch_, peer); }
+  // Its source may have all that it needs, and so never report it.
+  EP_DEVICE bool has_left_before_relaying(int peer) const {
+    if (!is_near(context_, peer) || platform::load_acquire(context_.mailbox->gone[peer]) == 0)
+      return false;
+    bool owes = false;
+    each(0, context_.ranks, 1,
+         [&](int source) { owes |= network_.gateway_of[source] == peer && !has_arrived(source); });
+    return owes;
+  }
   // The host brings a suspected rank's last headers.
   EP_DEVICE bool awaits_header(int peer) const {
     const uint64_t epoch = platform::load_acquire(context_.own_flags().header(epoch_, peer).epoch);
     const uint64_t mask = await_mask(context_, peer);
     return epoch != epoch_ && (mask == kActive || mask == kGone);
+  }
+
+  EP_DEVICE InlinePacket& own_packet(int outward_link, uint64_t round) const {
+    return network_.send_states[network_.staging_buffer_of(round)].inline_packets[outward_link];
   }
 
   EP_DEVICE void send(uint64_t round, int tokens) const {
@@ -88,13 +102,12 @@ class HeaderRelay {
       if (team_.lane() != 0) return;
       handshake_packet->tokens = tokens;
       handshake_packet->rounds = rounds;
-      handshake_packet->is_inline = is_inline;
+      handshake_packet->cargo = is_inline ? own_packet(link, round).cargo : Cargo::kNone;
     });
     team_.sync_warp();
     each_lane(team_, links_.outward(), [&](int link) {
-      const SendState& packed = network_.send_states[network_.staging_buffer_of(round)];
       links_.post(link, round, 0,
-                  is_inline ? packed.inline_ends[link] : HandshakePacket::bytes(columns));
+                  is_inline ? own_packet(link, round).end : HandshakePacket::bytes(columns));
     });
     links_.wake_proxy();
     if (team_.lane() != 0) return;
@@ -130,7 +143,7 @@ class HeaderRelay {
     Header& copy = header(context_.rank, source);
     const int tokens = team_.shuffle(handshake_packet->tokens, 0);
     const int rounds = team_.shuffle(handshake_packet->rounds, 0);
-    const int is_inline = team_.shuffle(handshake_packet->is_inline, 0);
+    const auto cargo = Cargo(team_.shuffle(int(handshake_packet->cargo), 0));
     each_lane(team_, kHeaderWords,
               [&](int word) { words_of(copy)[word] = handshake_packet->header[word]; });
     team_.sync_warp();
@@ -138,8 +151,7 @@ class HeaderRelay {
         tokens > context_.token_limit || rounds < 0 || rounds > tokens) {
       return false;
     }
-    if (is_inline != 0 && (is_inline != 1 || rounds != 0 || !may_be_inline(copy.call)))
-      return false;
+    if (cargo != Cargo::kNone && (rounds != 0 || !may_carry(copy.call, cargo))) return false;
     if (copy.call.phase == Phase::kPlan && !copy_counts(handshake_packet + 1, source, tokens))
       return false;
 
@@ -147,8 +159,9 @@ class HeaderRelay {
     if (team_.lane() == 0) {
       copy.rows = copy.staging = copy.metadata = copy.scales = kNoAddress;
       network_.served_end[link] = round + 1 + rounds;
-      if (is_inline) {  // the staging buffer stays here until its packet has been served
+      if (cargo != Cargo::kNone) {  // the staging buffer stays here until it has been read
         network_.served_inline[link] = round + 1;
+        if (cargo == Cargo::kTokensAndSums) accept_sums(link, round);
       } else {
         network_.served[link] = round + 1;
         links_.post(link, round, 0, 0);
@@ -165,9 +178,21 @@ class HeaderRelay {
     return true;
   }
 
-  EP_DEVICE bool may_be_inline(const Call& call) const {
-    return call.is_static && !context_.masks &&
-           (call.phase == Phase::kPlan || call.phase == Phase::kCombineStart);
+  // One thread. The source does the same, so both use the sums or both serve the requests.
+  EP_DEVICE void accept_sums(int link, uint64_t round) const {
+    const int outward_link = links_.link_to_gateway(network_.peer[link]);
+    if (outward_link < 0 || !network_.is_inline(network_.first_round)) return;
+    InlinePacket& own = own_packet(outward_link, network_.first_round);
+    if (own.cargo != Cargo::kTokensAndSums) return;
+    own.sums_link = link;
+    network_.served_end[link] = round;
+  }
+
+  EP_DEVICE bool may_carry(const Call& call, Cargo cargo) const {
+    if (!call.is_static || context_.masks) return false;
+    if (call.phase == Phase::kPlan) return cargo == Cargo::kTokens;
+    return call.phase == Phase::kCombineStart &&
+           (cargo == Cargo::kTokens || cargo == Cargo::kTokensAndSums);
   }
 
   EP_DEVICE static bool is_sound(const Header& header) {

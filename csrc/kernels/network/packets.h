@@ -22,6 +22,13 @@ EP_DEVICE void pack_inline(const Team& team, const Context& context, int tokens,
   pack(Run{round, 0, tokens, true});
 }
 
+// In a staging buffer, behind room for the longest request.
+EP_DEVICE int inline_sums_at(const Context& context, const PacketLayout& form) {
+  const int most =
+      form.most_inline(context.max_tokens, context.network->staging_buffers.shape.bytes);
+  return form.inline_at() + int(form.row_at({most, most}, 0));
+}
+
 // One for each outward link.
 class OwnPackets {
  public:
@@ -64,6 +71,7 @@ class OwnPackets {
       });
       if (team_.lane() != 0) return;
       send_state_.loads[link] = *reinterpret_cast<PacketSize*>(buffer(link)) = load;
+      send_state_.first_rows[link] = buffer(link) + form_.row_at(load, 0);
     });
     team_.sync_block();
   }
@@ -82,7 +90,8 @@ class OwnPackets {
   template <class Bytes>
   EP_DEVICE void leave_for_header(Bytes bytes) const {
     each_in_block(team_, links_.outward(), [&](int link) {
-      send_state_.inline_ends[link] = int32_t(form_.inline_at() + bytes(send_state_.loads[link]));
+      const int end = form_.inline_at() + int(bytes(send_state_.loads[link]));
+      send_state_.inline_packets[link] = {Cargo::kTokens, end, -1};
     });
   }
 
@@ -102,6 +111,31 @@ class OwnPackets {
     team_.sync_block();
   }
 
+  // Before the answers are used. Sums that came with a gateway's header take their place.
+  EP_DEVICE void find_inline_sums() const {
+    if (!run_.is_inline) return;
+    each_inline_sum([&](int link, int from, uint64_t round) {
+      send_state_.first_rows[link] = links_.buffer(from, round) + inline_sums_at(context_, form_);
+    });
+    team_.sync_block();
+  }
+
+  // After they have been added.
+  EP_DEVICE void return_inline_sums() const {
+    if (!run_.is_inline) return;
+    team_.sync_block();
+    each_inline_sum([&](int, int from, uint64_t round) {
+      links_.post(from, round, 0, 0);
+      platform::store_release(network_.served[from], round + 1);
+    });
+    if (team_.warp_in_block() == 0) links_.wake_proxy();
+  }
+
+  // Any thread.
+  EP_DEVICE bool has_swapped_sums(int link) const {
+    return run_.is_inline && send_state_.inline_packets[link].sums_link >= 0;
+  }
+
   // Any thread, for a slot on another node.
   EP_DEVICE bool is_answered(const PacketSlot& packet_slot) const {
     return !context_.masks || send_state_.loads[packet_slot.link].records != 0;
@@ -110,8 +144,7 @@ class OwnPackets {
     return send_state_.packet_slots[(token - run_.first) * context_.top_k + k];
   }
   EP_DEVICE char* row(const PacketSlot& packet_slot) const {
-    return buffer(packet_slot.link) +
-           form_.row_at(send_state_.loads[packet_slot.link], packet_slot.row);
+    return send_state_.first_rows[packet_slot.link] + int64_t{packet_slot.row} * form_.row_bytes;
   }
   EP_DEVICE char* extra(const PacketSlot& packet_slot) const {
     return buffer(packet_slot.link) +
@@ -121,6 +154,15 @@ class OwnPackets {
  private:
   EP_DEVICE char* buffer(int link) const {
     return links_.buffer(link, run_.round) + (run_.is_inline ? form_.inline_at() : 0);
+  }
+
+  // On the first warp.
+  template <class Step>
+  EP_DEVICE void each_inline_sum(Step step) const {
+    each_lane(team_, team_.warp_in_block() == 0 ? links_.outward() : 0, [&](int link) {
+      const int from = send_state_.inline_packets[link].sums_link;
+      if (from >= 0) step(link, from, network_.served_end[from]);
+    });
   }
 
   EP_DEVICE bool goes_by(int link, const Slot& slot) const {
@@ -155,6 +197,8 @@ class OwnPackets {
 
 class SourcePacket {
  public:
+  static constexpr bool kIsAskedFor = true;
+
   EP_DEVICE SourcePacket(const Team& team, const Context& context, const TransferArgs& args,
                          const PacketLayout& form, int link, uint64_t round)
       : team_(team),
@@ -162,11 +206,11 @@ class SourcePacket {
         args_(args),
         links_(team, context),
         form_(form),
-        workspace_(context.network->workspaces[team.block()]),
         at_(context.network->is_inline(link, round) ? form.inline_at() : 0),
         buffer_(links_.buffer(link, round) + at_),
         link_(link),
-        round_(round) {}
+        round_(round),
+        workspace_(choose_workspace()) {}
 
   // False unless all that it names lies within the packet, and within this node's buffers.
   EP_DEVICE bool open() const {
@@ -189,12 +233,12 @@ class SourcePacket {
           reinterpret_cast<Piece*>(workspace_.token_metas)[index] = piece;
         });
     team_.sync_block();
-    const bool is_unfinished = at_ != 0 && form_.columns != 0;
+    if (is_inline_dispatch() && team_.thread_in_block() == 0) workspace_.route = args_.plan->id;
     bool unsound = false;
     each_in_block(team_, records * context_.top_k, [&](int index) {
       const int record = context_.by_top_k.divide(index), k = index - record * context_.top_k;
       const TokenMeta found = token_meta(record);
-      unsound |= (is_unfinished && !finish(found.slots[k])) || !is_sound(found, k);
+      unsound |= (is_inline_dispatch() && !finish(found.slots[k])) || !is_sound(found, k);
     });
     return !team_.any_in_block(unsound);
   }
@@ -221,6 +265,14 @@ class SourcePacket {
   EP_DEVICE char* row(int number) const { return buffer_ + form_.row_at(load(), number); }
 
  private:
+  EP_DEVICE bool is_inline_dispatch() const { return at_ != 0 && form_.columns != 0; }
+
+  EP_DEVICE Workspace& choose_workspace() const {
+    const int way_back = is_inline_dispatch() ? links_.link_to_gateway(source()) : -1;
+    return way_back >= 0 ? context_.network->kept[way_back]
+                         : context_.network->workspaces[team_.block()];
+  }
+
   // An inline dispatch left before the counts were known, so its rows and arrivals are numbered
   // among the source's own. False if one lies beyond the source's count.
   EP_DEVICE bool finish(Slot& slot) const {
@@ -281,11 +333,11 @@ class SourcePacket {
   const TransferArgs& args_;
   const Links links_;
   const PacketLayout& form_;
-  Workspace& workspace_;
   const int at_;
   char* const buffer_;
   const int link_;
   const uint64_t round_;
+  Workspace& workspace_;
 };
 
 }  // namespace ep

@@ -3,6 +3,7 @@
 
 #include "kernels/dispatch.h"
 #include "kernels/network/chunks.h"
+#include "kernels/network/inline_sums.h"
 #include "kernels/replicas.h"
 #include "kernels/row_mover.h"
 #include "kernels/table.h"
@@ -27,14 +28,17 @@ KernelSet make_network_kernels() {
       .move_rows = kernel_of<RowTransferKernel<T>>(),
       .host_copy = kernel_of<HostCopyKernel>(),
       .combine = {kernel_of<StageKernel<T, 0, 0>>(), kernel_of<NetworkCombineKernel<kNodes, T>>(),
-                  kernel_of<CombineChunksKernel<T, NetworkChunk<T, false>>>()},
+                  kernel_of<CombineChunksKernel<T, NetworkChunk<T, false>>>(),
+                  kernel_of<StageKernel<T, 0, 0, InlineCombine<T>>>()},
       .exact_combine = {kernel_of<StageKernel<void, 0, 0>>(),
                         kernel_of<NetworkCombineKernel<0, T, true>>(),
-                        kernel_of<CombineChunksKernel<void, NetworkChunk<T, true>>>()},
+                        kernel_of<CombineChunksKernel<void, NetworkChunk<T, true>>>(),
+                        kernel_of<StageKernel<void, 0, 0, InlineCombine<void>>>()},
       .packed_combine =
           {kernel_of<StageKernel<Packed<T>, 0, 0>>(),
            kernel_of<NetworkCombineKernel<0, Packed<T>>>(),
-           kernel_of<CombineChunksKernel<Packed<T>, NetworkChunk<Packed<T>, false>>>()},
+           kernel_of<CombineChunksKernel<Packed<T>, NetworkChunk<Packed<T>, false>>>(),
+           kernel_of<StageKernel<Packed<T>, 0, 0, InlineCombine<Packed<T>>>>()},
       .replicas = make_replica_kernels<T, 0>()};
 }
 

@@ -13,6 +13,18 @@ namespace ep {
 
 inline constexpr int kMostStagingBuffers = 16;  // to a link
 inline constexpr int kMostRelayBlocks = 32;
+// One block moves an inline packet, and none of its steps overlap as those of several rounds do.
+inline constexpr int64_t kMostInlineBytes = 256 << 10;
+
+// What comes inline. In a combine the tokens are only their metadata, and the sums are those of the
+// receiver's tokens.
+enum class Cargo : int32_t { kNone, kTokens, kTokensAndSums };
+
+struct InlinePacket {
+  Cargo cargo;
+  int32_t end;
+  int32_t sums_link;  // on which the gateway's own sums have come, if both sent them; or -1
+};
 
 // Where a slot on another node lies in its round's packet.
 struct alignas(8) PacketSlot {
@@ -31,7 +43,8 @@ struct PacketSize {
 struct SendState {
   uint64_t finished;  // the last round whose answers have been added, plus one
   PacketSize loads[kMaxRanks];
-  int32_t inline_ends[kMaxRanks];  // of the packets that wait for their header
+  char* first_rows[kMaxRanks];
+  InlinePacket inline_packets[kMaxRanks];
   PacketSlot packet_slots[kRoundEntries];
 };
 
@@ -42,6 +55,7 @@ struct Workspace {
   Task task;
   int32_t link;  // to serve
   uint64_t round;
+  uint64_t route;  // of the tokens that are kept here
   PacketSize load;
   alignas(16) char token_metas[kRoundEntries * (sizeof(Slot) + sizeof(float)) + kRoundJobs * 16];
 };
@@ -58,6 +72,9 @@ struct Network {
   int16_t peer[2 * kMaxRanks];    // by link
   SendState* send_states;         // by staging buffer
   Workspace* workspaces;          // by block
+  // By outward link, if that gateway is also a source: the metadata of its last inline dispatch.
+  Workspace* kept;
+  uint64_t patience_nanoseconds;
 
   // The next rounds to be claimed, and where this call's begin and end.
   uint64_t sent;
@@ -90,8 +107,8 @@ struct Network {
 struct HandshakePacket {
   uint32_t header[offsetof(Header, epoch) / sizeof(uint32_t)];
   int32_t tokens;
-  int32_t rounds;     // that follow, if the call goes on
-  int32_t is_inline;  // 1 if a packet with all the tokens comes after the counts, or else 0
+  int32_t rounds;  // that follow, if the call goes on
+  Cargo cargo;     // behind the counts
 
   EP_ANYWHERE static int bytes(int columns) {
     return int(sizeof(HandshakePacket) + columns * sizeof(int32_t));
@@ -138,6 +155,17 @@ struct PacketLayout {
 
   // Where an inline packet begins in its staging buffer. The other places count from there.
   EP_ANYWHERE int inline_at() const { return round_up(HandshakePacket::bytes(columns), 128); }
+
+  // The tokens of a rank that can go inline, whatever their routing.
+  EP_ANYWHERE int most_inline(int max_tokens, int64_t staging_buffer_bytes) const {
+    const int room = int(smaller(staging_buffer_bytes, kMostInlineBytes)) - inline_at();
+    return smaller(max_tokens, fitting(room));
+  }
+  // The tokens that a packet of that size holds, whatever their routing.
+  EP_ANYWHERE int fitting(int64_t bytes) const {
+    const int64_t each = token_meta_bytes() + extra_bytes + int64_t{rows_each} * row_bytes;
+    return int(smaller<int64_t>((bytes - 2 * kTokenMetaAt) / each, most_records()));
+  }
 
   EP_ANYWHERE int token_meta_bytes() const {
     return round_up<int>(top_k * (sizeof(Slot) + sizeof(float)) + sizeof(TokenMetaEnd), 16);

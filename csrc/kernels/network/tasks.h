@@ -87,6 +87,9 @@ class Tasks {
       const uint64_t answered = has_answers ? read_together(network_.answered) : network_.end_round;
       const uint64_t sent = read_together(network_.sent);
       const auto has_answer = [&](int link) {
+        if (network_.is_inline(answered) &&
+            send_state_of(answered).inline_packets[link].sums_link >= 0)
+          return true;
         return links_.has_landed(link, answered) || links_.leads_to_masked(link);
       };
       const auto is_free = [&](int link) { return links_.is_free_for(link, sent); };

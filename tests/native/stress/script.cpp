@@ -36,7 +36,8 @@ EndpointConfig draw_config(Dice& dice, Setting setting, const Shape& shape) {
   if (setting != Setting::kSeveralNodes) return config;
   config.nodes = shape.nodes;
   config.staging_buffers = dice.pick({1, 2, 4});
-  config.staging_buffer_bytes = shape.most_tokens > 100 ? 8192 : dice.pick({1, 2048, 8192});
+  config.staging_buffer_bytes = shape.most_tokens > 100 ? 8192 : dice.pick({1, 2048, 8192, 65536});
+  config.patience_seconds = dice.pick({2e-4, 1.0});
   return config;
 }
 
