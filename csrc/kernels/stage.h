@@ -178,7 +178,8 @@ struct Stage {
   }
 };
 
-template <class T, int kRowBytes, int kNodes = 1>
+// Across nodes, `Inline` packs what goes with the header.
+template <class T, int kRowBytes, int kNodes = 1, class Inline = void>
 struct StageKernel {
   using Params = Launch<CombineArgs>;
   using Work = Stage<T, kRowBytes>;
@@ -197,6 +198,10 @@ struct StageKernel {
     // Within one node only an exact exchange's scratch can be rationed.
     const Status own_status = status_on_route(args, context.spans_nodes || Work::kExact);
     if (team.warp() == team.warps() - 1) handshake.write_headers(own_status, args.refusal);
+    if constexpr (!std::is_void_v<Inline>) {
+      if (own_status == Status::kOk && team.block() == team.blocks() - 1)
+        Inline::pack(team, context, args);
+    }
     if (own_status == Status::kOk && args.stages_values(context.exact)) [[unlikely]] {
       stage_values(team, context, args, handshake.scratch());
     }
@@ -205,7 +210,9 @@ struct StageKernel {
       rounds.run(context.state->taken.staging, args.plan->arrivals, launch.shares.round_size,
                  stage);
     }
-    if (!is_last_warp(team, context)) return;
+    if (!team.outlasts_others(context.state->finished_blocks)) return;
+    if constexpr (!std::is_void_v<Inline>) Inline::add_sums(team.anew(), context, args, handshake);
+    if (team.warp_in_block() != 0) return;
     if (Work::kExact && context.state->taken.staged_rows > args.space.rows) [[unlikely]] {
       handshake.write_headers(Status::kOverflow, args.refusal);
     }

@@ -24,6 +24,7 @@ struct CombineSteps {
   CombineStep stage;
   CombineStep sum;
   CombineStep chunks{};
+  CombineStep stage_inline{};
 };
 
 struct ReplicaKernels {
@@ -41,10 +42,12 @@ struct LowLatencyKernels {
 };
 
 // Several nodes leave the kernels of one-pass and overlapped calls empty. One node leaves empty the
-// chunks of calls that cannot overflow.
+// kernels for inline tokens, and the chunks of calls that cannot overflow.
 struct KernelSet {
   KernelShape shape;
   DispatchStep plan;
+  DispatchStep plan_inline{};
+  DispatchStep plan_inline_scaled{};
   DispatchStep send;
   DispatchStep send_scaled;
   DispatchStep send_metadata{};

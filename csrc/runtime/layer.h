@@ -79,8 +79,11 @@ struct Layer {
           kernels.low_latency.collect}) {
       queue.load(step);
     }
+    queue.load(kernels.plan_inline);
+    queue.load(kernels.plan_inline_scaled);
     for (const CombineSteps& steps : {combine, kernels.packed_combine, low_latency_combine}) {
-      for (const CombineStep& step : {steps.stage, steps.sum, steps.chunks}) queue.load(step);
+      for (const CombineStep& step : {steps.stage, steps.sum, steps.chunks, steps.stage_inline})
+        queue.load(step);
     }
     queue.load(kernels.move_rows);
     for (const auto& step : kernels.replicas.steps) queue.load(step);

@@ -139,7 +139,8 @@ class PlatformEndpoint final : public Endpoint {
     const platform::Queue::Call call(queue_, stream, interrupt);
     Launch<CombineArgs> launch{context_, args};
     if (context_.can_overflow()) fit_to_scratch(context_, launch.args);
-    if (network_) choose_rounds(launch, args.tokens);
+    const bool is_inline = network_ && goes_inline(args);
+    if (network_) choose_rounds(launch, args.tokens, is_inline);
     const CombineSteps& quick = layer_->low_latency_combine;
     const int stagers = stages ? blocks_ : 1;
     if (const auto shares = low_latency::stage_shares(context_, launch.args, stagers)) {
@@ -147,7 +148,7 @@ class PlatformEndpoint final : public Endpoint {
     } else {
       launch.shares.round_size =
           round_size(context_, args.capacity.arrivals, blocks_, kLeastArrivals);
-      queue_.launch(steps.stage, launch, stagers);
+      queue_.launch(is_inline ? steps.stage_inline : steps.stage, launch, stagers);
     }
     const int blocks = second_kernel_blocks(args);
     if (const auto shares = low_latency::sum_shares(context_, launch.args, blocks)) {
@@ -355,17 +356,21 @@ class PlatformEndpoint final : public Endpoint {
     if (!args.is_static && !(args.along_route && args.is_posted())) unpack_survivors(launch);
   }
 
-  // Static calls are planned too.
+  // Static calls are planned too, but a small one's tokens cross with its counts.
   void dispatch_across_nodes(const DispatchArgs& args) {
     Launch<DispatchArgs> launch{context_, args};
     fit_to_scratch(context_, launch.args);
-    choose_rounds(launch, args.tokens);
+    const bool is_inline = !args.along_route && goes_inline(args);
+    choose_rounds(launch, args.tokens, is_inline);
     const int planning_blocks = plan_blocks(context_, args, blocks_);
     launch.shares = planned_shares(context_, args, planning_blocks);
     if (args.along_route) {
       queue_.launch(layer_->kernels.post_again, launch, 1);
     } else if (args.is_static) {
-      queue_.launch(layer_->kernels.plan, launch, planning_blocks);
+      const KernelSet& kernels = layer_->kernels;
+      const DispatchStep& packing =
+          args.scales.words != 0 ? kernels.plan_inline_scaled : kernels.plan_inline;
+      queue_.launch(is_inline ? packing : kernels.plan, launch, planning_blocks);
       launch.args.fresh_plan = true;
     }
     queue_.launch(args.scales.words != 0 ? layer_->kernels.send_scaled : layer_->kernels.send,
@@ -397,10 +402,19 @@ class PlatformEndpoint final : public Endpoint {
     queue_.launch(kernel, launch, blocks_);
   }
 
+  // Each rank chooses for itself, and its header tells its gateways.
   template <class Args>
-  void choose_rounds(Launch<Args>& launch, int tokens) const {
+  bool goes_inline(const Args& args) const {
+    return args.is_static && args.status == Status::kOk && !context_.masks &&
+           network_->fits_inline(PacketLayout::of(context_, args), args.tokens,
+                                 context_.max_tokens);
+  }
+
+  template <class Args>
+  void choose_rounds(Launch<Args>& launch, int tokens, bool at_once = false) const {
     const PacketLayout form = PacketLayout::of(context_, launch.args);
-    launch.context.round_tokens = network_->round_tokens(form, tokens);
+    launch.context.round_tokens =
+        at_once ? std::max(tokens, 1) : network_->round_tokens(form, tokens);
   }
 
   // A short call gains more from starting every block early than from one more block.

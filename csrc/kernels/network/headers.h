@@ -33,14 +33,26 @@ class HeaderRelay {
     const auto late = [&](int peer) {
       return missing(peer) && (is_near(context_, peer) || has_arrived(network_.gateway_of[peer]));
     };
+    const auto needed = [&](int peer) { return missing(peer) || has_left_before_relaying(peer); };
     Wait wait(team_, context_, phase_);
     for (uint32_t polls = 0; any_peer(team_, context_, missing); ++polls) {
       Status trouble = relay_landed();
-      if (trouble == Status::kOk) trouble = wait.pause(polls, missing, late);
+      if (trouble == Status::kOk) trouble = wait.pause(polls, needed, late);
       if (trouble != Status::kOk) return trouble;
     }
     team_.sync_warp();
     return Status::kOk;
+  }
+
+  // After a handshake that lets no rows move. Inline packets then go back unread.
+  EP_DEVICE void drop_inline() const {
+    team_.sync_warp();
+    each(links_.outward() + team_.lane(), links_.all(), kLanes, [&](int link) {
+      if (network_.is_inline(link, network_.served[link]))
+        links_.post(link, network_.served[link]++, 0, 0);
+    });
+    if (team_.lane() == 0 && network_.is_inline(network_.sent)) ++network_.sent;
+    links_.wake_proxy();
   }
 
  private:
@@ -53,6 +65,15 @@ class HeaderRelay {
     return reinterpret_cast<uint32_t*>(&header);
   }
   EP_DEVICE bool has_arrived(int peer) const { return has_come(context_, epoch_, peer); }
+  // Its source may have all that it needs, and so never report it.
+  EP_DEVICE bool has_left_before_relaying(int peer) const {
+    if (!is_near(context_, peer) || platform::load_acquire(context_.mailbox->gone[peer]) == 0)
+      return false;
+    bool owes = false;
+    each(0, context_.ranks, 1,
+         [&](int source) { owes |= network_.gateway_of[source] == peer && !has_arrived(source); });
+    return owes;
+  }
   // The host brings a suspected rank's last headers.
   EP_DEVICE bool awaits_header(int peer) const {
     const uint64_t epoch = platform::load_acquire(context_.own_flags().header(epoch_, peer).epoch);
@@ -60,9 +81,14 @@ class HeaderRelay {
     return epoch != epoch_ && (mask == kActive || mask == kGone);
   }
 
+  EP_DEVICE InlinePacket& own_packet(int outward_link, uint64_t round) const {
+    return network_.send_states[network_.staging_buffer_of(round)].inline_packets[outward_link];
+  }
+
   EP_DEVICE void send(uint64_t round, int tokens) const {
     const Flags own = context_.own_flags();
-    const int rounds = ceil_div(tokens, context_.round_tokens);
+    const bool is_inline = network_.is_inline(round);
+    const int rounds = is_inline ? 0 : ceil_div(tokens, context_.round_tokens);
     const int columns = phase_ == Phase::kPlan ? context_.columns() : 0;
     each(0, links_.outward(), 1, [&](int link) {
       auto* const handshake_packet = reinterpret_cast<HandshakePacket*>(links_.buffer(link, round));
@@ -76,14 +102,17 @@ class HeaderRelay {
       if (team_.lane() != 0) return;
       handshake_packet->tokens = tokens;
       handshake_packet->rounds = rounds;
+      handshake_packet->cargo = is_inline ? own_packet(link, round).cargo : Cargo::kNone;
     });
     team_.sync_warp();
     each_lane(team_, links_.outward(), [&](int link) {
-      links_.post(link, round, 0, sizeof(HandshakePacket) + columns * sizeof(int32_t));
+      links_.post(link, round, 0,
+                  is_inline ? own_packet(link, round).end : HandshakePacket::bytes(columns));
     });
     links_.wake_proxy();
     if (team_.lane() != 0) return;
-    network_.sent = network_.answered = network_.first_round = round + 1;
+    // An inline round still has its tasks: the rows for this node, or the answers.
+    network_.sent = network_.answered = network_.first_round = round + !is_inline;
     network_.end_round = round + 1 + rounds;
   }
 
@@ -114,6 +143,7 @@ class HeaderRelay {
     Header& copy = header(context_.rank, source);
     const int tokens = team_.shuffle(handshake_packet->tokens, 0);
     const int rounds = team_.shuffle(handshake_packet->rounds, 0);
+    const auto cargo = Cargo(team_.shuffle(int(handshake_packet->cargo), 0));
     each_lane(team_, kHeaderWords,
               [&](int word) { words_of(copy)[word] = handshake_packet->header[word]; });
     team_.sync_warp();
@@ -121,15 +151,21 @@ class HeaderRelay {
         tokens > context_.token_limit || rounds < 0 || rounds > tokens) {
       return false;
     }
+    if (cargo != Cargo::kNone && (rounds != 0 || !may_carry(copy.call, cargo))) return false;
     if (copy.call.phase == Phase::kPlan && !copy_counts(handshake_packet + 1, source, tokens))
       return false;
 
     team_.sync_warp();
     if (team_.lane() == 0) {
       copy.rows = copy.staging = copy.metadata = copy.scales = kNoAddress;
-      network_.served[link] = round + 1;
       network_.served_end[link] = round + 1 + rounds;
-      links_.post(link, round, 0, 0);
+      if (cargo != Cargo::kNone) {  // the staging buffer stays here until it has been read
+        network_.served_inline[link] = round + 1;
+        if (cargo == Cargo::kTokensAndSums) accept_sums(link, round);
+      } else {
+        network_.served[link] = round + 1;
+        links_.post(link, round, 0, 0);
+      }
     }
     links_.wake_proxy();
     each_neighbour(team_, context_, [&](int peer) {
@@ -140,6 +176,23 @@ class HeaderRelay {
     });
     team_.sync_warp();
     return true;
+  }
+
+  // One thread. The source does the same, so both use the sums or both serve the requests.
+  EP_DEVICE void accept_sums(int link, uint64_t round) const {
+    const int outward_link = links_.link_to_gateway(network_.peer[link]);
+    if (outward_link < 0 || !network_.is_inline(network_.first_round)) return;
+    InlinePacket& own = own_packet(outward_link, network_.first_round);
+    if (own.cargo != Cargo::kTokensAndSums) return;
+    own.sums_link = link;
+    network_.served_end[link] = round;
+  }
+
+  EP_DEVICE bool may_carry(const Call& call, Cargo cargo) const {
+    if (!call.is_static || context_.masks) return false;
+    if (call.phase == Phase::kPlan) return cargo == Cargo::kTokens;
+    return call.phase == Phase::kCombineStart &&
+           (cargo == Cargo::kTokens || cargo == Cargo::kTokensAndSums);
   }
 
   EP_DEVICE static bool is_sound(const Header& header) {

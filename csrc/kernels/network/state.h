@@ -2,7 +2,8 @@
 //
 // A rank's calls take its staging buffers in turn, on all its outward links at once. Each such use
 // is a "round": one for a handshake, and then one for each run of tokens. Rounds are numbered for
-// good, so nothing is reset between calls.
+// good, so nothing is reset between calls. A small static call has one round for both: its tokens
+// go inline, behind its header.
 #pragma once
 
 #include "kernels/context.h"
@@ -12,6 +13,18 @@ namespace ep {
 
 inline constexpr int kMostStagingBuffers = 16;  // to a link
 inline constexpr int kMostRelayBlocks = 32;
+// One block moves an inline packet, and none of its steps overlap as those of several rounds do.
+inline constexpr int64_t kMostInlineBytes = 256 << 10;
+
+// What comes inline. In a combine the tokens are only their metadata, and the sums are those of the
+// receiver's tokens.
+enum class Cargo : int32_t { kNone, kTokens, kTokensAndSums };
+
+struct InlinePacket {
+  Cargo cargo;
+  int32_t end;
+  int32_t sums_link;  // on which the gateway's own sums have come, if both sent them; or -1
+};
 
 // Where a slot on another node lies in its round's packet.
 struct alignas(8) PacketSlot {
@@ -30,6 +43,8 @@ struct PacketSize {
 struct SendState {
   uint64_t finished;  // the last round whose answers have been added, plus one
   PacketSize loads[kMaxRanks];
+  char* first_rows[kMaxRanks];
+  InlinePacket inline_packets[kMaxRanks];
   PacketSlot packet_slots[kRoundEntries];
 };
 
@@ -40,6 +55,7 @@ struct Workspace {
   Task task;
   int32_t link;  // to serve
   uint64_t round;
+  uint64_t route;  // of the tokens that are kept here
   PacketSize load;
   alignas(16) char token_metas[kRoundEntries * (sizeof(Slot) + sizeof(float)) + kRoundJobs * 16];
 };
@@ -56,6 +72,9 @@ struct Network {
   int16_t peer[2 * kMaxRanks];    // by link
   SendState* send_states;         // by staging buffer
   Workspace* workspaces;          // by block
+  // By outward link, if that gateway is also a source: the metadata of its last inline dispatch.
+  Workspace* kept;
+  uint64_t patience_nanoseconds;
 
   // The next rounds to be claimed, and where this call's begin and end.
   uint64_t sent;
@@ -64,6 +83,9 @@ struct Network {
   uint64_t end_round;
   uint64_t served[2 * kMaxRanks];  // by link to a source
   uint64_t served_end[2 * kMaxRanks];
+  // The last round with inline tokens, plus one: of this rank, and by link to a source.
+  uint64_t sent_inline;
+  uint64_t served_inline[2 * kMaxRanks];
   uint64_t claims;
   uint64_t abandoned;  // a Status
 
@@ -73,6 +95,11 @@ struct Network {
   // How often that staging buffer has set out, this round included.
   EP_ANYWHERE uint64_t trip_of(uint64_t round) const { return (round >> staging_buffer_bits) + 1; }
 
+  EP_ANYWHERE bool is_inline(uint64_t round) const { return sent_inline == round + 1; }
+  EP_ANYWHERE bool is_inline(int link, uint64_t round) const {
+    return served_inline[link] == round + 1;
+  }
+
   EP_ANYWHERE int node_at(int outward_link) const { return outward_link + (outward_link >= node); }
 };
 
@@ -81,6 +108,11 @@ struct HandshakePacket {
   uint32_t header[offsetof(Header, epoch) / sizeof(uint32_t)];
   int32_t tokens;
   int32_t rounds;  // that follow, if the call goes on
+  Cargo cargo;     // behind the counts
+
+  EP_ANYWHERE static int bytes(int columns) {
+    return int(sizeof(HandshakePacket) + columns * sizeof(int32_t));
+  }
 };
 
 // A token's slots on one node. Its weights follow them, and then this.
@@ -107,17 +139,32 @@ struct PacketLayout {
   int top_k;
   int extra_bytes;
   int row_bytes;
-  int rows_each;  // at most, for a token
+  int rows_each;    // at most, for a token
+  int columns = 0;  // of the counts before an inline packet
 
   EP_ANYWHERE static PacketLayout of(const Context& context, const DispatchArgs& args) {
     const int row_bytes = args.scales.words != 0 ? context.hidden : context.row_bytes;
-    return {context.top_k, args.scales.words * 4, row_bytes, 1};
+    return {context.top_k, args.scales.words * 4, row_bytes, 1, context.columns()};
   }
   EP_ANYWHERE static PacketLayout of(const Context& context, const CombineArgs& args) {
     const int row_bytes =
         args.packs_sums ? platform::PackedRow{context.hidden}.bytes() : context.row_bytes;
     return {context.top_k, args.stages_values(context.exact) ? context.top_k * 4 : 0,
             args.sums_rows ? row_bytes : 0, context.exact ? context.top_k : 1};
+  }
+
+  // Where an inline packet begins in its staging buffer. The other places count from there.
+  EP_ANYWHERE int inline_at() const { return round_up(HandshakePacket::bytes(columns), 128); }
+
+  // The tokens of a rank that can go inline, whatever their routing.
+  EP_ANYWHERE int most_inline(int max_tokens, int64_t staging_buffer_bytes) const {
+    const int room = int(smaller(staging_buffer_bytes, kMostInlineBytes)) - inline_at();
+    return smaller(max_tokens, fitting(room));
+  }
+  // The tokens that a packet of that size holds, whatever their routing.
+  EP_ANYWHERE int fitting(int64_t bytes) const {
+    const int64_t each = token_meta_bytes() + extra_bytes + int64_t{rows_each} * row_bytes;
+    return int(smaller<int64_t>((bytes - 2 * kTokenMetaAt) / each, most_records()));
   }
 
   EP_ANYWHERE int token_meta_bytes() const {
