@@ -18,6 +18,12 @@ _SIDE = 4096  # of the GEMM that a dispatch overlaps
 _Pass = Callable[[], tuple[Tensor, ...]]
 
 
+def _round_trip(
+    bench: Bench, dispatch: Callable[[int], Any], outputs: list[Output]
+) -> Callable[[int], Tensor]:
+    return lambda v: bench.combine(outputs[v]._replace(route=dispatch(v).route))
+
+
 def measure_calls(bench: Bench, layout: str) -> None:
     floor, dispatch, exact = bench.floor(layout), bench.dispatcher(layout), bench.exchange.exact
     ordinary = [bench.run_experts(batch) for batch in each_variant(bench.as_timed(dispatch))]
@@ -26,15 +32,12 @@ def measure_calls(bench: Bench, layout: str) -> None:
     def combine(outputs: list[Output]) -> Callable[[int], Tensor]:
         return lambda variant: bench.combine(outputs[variant])
 
-    def round_trip(outputs: list[Output]) -> Callable[[int], Tensor]:
-        return lambda v: bench.combine(outputs[v]._replace(route=dispatch(v).route))
-
     calls = {
         "dispatch": dispatch,
         "combine from empty()": combine(visible),
         "combine": combine(ordinary),
-        "round trip from empty()": round_trip(visible),
-        "round trip": round_trip(ordinary),
+        "round trip from empty()": _round_trip(bench, dispatch, visible),
+        "round trip": _round_trip(bench, dispatch, ordinary),
     }
     for name, call in calls.items():
         if name.startswith("combine") or not exact:
@@ -63,10 +66,7 @@ def _measure_round_trip(bench: Bench, layout: str, name: str) -> float:
     bench.step(f"{name}, in {layout} layout")
     dispatch = bench.dispatcher(layout)
     outputs = [bench.run_experts(batch) for batch in each_variant(bench.as_timed(dispatch))]
-
-    def call(variant: int) -> Tensor:
-        return bench.combine(outputs[variant]._replace(route=dispatch(variant).route))
-
+    call = _round_trip(bench, dispatch, outputs)
     seconds, error = bench.time(call, static=bench.static), bench.error(bench.as_timed(call))
     bench.record(("ep", layout, name), seconds, 2 * bench.floor(layout), error, call)
     return seconds
