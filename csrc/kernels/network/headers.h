@@ -48,10 +48,10 @@ class HeaderRelay {
   EP_DEVICE void drop_inline() const {
     team_.sync_warp();
     each(links_.outward() + team_.lane(), links_.all(), kLanes, [&](int link) {
-      if (network_.is_inline(link, network_.served[link]))
+      if (links_.is_inline(link, network_.served[link]))
         links_.post(link, network_.served[link]++, 0, 0);
     });
-    if (team_.lane() == 0 && network_.is_inline(network_.sent)) ++network_.sent;
+    if (team_.lane() == 0 && links_.is_inline(network_.sent)) ++network_.sent;
     links_.wake_proxy();
   }
 
@@ -87,7 +87,7 @@ class HeaderRelay {
 
   EP_DEVICE void send(uint64_t round, int tokens) const {
     const Flags own = context_.own_flags();
-    const bool is_inline = network_.is_inline(round);
+    const bool is_inline = links_.is_inline(round);
     const int rounds = is_inline ? 0 : ceil_div(tokens, context_.round_tokens);
     const int columns = phase_ == Phase::kPlan ? context_.columns() : 0;
     each(0, links_.outward(), 1, [&](int link) {
@@ -181,7 +181,7 @@ class HeaderRelay {
   // One thread. The source does the same, so both use the sums or both serve the requests.
   EP_DEVICE void accept_sums(int link, uint64_t round) const {
     const int outward_link = links_.link_to_gateway(network_.peer[link]);
-    if (outward_link < 0 || !network_.is_inline(network_.first_round)) return;
+    if (outward_link < 0 || !links_.is_inline(network_.first_round)) return;
     InlinePacket& own = own_packet(outward_link, network_.first_round);
     if (own.cargo != Cargo::kTokensAndSums) return;
     own.sums_link = link;
@@ -189,7 +189,7 @@ class HeaderRelay {
   }
 
   EP_DEVICE bool may_carry(const Call& call, Cargo cargo) const {
-    if (!call.is_static || context_.masks) return false;
+    if (!call.is_static || context_.masks || context_.in_chunk) return false;
     if (call.phase == Phase::kPlan) return cargo == Cargo::kTokens;
     return call.phase == Phase::kCombineStart &&
            (cargo == Cargo::kTokens || cargo == Cargo::kTokensAndSums);

@@ -76,7 +76,7 @@ struct InlineCombine {
       const Links links(team, context);
       const uint64_t round = network.sent;
       const PacketLayout form = PacketLayout::of(context, args);
-      if (!network.is_inline(round) || !knows_requests(context, args, form)) return;
+      if (!links.is_inline(round) || !knows_requests(context, args, form)) return;
       const bool is_ready = team.warp_in_block() == 0 && NodeHandshake(handshake).hold();
       if (!team.any_in_block(is_ready)) return;
 

@@ -41,6 +41,14 @@ class Links {
     return network_.staging_buffers.buffer(link, network_.staging_buffer_of(round));
   }
 
+  // Of this rank's round, and of a source's. A chunk's never is, which spares its kernels the code.
+  EP_DEVICE bool is_inline(uint64_t round) const {
+    return !context_.in_chunk && network_.sent_inline == round + 1;
+  }
+  EP_DEVICE bool is_inline(int link, uint64_t round) const {
+    return !context_.in_chunk && network_.served_inline[link] == round + 1;
+  }
+
   // At a gateway the round's packet, and at its source the answer.
   EP_DEVICE bool has_landed(int link, uint64_t round) const {
     return landings(link, round) >= network_.trip_of(round);

@@ -206,7 +206,7 @@ class SourcePacket {
         args_(args),
         links_(team, context),
         form_(form),
-        at_(context.network->is_inline(link, round) ? form.inline_at() : 0),
+        at_(links_.is_inline(link, round) ? form.inline_at() : 0),
         buffer_(links_.buffer(link, round) + at_),
         link_(link),
         round_(round),

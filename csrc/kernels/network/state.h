@@ -95,11 +95,6 @@ struct Network {
   // How often that staging buffer has set out, this round included.
   EP_ANYWHERE uint64_t trip_of(uint64_t round) const { return (round >> staging_buffer_bits) + 1; }
 
-  EP_ANYWHERE bool is_inline(uint64_t round) const { return sent_inline == round + 1; }
-  EP_ANYWHERE bool is_inline(int link, uint64_t round) const {
-    return served_inline[link] == round + 1;
-  }
-
   EP_ANYWHERE int node_at(int outward_link) const { return outward_link + (outward_link >= node); }
 };
 

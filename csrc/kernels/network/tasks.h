@@ -48,7 +48,7 @@ class Tasks {
       } else {
         const int first = int(round - network_.first_round) * context_.round_tokens;
         const Run run{round, context_.first_token + first,
-                      smaller(tokens - first, context_.round_tokens), network_.is_inline(round)};
+                      smaller(tokens - first, context_.round_tokens), links_.is_inline(round)};
         if (task == Task::kSend) {
           work.send(run);
         } else if constexpr (Work::kHasAnswers) {
@@ -87,7 +87,7 @@ class Tasks {
       const uint64_t answered = has_answers ? read_together(network_.answered) : network_.end_round;
       const uint64_t sent = read_together(network_.sent);
       const auto has_answer = [&](int link) {
-        if (network_.is_inline(answered) &&
+        if (links_.is_inline(answered) &&
             send_state_of(answered).inline_packets[link].sums_link >= 0)
           return true;
         return links_.has_landed(link, answered) || links_.leads_to_masked(link);
@@ -98,7 +98,7 @@ class Tasks {
         return;
       }
       if (sent < network_.end_round && (!has_answers || has_free_send_state(sent)) &&
-          (network_.is_inline(sent) || links_.on_all_outward(is_free)) &&
+          (links_.is_inline(sent) || links_.on_all_outward(is_free)) &&
           claim(workspace, team_.lane() == 0, network_.sent, sent, Task::kSend, 0)) {
         return;
       }
@@ -155,7 +155,7 @@ class Tasks {
       has_sources |= any_lane(team_, expected);
       // The handshake has seen an inline packet land, which saves a load across the bus.
       LaneMask landed = team_.ballot(
-          expected && (network_.is_inline(link, round) || links_.has_landed(link, round)));
+          expected && (links_.is_inline(link, round) || links_.has_landed(link, round)));
       for (; landed != 0; landed &= landed - 1) {
         const bool tries = team_.lane() == platform::highest_lane(landed & -landed);
         if (claim(workspace, tries, network_.served[link], round, Task::kServe, link)) return true;
