@@ -139,7 +139,7 @@ class PlatformEndpoint final : public Endpoint {
     const platform::Queue::Call call(queue_, stream, interrupt);
     Launch<CombineArgs> launch{context_, args};
     if (context_.can_overflow()) fit_to_scratch(context_, launch.args);
-    const bool is_inline = network_ && goes_inline(args);
+    const bool is_inline = network_ && goes_inline(launch.args);
     if (network_) choose_rounds(launch, args.tokens, is_inline);
     const CombineSteps& quick = layer_->kernels.low_latency.combine;
     const int stagers = stages ? blocks_ : 1;
@@ -360,7 +360,7 @@ class PlatformEndpoint final : public Endpoint {
   void dispatch_across_nodes(const DispatchArgs& args) {
     Launch<DispatchArgs> launch{context_, args};
     fit_to_scratch(context_, launch.args);
-    const bool is_inline = !args.along_route && goes_inline(args);
+    const bool is_inline = !args.along_route && goes_inline(launch.args);
     choose_rounds(launch, args.tokens, is_inline);
     const int planning_blocks = plan_blocks(context_, args, blocks_);
     launch.shares = planned_shares(context_, args, planning_blocks);
@@ -402,10 +402,12 @@ class PlatformEndpoint final : public Endpoint {
     queue_.launch(kernel, launch, blocks_);
   }
 
-  // Each rank chooses for itself, and its header tells its gateways.
+  // Each rank chooses for itself, and its header tells its gateways. Tokens that may have to go in
+  // chunks stay, or they would cross twice.
   template <class Args>
   bool goes_inline(const Args& args) const {
     return args.is_static && args.status == Status::kOk && !context_.masks &&
+           args.capacity.arrivals <= args.space.arrivals &&
            network_->fits_inline(PacketLayout::of(context_, args), args.tokens,
                                  context_.max_tokens);
   }

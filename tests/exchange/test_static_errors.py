@@ -85,6 +85,9 @@ def test_small_batches_beside_large_ones(group):
             assert_empty(send(exchange, case, static=True, capacity=1))
             with pytest.raises(ep.InputError, match="capacity is 1"):
                 exchange.check()
+        if turn == 0:  # a large batch has waited for the counts, and so never left
+            is_inline = max(group._nodes) > 0 and group.rank % 3 != turn
+            assert (exchange.traffic("network").dispatched > 0) == is_inline
         Trip(exchange, case, static=True).run()
     exchange.check()
 
