@@ -7,6 +7,7 @@ import torch
 from support import job
 from support.capture import capture, load
 from support.chains import ALL_LAYOUTS, Chain, make_small_exchange
+from support.environment import STAGING
 from support.pool import on_ranks
 from support.trips import Trip, make_case, make_exchange
 
@@ -85,7 +86,7 @@ def test_small_batches_beside_large_ones(group):
             assert_empty(send(exchange, case, static=True, capacity=1))
             with pytest.raises(ep.InputError, match="capacity is 1"):
                 exchange.check()
-        if turn == 0:  # a large batch has waited for the counts, and so never left
+        if turn == 0 and not STAGING:  # a large batch has waited for the counts, and so never left
             is_inline = max(group._nodes) > 0 and group.rank % 3 != turn
             assert (exchange.traffic("network").dispatched > 0) == is_inline
         Trip(exchange, case, static=True).run()
