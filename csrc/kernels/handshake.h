@@ -77,7 +77,7 @@ class Handshake {
     // An error that this host has yet to raise stops the call on all ranks, so they stay in step.
     const bool owes_error =
         !args_.is_static && context_.state->refused_calls > context_.reported_refusals;
-    if (context_.masks && status == Status::kOk &&
+    if (context_.masks && !args_.is_static && status == Status::kOk &&
         platform::load_relaxed(context_.own_flags().masked_ranks()) > uint64_t(args_.fenced_ranks))
       status = Status::kShare;
     const Scratch scratch = args_.scratch.of_epoch(epoch_);

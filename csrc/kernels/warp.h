@@ -52,6 +52,11 @@ EP_DEVICE int count_before(const Team& team, LaneMask lanes) {
   return platform::count_lanes(lanes_before(team, lanes));
 }
 
+EP_DEVICE uint64_t shuffle_wide(const Team& team, uint64_t value, int from_lane) {
+  return uint64_t(uint32_t(team.shuffle(int(value >> 32), from_lane))) << 32 |
+         uint32_t(team.shuffle(int(value), from_lane));
+}
+
 EP_DEVICE int inclusive_sum(const Team& team, int value) {
   for (int distance = 1; distance < kLanes; distance *= 2) {
     const int lower = team.shuffle(value, (team.lane() + kLanes - distance) % kLanes);

@@ -92,7 +92,8 @@ def test_activations(group, name):
 def test_low_precision(group, ours, changes, tolerance):
     """Rounding tips tokens to other experts, except in the first layer of the first step."""
     start()
-    changes = {"moe_layer_freq": [1, 0, 0, 0]} | changes
+    # The tolerances are for these weights, and a GPU's generator would draw others.
+    changes = {"moe_layer_freq": [1, 0, 0, 0], "use_cpu_initialization": True} | changes
     expected, found = (Trainer(group, each, **changes).train() for each in (None, ours))
     assert_same_tensors(found.gradients, expected.gradients, tolerance)
     torch.testing.assert_close(found.losses, expected.losses, rtol=tolerance / 20, atol=0)

@@ -105,7 +105,7 @@ struct StageKernel {
     if (is_void | handshake.is_off()) return;
     if (context.masks && team.lane() < context.ranks)
       platform::touch(&context.own_flags().mask(team.lane()));
-    if (team.warp() == team.warps() - 1) handshake.write_headers_and_peers();
+    handshake.prepare();
     const Stage<T> stage{team, context, args, handshake, pieces};
     if (args.by_rank() && !args.weighted) {
       pieces.each(arrivals, [&](Piece piece) { stage.copy(piece); });

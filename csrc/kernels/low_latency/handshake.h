@@ -6,28 +6,22 @@
 
 namespace ep::low_latency {
 
-// Each step is for one warp, and they come in this order.
+// The steps come in this order.
 class UsualHandshake : public Handshake {
  public:
   using Handshake::Handshake;
 
-  // Any warp of the grid, while rows move. All ranks' static scratch has the same addresses, so
-  // this need not wait for their headers.
-  EP_DEVICE void write_headers_and_peers() const {
-    write_headers(Status::kOk, {});
-    const Scratch scratch = args_.scratch.of_epoch(epoch_);
-    char* const staging = context_.resolve_visible(peer(), scratch.staging.address);
-    char* const metadata = context_.resolve_visible(peer(), scratch.metadata.address);
-    if (team_.lane() == 0) note_landing();
-    if (!has_peer()) return;
-    Peer& noted = context_.state->peers[peer()];
-    noted.staging = staging;
-    noted.metadata = metadata;
-    noted.scales = kNoAddress;
-    noted.is_masked = false;
+  // Whole grid, while rows move. The last warps have the least to do.
+  EP_DEVICE void prepare() const {
+    if (team_.warp() == team_.warps() - 1) {
+      platform::touch(context_.segments + peer() * kMaxSegments);
+      write_headers(Status::kOk, {});
+    } else if (team_.warp() == team_.warps() - 2) {
+      note_peers();
+    }
   }
 
-  // The other steps are for the warp that leads. This one too can come while rows move.
+  // The other steps are for the one warp that leads. This one too can come while rows move.
   EP_DEVICE void find_flags() {
     flag_ = &context_.flags_of(peer()).header(epoch_, context_.rank).epoch;
   }
@@ -71,6 +65,20 @@ class UsualHandshake : public Handshake {
   }
 
  private:
+  // All ranks' static scratch has the same addresses, so this need not wait for their headers.
+  EP_DEVICE void note_peers() const {
+    const Scratch scratch = args_.scratch.of_epoch(epoch_);
+    char* const staging = context_.resolve_visible(peer(), scratch.staging.address);
+    char* const metadata = context_.resolve_visible(peer(), scratch.metadata.address);
+    if (team_.lane() == 0) note_landing();
+    if (!has_peer()) return;
+    Peer& noted = context_.state->peers[peer()];
+    noted.staging = staging;
+    noted.metadata = metadata;
+    noted.scales = kNoAddress;
+    noted.is_masked = false;
+  }
+
   EP_DEVICE bool has_peer() const { return team_.lane() < context_.ranks; }
   // The spare lanes read what the last peer's does, which saves them branches.
   EP_DEVICE int peer() const { return smaller(team_.lane(), context_.ranks - 1); }

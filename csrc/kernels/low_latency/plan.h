@@ -180,12 +180,14 @@ class BlockPlanner {
       return PostedMetadata{context_, context_.resolve_visible(rank, address)};
     };
     const PostedSlot posted{slot_.rank, slot_.expert, larger(slot_.row, 0), weight_};
-    const int receiver = slot_.arrival >= 0 ? slot_.rank : -1;
-    if (receiver >= 0) on(receiver).tokens_from(context_.rank)[slot_.arrival] = token_;
+    const PostedMetadata receiver = on(larger<int>(slot_.rank, 0));
+    const bool carries_token = slot_.arrival >= 0;
+    if (carries_token) receiver.tokens_from(context_.rank)[slot_.arrival] = token_;
     if (!context_.masks && index_ >= 0) on(context_.rank).slots_of(0)[index_] = posted;
-    each(0, context_.masks ? context_.top_k : 0, 1, [&](int k) {
-      const int rank = team_.shuffle(receiver, (first_lane_ + k) % kLanes);
-      if (rank >= 0 && index_ >= 0) on(rank).slots_of(context_.rank)[index_] = posted;
+    const auto own = carries_token ? uint64_t(receiver.slots_of(context_.rank)) : 0;
+    each(first_lane_, first_lane_ + (context_.masks ? context_.top_k : 0), 1, [&](int lane) {
+      auto* const slots = reinterpret_cast<PostedSlot*>(shuffle_wide(team_, own, lane % kLanes));
+      if (slots != nullptr && index_ >= 0) slots[index_] = posted;
     });
   }
 

@@ -19,9 +19,10 @@ struct PostKernel {
                                                    : launch.context.carrying(args.scales);
     UsualHandshake handshake(team, context, args, Phase::kPlan);
     if (team.block() == 0) return plan(team, context, args, launch.shares, handshake);
-    if (team.warp() == team.warps() - 1 && !handshake.is_off()) {
-      handshake.write_headers_and_peers();
-      if (team.lane() == 0) name_plan(*args.plan, handshake.epoch(), kNoBadSlot);
+    if (team.warp() >= team.warps() - 2 && !handshake.is_off()) {
+      handshake.prepare();
+      if (team.warp() == team.warps() - 2 && team.lane() == 0)
+        name_plan(*args.plan, handshake.epoch(), kNoBadSlot);
     }
     if constexpr (std::is_void_v<Source>) {
       post_pieces(team, context, args, launch.shares, handshake);

@@ -74,9 +74,7 @@ class Tasks {
 
   // Lanes may read a counter at different times, and must agree.
   EP_DEVICE uint64_t read_together(uint64_t& counter) const {
-    const uint64_t value = platform::load_acquire(counter);
-    return uint64_t(uint32_t(team_.shuffle(int(value >> 32), 0))) << 32 |
-           uint32_t(team_.shuffle(int(value), 0));
+    return shuffle_wide(team_, platform::load_acquire(counter), 0);
   }
 
   // Only the first block looks for trouble. It stays for as long as any task is left.
