@@ -52,8 +52,9 @@ class UsualHandshake : public Handshake {
   // False if a peer objects, or has been suspected since.
   EP_DEVICE bool all_agree() {
     const Header& own = context_.own_flags().header(epoch_, context_.rank);
-    const bool objects = header().call.differs_from(own.call) | (header().status != Status::kOk) |
-                         is_avoided(context_, peer());
+    const bool differs = header().call.differs_from(own.call);
+    const bool is_suspected = is_avoided(context_, peer());
+    const bool objects = differs | (header().status != Status::kOk) | is_suspected;
     char* const rows = context_.resolve(peer(), header().rows);
     if (has_peer()) context_.state->peers[peer()].rows = rows_of(peer(), rows);
     any_rows_visible_ = any_lane(team_, rows != nullptr);
