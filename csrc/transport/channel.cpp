@@ -23,7 +23,11 @@ void require_at_most(const std::string& what, int64_t value, int64_t limit) {
 }  // namespace
 
 Channel::Channel(const Port& port, Transport& transport, Clock::duration patience, Alarm alarm)
-    : port_(port), transport_(transport), patience_(patience), alarm_(std::move(alarm)) {
+    : port_(port),
+      transport_(transport),
+      patience_(patience),
+      alarm_(std::move(alarm)),
+      delayed_(port.links.size()) {
   const StagingShape& shape = port.staging_buffers.shape;
   require_at_most("links", std::ssize(port.links),
                   smaller(port.staging_buffers.links, Label::kMaxLinks));
@@ -42,10 +46,17 @@ Channel::Channel(const Port& port, Transport& transport, Clock::duration patienc
 
 bool Channel::step() {
   const bool posted = take_postings();
+  release_credits();
   const bool issued = issue_backlog();
   const bool heard = transport_.poll(*this);
   tell_landings();
   return heard || posted || issued;
+}
+
+Clock::time_point Channel::next_deadline() const {
+  Clock::time_point next = Clock::time_point::max();
+  for (const DelayedCredits& credits : delayed_) next = std::min(next, credits.deadline);
+  return next;
 }
 
 bool Channel::is_settled() const {
@@ -108,7 +119,25 @@ void Channel::take_posting(StagingBuffer& staging_buffer, uint64_t trips) {
   staging_buffer.bytes = bytes;
   staging_buffer.pieces = int(larger<int64_t>(1, ceil_div(bytes, transport_.largest_write())));
   staging_buffer.issued = staging_buffer.written = 0;
-  backlog_.push_back(&staging_buffer);
+  DelayedCredits& credits = delayed_[staging_buffer.link];
+  if (posting.is_credit() && !port_.links[staging_buffer.link].outward) {
+    credits.staging_buffers.push_back(&staging_buffer);
+    credits.deadline = std::min(credits.deadline, staging_buffer.posted_at + kLongestCreditDelay);
+  } else {
+    backlog_.push_back(&staging_buffer);
+  }
+  credits.postings += !credits.staging_buffers.empty();
+}
+
+// A source takes its staging buffers in turn, so it has yet to miss the first of these.
+void Channel::release_credits() {
+  const Clock::time_point now = Clock::now();
+  for (DelayedCredits& credits : delayed_) {
+    if (2 * credits.postings < port_.staging_buffers.shape.per_link && now < credits.deadline)
+      continue;
+    backlog_.insert(backlog_.end(), credits.staging_buffers.begin(), credits.staging_buffers.end());
+    credits = {};
+  }
 }
 
 // A peer whose writes are turned down does not hold up the others.
@@ -163,7 +192,7 @@ bool Channel::issue(StagingBuffer& staging_buffer) {
   return true;
 }
 
-// None unless it is empty itself. Nothing waits for company.
+// None unless it is empty itself.
 Credits Channel::credits_beside(const StagingBuffer& staging_buffer) const {
   Credits credits{staging_buffer.link, staging_buffer.number / Credits::kGroup, 0};
   if (staging_buffer.bytes != 0) return credits;

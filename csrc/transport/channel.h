@@ -20,6 +20,8 @@ class Channel final : private Transport::Listener {
   // Hears once of each peer that fails.
   using Alarm = std::function<void(int rank, const std::string& cause)>;
 
+  static constexpr std::chrono::milliseconds kLongestCreditDelay{1};
+
   // `patience` is how long the first write to a peer may be turned down.
   Channel(const Port&, Transport&, Clock::duration patience, Alarm);
 
@@ -27,6 +29,8 @@ class Channel final : private Transport::Listener {
   bool step();
   // Whether the transport has turned down a write, which no event will bring up again.
   bool has_backlog() const { return !backlog_.empty(); }
+  // When `step` has work again, even if nothing happens.
+  Clock::time_point next_deadline() const;
   bool is_settled() const;
 
   void forget(int rank);
@@ -38,6 +42,15 @@ class Channel final : private Transport::Listener {
     bool reached = false;
     bool forgotten = false;
     bool failed = false;
+  };
+
+  struct StagingBuffer;
+
+  // Of one link. They wait to share a write, while their source has enough other buffers.
+  struct DelayedCredits {
+    std::vector<StagingBuffer*> staging_buffers;
+    int postings = 0;  // on the link, from the first of them on
+    Clock::time_point deadline = Clock::time_point::max();
   };
 
   struct StagingBuffer {
@@ -64,6 +77,7 @@ class Channel final : private Transport::Listener {
 
   bool take_postings();
   void take_posting(StagingBuffer&, uint64_t trips);
+  void release_credits();
   bool issue_backlog();
   bool issue(StagingBuffer&);
   Credits credits_beside(const StagingBuffer&) const;
@@ -83,6 +97,7 @@ class Channel final : private Transport::Listener {
   const Alarm alarm_;
   std::vector<Peer> peers_;
   std::vector<StagingBuffer> staging_buffers_;  // by link, then number; an index is a write's id
+  std::vector<DelayedCredits> delayed_;         // by link
   std::vector<StagingBuffer*> backlog_;
   std::vector<StagingBuffer*> landed_;  // the kernels have yet to be told
   bool has_unflushed_bytes_ = false;

@@ -87,7 +87,8 @@ class Worker {
       if (busy) {
         last_traffic = now;
       } else {
-        sleeper_.rest(*transport_, now - last_traffic, channel_.has_backlog());
+        sleeper_.rest(*transport_, now - last_traffic, channel_.next_deadline() - now,
+                      channel_.has_backlog());
       }
     }
   }

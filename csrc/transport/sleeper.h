@@ -30,16 +30,17 @@ class Sleeper {
   // May be called from any thread.
   void wake() const { eventfd_write(waker_, 1); }
 
-  // `idle` is the time since the last traffic.
-  void rest(Transport& transport, Duration idle, bool has_backlog) const {
+  // `idle` is the time since the last traffic. It is back by the time that is `left`.
+  void rest(Transport& transport, Duration idle, Duration left, bool has_backlog) const {
     const bool must_poll = doorbell_ < 0 || transport.descriptor() < 0;
     // Launchers may pin a rank to one core, so even spinning gives way.
     if (must_poll && idle < (doorbell_ < 0 ? kGpuSpin : kCpuSpin)) return void(sched_yield());
     if (!transport.may_sleep()) return void(sched_yield());
     // A nap that grows with the pause delays the next call by a small part of that pause.
     const Duration longest = must_poll ? kLongestNap : kLongestSleep;
-    sleep(transport,
-          must_poll || has_backlog ? std::clamp(idle / 64, kShortestNap, longest) : longest);
+    const Duration nap =
+        must_poll || has_backlog ? std::clamp(idle / 64, kShortestNap, longest) : longest;
+    sleep(transport, std::clamp(left, Duration::zero(), nap));
   }
 
  private:

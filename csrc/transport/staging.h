@@ -24,6 +24,9 @@ struct Posting {
   uint32_t offset;
   uint32_t bytes;  // may be 0
   uint64_t trips;
+
+  // Only returns the staging buffer. An empty answer, which a kernel waits for, has an offset.
+  bool is_credit() const { return offset == 0 && bytes == 0; }
 };
 
 // A view of one rank's memory, which starts as zeros.
