@@ -2,13 +2,13 @@
 
 import pytest
 import torch
-from support.environment import NODES
+from support.environment import one_node
 from support.pool import on_ranks
 from support.trips import Trip, make_case, make_exchange
 
 import ep
 
-pytestmark = pytest.mark.skipif(bool(NODES), reason="is for one node")
+pytestmark = one_node
 TOKENS = 200
 
 

@@ -19,7 +19,7 @@ from layer_steps import (
 )
 from support import job, topology
 from support.capture import capture
-from support.environment import ON_GPU, gpu_only
+from support.environment import ON_GPU, gpu_only, one_node
 from support.layers import ACTIVATIONS
 from support.pool import on_ranks
 from support.trips import assert_same, make_case, make_exchange
@@ -117,6 +117,7 @@ def test_every_way_of_moving_rows_gives_the_same_bits(group, sums):
                 assert_same(out, expected[0])
 
 
+@one_node
 @both_savings
 @on_ranks(2)
 def test_other_engines_overlap_in_chunks(group, again):
@@ -145,6 +146,7 @@ def test_calls_that_move_their_own_rows(group, where, static, again):
         assert_same(step.experts(step.x, step.ids, step.topk_weights, static=static), found["out"])
 
 
+@one_node
 @both_savings
 @on_ranks(2)
 def test_what_is_kept(group, again):

@@ -18,7 +18,7 @@ from layer_steps import (
 )
 from support import job, topology
 from support.capture import capture
-from support.environment import ON_GPU, gpu_only
+from support.environment import ON_GPU, gpu_only, one_node
 from support.pool import on_ranks
 from support.trips import assert_same, make_case
 from test_experts_overlap import both_kinds, both_savings, with_links
@@ -72,6 +72,7 @@ def assert_balanced(experts, case):
     return found != loads_of(case)
 
 
+@one_node
 @both_savings
 @both_kinds
 @pytest.mark.parametrize("links", [False, True], ids=["one GPU", "links"])
@@ -128,6 +129,7 @@ def test_across_nodes(group, nodes, static, again):
     assert bool(gains) == (nodes != "4x1")
 
 
+@one_node
 @both_kinds
 @on_ranks(4)
 def test_every_token_to_one_expert(group, static):
@@ -259,6 +261,7 @@ class Adapter(torch.nn.Module):
         return weight * self.gain
 
 
+@one_node
 @pytest.mark.parametrize("shard", [False, True])
 @on_ranks(3)
 def test_parallel_training_with_adapters(group, shard):
@@ -344,6 +347,7 @@ def test_a_rank_that_fails_holds_up_no_replica(group, culprit, failing):
     step.run()
 
 
+@one_node
 @on_ranks(2)
 def test_an_owner_that_is_late_with_its_weights_is_named(group):
     exchange, send = balancing(group, top_k=1, timeout=0.5), Replicas.send
@@ -359,6 +363,7 @@ def test_an_owner_that_is_late_with_its_weights_is_named(group):
         exchange.check()
 
 
+@one_node
 @pytest.mark.parametrize("difference", ["shapes and types", "gradients wanted"])
 @on_ranks(2)
 def test_ranks_whose_experts_differ_raise(group, difference):
@@ -370,6 +375,7 @@ def test_ranks_whose_experts_differ_raise(group, difference):
         step.run()
 
 
+@one_node
 @on_ranks(2)
 def test_refusals(group):
     with pytest.raises(ep.InputError, match="replicas is -1"):

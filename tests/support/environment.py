@@ -30,6 +30,7 @@ TIMEOUT = 30.0 * SLOWDOWN  # for one wait on a peer
 JOB_TIMEOUT = 180.0 * SLOWDOWN
 
 gpu_only = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+one_node = pytest.mark.skipif(bool(NODES), reason="is for one node")
 cpu_only = pytest.mark.skipif(ON_GPU, reason="is for the CPU back end")
 
 
