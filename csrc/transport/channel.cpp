@@ -44,7 +44,8 @@ Channel::Channel(const Port& port, Transport& transport, Clock::duration patienc
   }
 }
 
-bool Channel::step() {
+bool Channel::step(Clock::time_point now) {
+  now_ = now;
   const bool posted = take_postings();
   release_credits();
   const bool issued = issue_backlog();
@@ -113,7 +114,7 @@ void Channel::take_posting(StagingBuffer& staging_buffer, uint64_t trips) {
   }
   staging_buffer.here = false;
   staging_buffer.trips = trips;
-  staging_buffer.posted_at = Clock::now();
+  staging_buffer.posted_at = now_;
   // Even an empty write must point inside the peer's buffers.
   staging_buffer.offset = bytes == 0 ? 0 : offset;
   staging_buffer.bytes = bytes;
@@ -131,9 +132,8 @@ void Channel::take_posting(StagingBuffer& staging_buffer, uint64_t trips) {
 
 // A source takes its staging buffers in turn, so it has yet to miss the first of these.
 void Channel::release_credits() {
-  const Clock::time_point now = Clock::now();
   for (DelayedCredits& credits : delayed_) {
-    if (2 * credits.postings < port_.staging_buffers.shape.per_link && now < credits.deadline)
+    if (2 * credits.postings < port_.staging_buffers.shape.per_link && now_ < credits.deadline)
       continue;
     backlog_.insert(backlog_.end(), credits.staging_buffers.begin(), credits.staging_buffers.end());
     credits = {};
@@ -148,7 +148,7 @@ bool Channel::issue_backlog() {
     while (!peer.failed && staging_buffer->issued < staging_buffer->pieces &&
            issue(*staging_buffer))
       any = true;
-    if (!peer.reached && !peer.forgotten && Clock::now() - staging_buffer->posted_at > patience_) {
+    if (!peer.reached && !peer.forgotten && now_ - staging_buffer->posted_at > patience_) {
       const auto seconds = std::chrono::ceil<std::chrono::seconds>(patience_).count();
       fail(peer, "no connection to it over " + transport_.kind() + " came about within " +
                      to_string(seconds) + " s");

@@ -26,7 +26,7 @@ class Channel final : private Transport::Listener {
   Channel(const Port&, Transport&, Clock::duration patience, Alarm);
 
   // Does what can be done without waiting. False if that was nothing.
-  bool step();
+  bool step(Clock::time_point now);
   // Whether the transport has turned down a write, which no event will bring up again.
   bool has_backlog() const { return !backlog_.empty(); }
   // When `step` has work again, even if nothing happens.
@@ -100,6 +100,7 @@ class Channel final : private Transport::Listener {
   std::vector<DelayedCredits> delayed_;         // by link
   std::vector<StagingBuffer*> backlog_;
   std::vector<StagingBuffer*> landed_;  // the kernels have yet to be told
+  Clock::time_point now_;               // of the last step
   bool has_unflushed_bytes_ = false;
 };
 

@@ -76,7 +76,7 @@ class Worker {
       const bool settling = asked > shared_->settles_done;
       lock.unlock();
 
-      const bool busy = channel_.step();
+      const bool busy = channel_.step(Clock::now());
       if (settling && channel_.is_settled()) {
         lock.lock();
         shared_->settles_done = asked;

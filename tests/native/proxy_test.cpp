@@ -1,7 +1,9 @@
 // The proxy's own logic, on transports that behave as badly as they may, or worse.
 #include <future>
+#include <utility>
 
 #include "rally.h"
+#include "transport/channel.h"
 #include "transport/label.h"
 #include "transport/proxy_thread.h"
 #include "unruly_network.h"
@@ -101,6 +103,62 @@ EP_TEST(empty_staging_buffers_of_a_link_share_a_write) {
   each([&](int link, int number) {
     wait_until([&] { return ports.landings(0, link, number) == 1; });
   });
+}
+
+// The gateway's end of one link, whose staging buffers have all come. The test takes its steps.
+struct Gateway final : Transport {
+  static constexpr int kLink = 1, kBuffers = 8;
+
+  Gateway() {
+    for (int number = 0; number < kBuffers; ++number) due.push_back({kLink, number, 1});
+    channel.step(now);
+  }
+
+  // Gives the writes so far.
+  int post(int number, uint32_t offset, uint32_t bytes) {
+    ports.post(1, kLink, number, offset, bytes);
+    channel.step(now);
+    return writes;
+  }
+
+  std::string kind() const override { return "counting"; }
+  std::string address() const override { return ""; }
+  void add_peer(int, const std::string&) override {}
+  int64_t largest_write() const override { return 256; }
+  bool write(const Write&) override { return ++writes; }
+  bool poll(Listener& listener) override {
+    for (const Label label : std::exchange(due, {})) listener.arrived(label.packed());
+    return false;
+  }
+  int descriptor() const override { return -1; }
+  bool may_sleep() override { return true; }
+
+  std::vector<Label> due;
+  int writes = 0;
+  Clock::time_point now{};
+  BarePorts ports{{0, 1}, {kBuffers, 256}};
+  Channel channel{ports.port(1), *this, 1s, [](int, const std::string& cause) { fail(cause); }};
+};
+
+EP_TEST(credits_wait_until_half_the_staging_buffers_have_been_used) {
+  Gateway gateway;
+  for (const int number : {0, 1, 2}) EP_CHECK(gateway.post(number, 0, 0) == 0);
+  EP_CHECK(gateway.post(3, 0, 0) == 1);
+  // Answers never wait, and they count as uses.
+  EP_CHECK(gateway.post(4, 0, 0) == 1);
+  EP_CHECK(gateway.post(5, 0, 8) == 2);
+  EP_CHECK(gateway.post(6, 128, 8) == 3);
+  EP_CHECK(gateway.post(7, 128, 8) == 5);
+}
+
+EP_TEST(a_lone_credit_goes_at_its_deadline) {
+  Gateway gateway;
+  EP_CHECK(gateway.post(0, 0, 0) == 0);
+  gateway.now = gateway.channel.next_deadline();
+  EP_CHECK(gateway.now == Clock::time_point{} + Channel::kLongestCreditDelay);
+  EP_CHECK(gateway.post(1, 0, 0) == 1);
+  EP_CHECK(gateway.channel.next_deadline() == Clock::time_point::max());
+  EP_CHECK(gateway.post(2, 128, 0) == 2);  // an empty answer is no credit
 }
 
 EP_TEST(wrong_credits_end_their_sender_alone) {

@@ -115,7 +115,8 @@ class StagingBufferStream {
     ports_.start(over_network(1, offer));
   }
 
-  double run(char filling) {
+  // The CPU's kernels nap when they wait, and a GPU's do not.
+  double run(char filling, bool naps = true) {
     char* const source = ports_.port(0).staging_buffers.buffer(0, 0);
     std::memset(source, filling, kBuffers * bytes_);
     const Clock::time_point start = Clock::now();
@@ -127,7 +128,7 @@ class StagingBufferStream {
         ports_.post(1, 1, returned_ % kBuffers, 0, 0);
       EP_CHECK(!ports_.is_gone(0, 1) && !ports_.is_gone(1, 0));
       more = sent_ - first < kBuffers || Clock::now() - start < kRunTime;
-      std::this_thread::sleep_for(20us);  // as the CPU's kernels do when they wait
+      naps ? std::this_thread::sleep_for(20us) : std::this_thread::yield();
     }
     const double rate = gigabytes_per_second((sent_ - first) * bytes_, start);
     EP_CHECK(std::memcmp(ports_.port(1).staging_buffers.buffer(1, 0), source, kBuffers * bytes_) ==
@@ -153,18 +154,21 @@ double median(std::vector<double> values) {
   return values[values.size() / 2];
 }
 
-// The three take turns, after a run that connects them.
+// They take turns, after a run that connects them.
 void compare(const Offer& bare_offer, const Offer& offer, int64_t bytes) {
   BareStream bare(bare_offer, bytes);
   StagingBufferStream rung(offer, bytes, Postings::kRung), polled(offer, bytes, Postings::kPolled);
-  std::vector<double> rates[3];
+  std::vector<double> rates[4];
   for (char run = 0; run <= kRuns; ++run) {
-    const double measured[] = {bare.run(run), rung.run(run), polled.run(run)};
-    for (int i = 0; run > 0 && i < 3; ++i) rates[i].push_back(measured[i]);
+    const double measured[] = {bare.run(run), rung.run(run), polled.run(run),
+                               polled.run(run, false)};
+    for (int i = 0; run > 0 && i < 4; ++i) rates[i].push_back(measured[i]);
   }
-  const double base = median(rates[0]), asleep = median(rates[1]), polling = median(rates[2]);
-  std::printf("%7d KiB %12.2f %15.2f (%3.0f%%) %15.2f (%3.0f%%)\n", int(bytes >> 10), base, asleep,
-              100 * asleep / base, polling, 100 * polling / base);
+  const double base = median(rates[0]);
+  std::printf("%7d KiB %12.2f", int(bytes >> 10), base);
+  for (int i = 1; i < 4; ++i)
+    std::printf(" %15.2f (%3.0f%%)", median(rates[i]), 100 * median(rates[i]) / base);
+  std::printf("\n");
   std::fflush(stdout);
 }
 
@@ -183,8 +187,8 @@ int main(int count, char** words) try {
   for (const ep::Offer& offer : {bare, find_offer(ep::kTcpProvider)}) {
     std::printf("\nThe proxy on %s. GB/s one way, the median of %d runs.\n", offer.provider.c_str(),
                 kRuns);
-    std::printf("%11s %12s %22s %22s\n", "Write size", "Bare stream", "Proxy as on the CPU",
-                "Proxy as on a GPU");
+    std::printf("%11s %12s %22s %22s %22s\n", "Write size", "Bare stream", "Proxy as on the CPU",
+                "Proxy as on a GPU", "And kernels that poll");
     for (const int64_t bytes : {64 << 10, 256 << 10, 1 << 20}) compare(bare, offer, bytes);
   }
 } catch (const std::exception& error) {
