@@ -31,9 +31,7 @@ _MEMORY = re.compile(r"(?:global|flat)_(load|store|atomic)_(\w+)|buffer_(?:wbl2|
 _CACHE_BITS = ("glc", "slc", "sc0", "sc1", "nt")
 _WAIT = "wait"
 _FLAG, _VECTOR = "dwordx2", "dwordx4"
-_WITHOUT_ROWS = (
-    r"(Replicas|AwaitWeights|HostCopy)Kernel|RepostKernel<void|PlanKernel(?!<[^>]*NetworkTransfer)"
-)
+_WITHOUT_ROWS = r"(Replicas|AwaitWeights|HostCopy|Plan)Kernel|RepostKernel<void"
 
 
 def memory_steps(lines: list[str]) -> list[str]:

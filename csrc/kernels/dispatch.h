@@ -18,11 +18,15 @@ struct DispatchKernel {
     const DispatchArgs& args = launch.args;
     const Context context = Transfer::specialize(launch.context, args);
     if (!context.spans_nodes && args.is_called_off()) return;
+    if (context.spans_nodes) {
+      prefetch_state(team, context);
+      prefetch_network(team, context);
+    }
     if (args.layout == Layout::kIndexed) reset_transfers(team, *context.state, args.counter_set);
     // Static calls come here only across nodes. Their plan's headers have named the buffers.
     const bool is_static = context.spans_nodes && args.is_static;
     // Along an old route the handshake has been made, by a kernel of one block.
-    if (!args.along_route && !args.has_void_route()) {
+    if (!args.along_route && (!is_static || args.fresh_plan) && !args.has_void_route()) {
       if (team.warp() == 0 && !is_static) offer_buffers(team, context, args);
       if (args.fresh_plan) finish_plan(team, context, launch);
       team.sync_grid();
@@ -43,6 +47,8 @@ struct DispatchKernel {
     team.sync_grid();
     if (team.warp() == 0) end_dispatch(team, context, args);
     team.sync_grid();
+    if (is_static && team.warp() == team.warps() - 1)
+      Links(team, context).return_inline([](Cargo cargo) { return cargo != Cargo::kNone; });
     if (context.state->status != Status::kOk) [[unlikely]] {
       // The call may have returned by now, and its ids and counts may be used as indices.
       void_result(team, context, args);

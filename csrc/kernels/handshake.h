@@ -29,12 +29,6 @@ EP_DEVICE void prefetch_state(const Team& team, const Context& context) {
   prefetch(team, context.state, offsetof(State, peers) + context.ranks * sizeof(Peer));
 }
 
-// Whole block. Each rank's first segments are its flags and its static scratch.
-EP_DEVICE void prefetch_segments(const Team& team, const Context& context) {
-  const int peer = team.thread_in_block();
-  if (peer < context.ranks) platform::touch(context.segments + peer * kMaxSegments);
-}
-
 // Leaves a static call's refusal for the host to find.
 EP_DEVICE Status defer(const Team& team, const Context& context, const Refusal& refusal) {
   if (team.lane() == 0) {
@@ -102,11 +96,17 @@ class Handshake {
   }
 
   EP_DEVICE Status meet() const {
-    announce();
-    if (context_.spans_nodes)
-      return HeaderRelay(team_, context_, phase_, epoch_).run(context_.count_due(args_.tokens));
-    const Status status = await_peers(team_, context_, phase_,
-                                      [&](int peer) { return has_come(context_, epoch_, peer); });
+    Status status;
+    if (context_.spans_nodes) {
+      status =
+          HeaderRelay(team_, context_, phase_, epoch_).run(context_.count_due(args_.tokens), [&] {
+            announce();
+          });
+    } else {
+      announce();
+      status = await_peers(team_, context_, phase_,
+                           [&](int peer) { return has_come(context_, epoch_, peer); });
+    }
     platform::admit_next_kernel();  // no peer needs the room any more
     // The acquire has emptied L1.
     each_lane(team_, context_.ranks, [&](int peer) {
@@ -131,8 +131,10 @@ class Handshake {
 
   // Starts the new epoch. No other block may still be reading `State`.
   EP_DEVICE void conclude(Status status) const {
-    if (context_.spans_nodes && status != Status::kOk)
-      HeaderRelay(team_, context_, phase_, epoch_).drop_inline();
+    if (context_.spans_nodes && status != Status::kOk) {  // inline packets go back unread
+      team_.sync_warp();
+      Links(team_, context_).return_inline([](Cargo cargo) { return cargo != Cargo::kNone; });
+    }
     const bool visible = status == Status::kOk &&
                          any_peer(team_, context_, [&](int peer) { return note_buffers(peer); });
     team_.sync_warp();
@@ -151,8 +153,8 @@ class Handshake {
  protected:
   // Lets this node's ranks read this one's header.
   EP_DEVICE void announce() const {
-    // The relay reads what other lanes have written, and so may a host that masks this rank.
-    if (context_.spans_nodes || context_.masks) team_.sync_warp();
+    // A host that masks this rank may read what other lanes have written.
+    if (context_.masks) team_.sync_warp();
     each_neighbour(team_, context_, [&](int peer) {
       if (await_mask(context_, peer) != kActive) return;  // it may have got no header
       platform::store_release(context_.flags_of(peer).header(epoch_, context_.rank).epoch, epoch_);

@@ -4,8 +4,6 @@
 // those numbers into rows. No atomic decides a position, so the order never depends on timing.
 #pragma once
 
-#include <type_traits>
-
 #include "kernels/layout.h"
 
 namespace ep {
@@ -42,7 +40,16 @@ struct Numbering {
                                : in_block + tallies.of_block(warp / tallies.warps)[column];
   }
 
-  // Once the ranks are laid out.
+  // Whole block, once the ranks are laid out. The first warp has other work.
+  EP_DEVICE void finish_in_block(const Team& team, const Context& context,
+                                 const DispatchArgs& args) const {
+    constexpr int kExcused = platform::kBlockWarps > 1 ? kLanes : 0;
+    if (team.thread_in_block() < kExcused) return;
+    each(team.thread_in_block() - kExcused, args.tokens * context.top_k,
+         team.block_threads() - kExcused, [&](int index) { finish(context, args, index); });
+  }
+
+  // The same for one slot.
   EP_DEVICE void finish(const Context& context, const DispatchArgs& args, int index) const {
     Slot slot = slots[index];
     if (slot.rank >= 0) {
@@ -64,10 +71,14 @@ EP_DEVICE void name_plan(Plan& plan, uint64_t epoch, int bad_slot) {
   plan.unused = 0;
 }
 
+EP_DEVICE bool names_expert(const Context& context, const DispatchArgs& args, int64_t id) {
+  return uint64_t(id) < uint64_t(context.experts - context.ranks * args.balancing.slots);
+}
+
 // Where the expert of slot `index` is served, or -1. An id that names none sets `bad`.
 EP_DEVICE ExpertLocation locate(const Context& context, const DispatchArgs& args, int index,
                                 int64_t id, bool may_be_masked, bool& bad) {
-  if (uint64_t(id) < uint64_t(context.experts - context.ranks * args.balancing.slots)) {
+  if (names_expert(context, args, id)) {
     const int physical = args.physical_ids != nullptr ? args.physical_ids[id] : int(id);
     return may_be_masked ? locate_active(context, args, physical) : context.locations[physical];
   }
@@ -240,9 +251,8 @@ class Planner {
 };
 
 // The planned protocol's first kernel. The second finishes the slots, so that this one's other
-// blocks need not stay for the wait. Across nodes, `Inline` packs the tokens that go with the
-// header.
-template <int kRanks, int kNodes = 1, class Inline = void>
+// blocks need not stay for the wait.
+template <int kRanks, int kNodes = 1>
 struct PlanKernel {
   using Params = Launch<DispatchArgs>;
   static constexpr bool kSyncsGrid = false;
@@ -261,10 +271,6 @@ struct PlanKernel {
       planner.send_counts();
       if (team.warp_in_block() == 0) planner.write_headers(true);
       team.sync_block();
-      if constexpr (!std::is_void_v<Inline>) {
-        Inline::pack(team.anew(), launch, numbering);
-        team.sync_block();
-      }
       status = planner.agree();
       if (team.warp_in_block() == 0) handshake.conclude(status);
     } else if (team.block() != 0) {

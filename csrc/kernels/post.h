@@ -106,10 +106,7 @@ struct PostKernel {
       if (team.lane() == 0) args.plan->status = status;
       handshake.conclude(status);
     }
-    constexpr int kExcused = platform::kBlockWarps > 1 ? kLanes : 0;
-    if (status != Status::kOk || team.thread_in_block() < kExcused) return;
-    each(team.thread_in_block() - kExcused, int(slots), team.block_threads() - kExcused,
-         [&](int index) { numbering.finish(context, args, index); });
+    if (status == Status::kOk) numbering.finish_in_block(team, context, args);
   }
 
  private:

@@ -66,22 +66,20 @@ EP_DEVICE void send_metadata(const Team& team, const Context& context, const Dis
 }
 
 template <int kRowBytes, class Source>
-EP_DEVICE void send_own_row(const Team& team, const DispatchArgs& args, const Token& token,
+EP_DEVICE void send_own_row(const Team& team, const DispatchArgs& args, int token,
                             const RowList& to, Range range) {
-  const char* const source = args.x + token.number * args.x_stride;
+  const char* const source = args.x + token * args.x_stride;
   if (std::is_void_v<Source> || !args.scales.cast) {
     platform::copy_row<kRowBytes>(team, source, to.rows, to.size, range);
   } else if constexpr (!std::is_void_v<Source>) {
     platform::cast_row<Source>(team, source, to.rows, to.size, range, args.scales.scaling,
-                               args.scales.of_token(token.number));
+                               args.scales.of_token(token));
   }
 }
 
-template <class PlaceOf>
-EP_DEVICE void send_scales(const Team& team, const Context& context, const DispatchArgs& args,
-                           const float* scales, PlaceOf place_of) {
-  // Making the list also waits for the cast's stores.
-  const RowList places(team, context, place_of);
+// Making the list has also waited for the cast's stores.
+EP_DEVICE void send_scales(const Team& team, const DispatchArgs& args, const float* scales,
+                           const RowList& places) {
   each_lane(team, args.scales.words, [&](int word) {
     const float scale = scales[word];
     each(0, places.size, 1, [&](int i) { reinterpret_cast<float*>(places.rows[i])[word] = scale; });
@@ -118,10 +116,11 @@ struct NodeTransfer {
       });
       if (rows.size == 0) return;
       if (piece.is_first() && !args.along_route) send_metadata<kScaled>(warp, context, args, token);
-      send_own_row<kRowBytes, Source>(warp, args, token, rows, piece.range);
+      send_own_row<kRowBytes, Source>(warp, args, token.number, rows, piece.range);
       if (!kScaled || !piece.is_first()) return;
-      send_scales(warp, context, args, args.scales.of_token(token.number),
-                  [&](int k) { return place_of_scales(context, args, token, k); });
+      send_scales(
+          warp, args, args.scales.of_token(token.number),
+          RowList(warp, context, [&](int k) { return place_of_scales(context, args, token, k); }));
     };
     uint32_t& taken = context.state->taken.crossing;
     if constexpr (kScaled) {  // FP8 rows go whole: a cast needs that, and has no register to spare

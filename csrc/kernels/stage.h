@@ -178,7 +178,8 @@ struct Stage {
   }
 };
 
-// Across nodes, `Inline` packs what goes with the header.
+// Across nodes, `Inline` packs what goes with the header. If that may include sums, the handshake
+// is left to `InlineSumsKernel`.
 template <class T, int kRowBytes, int kNodes = 1, class Inline = void>
 struct StageKernel {
   using Params = Launch<CombineArgs>;
@@ -198,10 +199,6 @@ struct StageKernel {
     // Within one node only an exact exchange's scratch can be rationed.
     const Status own_status = status_on_route(args, context.spans_nodes || Work::kExact);
     if (team.warp() == team.warps() - 1) handshake.write_headers(own_status, args.refusal);
-    if constexpr (!std::is_void_v<Inline>) {
-      if (own_status == Status::kOk && team.block() == team.blocks() - 1)
-        Inline::pack(team, context, args);
-    }
     if (own_status == Status::kOk && args.stages_values(context.exact)) [[unlikely]] {
       stage_values(team, context, args, handshake.scratch());
     }
@@ -211,7 +208,10 @@ struct StageKernel {
                  stage);
     }
     if (!team.outlasts_others(context.state->finished_blocks)) return;
-    if constexpr (!std::is_void_v<Inline>) Inline::add_sums(team.anew(), context, args, handshake);
+    if constexpr (!std::is_void_v<Inline>) {
+      if (own_status == Status::kOk) Inline::pack(team.anew(), context, args, handshake);
+      if (!Work::kExact) return;
+    }
     if (team.warp_in_block() != 0) return;
     if (Work::kExact && context.state->taken.staged_rows > args.space.rows) [[unlikely]] {
       handshake.write_headers(Status::kOverflow, args.refusal);

@@ -25,6 +25,7 @@ struct CombineSteps {
   CombineStep sum;
   CombineStep chunks{};
   CombineStep stage_inline{};
+  CombineStep inline_sums{};
 };
 
 struct ReplicaKernels {

@@ -42,6 +42,12 @@ EP_DEVICE void prefetch(const Team& team, const void* table, int64_t bytes) {
   if (at < bytes) platform::touch(static_cast<const char*>(table) + at);
 }
 
+// Whole block. Each rank's first segments are its flags and its static scratch.
+EP_DEVICE void prefetch_segments(const Team& team, const Context& context) {
+  const int peer = team.thread_in_block();
+  if (peer < context.ranks) platform::touch(context.segments + peer * kMaxSegments);
+}
+
 EP_DEVICE bool any_lane(const Team& team, bool condition) { return team.ballot(condition) != 0; }
 
 EP_DEVICE LaneMask lanes_before(const Team& team, LaneMask lanes) {
@@ -50,6 +56,20 @@ EP_DEVICE LaneMask lanes_before(const Team& team, LaneMask lanes) {
 
 EP_DEVICE int count_before(const Team& team, LaneMask lanes) {
   return platform::count_lanes(lanes_before(team, lanes));
+}
+
+// The lanes whose numbers are below `end`, which may be any number.
+EP_DEVICE LaneMask lanes_below(int end) {
+  return end >= kLanes ? ~LaneMask{0} : (LaneMask{1} << larger(end, 0)) - 1;
+}
+
+EP_DEVICE int lowest_lane(LaneMask lanes) { return platform::highest_lane(lanes & -lanes); }
+
+// The whole warp takes each step.
+template <class Step>
+EP_DEVICE void each_set_lane(LaneMask lanes, Step step) {
+  EP_NO_UNROLL
+  for (; lanes != 0; lanes &= lanes - 1) step(lowest_lane(lanes));
 }
 
 EP_DEVICE uint64_t shuffle_wide(const Team& team, uint64_t value, int from_lane) {
@@ -83,7 +103,7 @@ EP_DEVICE int find_first(const Team& team, int count, Condition condition) {
   for (int first = 0; first < count; first += kLanes) {
     const int index = first + team.lane();
     const LaneMask lanes = team.ballot(index < count && condition(index));
-    if (lanes != 0) return first + platform::highest_lane(lanes & -lanes);
+    if (lanes != 0) return first + lowest_lane(lanes);
   }
   return count;
 }

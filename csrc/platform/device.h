@@ -5,9 +5,10 @@
 //   load_acquire, store_release     flags, at system scope
 //   load_relaxed                    a word that the host may be writing; it may give the old value
 //   check_in, checked_in            counters that order the accesses within a device
-//   atomic_add, atomic_count, atomic_increment, atomic_max, atomic_take, advance_from, ticks
-//   touch, admit_next_kernel, ring  hints, which a platform may ignore, as is sleep_briefly
+//   atomic_add, atomic_count, atomic_increment, atomic_max, atomic_or, atomic_take, advance_from,
+//   ticks touch, admit_next_kernel, ring  hints, which a platform may ignore, as is sleep_briefly
 //   copy_row, sum_rows, fill_row    one warp moves one row, or a range of it
+//   EarlyCopy                       the same copy, which starts before its destinations are known
 //   cast_row, weigh_row             the same, with a cast to FP8 or with combine's gradients
 //   pack, unpack                    a word of any element type, from f32 and to it
 //   sum_packed_rows                 a sum whose terms or result are `PackedRow`s

@@ -197,6 +197,9 @@ struct DispatchArgs : TransferArgs {
   EP_ANYWHERE bool is_called_off() const {
     return most_rows >= 0 && (has_void_route() || !suits(plan->matrix_rows, plan->arrivals));
   }
+  EP_ANYWHERE const float* sent_weights() const {
+    return weighted && !along_route ? weights : nullptr;
+  }
   EP_ANYWHERE bool weighs_rows() const { return along_route && weighted; }
   // Whether receivers fetch the rows from the sender's scratch.
   EP_ANYWHERE bool is_posted() const { return is_static || overlaps || weighs_rows(); }

@@ -82,7 +82,8 @@ struct Layer {
     queue.load(kernels.plan_inline);
     queue.load(kernels.plan_inline_scaled);
     for (const CombineSteps& steps : {combine, kernels.packed_combine, low_latency_combine}) {
-      for (const CombineStep& step : {steps.stage, steps.sum, steps.chunks, steps.stage_inline})
+      for (const CombineStep& step :
+           {steps.stage, steps.sum, steps.chunks, steps.stage_inline, steps.inline_sums})
         queue.load(step);
     }
     queue.load(kernels.move_rows);

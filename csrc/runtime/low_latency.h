@@ -23,13 +23,12 @@ inline bool suits(const Context& context, const TransferArgs& args, int row_byte
 
 // Each warp has its own look-ups to pay for, so only half of them get a piece if that is enough.
 inline Shares in_pieces(int rows, int row_bytes, int blocks, int most_loads) {
-  constexpr int kWarpBytes = platform::kLanes * platform::kVectorBytes;
-  const int loads = ceil_div(row_bytes, kWarpBytes);
+  const int loads = ceil_div(row_bytes, platform::kWarpBytes);
   const int warps = ceil_div(blocks * platform::kBlockWarps, 2);
   const int pieces = ceil_div(loads, std::clamp(ceil_div(rows * loads, warps), 1, most_loads));
   Shares shares;
   shares.pieces = Divisor(pieces);
-  shares.piece_bytes = ceil_div(loads, pieces) * kWarpBytes;
+  shares.piece_bytes = ceil_div(loads, pieces) * platform::kWarpBytes;
   shares.most_pieces = rows * pieces;
   return shares;
 }

@@ -41,9 +41,9 @@ int most_experts(const EndpointConfig& config) {
   return std::max(int(config.placement.size()), kSharedExperts);
 }
 
-// Even, since hosts copy counts in words of 8 bytes.
+// Counts are copied in words of up to 16 bytes.
 int most_columns(const EndpointConfig& config) {
-  return round_up(most_experts(config) + config.ranks, 2);
+  return round_up(most_experts(config) + config.ranks, 4);
 }
 
 class PlatformEndpoint final : public Endpoint {
@@ -151,6 +151,7 @@ class PlatformEndpoint final : public Endpoint {
       queue_.launch(is_inline ? steps.stage_inline : steps.stage, launch, stagers);
     }
     const int blocks = second_kernel_blocks(args);
+    if (is_inline && !context_.exact) queue_.launch(steps.inline_sums, launch, blocks);
     if (const auto shares = low_latency::sum_shares(context_, launch.args, blocks)) {
       queue_.launch(quick.sum, {context_, launch.args, *shares}, blocks);
     } else {
@@ -366,11 +367,12 @@ class PlatformEndpoint final : public Endpoint {
     launch.shares = planned_shares(context_, args, planning_blocks);
     if (args.along_route) {
       queue_.launch(layer_->kernels.post_again, launch, 1);
-    } else if (args.is_static) {
+    } else if (is_inline) {
       const KernelSet& kernels = layer_->kernels;
-      const DispatchStep& packing =
-          args.scales.words != 0 ? kernels.plan_inline_scaled : kernels.plan_inline;
-      queue_.launch(is_inline ? packing : kernels.plan, launch, planning_blocks);
+      queue_.launch(args.scales.words != 0 ? kernels.plan_inline_scaled : kernels.plan_inline,
+                    {launch.context, launch.args, posted_shares(context_, args)}, blocks_);
+    } else if (args.is_static) {
+      queue_.launch(layer_->kernels.plan, launch, planning_blocks);
       launch.args.fresh_plan = true;
     }
     queue_.launch(args.scales.words != 0 ? layer_->kernels.send_scaled : layer_->kernels.send,

@@ -12,6 +12,7 @@ import warnings
 
 import pytest
 import test_fp8_rows
+import test_inline_tokens
 import test_input_errors
 import test_low_latency
 import test_manual_backward
@@ -173,13 +174,18 @@ def test_listed_shapes(run, dtype, hidden):
         ("0,1", "2x512", "top-65"),
         ("0,1", "", "H 392, f16"),
         ("0,1,2", "", "exact"),
-        ("0,1", "", "top-65"),  # inline, with more slots to a token than lanes
-        ("0,1", "", "T 200"),  # inline, and numbered by two blocks
+        ("0,1", "", "top-65"),
+        ("0,1", "", "T 200"),
     ],
 )
 def test_several_nodes(run, nodes, staging, shape):
     arguments = {"layouts": SUMS} | SHAPES[shape]
     run(topology.ranks_of(nodes), in_nodes, nodes, staging, round_trips, arguments)
+
+
+@pytest.mark.parametrize("shape", test_inline_tokens.SHAPES)
+def test_inline_tokens_on_three_nodes(run, shape):
+    run(3, test_inline_tokens.trips_across, "3x1", **test_inline_tokens.SHAPES[shape])
 
 
 @pytest.mark.parametrize(

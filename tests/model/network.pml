@@ -113,6 +113,8 @@ inline touch_node() {
   index = 0
 }
 
+/* An inline packet that the whole grid reads, and no task answers. */
+#define is_held(r) (is_source(r) && ranks[r].cargo && (is(dispatch) || (own.has_sums && r == gateway_of(me))))
 #define may_relay(r) (is_source(r) && (!has_arrived(r) || !has(one_handshake_packet_a_call)) && \
                       (has_landed(r, ranks[r].served, GATEWAY) || !has(wait_for_handshake_packet)))
 inline relay(r) {
@@ -120,17 +122,11 @@ inline relay(r) {
   index = end(r, round, GATEWAY).buffer;
   assert(index >= INLINE && index < PACKET && index % ROUNDS == round);
   ranks[r].cargo = (index < HANDSHAKE_PACKET -> index - round : 0);
-  if :: ranks[r].cargo ->
-        if :: index >= WITH_SUMS && r == gateway_of(me) && own.sends_inline &&
-                  (own.sends_sums || !has(sums_from_both)) ->
-              own.has_sums = true;
-              ranks[r].served_end = round
-           :: else -> ranks[r].served_end = round + 1
-        fi
-     :: else ->
-        ranks[r].served = round + 1;
-        ranks[r].served_end = round + 1 + (index - HANDSHAKE_PACKET) / ROUNDS
-  fi;
+  if :: ranks[r].cargo == WITH_SUMS && r == gateway_of(me) && own.sends_inline &&
+            (own.sends_sums || !has(sums_from_both)) -> own.has_sums = true
+     :: else fi;
+  ranks[r].served = round + (!ranks[r].cargo || is_held(r));
+  ranks[r].served_end = round + 1 + (ranks[r].cargo -> 0 : (index - HANDSHAKE_PACKET) / ROUNDS);
   header_of(r) = own.epoch;
   if :: !ranks[r].cargo || !has(keeping_inline_packet) ||
             (own.has_sums && r == gateway_of(me) && !has(keeping_sums)) -> post(r, round, GATEWAY, ANSWER)
@@ -177,12 +173,12 @@ inline swap_headers() {
           post(me, own.sent, SOURCE, own_inline)
        :: else ->
           select(index : 0 .. most_rounds(me));
-          post(me, own.sent, SOURCE, HANDSHAKE_PACKET + index * ROUNDS);
-          own.sent++
+          post(me, own.sent, SOURCE, HANDSHAKE_PACKET + index * ROUNDS)
     fi;
-    own.answered = own.sent;
-    own.first_round = own.sent;
-    own.end_round = own.sent + index;
+    own.first_round = own.sent + !own.sends_inline;
+    own.answered = own.first_round;
+    own.end_round = own.first_round + index;
+    own.sent++;
     all_rounds[own.epoch % 2] = all_rounds[own.epoch % 2] + index;
     index = 0
   };
@@ -194,17 +190,32 @@ inline swap_headers() {
   od
 }
 
-/* After a handshake that lets no rows move. */
-inline drop_inline() {
+/* Once they have been read, or after a handshake that lets no rows move. */
+inline return_inline() {
   for (index : 0 .. LAST) {
-    if :: is_source(index) && ranks[index].cargo ->
-          if :: has(returning_unread_packet) -> post(index, ranks[index].served, GATEWAY, ANSWER)
+    if :: is_held(index) || (is(halt) && is_source(index) && ranks[index].cargo) ->
+          if :: !is(halt) || has(returning_unread_packet) ->
+                post(index, (ranks[index].served_end - 1), GATEWAY, EMPTY)
              :: else fi;
-          ranks[index].served++
+          if :: has(skipping_unread_round) -> ranks[index].served = ranks[index].served_end
+             :: else fi
        :: else fi
   };
-  if :: own.sends_inline && has(skipping_unread_round) -> own.sent++ :: else fi;
   index = 0
+}
+
+/* The grid's work before its tasks. It waits for nothing. */
+inline read_inline() {
+  for (round : 0 .. LAST) {
+    if :: is_held(round) ->
+          assert(end(round, (ranks[round].served - 1), GATEWAY).buffer ==
+                 ranks[round].cargo + ranks[round].served - 1);
+          touch_node() /* in a combine, it stands for the sums that this rank has sent */
+       :: else fi
+  };
+  if :: own.sends_inline && (is(dispatch) || own.has_sums) -> touch_node(); own.answered++
+     :: else fi;
+  round = 0
 }
 
 #define has_free_send_state(round) \
@@ -226,18 +237,11 @@ inline do_tasks() {
   do
   :: d_step {
        is(combine) && own.answered < own.sent &&
-           (own.has_sums || has_landed(me, own.answered, SOURCE) || !has(wait_for_answer)) ->
+           (has_landed(me, own.answered, SOURCE) || !has(wait_for_answer)) ->
        round = own.answered; own.answered++
      };
      d_step {
-       if :: own.has_sums ->
-             index = ranks[gateway_of(me)].served;
-             assert(end(gateway_of(me), index, GATEWAY).buffer == WITH_SUMS + index);
-             post(gateway_of(me), index, GATEWAY, EMPTY);
-             ranks[gateway_of(me)].served++;
-             touch_node() /* stands for the sums that it has sent */
-          :: else -> assert(end(me, round, SOURCE).buffer == ANSWER + round)
-       fi;
+       assert(end(me, round, SOURCE).buffer == ANSWER + round);
        assert(own.send_state[round % STAGING_BUFFERS] == round);
        touch_node();
        own.finished[round % STAGING_BUFFERS] = round + 1;
@@ -250,10 +254,8 @@ inline do_tasks() {
      };
      d_step {
        if :: is(dispatch) -> touch_node() :: else fi;
-       if :: !own.sends_inline ->
-             own.send_state[round % STAGING_BUFFERS] = round;
-             post(me, round, SOURCE, PACKET)
-          :: else fi;
+       own.send_state[round % STAGING_BUFFERS] = round;
+       post(me, round, SOURCE, PACKET);
        round = 0
      }
   :: serve(0)
@@ -275,12 +277,13 @@ active [RANKS] proctype first_block() {
   :: own.epoch == CALLS -> break
   :: swap_headers();
      if
-     :: d_step { is(halt) -> drop_inline(); own.is_open = false }
-     :: d_step { !is(halt) -> own.busy_blocks = BLOCKS; own.started = BLOCKS - 1 };
+     :: d_step { is(halt) -> return_inline(); own.is_open = false }
+     :: d_step { !is(halt) -> read_inline(); own.busy_blocks = BLOCKS; own.started = BLOCKS - 1 };
         do_tasks();
         atomic { own.busy_blocks == 0 -> own.done = own.epoch };
         atomic {
           all(is_done) || !has(wait_for_neighbours);
+          return_inline();
           assert(own.touches == all_rounds[own.epoch % 2]);
           own.is_open = false; own.touches = 0;
           for (index : 0 .. STAGING_BUFFERS - 1) { own.send_state[index] = 0; own.finished[index] = 0 };

@@ -55,7 +55,7 @@ EP_TEST(static_calls_out_of_order) {
   for (const int staging_buffers : {1, 2, 16}) {
     check_out_of_order(kUneven,
                        {.is_static = true,
-                        .blocks = 2,
+                        .blocks = staging_buffers == 2 ? 4 : 2,
                         .staging_buffers = staging_buffers,
                         .staging_buffer_bytes = 8192},
                        5);
@@ -70,20 +70,22 @@ EP_TEST(static_calls_out_of_order) {
 }
 
 // In one round trip, on each link, leaving out those that only return a staging buffer.
-int count_writes(int tokens, Options options) {
-  const Shape shape{even_nodes(2, 4), 64, 8, 3584, tokens};
+int count_writes(int tokens, Options options, int nodes = 2) {
+  const Shape shape{even_nodes(nodes, 8 / nodes), 64, 8, 3584, tokens};
   std::atomic<int> writes = 0;
   const auto count = [&](int, const Write&, std::span<char> bytes) { writes += !bytes.empty(); };
   UnrulyNetwork network({.largest_write = INT32_MAX, .tamper = count});
   Cluster(shape, options, network.proxies()).check({Workload(shape, 1, true)}, Layout::kExpert);
-  EP_CHECK(writes % shape.ranks() == 0);
-  return writes / shape.ranks();
+  const int links = shape.ranks() * (nodes - 1);
+  EP_CHECK(writes % links == 0);
+  return writes / links;
 }
 
 EP_TEST(small_static_calls_send_their_tokens_with_their_headers) {
   EP_CHECK(count_writes(4, {}) == 6);
   EP_CHECK(count_writes(4, {.is_static = true}) == 2);
   EP_CHECK(count_writes(18, {.is_static = true}) == 2);
+  EP_CHECK(count_writes(18, {.is_static = true, .blocks = 4}, 4) == 2);
   // These wait for the answer to a request.
   EP_CHECK(count_writes(4, {.is_static = true, .patience_seconds = 0}) == 3);
   EP_CHECK(count_writes(2, {.exact = true, .is_static = true}) == 3);

@@ -24,13 +24,6 @@ EP_DEVICE Piece piece_at(const Context& context, const Shares& shares, int numbe
   return {index, {begin, smaller(begin + shares.piece_bytes, context.row_bytes)}};
 }
 
-// The whole warp takes each step.
-template <class Step>
-EP_DEVICE void each_set_lane(LaneMask lanes, Step step) {
-  EP_NO_UNROLL
-  for (; lanes != 0; lanes &= lanes - 1) step(platform::highest_lane(lanes & -lanes));
-}
-
 // The rows that a warp adds, in lane order.
 struct Terms {
   char* rows[kLanes];

@@ -76,7 +76,6 @@ struct CombineTasks {
   const PacketLayout form = PacketLayout::of(context, args);
 
   EP_DEVICE void send(const Run& run) const {
-    if (run.is_inline) return;
     const OwnPackets packets(team, context, form, run);
     packets.write_token_metas(args.plan->slots(), nullptr);
     packets.post(packets.request_bytes());
@@ -105,7 +104,6 @@ struct CombineTasks {
   EP_DEVICE void finish(const Run& run) const {
     const OwnPackets packets(team, context, form, run);
     packets.drop_unanswered();
-    packets.find_inline_sums();
     each_in_block(team, args.returns_values ? run.tokens * context.top_k : 0, [&](int index) {
       const Token token = Token::routed(context, args, run.first + index / context.top_k);
       const int k = index % context.top_k;
@@ -113,21 +111,32 @@ struct CombineTasks {
     });
     if (!args.sums_rows) return;
     rounds.run_alone(run.first, run.tokens, SourceSum<T, kExact>{{team, context, args}, packets});
-    packets.return_inline_sums();
-    each(0, run.is_inline ? context.nodes - 1 : 0, 1, [&](int link) {
-      if (packets.has_swapped_sums(link)) count_traffic(context.network->kept[link]);
-    });
   }
 
-  // Of the sums that went with this rank's header, now that their source is known to use them.
-  EP_DEVICE void count_traffic(Workspace& kept) const {
+  // Whole grid, if all sums have come with the headers.
+  EP_DEVICE void finish_inline() const {
+    const int share = ceil_div(args.tokens, team.blocks());
+    const int first = smaller(team.block() * share, args.tokens);
+    const Run run{context.network->first_round, 0, args.tokens, true};
+    const OwnPackets packets(team, context, form, run);
+    rounds.run_alone(first, smaller(share, args.tokens - first),
+                     SourceSum<T, kExact>{{team, context, args}, packets});
+  }
+
+  // Of the sums that went with this rank's header, where their source is known to use them.
+  EP_DEVICE void count_inline_sums() const {
     Traffic& traffic = context.state->traffic;
-    each_in_block(team, kept.load.records * context.top_k, [&](int index) {
-      const int record = context.by_top_k.divide(index), k = index - record * context.top_k;
-      const Slot slot = form.token_meta(kept.token_metas, record).slots[k];
-      if (k == 0) platform::atomic_count(traffic.combined_between_nodes, 1);
-      if (slot.arrival >= 0 && slot.rank != context.rank)
-        platform::atomic_count(traffic.combined, 1);
+    const Links links(team, context);
+    each(0, links.outward(), 1, [&](int link) {
+      Workspace& kept = context.network->kept[link];
+      const int records = links.cargo(link) == Cargo::kTokensAndSums ? kept.load.records : 0;
+      each_in_block(team, records * context.top_k, [&](int index) {
+        const int record = context.by_top_k.divide(index), k = index - record * context.top_k;
+        const Slot slot = form.token_meta(kept.token_metas, record).slots[k];
+        if (k == 0) platform::atomic_count(traffic.combined_between_nodes, 1);
+        if (slot.arrival >= 0 && slot.rank != context.rank)
+          platform::atomic_count(traffic.combined, 1);
+      });
     });
   }
 
@@ -148,6 +157,10 @@ struct NetworkCombineKernel {
   EP_DEVICE static void run(const Team& team, const Params& launch) {
     const Context context = launch.context.across<kNodes>();
     const CombineArgs& args = launch.args;
+    prefetch_state(team, context);
+    prefetch_network(team, context);
+    const int64_t slots = args.tokens * context.top_k;
+    prefetch(team, args.plan, args.plan != nullptr ? sizeof(Plan) + slots * sizeof(Slot) : 0);
     const Rounds rounds(team, context);
     const Status status = status_of(context, args);
     if (is_reporter(team, args)) report_status(team, context, status);
@@ -156,9 +169,19 @@ struct NetworkCombineKernel {
         fill_with_nan(team, context, args, team.warp(), team.warps());
       return;
     }
-    Tasks(team, context, Phase::kCombineEnd)
-        .run(args.tokens, CombineTasks<T, kExact>{team, context, args, rounds});
-    if (is_last_warp(team, context)) end_combine(team, context, args);
+    const CombineTasks<T, kExact> tasks{team, context, args, rounds};
+    if constexpr (!kExact) {
+      if (context.network->has_all_sums) tasks.finish_inline();
+      if (team.block() == team.blocks() - 1) tasks.count_inline_sums();
+    }
+    Tasks(team, context, Phase::kCombineEnd).run(args.tokens, tasks);
+    if (!team.outlasts_others(context.state->finished_blocks)) return;
+    if (!kExact && team.warp_in_block() == team.block_warps() - 1) {
+      Links(team, context).return_inline([](Cargo cargo) {
+        return cargo == Cargo::kTokensAndSums;
+      });
+    }
+    if (team.warp_in_block() == 0) end_combine(team, context, args);
   }
 };
 

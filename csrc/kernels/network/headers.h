@@ -20,14 +20,27 @@ class HeaderRelay {
         epoch_(epoch) {}
 
   // Once this rank's header is in its own flags. Ends when all the others are there too.
-  EP_DEVICE Status run(int tokens) const {
+  // `announce` lets the neighbours read it, which they must be able to before this rank waits.
+  template <class Announce>
+  EP_DEVICE Status run(int tokens, Announce announce) {
+    team_.sync_warp();
     const uint64_t round = network_.sent;
-    const Status status = await_peers(team_, context_, phase_, [&](int peer) {
-      const int link = links_.link_to_gateway(peer);
-      return link < 0 || links_.is_free_for(link, round);
-    });
-    if (status != Status::kOk) return status;
-    send(round, tokens);
+    const bool is_inline = links_.is_inline(epoch_);
+    each_lane(team_, context_.in_chunk ? 0 : links_.all(),
+              [&](int link) { links_.state(link).cargo = Cargo::kNone; });
+    if (!is_inline) {
+      announce();
+      const Status status = await_peers(team_, context_, phase_, [&](int peer) {
+        const int link = links_.link_to_gateway(peer);
+        return link < 0 || links_.is_free_for(link, round);
+      });
+      if (status != Status::kOk) return status;
+    }
+    const Cargo cargo = is_inline ? network_.cargo : Cargo::kNone;
+    const int rounds = is_inline ? 0 : ceil_div(tokens, context_.round_tokens);
+    send(round, tokens, rounds, cargo);
+    if (is_inline) announce();
+    if (!context_.in_chunk && !context_.masks) links_.look_ahead_to(round + 1 + rounds);
 
     const auto missing = [&](int peer) { return !has_arrived(peer); };
     const auto late = [&](int peer) {
@@ -35,28 +48,32 @@ class HeaderRelay {
     };
     const auto needed = [&](int peer) { return missing(peer) || has_left_before_relaying(peer); };
     Wait wait(team_, context_, phase_);
-    for (uint32_t polls = 0; any_peer(team_, context_, missing); ++polls) {
-      Status trouble = relay_landed();
-      if (trouble == Status::kOk) trouble = wait.pause(polls, needed, late);
+    int unrelayed = links_.all() - links_.outward();
+    for (uint32_t polls = 0;; ++polls) {
+      Status trouble = unrelayed > 0 ? relay_landed(round, cargo, unrelayed) : Status::kOk;
+      if (trouble != Status::kOk) return trouble;
+      // Only with masks can a source's header come in another way.
+      if ((unrelayed == 0 || context_.masks) && !any_peer(team_, context_, missing)) break;
+      trouble = wait.pause(polls, needed, late);
       if (trouble != Status::kOk) return trouble;
     }
+    begin_rounds(round, rounds, is_inline);
     team_.sync_warp();
     return Status::kOk;
   }
 
-  // After a handshake that lets no rows move. Inline packets then go back unread.
-  EP_DEVICE void drop_inline() const {
-    team_.sync_warp();
-    each(links_.outward() + team_.lane(), links_.all(), kLanes, [&](int link) {
-      if (links_.is_inline(link, network_.served[link]))
-        links_.post(link, network_.served[link]++, 0, 0);
-    });
-    if (team_.lane() == 0 && links_.is_inline(network_.sent)) ++network_.sent;
-    links_.wake_proxy();
-  }
-
  private:
   static constexpr int kHeaderWords = sizeof(HandshakePacket::header) / sizeof(uint32_t);
+  // The rest name memory, which means nothing on another node.
+  static constexpr int kSharedWords = offsetof(Header, rows) / sizeof(uint32_t);
+  // What a handshake packet says of the rest of its call.
+  struct Contents {
+    int rounds;
+    Cargo cargo;
+    PacketSize load;
+  };
+  using HeaderLoads = BufferLoads<uint32_t, ceil_div(kHeaderWords, kLanes)>;
+  using CountLoads = BufferLoads<FourWords, 3>;
 
   EP_DEVICE Header& header(int owner, int source) const {
     return context_.flags_of(owner).header(epoch_, source);
@@ -76,116 +93,173 @@ class HeaderRelay {
   }
   // The host brings a suspected rank's last headers.
   EP_DEVICE bool awaits_header(int peer) const {
-    const uint64_t epoch = platform::load_acquire(context_.own_flags().header(epoch_, peer).epoch);
+    uint64_t& flag = context_.own_flags().header(epoch_, peer).epoch;
+    if (!context_.masks) return platform::load_relaxed(flag) != epoch_;
+    const uint64_t epoch = platform::load_acquire(flag);
     const uint64_t mask = await_mask(context_, peer);
     return epoch != epoch_ && (mask == kActive || mask == kGone);
   }
 
-  EP_DEVICE InlinePacket& own_packet(int outward_link, uint64_t round) const {
-    return network_.send_states[network_.staging_buffer_of(round)].inline_packets[outward_link];
+  EP_DEVICE int columns() const { return phase_ == Phase::kPlan ? context_.columns() : 0; }
+  EP_DEVICE CountLoads load_counts(const void* counts) const {
+    return {counts, ceil_div(columns(), 4), team_.lane(), kLanes};
+  }
+  EP_DEVICE HeaderLoads load_header(const void* header) const {
+    return {header, kHeaderWords, team_.lane(), kLanes};
   }
 
-  EP_DEVICE void send(uint64_t round, int tokens) const {
+  EP_DEVICE void prefetch_tables() const {
+    prefetch_network(context_, team_.lane(), kLanes);
+    each_lane(team_, context_.ranks,
+              [&](int peer) { platform::touch(context_.segments + peer * kMaxSegments); });
+  }
+
+  EP_DEVICE void send(uint64_t round, int tokens, int rounds, Cargo cargo) const {
     const Flags own = context_.own_flags();
-    const bool is_inline = links_.is_inline(round);
-    const int rounds = is_inline ? 0 : ceil_div(tokens, context_.round_tokens);
-    const int columns = phase_ == Phase::kPlan ? context_.columns() : 0;
     each(0, links_.outward(), 1, [&](int link) {
-      auto* const handshake_packet = reinterpret_cast<HandshakePacket*>(links_.buffer(link, round));
-      each_lane(team_, kHeaderWords, [&](int word) {
-        handshake_packet->header[word] = words_of(own.header(epoch_, context_.rank))[word];
-      });
-      each_lane(team_, columns, [&](int column) {
-        reinterpret_cast<int32_t*>(handshake_packet + 1)[column] =
-            own.counts(epoch_, context_.rank)[column];
+      HeaderLoads header = load_header(&own.header(epoch_, context_.rank));
+      CountLoads counts = load_counts(own.counts(epoch_, context_.rank));
+      auto* const packet = reinterpret_cast<HandshakePacket*>(links_.buffer(link, round));
+      header.each([&](int index, uint32_t word) { packet->header[index] = word; });
+      counts.each([&](int index, FourWords four) {
+        reinterpret_cast<FourWords*>(packet + 1)[index] = four;
       });
       if (team_.lane() != 0) return;
-      handshake_packet->tokens = tokens;
-      handshake_packet->rounds = rounds;
-      handshake_packet->cargo = is_inline ? own_packet(link, round).cargo : Cargo::kNone;
+      packet->tokens = tokens;
+      packet->rounds = rounds;
+      packet->cargo = cargo;
     });
     team_.sync_warp();
     each_lane(team_, links_.outward(), [&](int link) {
       links_.post(link, round, 0,
-                  is_inline ? own_packet(link, round).end : HandshakePacket::bytes(columns));
+                  cargo != Cargo::kNone ? links_.state(link).inline_end
+                                        : HandshakePacket::bytes(columns()));
     });
     links_.wake_proxy();
-    if (team_.lane() != 0) return;
-    // An inline round still has its tasks: the rows for this node, or the answers.
-    network_.sent = network_.answered = network_.first_round = round + !is_inline;
-    network_.end_round = round + 1 + rounds;
   }
 
-  EP_DEVICE Status relay_landed() const {
+  // An inline combine's round still has a task, unless all its sums have come.
+  EP_DEVICE void begin_rounds(uint64_t round, int rounds, bool is_inline) const {
+    if (team_.lane() != 0) return;
+    const bool has_all_sums = sums_ == links_.outward();
+    const bool awaits_answers = is_inline && phase_ == Phase::kCombineStart && !has_all_sums;
+    network_.sent = round + 1;
+    network_.answered = round + !awaits_answers;
+    network_.first_round = round + !is_inline;
+    network_.end_round = round + 1 + rounds;
+    network_.has_tasks = has_sources_to_serve_ || rounds > 0 || awaits_answers;
+    network_.has_all_sums = has_all_sums;
+  }
+
+  // A lane has a link. Those that have landed together share the fences.
+  EP_DEVICE Status relay_landed(uint64_t own_round, Cargo own_cargo, int& unrelayed) {
     EP_NO_UNROLL
     for (int first = links_.outward(); first < links_.all(); first += kLanes) {
-      const int own = first + team_.lane();
+      const int link = first + team_.lane();
       // Once a source's header is here, what lands next belongs to the call's transfer.
-      LaneMask landed = team_.ballot(own < links_.all() && awaits_header(network_.peer[own]) &&
-                                     links_.has_landed(own, network_.served[own]));
+      const bool has_landed = link < links_.all() && awaits_header(network_.peer[link]) &&
+                              links_.has_landed(link, links_.state(link).served);
+      const LaneMask landed = team_.ballot(has_landed);
+      if (landed == 0) continue;
       team_.sync_warp();
-      for (; landed != 0; landed &= landed - 1) {
-        const int link = first + platform::highest_lane(landed & -landed);
-        if (relay(link)) continue;
+      prefetch_tables();
+      Contents own{};
+      int culprit = -1;
+      each_set_lane(landed, [&](int lane) {
+        Contents contents;
+        if (!copy_header(first + lane, contents)) culprit = network_.peer[first + lane];
+        if (lane == team_.lane()) own = contents;
+      });
+      if (culprit >= 0) {
         return record_failure(team_, context_, Status::kCorrupt, phase_,
-                              [&](int peer) { return peer == network_.peer[link]; });
+                              [&](int peer) { return peer == culprit; });
       }
+      team_.sync_warp();
+      const int neighbours = network_.neighbours;
+      each_lane(team_, (platform::highest_lane(landed) + 1) * neighbours, [&](int pair) {
+        if ((landed >> pair / neighbours & 1) == 0) return;
+        const int source = network_.peer[first + pair / neighbours];
+        platform::store_release(header(network_.neighbour[pair % neighbours], source).epoch,
+                                epoch_);
+      });
+      const Cargo cargo = has_landed ? accept(link, own, own_round, own_cargo) : Cargo::kNone;
+      sums_ += platform::count_lanes(team_.ballot(cargo == Cargo::kTokensAndSums));
+      has_sources_to_serve_ |= any_lane(team_, own.rounds > 0 || is_request(cargo));
+      unrelayed -= platform::count_lanes(landed);
+      links_.wake_proxy();
     }
     return Status::kOk;
   }
 
-  // False if the handshake packet cannot be right. No rank then sees any of it.
-  EP_DEVICE bool relay(int link) const {
+  // To this node's ranks, which do not look yet. False if the handshake packet cannot be right.
+  EP_DEVICE bool copy_header(int link, Contents& contents) const {
     const int source = network_.peer[link];
-    const uint64_t round = network_.served[link];
-    const auto* const handshake_packet =
-        reinterpret_cast<const HandshakePacket*>(links_.buffer(link, round));
-    Header& copy = header(context_.rank, source);
-    const int tokens = team_.shuffle(handshake_packet->tokens, 0);
-    const int rounds = team_.shuffle(handshake_packet->rounds, 0);
-    const auto cargo = Cargo(team_.shuffle(int(handshake_packet->cargo), 0));
-    each_lane(team_, kHeaderWords,
-              [&](int word) { words_of(copy)[word] = handshake_packet->header[word]; });
+    // All of it in one trip across the bus.
+    const char* const buffer = links_.buffer(link, links_.state(link).served);
+    const auto* const packet = reinterpret_cast<const HandshakePacket*>(buffer);
+    HeaderLoads words = load_header(packet->header);
+    CountLoads counts = load_counts(packet + 1);
+    int tokens = packet->tokens, rounds = packet->rounds;
+    Cargo cargo = packet->cargo;
+    const int inline_at = HandshakePacket::inline_at(columns());
+    const PacketSize load = inline_at < network_.staging_buffers.shape.bytes
+                                ? *reinterpret_cast<const PacketSize*>(buffer + inline_at)
+                                : PacketSize{};
+
+    words.each([&](int index, uint32_t word) {
+      each_neighbours_flags([&](const Flags& flags) {
+        words_of(flags.header(epoch_, source))[index] =
+            index < kSharedWords ? word : uint32_t(kNoAddress);
+      });
+    });
+    tokens = team_.shuffle(tokens, 0);
+    rounds = team_.shuffle(rounds, 0);
+    cargo = Cargo(team_.shuffle(int(cargo), 0));
     team_.sync_warp();
-    if (!is_sound(copy) || copy.space.tokens > context_.token_limit || tokens < 0 ||
-        tokens > context_.token_limit || rounds < 0 || rounds > tokens) {
+    contents = {rounds, cargo, load};
+    const Header& copy = header(context_.rank, source);
+    if (!is_sound(copy) | (copy.space.tokens > context_.token_limit) | (tokens < 0) |
+        (tokens > context_.token_limit) | (rounds < 0) | (rounds > tokens)) {
       return false;
     }
     if (cargo != Cargo::kNone && (rounds != 0 || !may_carry(copy.call, cargo))) return false;
-    if (copy.call.phase == Phase::kPlan && !copy_counts(handshake_packet + 1, source, tokens))
-      return false;
-
-    team_.sync_warp();
-    if (team_.lane() == 0) {
-      copy.rows = copy.staging = copy.metadata = copy.scales = kNoAddress;
-      network_.served_end[link] = round + 1 + rounds;
-      if (cargo != Cargo::kNone) {  // the staging buffer stays here until it has been read
-        network_.served_inline[link] = round + 1;
-        if (cargo == Cargo::kTokensAndSums) accept_sums(link, round);
-      } else {
-        network_.served[link] = round + 1;
-        links_.post(link, round, 0, 0);
-      }
-    }
-    links_.wake_proxy();
-    each_neighbour(team_, context_, [&](int peer) {
-      Header& theirs = header(peer, source);
-      each(0, peer != context_.rank ? kHeaderWords : 0, 1,
-           [&](int word) { words_of(theirs)[word] = words_of(copy)[word]; });
-      platform::store_release(theirs.epoch, epoch_);
-    });
-    team_.sync_warp();
-    return true;
+    // Any other call's counts are not used.
+    const bool has_counts = copy.call.phase == Phase::kPlan && copy.call.layer == context_.layer;
+    return !has_counts || copy_counts(counts, source, tokens);
   }
 
-  // One thread. The source does the same, so both use the sums or both serve the requests.
-  EP_DEVICE void accept_sums(int link, uint64_t round) const {
-    const int outward_link = links_.link_to_gateway(network_.peer[link]);
-    if (outward_link < 0 || !links_.is_inline(network_.first_round)) return;
-    InlinePacket& own = own_packet(outward_link, network_.first_round);
-    if (own.cargo != Cargo::kTokensAndSums) return;
-    own.sums_link = link;
-    network_.served_end[link] = round;
+  EP_DEVICE bool is_request(Cargo cargo) const {
+    return cargo == Cargo::kTokens && phase_ != Phase::kPlan;
+  }
+
+  // One thread. Gives the cargo that counts: the source does the same, so both use the sums or both
+  // serve the requests.
+  EP_DEVICE Cargo accept(int link, Contents contents, uint64_t own_round, Cargo own_cargo) const {
+    LinkState& state = links_.state(link);
+    const uint64_t round = state.served;
+    const int way_back = links_.link_to_gateway(network_.peer[link]);
+    Cargo cargo = contents.cargo;
+    if (cargo == Cargo::kTokensAndSums && (own_cargo != cargo || way_back < 0))
+      cargo = Cargo::kTokens;
+    // With a cargo, the staging buffer stays here until that has been read.
+    if (cargo == Cargo::kNone) links_.post(link, round, 0, 0);
+    state.served = round + !is_request(cargo);
+    state.served_end = round + 1 + contents.rounds;
+    state.cargo = cargo;
+    state.inline_load = contents.load;
+    if (cargo == Cargo::kTokensAndSums) {
+      links_.state(way_back).cargo = cargo;
+      network_.send_states[network_.staging_buffer_of(own_round)].first_rows[way_back] =
+          links_.buffer(link, round) + network_.sums_at;
+    }
+    return cargo;
+  }
+
+  // One thread. With masks, each rank is a node of its own.
+  template <class Step>
+  EP_DEVICE void each_neighbours_flags(Step step) const {
+    each(0, network_.neighbours, 1,
+         [&](int index) { step(context_.flags_of(network_.neighbour[index])); });
   }
 
   EP_DEVICE bool may_carry(const Call& call, Cargo cargo) const {
@@ -212,19 +286,22 @@ class HeaderRelay {
   }
 
   // Counts that are within these bounds cannot make a sum overflow.
-  EP_DEVICE bool copy_counts(const void* counts, int source, int tokens) const {
+  EP_DEVICE bool copy_counts(CountLoads& counts, int source, int tokens) const {
     const int most_slots = tokens * context_.top_k;
     int64_t slots = 0;
     bool sound = true;
-    read_from_buffer<int32_t, 16>(
-        counts, context_.columns(), team_.lane(), kLanes, [&](int column, int32_t count) {
-          const bool of_expert = column < context_.experts;
-          sound &= count >= 0 && (of_expert || count <= tokens);
-          slots += of_expert ? count : 0;
-          each(0, network_.neighbours, 1, [&](int index) {
-            context_.flags_of(network_.neighbour[index]).counts(epoch_, source)[column] = count;
-          });
-        });
+    counts.each([&](int index, FourWords four) {
+      EP_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        const int column = 4 * index + i, count = column < columns() ? four.words[i] : 0;
+        const bool of_expert = column < context_.experts;
+        sound &= (count >= 0) & (of_expert | (count <= tokens));
+        slots += of_expert ? count : 0;
+      }
+      each_neighbours_flags([&](const Flags& flags) {
+        reinterpret_cast<FourWords*>(flags.counts(epoch_, source))[index] = four;
+      });
+    });
     if (any_lane(team_, !sound || slots > most_slots)) return false;
     const int64_t total =
         (int64_t{warp_sum(team_, int(slots >> 16))} << 16) + warp_sum(team_, int(slots & 0xffff));
@@ -237,6 +314,8 @@ class HeaderRelay {
   const Links links_;
   const Phase phase_;
   const uint64_t epoch_;
+  int sums_ = 0;  // the gateways that have sent theirs
+  bool has_sources_to_serve_ = false;
 };
 
 }  // namespace ep

@@ -1,6 +1,6 @@
 // What a small static combine sends with its header: its requests, and if it can, the sums that its
 // sources are about to ask for. Two ranks that are each other's gateway, and have both sent those,
-// need no answer. Each step is for a whole block.
+// need no answer.
 #pragma once
 
 #include "kernels/network/combine.h"
@@ -55,61 +55,101 @@ struct KeptPacket {
   EP_DEVICE char* row(int number) const { return first_row + int64_t{number} * form.row_bytes; }
 };
 
-// For `StageKernel`, whose `T` this takes.
-template <class T>
-struct InlineCombine {
-  EP_DEVICE static void pack(const Team& team, const Context& context, const CombineArgs& args) {
+// For `StageKernel`. Whole block, once this rank has staged its rows.
+template <bool kMaySum>
+struct InlineRequests {
+  EP_DEVICE static void pack(const Team& team, const Context& context, const CombineArgs& args,
+                             const Handshake& handshake) {
+    prefetch_network(team, context);
+    Network& network = *context.network;
+    const Links links(team, context);
     const PacketLayout form = PacketLayout::of(context, args);
-    pack_inline(team, context, args.tokens, [&](const Run& run) {
-      const OwnPackets packets(team, context, form, run);
-      packets.write_token_metas(args.plan->slots(), nullptr);
-      packets.leave_for_header(packets.request_bytes());
+    const Run run{network.sent, 0, args.tokens, true};
+    const OwnPackets packets(team, context, form, run);
+    // If a staging buffer is still away, the header has to wait for it, and the requests follow in
+    // a round of their own.
+    bool is_away = false;
+    each(team.block_warps() - 1 - team.warp_in_block(), links.outward(), team.block_warps(),
+         [&](int link) {
+           is_away |= any_lane(team, !links.is_free_for(link, run.round));
+           if (is_away) return;
+           const PacketSize load = packets.write_token_metas(link, args.plan->slots(), nullptr,
+                                                             [](int, Slot slot) { return slot; });
+           if (team.lane() == 0)
+             links.state(link).inline_end = form.inline_at() + int(packets.request_bytes()(load));
+         });
+    const int most = form.most_inline(context.max_tokens, network.staging_buffers.shape.bytes);
+    const bool sums = kMaySum && team.warp_in_block() == 0 &&
+                      knows_requests(team, context, args, form, most) &&
+                      NodeHandshake(handshake).hold();
+    if (team.any_in_block(is_away) || team.warp_in_block() != 0) return;
+    if (sums) platform::admit_next_kernel();
+    // Behind room for the longest request.
+    const int sums_at = form.inline_at() + int(form.row_at({most, most}, 0));
+    each_lane(team, sums ? links.outward() : 0, [&](int link) {
+      links.state(link).inline_end = sums_at + network.kept[link].load.records * form.row_bytes;
     });
-  }
-
-  // Once this rank has staged its rows. No neighbour can end the call meanwhile: it lacks the
-  // headers of these sources, which this rank relays only afterwards.
-  EP_DEVICE static void add_sums(const Team& team, const Context& context, const CombineArgs& args,
-                                 const Handshake& handshake) {
-    if constexpr (!std::is_void_v<T>) {
-      const Network& network = *context.network;
-      const Links links(team, context);
-      const uint64_t round = network.sent;
-      const PacketLayout form = PacketLayout::of(context, args);
-      if (!links.is_inline(round) || !knows_requests(context, args, form)) return;
-      const bool is_ready = team.warp_in_block() == 0 && NodeHandshake(handshake).hold();
-      if (!team.any_in_block(is_ready)) return;
-
-      SendState& packed = network.send_states[network.staging_buffer_of(round)];
-      const int sums_at = inline_sums_at(context, form);
-      const Rounds rounds(team, context);
-      each(0, links.outward(), 1, [&](int link) {
-        const KeptPacket packet{form, network.kept[link], network.peer[link],
-                                links.buffer(link, round) + sums_at};
-        const int records = packet.kept.load.records;
-        rounds.run_alone(0, records, NodeSum<T, false, KeptPacket>{{team, context, args}, packet});
-        if (team.thread_in_block() != 0) return;
-        packed.inline_packets[link].cargo = Cargo::kTokensAndSums;
-        packed.inline_packets[link].end = sums_at + records * form.row_bytes;
-      });
-      team.sync_block();
-    }
+    if (team.lane() != 0) return;
+    network.inline_epoch = handshake.epoch();
+    network.cargo = sums ? Cargo::kTokensAndSums : Cargo::kTokens;
+    network.sums_at = sums_at;
   }
 
  private:
-  // Of every gateway, as a source. They must also be few enough for one block.
-  EP_DEVICE static bool knows_requests(const Context& context, const CombineArgs& args,
-                                       const PacketLayout& form) {
+  // Of every gateway, as a source. One warp.
+  EP_DEVICE static bool knows_requests(const Team& team, const Context& context,
+                                       const CombineArgs& args, const PacketLayout& form,
+                                       int most) {
+    return args.sums_rows && form.extra_bytes == 0 &&
+           Links(team, context).on_all_outward([&](int link) {
+             const Workspace& kept = context.network->kept[link];
+             return (kept.route == args.plan->id) & (kept.load.records <= most);
+           });
+  }
+};
+
+// Follows that `StageKernel`. No neighbour can end the call while it reads their rows: they lack
+// the headers of this rank's sources, which it relays only afterwards.
+template <class T>
+struct InlineSumsKernel {
+  using Params = Launch<CombineArgs>;
+  static constexpr bool kSyncsGrid = false;
+
+  EP_DEVICE static void run(const Team& team, const Params& launch) {
+    const Context context = launch.context.across<0>();
+    const CombineArgs& args = launch.args;
+    prefetch_state(team, context);
+    prefetch_network(team, context);
+    const Rounds rounds(team, context);
+    const Handshake handshake(team, context, args, Phase::kCombineStart);
+    if (args.has_void_route() || handshake.is_off()) return;
+    if (Links(team, context).is_inline(handshake.epoch()) &&
+        context.network->cargo == Cargo::kTokensAndSums) {
+      add_sums(team, context, args, rounds);
+    }
+    if (is_last_warp(team, context)) handshake.hold();
+  }
+
+ private:
+  // Each block takes a stretch of all links' tokens.
+  EP_DEVICE static void add_sums(const Team& team, const Context& context, const CombineArgs& args,
+                                 const Rounds& rounds) {
     const Network& network = *context.network;
-    const int most = form.most_inline(context.max_tokens, network.staging_buffers.shape.bytes);
-    bool knows = args.sums_rows && form.extra_bytes == 0;
-    int64_t records = 0;
-    each(0, context.nodes - 1, 1, [&](int link) {
-      const Workspace& kept = network.kept[link];
-      knows &= kept.route == args.plan->id && kept.load.records <= most;
-      records += kept.load.records;
+    const Links links(team, context);
+    const PacketLayout form = PacketLayout::of(context, args);
+    int tokens = 0;
+    each_lane(team, links.outward(), [&](int link) { tokens += network.kept[link].load.records; });
+    const int share = ceil_div(warp_sum(team, tokens), team.blocks());
+    int first = team.block() * share;
+    each(0, links.outward(), 1, [&](int link) {
+      const KeptPacket packet{form, network.kept[link], network.peer[link],
+                              links.buffer(link, network.sent) + network.sums_at};
+      const int records = packet.kept.load.records;
+      const int begin = larger(first, 0), end = smaller(first + share, records);
+      rounds.run_alone(begin, larger(end - begin, 0),
+                       NodeSum<T, false, KeptPacket>{{team, context, args}, packet});
+      first -= records;
     });
-    return knows && records * form.row_bytes <= kMostInlineBytes;
   }
 };
 

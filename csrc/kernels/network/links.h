@@ -28,6 +28,18 @@ EP_DEVICE void each_neighbour(const Team& team, const Context& context, Step ste
   });
 }
 
+// Brings the tables into L1, which every acquire empties. For `threads` threads.
+EP_DEVICE void prefetch_network(const Context& context, int thread, int threads) {
+  constexpr int kSectorBytes = 32;
+  const int bytes = offsetof(Network, links) + 2 * context.nodes * sizeof(LinkState);
+  each(thread * kSectorBytes, kLanes > 1 ? bytes : 0, threads * kSectorBytes,
+       [&](int at) { platform::touch(reinterpret_cast<const char*>(context.network) + at); });
+}
+
+EP_DEVICE void prefetch_network(const Team& team, const Context& context) {
+  prefetch_network(context, team.thread_in_block(), team.block_threads());
+}
+
 // The links below `outward()` lead to this rank's gateways, and the others to its sources.
 class Links {
  public:
@@ -41,12 +53,16 @@ class Links {
     return network_.staging_buffers.buffer(link, network_.staging_buffer_of(round));
   }
 
-  // Of this rank's round, and of a source's. A chunk's never is, which spares its kernels the code.
-  EP_DEVICE bool is_inline(uint64_t round) const {
-    return !context_.in_chunk && network_.sent_inline == round + 1;
+  EP_DEVICE LinkState& state(int link) const { return network_.links[link]; }
+
+  // Whether this rank's tokens go with its header. A chunk's never do, which spares its kernels the
+  // code.
+  EP_DEVICE bool is_inline(uint64_t epoch) const {
+    return !context_.in_chunk && network_.inline_epoch == epoch;
   }
-  EP_DEVICE bool is_inline(int link, uint64_t round) const {
-    return !context_.in_chunk && network_.served_inline[link] == round + 1;
+  // What has come with that peer's last header.
+  EP_DEVICE Cargo cargo(int link) const {
+    return context_.in_chunk ? Cargo::kNone : state(link).cargo;
   }
 
   // At a gateway the round's packet, and at its source the answer.
@@ -54,7 +70,8 @@ class Links {
     return landings(link, round) >= network_.trip_of(round);
   }
   EP_DEVICE bool is_free_for(int outward_link, uint64_t round) const {
-    return landings(outward_link, round) + 1 >= network_.trip_of(round) ||
+    return round == network_.free_round ||
+           landings(outward_link, round) + 1 >= network_.trip_of(round) ||
            leads_to_masked(outward_link);
   }
   // With masks, each rank is a node of its own.
@@ -77,10 +94,29 @@ class Links {
     platform::ring(network_.doorbell);
   }
 
+  // One warp, once the sources' inline packets with such a cargo are no longer needed.
+  template <class Condition>
+  EP_DEVICE void return_inline(Condition has_cargo) const {
+    each(outward() + team_.lane(), all(), kLanes, [&](int link) {
+      if (!has_cargo(cargo(link))) return;
+      post(link, state(link).served_end - 1, 0, 0);
+      state(link).served = state(link).served_end;
+    });
+    wake_proxy();
+  }
+
+  // One warp, while it has time to spare. Loads of one flag in host memory take turns, so each
+  // block that looked for itself would hold up the next call by a microsecond.
+  EP_DEVICE void look_ahead_to(uint64_t round) const {
+    const bool is_free = on_all_outward([&](int link) { return is_free_for(link, round); });
+    team_.sync_warp();
+    if (is_free && team_.lane() == 0) network_.free_round = round;
+  }
+
   // The link on which that rank is this one's gateway, or -1.
   EP_DEVICE int link_to_gateway(int rank) const {
     const int node = network_.node_of[rank];
-    const int link = node - (node > network_.node);
+    const int link = network_.link_to(node);
     return node != network_.node && network_.peer[link] == rank ? link : -1;
   }
 
@@ -101,20 +137,47 @@ class Links {
   Network& network_;
 };
 
-// Every load crosses the bus on a GPU, so each of the `threads` has many in flight.
-template <class Word, int kBatch, class Use>
-EP_DEVICE void read_from_buffer(const void* from, int words, int thread, int threads, Use use) {
-  each(thread, words, kBatch * threads, [&](int first) {
-    Word batch[kBatch];
-    EP_UNROLL
-    for (int i = 0; i < kBatch; ++i) {
-      batch[i] = static_cast<const Word*>(from)[smaller(first + i * threads, words - 1)];
+// 16 bytes, the widest load.
+struct alignas(16) FourWords {
+  int32_t words[4];
+};
+
+// Every load crosses the bus on a GPU, so a thread starts a batch of them before it uses any.
+template <class Word, int kBatch>
+class BufferLoads {
+ public:
+  // The words from `first` on, in steps of `threads`.
+  EP_DEVICE BufferLoads(const void* from, int words, int first, int threads)
+      : from_(static_cast<const Word*>(from)), words_(words), first_(first), threads_(threads) {
+    start();
+  }
+
+  template <class Use>
+  EP_DEVICE void each(Use use) {
+    EP_NO_UNROLL
+    for (;;) {
+      EP_UNROLL
+      for (int i = 0; i < kBatch; ++i) {
+        if (first_ + i * threads_ < words_) use(first_ + i * threads_, batch_[i]);
+      }
+      first_ += kBatch * threads_;
+      if (first_ >= words_) return;
+      start();
     }
+  }
+
+ private:
+  EP_DEVICE void start() {
     EP_UNROLL
-    for (int i = 0; i < kBatch; ++i) {
-      if (first + i * threads < words) use(first + i * threads, batch[i]);
-    }
-  });
-}
+    for (int i = 0; i < kBatch; ++i)
+      batch_[i] = first_ + i * threads_ < words_ ? from_[first_ + i * threads_] : Word{};
+  }
+
+  const Word* const from_;
+  const int words_;
+  int first_;
+  const int threads_;
+  Word batch_[kBatch];
+};
 
 }  // namespace ep

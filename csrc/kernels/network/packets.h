@@ -3,31 +3,9 @@
 #pragma once
 
 #include "kernels/network/tasks.h"
-#include "kernels/token.h"
+#include "kernels/network/token_checks.h"
 
 namespace ep {
-
-// Before the handshake, which posts the packets that `pack(Run)` fills. If a staging buffer is
-// still away, the header has to wait for it, and the tokens follow in a round of their own.
-template <class Pack>
-EP_DEVICE void pack_inline(const Team& team, const Context& context, int tokens, Pack pack) {
-  Network& network = *context.network;
-  const Links links(team, context);
-  const uint64_t round = network.sent;
-  bool is_away = false;
-  each_in_block(team, links.outward(),
-                [&](int link) { is_away |= !links.is_free_for(link, round); });
-  if (team.any_in_block(is_away)) return;
-  if (team.thread_in_block() == 0) network.sent_inline = round + 1;
-  pack(Run{round, 0, tokens, true});
-}
-
-// In a staging buffer, behind room for the longest request.
-EP_DEVICE int inline_sums_at(const Context& context, const PacketLayout& form) {
-  const int most =
-      form.most_inline(context.max_tokens, context.network->staging_buffers.shape.bytes);
-  return form.inline_at() + int(form.row_at({most, most}, 0));
-}
 
 // One for each outward link.
 class OwnPackets {
@@ -44,36 +22,70 @@ class OwnPackets {
 
   // Gives every slot on another node its packet slot. `weights` may be null.
   EP_DEVICE void write_token_metas(const Slot* slots, const float* weights) const {
-    write_token_metas(slots, weights, [](int, Slot slot) { return slot; });
-  }
-
-  // The gateways get `as_sent(token, slot)`.
-  template <class AsSent>
-  EP_DEVICE void write_token_metas(const Slot* slots, const float* weights, AsSent as_sent) const {
     each(team_.warp_in_block(), links_.outward(), team_.block_warps(), [&](int link) {
-      PacketSize load;
-      each(0, run_.tokens, kLanes, [&](int first) {
-        const int token = run_.first + first + team_.lane();
-        const int top_k = first + team_.lane() < run_.tokens ? context_.top_k : 0;
-        const Slot* const own = slots + int64_t{token} * top_k;
-        int there = 0;
-        each(0, top_k, 1, [&](int k) { there += goes_by(link, own[k]); });
-        const int rows = smaller(there, form_.rows_each);
-        const LaneMask going = team_.ballot(there > 0);
-        const int through = inclusive_sum(team_, rows);
-        if (there > 0) {
-          write_token_meta(
-              link, load.records + count_before(team_, going), {token, load.rows + through - rows},
-              there, own, weights != nullptr ? weights + int64_t{token} * top_k : nullptr, as_sent);
-        }
-        load.records += platform::count_lanes(going);
-        load.rows += team_.shuffle(through, kLanes - 1);
-      });
-      if (team_.lane() != 0) return;
-      send_state_.loads[link] = *reinterpret_cast<PacketSize*>(buffer(link)) = load;
-      send_state_.first_rows[link] = buffer(link) + form_.row_at(load, 0);
+      write_token_metas(link, slots, weights, [](int, Slot slot) { return slot; });
     });
     team_.sync_block();
+  }
+
+  // One warp, for one link. The gateway gets `as_sent(token, slot)`.
+  template <class AsSent>
+  EP_DEVICE PacketSize write_token_metas(int link, const Slot* slots, const float* weights,
+                                         AsSent as_sent) const {
+    const int top_k = context_.top_k, lane = team_.lane(), node = network_.node_at(link);
+    char* const packet = buffer(link);
+    PacketSize load;
+    each(run_.first, run_.first + run_.tokens, kLanes, [&](int first_token) {
+      const int count = smaller(run_.first + run_.tokens - first_token, kLanes) * top_k;
+      const int64_t first = int64_t{first_token} * top_k;
+      const auto goes = [&](int index) {
+        const int rank = index < count ? slots[first + index].rank : -1;
+        return rank >= 0 && network_.node_of[rank] == node;
+      };
+      // A lane has a token here, and a slot within the loops.
+      int there = 0;
+      int last = -1;
+      each(0, count, kLanes, [&](int at) {
+        const LaneMask own = team_.ballot(goes(at + lane)) & ~lanes_below(lane * top_k - at) &
+                             lanes_below((lane + 1) * top_k - at);
+        there += platform::count_lanes(own);
+        if (own != 0) last = at + platform::highest_lane(own);
+      });
+      const LaneMask going = team_.ballot(there > 0);
+      const int record = load.records + count_before(team_, going);
+      const bool has_row_for_each = form_.rows_each > 1;
+      const int first_row =
+          has_row_for_each ? load.rows + inclusive_sum(team_, there) - there : record;
+      const auto meta_of = [&](int number) {
+        return form_.token_meta(packet + PacketLayout::kTokenMetaAt, number);
+      };
+      if (there > 0) meta_of(record).end() = {first_token + lane, first_row};
+      each(0, count, kLanes, [&](int at) {
+        const int index = at + lane, holder = context_.by_top_k.divide(smaller(index, count - 1));
+        const int token = first_token + holder, k = index - holder * top_k;
+        const int its_record = team_.shuffle(record, holder),
+                  its_last = team_.shuffle(last, holder);
+        const bool is_there = goes(index);
+        const LaneMask lanes = team_.ballot(is_there);
+        const int row = has_row_for_each ? load.rows + count_before(team_, lanes) : its_record;
+        load.rows += platform::count_lanes(lanes);
+        if (index >= count || its_last < 0) return;
+        const TokenMeta token_meta = meta_of(its_record);
+        token_meta.slots[k] =
+            is_there ? as_sent(token, slots[first + index]) : Slot{-1, -1, -1, -1, 0};
+        if (weights != nullptr) token_meta.weights()[k] = weights[first + index];
+        if (!is_there) return;
+        packet_slot(token, k) = {int16_t(link), int16_t(its_record), int16_t(row),
+                                 index == its_last};
+      });
+      load.records += platform::count_lanes(going);
+      if (!has_row_for_each) load.rows = load.records;
+    });
+    if (lane == 0) {
+      send_state_.loads[link] = *reinterpret_cast<PacketSize*>(packet) = load;
+      send_state_.first_rows[link] = packet + form_.row_at(load, 0);
+    }
+    return load;
   }
 
   // The first `bytes(load)` of each.
@@ -84,15 +96,6 @@ class OwnPackets {
     each_lane(team_, links_.outward(),
               [&](int link) { links_.post(link, run_.round, 0, bytes(send_state_.loads[link])); });
     links_.wake_proxy();
-  }
-
-  // The same for inline packets, which the handshake posts.
-  template <class Bytes>
-  EP_DEVICE void leave_for_header(Bytes bytes) const {
-    each_in_block(team_, links_.outward(), [&](int link) {
-      const int end = form_.inline_at() + int(bytes(send_state_.loads[link]));
-      send_state_.inline_packets[link] = {Cargo::kTokens, end, -1};
-    });
   }
 
   // All that a combine sends.
@@ -109,31 +112,6 @@ class OwnPackets {
       if (context_.active != nullptr) context_.active[network_.peer[link]] = false;
     });
     team_.sync_block();
-  }
-
-  // Before the answers are used. Sums that came with a gateway's header take their place.
-  EP_DEVICE void find_inline_sums() const {
-    if (!run_.is_inline) return;
-    each_inline_sum([&](int link, int from, uint64_t round) {
-      send_state_.first_rows[link] = links_.buffer(from, round) + inline_sums_at(context_, form_);
-    });
-    team_.sync_block();
-  }
-
-  // After they have been added.
-  EP_DEVICE void return_inline_sums() const {
-    if (!run_.is_inline) return;
-    team_.sync_block();
-    each_inline_sum([&](int, int from, uint64_t round) {
-      links_.post(from, round, 0, 0);
-      platform::store_release(network_.served[from], round + 1);
-    });
-    if (team_.warp_in_block() == 0) links_.wake_proxy();
-  }
-
-  // Any thread.
-  EP_DEVICE bool has_swapped_sums(int link) const {
-    return run_.is_inline && send_state_.inline_packets[link].sums_link >= 0;
   }
 
   // Any thread, for a slot on another node.
@@ -156,36 +134,6 @@ class OwnPackets {
     return links_.buffer(link, run_.round) + (run_.is_inline ? form_.inline_at() : 0);
   }
 
-  // On the first warp.
-  template <class Step>
-  EP_DEVICE void each_inline_sum(Step step) const {
-    each_lane(team_, team_.warp_in_block() == 0 ? links_.outward() : 0, [&](int link) {
-      const int from = send_state_.inline_packets[link].sums_link;
-      if (from >= 0) step(link, from, network_.served_end[from]);
-    });
-  }
-
-  EP_DEVICE bool goes_by(int link, const Slot& slot) const {
-    return slot.rank >= 0 && network_.node_of[slot.rank] == network_.node_at(link);
-  }
-
-  template <class AsSent>
-  EP_DEVICE void write_token_meta(int link, int record, TokenMetaEnd end, int there,
-                                  const Slot* slots, const float* weights, AsSent as_sent) const {
-    const TokenMeta token_meta =
-        form_.token_meta(buffer(link) + PacketLayout::kTokenMetaAt, record);
-    int seen = 0;
-    each(0, context_.top_k, 1, [&](int k) {
-      const bool goes = goes_by(link, slots[k]);
-      token_meta.slots[k] = goes ? as_sent(end.token, slots[k]) : Slot{-1, -1, -1, -1, 0};
-      if (weights != nullptr) token_meta.weights()[k] = weights[k];
-      if (!goes) return;
-      const int row = end.first_row + smaller(seen, form_.rows_each - 1);
-      packet_slot(end.token, k) = {int16_t(link), int16_t(record), int16_t(row), ++seen == there};
-    });
-    token_meta.end() = end;
-  }
-
   const Team& team_;
   const Context& context_;
   Network& network_;
@@ -206,39 +154,32 @@ class SourcePacket {
         args_(args),
         links_(team, context),
         form_(form),
-        at_(links_.is_inline(link, round) ? form.inline_at() : 0),
+        at_(links_.cargo(link) != Cargo::kNone ? form.inline_at() : 0),
         buffer_(links_.buffer(link, round) + at_),
         link_(link),
         round_(round),
-        workspace_(choose_workspace()) {}
+        workspace_(context.network->workspaces[team.block()]) {}
 
   // False unless all that it names lies within the packet, and within this node's buffers.
   EP_DEVICE bool open() const {
-    struct alignas(16) Piece {
-      uint32_t words[4];
-    };
     const int64_t room = context_.network->staging_buffers.shape.bytes - at_;
     if (room < PacketLayout::kTokenMetaAt) return false;
     if (team_.thread_in_block() == 0)
       workspace_.load = *reinterpret_cast<const PacketSize*>(buffer_);
     team_.sync_block();
-    const auto [records, rows] = load();
-    if (records < 0 || records > form_.most_records() || rows < records ||
-        rows > records * form_.rows_each || form_.bytes(load()) > room) {
-      return false;
-    }
-    read_from_buffer<Piece, 3>(
-        buffer_ + PacketLayout::kTokenMetaAt, records * form_.token_meta_bytes() / sizeof(Piece),
-        team_.thread_in_block(), team_.block_threads(), [&](int index, Piece piece) {
-          reinterpret_cast<Piece*>(workspace_.token_metas)[index] = piece;
+    if (!form_.holds(load(), room)) return false;
+    BufferLoads<FourWords, 3>(buffer_ + PacketLayout::kTokenMetaAt,
+                              load().records * form_.token_meta_bytes() / sizeof(FourWords),
+                              team_.thread_in_block(), team_.block_threads())
+        .each([&](int index, FourWords four) {
+          reinterpret_cast<FourWords*>(workspace_.token_metas)[index] = four;
         });
     team_.sync_block();
-    if (is_inline_dispatch() && team_.thread_in_block() == 0) workspace_.route = args_.plan->id;
+    const TokenChecks checks{context_, args_, form_};
     bool unsound = false;
-    each_in_block(team_, records * context_.top_k, [&](int index) {
+    each_in_block(team_, load().records * context_.top_k, [&](int index) {
       const int record = context_.by_top_k.divide(index), k = index - record * context_.top_k;
-      const TokenMeta found = token_meta(record);
-      unsound |= (is_inline_dispatch() && !finish(found.slots[k])) || !is_sound(found, k);
+      unsound |= !checks.is_sound(token_meta(record), k, load());
     });
     return !team_.any_in_block(unsound);
   }
@@ -265,69 +206,6 @@ class SourcePacket {
   EP_DEVICE char* row(int number) const { return buffer_ + form_.row_at(load(), number); }
 
  private:
-  EP_DEVICE bool is_inline_dispatch() const { return at_ != 0 && form_.columns != 0; }
-
-  EP_DEVICE Workspace& choose_workspace() const {
-    const int way_back = is_inline_dispatch() ? links_.link_to_gateway(source()) : -1;
-    return way_back >= 0 ? context_.network->kept[way_back]
-                         : context_.network->workspaces[team_.block()];
-  }
-
-  // An inline dispatch left before the counts were known, so its rows and arrivals are numbered
-  // among the source's own. False if one lies beyond the source's count.
-  EP_DEVICE bool finish(Slot& slot) const {
-    if (slot.rank == -1) return true;
-    if (!below(slot.rank, context_.ranks) || !below(slot.expert, context_.experts_on(slot.rank)))
-      return false;
-    const Flags flags = context_.own_flags();
-    const auto place = [&](int32_t& number, int column) {
-      if (number == -1) return true;
-      if (!below(number, flags.counts(context_.state->epoch, source())[column])) return false;
-      // The plan has left where this rank's own numbers begin.
-      const int own_first = Tallies{context_.tallies, 0, 0, 0}.before_rank()[column];
-      number += own_first - flags.sums(context_.rank)[column] + flags.sums(source())[column];
-      return true;
-    };
-    const int of_rank = context_.rank_column(slot.rank);
-    return place(slot.arrival, of_rank) &&
-           place(slot.row, args_.by_rank() ? of_rank : context_.expert_column(slot));
-  }
-
-  EP_DEVICE static bool below(int value, int end) { return value >= 0 && value < end; }
-
-  // Of the token's other slots, which other threads may be finishing, it reads only the ranks.
-  EP_DEVICE bool is_sound(const TokenMeta& token_meta, int k) const {
-    const Slot slot = token_meta.slots[k];
-    int there = 0;
-    int siblings = 0;
-    int last = k;
-    each(0, context_.top_k, 1, [&](int other) {
-      const int rank = token_meta.slots[other].rank;
-      there += rank != -1;
-      if (rank != slot.rank) return;
-      ++siblings;
-      last = other;
-    });
-    const auto [token, first_row] = token_meta.end();
-    if (there == 0 || token < 0 || !context_.is_due(token) || first_row < 0 ||
-        first_row > load().rows - smaller(there, form_.rows_each)) {
-      return false;
-    }
-    if (slot.rank == -1) return slot.row == -1 && slot.arrival == -1;
-    return slot.rows_on_rank == (args_.by_rank() ? 1 : siblings) && fits(slot, last == k);
-  }
-
-  EP_DEVICE bool fits(const Slot& slot, bool is_last) const {
-    if (!below(slot.rank, context_.ranks) || !is_near(context_, slot.rank)) return false;
-    const Header& header = context_.own_flags().header(context_.state->epoch, slot.rank);
-    const Capacity capacity = header.capacity;
-    const int arrivals = smaller(capacity.arrivals, header.space.arrivals);
-    const bool has_row = is_last || !args_.by_rank();
-    return below(slot.expert, context_.experts_on(slot.rank)) &&
-           (has_row ? below(slot.row, capacity.rows) : slot.row == -1) &&
-           (is_last ? below(slot.arrival, arrivals) : slot.arrival == -1);
-  }
-
   const Team& team_;
   const Context& context_;
   const TransferArgs& args_;

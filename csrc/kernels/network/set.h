@@ -4,6 +4,7 @@
 #include "kernels/dispatch.h"
 #include "kernels/network/chunks.h"
 #include "kernels/network/inline_sums.h"
+#include "kernels/network/inline_tokens.h"
 #include "kernels/replicas.h"
 #include "kernels/row_mover.h"
 #include "kernels/table.h"
@@ -17,8 +18,8 @@ KernelSet make_network_kernels() {
   return {
       .shape = {0, kDTypeOf<T>, 0, kNodes},
       .plan = kernel_of<PlanKernel<0, 0>>(),
-      .plan_inline = kernel_of<PlanKernel<0, 0, NetworkTransfer<0>>>(),
-      .plan_inline_scaled = kernel_of<PlanKernel<0, 0, NetworkTransfer<0, T>>>(),
+      .plan_inline = kernel_of<InlineTokensKernel<>>(),
+      .plan_inline_scaled = kernel_of<InlineTokensKernel<T>>(),
       .send = kernel_of<DispatchKernel<NetworkTransfer<kNodes>>>(),
       .send_scaled = kernel_of<DispatchKernel<NetworkTransfer<0, T>>>(),
       .post_again = kernel_of<RepostKernel<void, 0>>(),
@@ -29,16 +30,18 @@ KernelSet make_network_kernels() {
       .host_copy = kernel_of<HostCopyKernel>(),
       .combine = {kernel_of<StageKernel<T, 0, 0>>(), kernel_of<NetworkCombineKernel<kNodes, T>>(),
                   kernel_of<CombineChunksKernel<T, NetworkChunk<T, false>>>(),
-                  kernel_of<StageKernel<T, 0, 0, InlineCombine<T>>>()},
+                  kernel_of<StageKernel<T, 0, 0, InlineRequests<true>>>(),
+                  kernel_of<InlineSumsKernel<T>>()},
       .exact_combine = {kernel_of<StageKernel<void, 0, 0>>(),
                         kernel_of<NetworkCombineKernel<0, T, true>>(),
                         kernel_of<CombineChunksKernel<void, NetworkChunk<T, true>>>(),
-                        kernel_of<StageKernel<void, 0, 0, InlineCombine<void>>>()},
+                        kernel_of<StageKernel<void, 0, 0, InlineRequests<false>>>()},
       .packed_combine =
           {kernel_of<StageKernel<Packed<T>, 0, 0>>(),
            kernel_of<NetworkCombineKernel<0, Packed<T>>>(),
            kernel_of<CombineChunksKernel<Packed<T>, NetworkChunk<Packed<T>, false>>>(),
-           kernel_of<StageKernel<Packed<T>, 0, 0, InlineCombine<Packed<T>>>>()},
+           kernel_of<StageKernel<Packed<T>, 0, 0, InlineRequests<true>>>(),
+           kernel_of<InlineSumsKernel<Packed<T>>>()},
       .replicas = make_replica_kernels<T, 0>()};
 }
 

@@ -13,18 +13,12 @@ namespace ep {
 
 inline constexpr int kMostStagingBuffers = 16;  // to a link
 inline constexpr int kMostRelayBlocks = 32;
-// One block moves an inline packet, and none of its steps overlap as those of several rounds do.
+// An inline packet is packed, sent and read in turn, while the steps of several rounds overlap.
 inline constexpr int64_t kMostInlineBytes = 256 << 10;
 
 // What comes inline. In a combine the tokens are only their metadata, and the sums are those of the
 // receiver's tokens.
 enum class Cargo : int32_t { kNone, kTokens, kTokensAndSums };
-
-struct InlinePacket {
-  Cargo cargo;
-  int32_t end;
-  int32_t sums_link;  // on which the gateway's own sums have come, if both sent them; or -1
-};
 
 // Where a slot on another node lies in its round's packet.
 struct alignas(8) PacketSlot {
@@ -34,7 +28,7 @@ struct alignas(8) PacketSlot {
   bool is_last;  // of its token on that node
 };
 
-struct PacketSize {
+struct alignas(8) PacketSize {
   int32_t records = 0;  // tokens
   int32_t rows = 0;     // more than the tokens only in an exact combine
 };
@@ -44,7 +38,6 @@ struct SendState {
   uint64_t finished;  // the last round whose answers have been added, plus one
   PacketSize loads[kMaxRanks];
   char* first_rows[kMaxRanks];
-  InlinePacket inline_packets[kMaxRanks];
   PacketSlot packet_slots[kRoundEntries];
 };
 
@@ -60,18 +53,25 @@ struct Workspace {
   alignas(16) char token_metas[kRoundEntries * (sizeof(Slot) + sizeof(float)) + kRoundJobs * 16];
 };
 
+struct LinkState {
+  // From a source: the next round to be claimed, and where this call's end.
+  uint64_t served;
+  uint64_t served_end;
+  // What has come with the last header. Sums count only if this rank has sent sums too, and then
+  // the link to that gateway has them as well.
+  Cargo cargo;
+  int32_t inline_end;      // of this rank's own packet
+  PacketSize inline_load;  // of a source's dispatch, unchecked
+};
+
 struct Network {
   StagingBuffers staging_buffers;
   int staging_buffer_bits;
   int doorbell;
   int node;
-  int neighbours;  // the node's ranks, this one included
-  int16_t neighbour[kMaxRanks];
-  int16_t node_of[kMaxRanks];
-  int16_t gateway_of[kMaxRanks];  // each rank's, on this node
-  int16_t peer[2 * kMaxRanks];    // by link
-  SendState* send_states;         // by staging buffer
-  Workspace* workspaces;          // by block
+  int neighbours;          // the node's ranks, this one included
+  SendState* send_states;  // by staging buffer
+  Workspace* workspaces;   // by block
   // By outward link, if that gateway is also a source: the metadata of its last inline dispatch.
   Workspace* kept;
   uint64_t patience_nanoseconds;
@@ -81,13 +81,23 @@ struct Network {
   uint64_t answered;
   uint64_t first_round;
   uint64_t end_round;
-  uint64_t served[2 * kMaxRanks];  // by link to a source
-  uint64_t served_end[2 * kMaxRanks];
-  // The last round with inline tokens, plus one: of this rank, and by link to a source.
-  uint64_t sent_inline;
-  uint64_t served_inline[2 * kMaxRanks];
+  uint64_t free_round;  // one whose staging buffers are known to be back
   uint64_t claims;
   uint64_t abandoned;  // a Status
+  bool has_tasks;      // in this call
+  bool has_all_sums;   // they have come with the gateways' headers
+
+  // The last epoch in which this rank's tokens went inline, and the last in which they could not.
+  uint64_t inline_epoch;
+  uint64_t busy_epoch;
+  Cargo cargo;
+  int32_t sums_at;  // in a staging buffer
+
+  int16_t neighbour[kMaxRanks];
+  int16_t node_of[kMaxRanks];
+  int16_t gateway_of[kMaxRanks];  // each rank's, on this node
+  int16_t peer[2 * kMaxRanks];    // by link
+  LinkState links[2 * kMaxRanks];
 
   EP_ANYWHERE int staging_buffer_of(uint64_t round) const {
     return int(round) & (staging_buffers.shape.per_link - 1);
@@ -96,10 +106,11 @@ struct Network {
   EP_ANYWHERE uint64_t trip_of(uint64_t round) const { return (round >> staging_buffer_bits) + 1; }
 
   EP_ANYWHERE int node_at(int outward_link) const { return outward_link + (outward_link >= node); }
+  EP_ANYWHERE int link_to(int other_node) const { return other_node - (other_node > node); }
 };
 
 // The first round of a call. Counts follow it, if it belongs to a plan.
-struct HandshakePacket {
+struct alignas(16) HandshakePacket {
   uint32_t header[offsetof(Header, epoch) / sizeof(uint32_t)];
   int32_t tokens;
   int32_t rounds;  // that follow, if the call goes on
@@ -108,6 +119,7 @@ struct HandshakePacket {
   EP_ANYWHERE static int bytes(int columns) {
     return int(sizeof(HandshakePacket) + columns * sizeof(int32_t));
   }
+  EP_ANYWHERE static int inline_at(int columns) { return round_up(bytes(columns), 128); }
 };
 
 // A token's slots on one node. Its weights follow them, and then this.
@@ -149,7 +161,7 @@ struct PacketLayout {
   }
 
   // Where an inline packet begins in its staging buffer. The other places count from there.
-  EP_ANYWHERE int inline_at() const { return round_up(HandshakePacket::bytes(columns), 128); }
+  EP_ANYWHERE int inline_at() const { return HandshakePacket::inline_at(columns); }
 
   // The tokens of a rank that can go inline, whatever their routing.
   EP_ANYWHERE int most_inline(int max_tokens, int64_t staging_buffer_bytes) const {
@@ -175,6 +187,11 @@ struct PacketLayout {
     return round_up(extra_at(load, load.records), int64_t{128}) + int64_t{row} * row_bytes;
   }
   EP_ANYWHERE int64_t bytes(PacketSize load) const { return row_at(load, load.rows); }
+  // Whether a packet of that size can hold what it says.
+  EP_ANYWHERE bool holds(PacketSize load, int64_t room) const {
+    return load.records >= 0 && load.records <= most_records() && load.rows >= load.records &&
+           load.rows <= load.records * rows_each && bytes(load) <= room;
+  }
 
   // That one block can look up at once, whatever their size.
   EP_ANYWHERE int most_records() const { return smaller(kRoundJobs, kRoundEntries / (top_k + 1)); }

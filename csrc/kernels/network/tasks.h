@@ -16,6 +16,14 @@ struct Run {
   bool is_inline;  // its packets go with the header, before any task
 };
 
+// One warp. Ends the transfer, since that source's packet names something that does not exist.
+EP_DEVICE void reject_packet(const Team& team, const Context& context, Phase phase, int link) {
+  Network& network = *context.network;
+  const Status status = record_failure(team, context, Status::kCorrupt, phase,
+                                       [&](int peer) { return peer == network.peer[link]; });
+  if (team.lane() == 0) platform::store_release(network.abandoned, uint64_t(status));
+}
+
 // Whole block. The `Work` has:
 //   send(Run)                 fills this rank's packets, and posts them
 //   bool serve(link, round)   takes a source's packet, and posts it back; false if it is unsound
@@ -31,7 +39,7 @@ class Tasks {
 
   template <class Work>
   EP_DEVICE void run(int tokens, const Work& work) const {
-    if (team_.block() >= kMostRelayBlocks) return;
+    if (team_.block() >= kMostRelayBlocks || !network_.has_tasks) return;
     Workspace& workspace = network_.workspaces[team_.block()];
     for (;;) {
       if (team_.warp_in_block() == 0) await_task(workspace, Work::kHasAnswers);
@@ -41,14 +49,13 @@ class Tasks {
       const uint64_t round = workspace.round;
       if (task == Task::kNone) return;
       if (task == Task::kServe) {
-        if (!work.serve(link, round) && team_.warp_in_block() == 0) {
-          abandon(record_failure(team_, context_, Status::kCorrupt, phase_,
-                                 [&](int peer) { return peer == network_.peer[link]; }));
-        }
+        if (!work.serve(link, round) && team_.warp_in_block() == 0)
+          reject_packet(team_, context_, phase_, link);
       } else {
         const int first = int(round - network_.first_round) * context_.round_tokens;
         const Run run{round, context_.first_token + first,
-                      smaller(tokens - first, context_.round_tokens), links_.is_inline(round)};
+                      smaller(tokens - first, context_.round_tokens),
+                      Work::kHasAnswers && links_.is_inline(context_.state->epoch)};
         if (task == Task::kSend) {
           work.send(run);
         } else if constexpr (Work::kHasAnswers) {
@@ -67,12 +74,7 @@ class Tasks {
     return network_.send_states[network_.staging_buffer_of(round)];
   }
 
-  // The rest is for one warp.
-  EP_DEVICE void abandon(Status status) const {
-    if (team_.lane() == 0) platform::store_release(network_.abandoned, uint64_t(status));
-  }
-
-  // Lanes may read a counter at different times, and must agree.
+  // The rest is for one warp. Lanes may read a counter at different times, and must agree.
   EP_DEVICE uint64_t read_together(uint64_t& counter) const {
     return shuffle_wide(team_, platform::load_acquire(counter), 0);
   }
@@ -85,10 +87,8 @@ class Tasks {
       const uint64_t answered = has_answers ? read_together(network_.answered) : network_.end_round;
       const uint64_t sent = read_together(network_.sent);
       const auto has_answer = [&](int link) {
-        if (links_.is_inline(answered) &&
-            send_state_of(answered).inline_packets[link].sums_link >= 0)
-          return true;
-        return links_.has_landed(link, answered) || links_.leads_to_masked(link);
+        return links_.cargo(link) == Cargo::kTokensAndSums || links_.has_landed(link, answered) ||
+               links_.leads_to_masked(link);
       };
       const auto is_free = [&](int link) { return links_.is_free_for(link, sent); };
       if (answered < sent && links_.on_all_outward(has_answer) &&
@@ -96,7 +96,7 @@ class Tasks {
         return;
       }
       if (sent < network_.end_round && (!has_answers || has_free_send_state(sent)) &&
-          (links_.is_inline(sent) || links_.on_all_outward(is_free)) &&
+          links_.on_all_outward(is_free) &&
           claim(workspace, team_.lane() == 0, network_.sent, sent, Task::kSend, 0)) {
         return;
       }
@@ -115,7 +115,8 @@ class Tasks {
                                                    (sent < network_.end_round && !is_free(link))));
       };
       const Status status = wait.find_trouble(missing, missing);
-      if (status != Status::kOk) abandon(status);
+      if (status != Status::kOk && team_.lane() == 0)
+        platform::store_release(network_.abandoned, uint64_t(status));
       team_.sync_warp();
     }
     if (team_.lane() == 0) workspace.task = Task::kNone;
@@ -128,14 +129,14 @@ class Tasks {
   }
 
   EP_DEVICE bool expects(int link, uint64_t round) const {
-    return round < network_.served_end[link] && !links_.leads_to_masked(link);
+    return round < links_.state(link).served_end && !links_.leads_to_masked(link);
   }
 
   EP_DEVICE bool owes_packet(int rank) const {
     bool owes = false;
     each(links_.outward(), links_.all(), 1, [&](int link) {
       if (network_.peer[link] != rank) return;
-      const uint64_t round = platform::load_acquire(network_.served[link]);
+      const uint64_t round = platform::load_acquire(links_.state(link).served);
       owes = expects(link, round) && !links_.has_landed(link, round);
     });
     return owes;
@@ -148,15 +149,16 @@ class Tasks {
     EP_NO_UNROLL
     for (int first = 0; first < sources; first += kLanes) {
       const int link = links_.outward() + (skipped + first + team_.lane()) % sources;
-      const uint64_t round = platform::load_acquire(network_.served[link]);
+      const uint64_t round = platform::load_acquire(links_.state(link).served);
       const bool expected = first + team_.lane() < sources && expects(link, round);
       has_sources |= any_lane(team_, expected);
       // The handshake has seen an inline packet land, which saves a load across the bus.
       LaneMask landed = team_.ballot(
-          expected && (links_.is_inline(link, round) || links_.has_landed(link, round)));
+          expected && (links_.cargo(link) != Cargo::kNone || links_.has_landed(link, round)));
       for (; landed != 0; landed &= landed - 1) {
-        const bool tries = team_.lane() == platform::highest_lane(landed & -landed);
-        if (claim(workspace, tries, network_.served[link], round, Task::kServe, link)) return true;
+        const bool tries = team_.lane() == lowest_lane(landed);
+        if (claim(workspace, tries, links_.state(link).served, round, Task::kServe, link))
+          return true;
       }
     }
     return false;

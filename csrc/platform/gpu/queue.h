@@ -10,6 +10,7 @@ namespace ep::platform {
 
 inline constexpr int kBlockWarps = kBlockThreads / kLanes;
 inline constexpr int kVectorBytes = 16;
+inline constexpr int kWarpBytes = kLanes * kVectorBytes;
 inline constexpr int kMostLoads = 8;  // of a lane at once: what 64 registers leave room for
 inline constexpr bool kRingsDoorbell = false;
 inline constexpr size_t kSegmentGranularity = size_t{2} << 20;

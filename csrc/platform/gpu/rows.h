@@ -7,7 +7,6 @@
 namespace ep::platform {
 
 static_assert(sizeof(Vector) == kVectorBytes);
-inline constexpr int kWarpBytes = kLanes * kVectorBytes;
 
 // The zeros matter: a register that might be left unset stays live around whole loops, and spills.
 template <bool kInPassing = false>
@@ -45,23 +44,26 @@ EP_DEVICE int range_bytes(int row_bytes, int halvings) {
   return (((row_bytes - 1) >> halvings) + kWarpBytes) & -kWarpBytes;
 }
 
+EP_DEVICE void copy_by_element(const Team& team, const char* source, char* const* destinations,
+                               int count, int bytes) {
+  const auto copy = [&]<class Bits>(Bits) {
+    EP_NO_UNROLL
+    for (int at = team.lane(); at < bytes / int(sizeof(Bits)); at += kLanes) {
+      const Bits value = reinterpret_cast<const Bits*>(source)[at];
+      EP_NO_UNROLL
+      for (int i = 0; i < count; ++i) reinterpret_cast<Bits*>(destinations[i])[at] = value;
+    }
+  };
+  bytes % 2 == 0 ? copy(uint16_t{}) : copy(uint8_t{});
+}
+
 // With kRowBytes and nothing in passing, ranges are whole rows or multiples of `piece_bytes`.
 template <int kRowBytes, Passing kPassing = Passing::kNeither>
 EP_DEVICE void copy_row(const Team& team, const char* source, char* const* destinations, int count,
                         Range range) {
   const int bytes = range.end;
-  if (kRowBytes == 0 && bytes % kVectorBytes != 0) [[unlikely]] {
-    const auto by_element = [&]<class Bits>(Bits) {
-      EP_NO_UNROLL
-      for (int at = team.lane(); at < bytes / int(sizeof(Bits)); at += kLanes) {
-        const Bits value = reinterpret_cast<const Bits*>(source)[at];
-        EP_NO_UNROLL
-        for (int i = 0; i < count; ++i) reinterpret_cast<Bits*>(destinations[i])[at] = value;
-      }
-    };
-    bytes % 2 == 0 ? by_element(uint16_t{}) : by_element(uint8_t{});
-    return;
-  }
+  if (kRowBytes == 0 && bytes % kVectorBytes != 0) [[unlikely]]
+    return copy_by_element(team, source, destinations, count, bytes);
   constexpr int kLoads = loads_per_pass(kRowBytes);
   constexpr bool kWholePasses =
       kPassing == Passing::kNeither && kRowBytes != 0 && kRowBytes % (kLoads * kWarpBytes) == 0;
@@ -86,15 +88,15 @@ EP_DEVICE void copy_row(const Team& team, const char* source, char* const* desti
   }
 }
 
-// A range of at most kMostLoads vectors a lane, in registers. Its load can be under way before its
+// A range of at most kLoads vectors a lane, in registers. Its load can be under way before its
 // destinations are known.
-template <Passing kPassing>
+template <Passing kPassing, int kLoads = kMostLoads>
 class RowPiece {
  public:
   EP_DEVICE RowPiece(const Team& team, const char* row, Range range)
       : at_(range.begin + team.lane() * kVectorBytes), left_(range.end - at_) {
     EP_UNROLL
-    for (int load = 0; load < kMostLoads; ++load) {
+    for (int load = 0; load < kLoads; ++load) {
       values_[load] = load_vector_if<kPassing == Passing::kSource>(load * kWarpBytes < left_,
                                                                    row + at_ + load * kWarpBytes);
     }
@@ -102,7 +104,7 @@ class RowPiece {
 
   EP_DEVICE void store(char* row) const {
     EP_UNROLL
-    for (int load = 0; load < kMostLoads; ++load) {
+    for (int load = 0; load < kLoads; ++load) {
       if (load * kWarpBytes >= left_) continue;
       store_vector_as<kPassing == Passing::kDestinations>(row + at_ + load * kWarpBytes,
                                                           values_[load]);
@@ -112,7 +114,33 @@ class RowPiece {
  private:
   const int at_;
   const int left_;
-  Vector values_[kMostLoads];
+  Vector values_[kLoads];
+};
+
+// The same for any row, and with registers to spare for finding the destinations.
+class EarlyCopy {
+ public:
+  EP_DEVICE static int most_bytes(int row_bytes) {
+    return row_bytes % kVectorBytes == 0 ? kLoads * kWarpBytes : row_bytes;
+  }
+
+  EP_DEVICE EarlyCopy(const Team& team, const char* row, Range range)
+      : row_(row), end_(range.end), loaded_(team, row, is_loaded() ? range : Range{}) {}
+
+  EP_DEVICE void store(const Team& team, char* const* destinations, int count) const {
+    if (!is_loaded()) return copy_by_element(team, row_, destinations, count, end_);
+    EP_NO_UNROLL
+    for (int i = 0; i < count; ++i) loaded_.store(destinations[i]);
+  }
+
+ private:
+  static constexpr int kLoads = 4;
+
+  EP_DEVICE bool is_loaded() const { return end_ % kVectorBytes == 0; }
+
+  const char* const row_;
+  const int end_;
+  const RowPiece<Passing::kNeither, kLoads> loaded_;
 };
 
 EP_DEVICE void fill_row(const Team& team, char* row, int bytes, uint8_t byte) {

@@ -12,6 +12,7 @@
 namespace ep::platform {
 
 inline constexpr int kVectorBytes = 16;
+inline constexpr int kWarpBytes = kLanes * kVectorBytes;
 inline constexpr int kMostLoads = 1;
 inline constexpr bool kRingsDoorbell = true;
 inline constexpr size_t kSegmentGranularity = size_t{1} << 16;

@@ -20,6 +20,21 @@ void copy_row(const Team&, const char* source, char* const* destinations, int co
   for (int i = 0; i < count; ++i) std::memcpy(destinations[i], source, whole.end);
 }
 
+class EarlyCopy {
+ public:
+  static int most_bytes(int row_bytes) { return row_bytes; }
+
+  EarlyCopy(const Team&, const char* row, Range whole) : row_(row), whole_(whole) {}
+
+  void store(const Team& team, char* const* destinations, int count) const {
+    copy_row<0>(team, row_, destinations, count, whole_);
+  }
+
+ private:
+  const char* const row_;
+  const Range whole_;
+};
+
 inline void fill_row(const Team&, char* row, int bytes, uint8_t byte) {
   std::memset(row, byte, bytes);
 }

@@ -16,7 +16,7 @@ inline constexpr int kLanes = 1;
 inline constexpr int kBlockWarps = 1;
 using LaneMask = uint32_t;
 
-inline int count_lanes(LaneMask lanes) { return int(lanes); }
+inline int count_lanes(LaneMask lanes) { return std::popcount(lanes); }
 inline int highest_lane(LaneMask) { return 0; }
 
 class Team {
@@ -94,6 +94,10 @@ inline void atomic_count(uint64_t& counter, uint64_t value) {
 
 inline void atomic_add(float& sum, float value) {
   std::atomic_ref(sum).fetch_add(value, std::memory_order_relaxed);
+}
+
+inline void atomic_or(LaneMask& bits, LaneMask more) {
+  std::atomic_ref(bits).fetch_or(more, std::memory_order_relaxed);
 }
 
 inline uint32_t atomic_increment(uint32_t& counter) {
