@@ -30,7 +30,7 @@ class PlacementTable:
         self.places = [place for place, holder in enumerate(ranks) if holder == rank]
         self.experts = list(range(len(ranks)))  # in each place
         self.local_experts = self.places
-        # As csrc/bindings/calls.cpp reads them.
+        # As csrc/bindings/calls.h reads them.
         all_ids = len(ranks) + size * MAX_REPLICAS
         sizes = [2 * (len(self.places) + MAX_REPLICAS), len(ranks), len(ranks), all_ids, size]
         with torch.inference_mode(False):

@@ -1,6 +1,6 @@
 """One placement, width and type on a communicator.
 
-Its native base, in csrc/bindings/calls.cpp, makes the calls, and comes here for what is unusual.
+Its native base, in csrc/bindings/calls.h, makes the calls, and comes here for what is unusual.
 """
 
 import functools
