@@ -12,7 +12,7 @@ from unittest import mock
 
 import pytest
 from support import job, stand_ins, topology
-from support.chains import ALL_LAYOUTS
+from support.chains import check_every_kind_of_trip
 from support.masks import ServedLayer, masking, without
 from support.pool import Pool
 from support.providers import require_provider
@@ -72,12 +72,7 @@ def cross_directly(group, nodes, staging, fault):
             group, num_experts=16, hidden=1024, top_k=4, max_tokens=1
         )
     assert needed > stand_in().device_bytes() > 0
-    case = make_case(exchange, [200, 0, 31, 150])
-    for layout in ALL_LAYOUTS:
-        for static in (False, True):
-            trip = Trip(exchange, case, layout, static=static)
-            trip.run()
-            trip.check_gradients()
+    check_every_kind_of_trip(exchange, make_case(exchange, [200, 0, 31, 150]))
     assert sum(job.gather(sum(exchange.traffic("network")))) > 0
     made = [stand_in().registrations(by_dmabuf) - before[by_dmabuf] for by_dmabuf in (False, True)]
     assert made == ([2, 0] if fault else [0, 2])  # the probe's and the exchange's

@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 from support import job
-from support.chains import ALL_LAYOUTS
+from support.chains import check_every_kind_of_trip
 from support.namespaces import INTERFACE, SECOND_INTERFACE, two_hosts
 from support.pool import Pool
 from support.providers import require_provider
@@ -52,12 +52,7 @@ def exchange_rows(group):
     exchange = make_exchange(group, hidden=1024, max_tokens=200)
     before = bytes_sent()
     job.barrier()
-    case = make_case(exchange, [200, 0, 31, 150])
-    for layout in ALL_LAYOUTS:
-        for static in (False, True):
-            trip = Trip(exchange, case, layout, static=static)
-            trip.run()
-            trip.check_gradients()
+    check_every_kind_of_trip(exchange, make_case(exchange, [200, 0, 31, 150]))
 
     rows = job.gather(sum(exchange.traffic("network")))
     neighbours = [node == NODES[group.rank] for node in NODES]

@@ -10,12 +10,12 @@ from unittest import mock
 import pytest
 import torch
 from support import job
-from support.chains import ALL_LAYOUTS
+from support.chains import check_every_kind_of_trip
 from support.layers import assert_near_overall
 from support.masks import ServedLayer
 from support.namespaces import INTERFACE, two_hosts
 from support.pool import Pool
-from support.trips import Trip, check_both_layouts, make_case, make_exchange
+from support.trips import check_both_layouts, make_case, make_exchange
 
 import ep
 from ep import _core
@@ -120,12 +120,7 @@ def form_one_node(group):
     # Host memory is not shared, though the double would share it.
     with mock.patch("ep.exchange.memory.sharing.share_host_memory", side_effect=AssertionError):
         exchange = make_exchange(group, hidden=256, max_tokens=200)
-    case = make_case(exchange, [200, 0, 31, 150])
-    for layout in ALL_LAYOUTS:
-        for static in (False, True):
-            trip = Trip(exchange, case, layout, static=static)
-            trip.run()
-            trip.check_gradients()
+    trip = check_every_kind_of_trip(exchange, make_case(exchange, [200, 0, 31, 150]))
     exchange.sleep()
     exchange.wake()
     trip.run()

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from support.trips import make_case, make_exchange
+from support.trips import Trip, make_case, make_exchange
 
 ALL_LAYOUTS = ("expert", "rank", "padded")
 
@@ -124,3 +124,13 @@ def assert_close(found, expected, name="the result", tolerance=1e-4):
         atol=tolerance,
         msg=lambda text: f"{name}: {text}",
     )
+
+
+def check_every_kind_of_trip(exchange, case):
+    """With its gradients. Gives the last, which is static."""
+    for layout in ALL_LAYOUTS:
+        for static in (False, True):
+            trip = Trip(exchange, case, layout, static=static)
+            trip.run()
+            trip.check_gradients()
+    return trip

@@ -27,8 +27,8 @@ def nodes_of(topology, ranks):
     if "x" in topology:
         count = min(int(topology.split("x")[0]), ranks)
         return tuple(rank * count // ranks for rank in range(ranks))
-    names, numbers = topology.split(","), {}
-    return tuple(numbers.setdefault(names[r % len(names)], len(numbers)) for r in range(ranks))
+    names = topology.split(",")
+    return ep.comm.nodes.renumber(int(names[rank % len(names)]) for rank in range(ranks))
 
 
 def staging_of(text):

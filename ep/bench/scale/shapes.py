@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import ep
+from ep.comm.nodes import renumber
 from ep.testing.workload import group_by
 
 
@@ -62,6 +63,5 @@ def choose_shapes(
 
 
 def _shape(members: Sequence[int], job: Sequence[int]) -> Shape:
-    numbers: dict[int, int] = {}
     rising = tuple(sorted(members))
-    return Shape(rising, tuple(numbers.setdefault(job[rank], len(numbers)) for rank in rising))
+    return Shape(rising, renumber(job[rank] for rank in rising))
