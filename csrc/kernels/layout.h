@@ -71,8 +71,7 @@ class RowLayout {
     const int32_t* const counts = context_.own_flags().counts(handshake_.epoch(), 0);
     int32_t* const sums = context_.own_flags().sums(0);
     const int own_column = context_.rank_column(context_.rank);
-    const int from_end = team_.block_threads() - 1 - team_.thread_in_block();
-    each(from_end, tallies_.columns, team_.block_threads(), [&](int column) {
+    each_from_last_thread(team_, tallies_.columns, [&](int column) {
       constexpr int kBatch = 8;  // loads in flight
       int sum = 0;
       each(0, context_.ranks, kBatch, [&](int start) {
@@ -94,8 +93,7 @@ class RowLayout {
   }
 
   EP_DEVICE void lay_out_ranks() const {
-    const int from_end = platform::kBlockWarps - 1 - team_.warp_in_block();
-    each(from_end, context_.ranks, platform::kBlockWarps, [&](int rank) { lay_out(rank); });
+    each_from_last_warp(team_, context_.ranks, [&](int rank) { lay_out(rank); });
   }
 
   // One warp. All ranks know all capacities, so they find the same overflow without another

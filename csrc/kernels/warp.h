@@ -27,6 +27,17 @@ EP_DEVICE void each_in_block(const Team& team, int count, Step step) {
   each(team.thread_in_block(), count, team.block_threads(), step);
 }
 
+// These two start from the block's last thread or warp, which is the least likely to be busy.
+template <class Step>
+EP_DEVICE void each_from_last_thread(const Team& team, int count, Step step) {
+  each(team.block_threads() - 1 - team.thread_in_block(), count, team.block_threads(), step);
+}
+
+template <class Step>
+EP_DEVICE void each_from_last_warp(const Team& team, int count, Step step) {
+  each(team.block_warps() - 1 - team.warp_in_block(), count, team.block_warps(), step);
+}
+
 // Over the grid's threads, starting from the last warp, which is the least likely to be busy.
 template <class Index, class Step>
 EP_DEVICE void each_in_grid(const Team& team, Index count, Step step) {
@@ -58,9 +69,11 @@ EP_DEVICE int count_before(const Team& team, LaneMask lanes) {
   return platform::count_lanes(lanes_before(team, lanes));
 }
 
+inline constexpr int kMaskBits = 8 * sizeof(LaneMask);
+
 // The lanes whose numbers are below `end`, which may be any number.
 EP_DEVICE LaneMask lanes_below(int end) {
-  return end >= kLanes ? ~LaneMask{0} : (LaneMask{1} << larger(end, 0)) - 1;
+  return end >= kMaskBits ? ~LaneMask{0} : (LaneMask{1} << larger(end, 0)) - 1;
 }
 
 EP_DEVICE int lowest_lane(LaneMask lanes) { return platform::highest_lane(lanes & -lanes); }

@@ -227,6 +227,10 @@ struct CombineArgs : TransferArgs {
     return sums_rows && !overlaps &&
            (packs_sums || !rows.visible() || (!exact && (!by_rank() || weighted)));
   }
+  // With a header that crosses nodes.
+  EP_ANYWHERE bool may_send_sums(bool exact) const {
+    return sums_rows && !exact && !returns_values;
+  }
   EP_ANYWHERE bool stages_values(bool exact) const { return returns_values || (exact && weighted); }
 };
 

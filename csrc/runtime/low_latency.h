@@ -11,7 +11,7 @@
 
 namespace ep::low_latency {
 
-// Beyond this many bytes of tokens from all ranks, the other kernels' rounds keep memory busier.
+// Of tokens from all ranks. Just below it, these kernels lead the others by only 5%.
 inline constexpr int64_t kMostBytes = 32 << 20;
 
 inline bool suits(const Context& context, const TransferArgs& args, int row_bytes) {

@@ -15,6 +15,8 @@ constexpr int64_t kStagingBufferBudget = int64_t{64} << 20;  // of a rank
 constexpr int64_t kSmallestStagingBuffer = 64 << 10;
 constexpr int64_t kLargestStagingBuffer = 1 << 20;
 constexpr int kShortestWrite = 64 << 10;
+// One block makes an answer and one adds it, while several rounds have a block each.
+constexpr int kLongestInlineAnswer = 256 << 10;
 
 // The kept ones come first.
 int count_workspaces(const EndpointConfig& config) {
@@ -106,6 +108,8 @@ NetworkSide::NetworkSide(const EndpointConfig& config, int row_bytes, std::share
   }
   for (size_t link = 0; link < port_.links.size(); ++link) {
     network.peer[link] = int16_t(port_.links[link].peer);
+    gateways_are_sources_ &= !port_.links[link].outward ||
+                             topology.gateway(port_.links[link].peer, network.node) == config.rank;
   }
 }
 
@@ -145,6 +149,13 @@ bool NetworkSide::holds(const LayerConfig& config, int ranks, int row_bytes) con
 
 bool NetworkSide::fits_inline(const PacketLayout& form, int tokens, int max_tokens) const {
   return std::max(tokens, 1) <= form.most_inline(max_tokens, port_.staging_buffers.shape.bytes);
+}
+
+bool NetworkSide::fits_inline(const PacketLayout& form, int tokens, int max_tokens,
+                              bool may_send_sums) const {
+  const bool needs_answers = !may_send_sums || !gateways_are_sources_;
+  return fits_inline(form, tokens, max_tokens) &&
+         (!needs_answers || tokens <= form.fitting(kLongestInlineAnswer));
 }
 
 int NetworkSide::round_tokens(const PacketLayout& form, int tokens) const {

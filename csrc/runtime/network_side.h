@@ -33,6 +33,8 @@ class NetworkSide {
 
   // Whether that many tokens can go with their header, whatever their routing.
   bool fits_inline(const PacketLayout&, int tokens, int max_tokens) const;
+  // The same in a combine. `may_send_sums` says whether the call allows them to go too.
+  bool fits_inline(const PacketLayout&, int tokens, int max_tokens, bool may_send_sums) const;
 
   // Enough rounds to use all staging buffers, unless their writes would be too short to be worth
   // it.
@@ -44,6 +46,7 @@ class NetworkSide {
   platform::DeviceArray<SendState> send_states_;
   platform::DeviceArray<Workspace> workspaces_;
   Port port_;  // without its buffers
+  bool gateways_are_sources_ = true;
   std::shared_ptr<const void> buffers_;
   std::unique_ptr<Network> at_first_;
 };

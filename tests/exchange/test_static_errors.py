@@ -79,9 +79,9 @@ def test_the_error_comes_at_check(group, fault):
 @on_ranks(4)
 def test_small_batches_beside_large_ones(group):
     """Between nodes only the small go with their headers. Refused calls must free their buffers."""
-    exchange = make_exchange(group, hidden=4096, dtype=torch.float32, max_tokens=20)
+    exchange = make_exchange(group, hidden=4096, dtype=torch.float32, max_tokens=70)
     for turn in range(3):
-        case = make_case(exchange, [20 if rank % 3 == turn else 3 for rank in range(group.size)])
+        case = make_case(exchange, [70 if rank % 3 == turn else 3 for rank in range(group.size)])
         for _ in range(6):
             assert_empty(send(exchange, case, static=True, capacity=1))
             with pytest.raises(ep.InputError, match="capacity is 1"):

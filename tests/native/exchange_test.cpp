@@ -84,12 +84,14 @@ int count_writes(int tokens, Options options, int nodes = 2) {
 EP_TEST(small_static_calls_send_their_tokens_with_their_headers) {
   EP_CHECK(count_writes(4, {}) == 6);
   EP_CHECK(count_writes(4, {.is_static = true}) == 2);
-  EP_CHECK(count_writes(18, {.is_static = true}) == 2);
+  EP_CHECK(count_writes(72, {.is_static = true}) == 2);
   EP_CHECK(count_writes(18, {.is_static = true, .blocks = 4}, 4) == 2);
   // These wait for the answer to a request.
   EP_CHECK(count_writes(4, {.is_static = true, .patience_seconds = 0}) == 3);
   EP_CHECK(count_writes(2, {.exact = true, .is_static = true}) == 3);
-  EP_CHECK(count_writes(20, {.is_static = true}) == 2 + 3 * 5);  // in rounds of 4
+  EP_CHECK(count_writes(80, {.is_static = true}) == 2 + 3 * 16);  // in rounds of 5
+  // Only the dispatch is small enough, and the combine has a round for each token.
+  EP_CHECK(count_writes(3, {.exact = true, .is_static = true}) == 1 + 1 + 2 * 3);
 }
 
 // Those with a kernel of their own, and two without. Some ranks have no expert.

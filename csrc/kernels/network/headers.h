@@ -202,9 +202,10 @@ class HeaderRelay {
     int tokens = packet->tokens, rounds = packet->rounds;
     Cargo cargo = packet->cargo;
     const int inline_at = HandshakePacket::inline_at(columns());
-    const PacketSize load = inline_at < network_.staging_buffers.shape.bytes
-                                ? *reinterpret_cast<const PacketSize*>(buffer + inline_at)
-                                : PacketSize{};
+    const PacketSize load =
+        phase_ == Phase::kPlan && inline_at < network_.staging_buffers.shape.bytes
+            ? *reinterpret_cast<const PacketSize*>(buffer + inline_at)
+            : PacketSize{};
 
     words.each([&](int index, uint32_t word) {
       each_neighbours_flags([&](const Flags& flags) {
@@ -216,7 +217,7 @@ class HeaderRelay {
     rounds = team_.shuffle(rounds, 0);
     cargo = Cargo(team_.shuffle(int(cargo), 0));
     team_.sync_warp();
-    contents = {rounds, cargo, load};
+    contents = {rounds, context_.in_chunk ? Cargo::kNone : cargo, load};
     const Header& copy = header(context_.rank, source);
     if (!is_sound(copy) | (copy.space.tokens > context_.token_limit) | (tokens < 0) |
         (tokens > context_.token_limit) | (rounds < 0) | (rounds > tokens)) {
@@ -246,7 +247,7 @@ class HeaderRelay {
     state.served = round + !is_request(cargo);
     state.served_end = round + 1 + contents.rounds;
     state.cargo = cargo;
-    state.inline_load = contents.load;
+    if (phase_ == Phase::kPlan) state.inline_load = contents.load;
     if (cargo == Cargo::kTokensAndSums) {
       links_.state(way_back).cargo = cargo;
       network_.send_states[network_.staging_buffer_of(own_round)].first_rows[way_back] =

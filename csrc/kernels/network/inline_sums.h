@@ -69,19 +69,17 @@ struct InlineRequests {
     // If a staging buffer is still away, the header has to wait for it, and the requests follow in
     // a round of their own.
     bool is_away = false;
-    each(team.block_warps() - 1 - team.warp_in_block(), links.outward(), team.block_warps(),
-         [&](int link) {
-           is_away |= any_lane(team, !links.is_free_for(link, run.round));
-           if (is_away) return;
-           const PacketSize load = packets.write_token_metas(link, args.plan->slots(), nullptr,
-                                                             [](int, Slot slot) { return slot; });
-           if (team.lane() == 0)
-             links.state(link).inline_end = form.inline_at() + int(packets.request_bytes()(load));
-         });
+    each_from_last_warp(team, links.outward(), [&](int link) {
+      is_away |= any_lane(team, !links.is_free_for(link, run.round));
+      if (is_away) return;
+      const PacketSize load = packets.write_token_metas(link, args.plan->slots(), nullptr,
+                                                        [](int, Slot slot) { return slot; });
+      if (team.lane() == 0)
+        links.state(link).inline_end = form.inline_at() + int(packets.request_bytes()(load));
+    });
     const int most = form.most_inline(context.max_tokens, network.staging_buffers.shape.bytes);
     const bool sums = kMaySum && team.warp_in_block() == 0 &&
-                      knows_requests(team, context, args, form, most) &&
-                      NodeHandshake(handshake).hold();
+                      knows_requests(team, context, args, most) && NodeHandshake(handshake).hold();
     if (team.any_in_block(is_away) || team.warp_in_block() != 0) return;
     if (sums) platform::admit_next_kernel();
     // Behind room for the longest request.
@@ -98,13 +96,11 @@ struct InlineRequests {
  private:
   // Of every gateway, as a source. One warp.
   EP_DEVICE static bool knows_requests(const Team& team, const Context& context,
-                                       const CombineArgs& args, const PacketLayout& form,
-                                       int most) {
-    return args.sums_rows && form.extra_bytes == 0 &&
-           Links(team, context).on_all_outward([&](int link) {
-             const Workspace& kept = context.network->kept[link];
-             return (kept.route == args.plan->id) & (kept.load.records <= most);
-           });
+                                       const CombineArgs& args, int most) {
+    return args.may_send_sums(context.exact) && Links(team, context).on_all_outward([&](int link) {
+      const Workspace& kept = context.network->kept[link];
+      return (kept.route == args.plan->id) & (kept.load.records <= most);
+    });
   }
 };
 

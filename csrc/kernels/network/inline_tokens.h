@@ -14,7 +14,7 @@ class InlineRecords {
  public:
   // Whole block.
   EP_DEVICE InlineRecords(const Team& team, const Context& context, const DispatchArgs& args)
-      : words_(ceil_div(args.tokens, int{kWordBits})),
+      : words_(ceil_div(args.tokens, int{kMaskBits})),
         bits_(reinterpret_cast<LaneMask*>(team.block_memory() + RowList::kBytes)) {
     const Network& network = *context.network;
     each_in_block(team, (context.nodes - 1) * words_, [&](int word) { bits_[word] = 0; });
@@ -26,28 +26,25 @@ class InlineRecords {
       const int node = network.node_of[locate(context, args, index, id, false, bad).rank];
       if (node == network.node) return;
       const int token = context.by_top_k.divide(index);
-      platform::atomic_or(bits_[network.link_to(node) * words_ + token / kWordBits],
-                          LaneMask{1} << token % kWordBits);
+      platform::atomic_or(bits_[network.link_to(node) * words_ + token / kMaskBits],
+                          LaneMask{1} << token % kMaskBits);
     });
   }
 
   // The rest holds once the block has synced.
   EP_DEVICE bool has(int link, int token) const {
-    return (bits_[link * words_ + token / kWordBits] >> token % kWordBits & 1) != 0;
+    return (bits_[link * words_ + token / kMaskBits] >> token % kMaskBits & 1) != 0;
   }
   EP_DEVICE int before(int link, int token) const {
     int count = 0;
     each(0, words_, 1, [&](int word) {
-      const int bits = token - word * kWordBits;
-      const LaneMask wanted =
-          bits >= kWordBits ? ~LaneMask{0} : (LaneMask{1} << larger(bits, 0)) - 1;
+      const LaneMask wanted = lanes_below(token - word * kMaskBits);
       count += platform::count_lanes(bits_[link * words_ + word] & wanted);
     });
     return count;
   }
 
  private:
-  static constexpr int kWordBits = 8 * sizeof(LaneMask);
   static_assert(RowList::kBytes + kMaxRanks * kRoundJobs / 8 <= kBlockBytes);
 
   const int words_;  // of a link
@@ -93,8 +90,9 @@ struct InlineTokensKernel {
   EP_DEVICE bool finds_buffer_away() const {
     const Links links(team, context);
     bool is_away = false;
-    each(team.block_threads() - 1 - team.thread_in_block(), links.outward(), team.block_threads(),
-         [&](int link) { is_away |= !links.is_free_for(link, context.network->sent); });
+    each_from_last_thread(team, links.outward(), [&](int link) {
+      is_away |= !links.is_free_for(link, context.network->sent);
+    });
     if (is_away) platform::atomic_max(context.network->busy_epoch, handshake.epoch());
     return is_away;
   }
@@ -154,8 +152,9 @@ struct InlineTokensKernel {
     if (!goes_ahead(status)) return;
     numbering.finish_in_block(team, context, args);
     // For the tokens that have come from the sources.
-    each(team.block_threads() - 1 - team.thread_in_block(), context.columns(), team.block_threads(),
-         [&](int column) { context.tallies[column] = numbering.tallies.before_rank()[column]; });
+    each_from_last_thread(team, context.columns(), [&](int column) {
+      context.tallies[column] = numbering.tallies.before_rank()[column];
+    });
   }
 
   // Numbered among this rank's own. Gives the tokens in the packets that this warp has described.
@@ -171,14 +170,12 @@ struct InlineTokensKernel {
       return slot;
     };
     int tokens = 0;
-    each(team.block_warps() - 1 - team.warp_in_block(), links.outward(), team.block_warps(),
-         [&](int link) {
-           const PacketSize load =
-               packets.write_token_metas(link, numbering.slots, args.sent_weights(), as_sent);
-           if (team.lane() == 0)
-             links.state(link).inline_end = form.inline_at() + int(form.bytes(load));
-           tokens += load.records;
-         });
+    each_from_last_warp(team, links.outward(), [&](int link) {
+      const PacketSize load =
+          packets.write_token_metas(link, numbering.slots, args.sent_weights(), as_sent);
+      if (team.lane() == 0) links.state(link).inline_end = form.inline_at() + int(form.bytes(load));
+      tokens += load.records;
+    });
     return tokens;
   }
 };

@@ -32,7 +32,7 @@ class OwnPackets {
   template <class AsSent>
   EP_DEVICE PacketSize write_token_metas(int link, const Slot* slots, const float* weights,
                                          AsSent as_sent) const {
-    const int top_k = context_.top_k, lane = team_.lane(), node = network_.node_at(link);
+    const int top_k = context_.top_k, lane = team_.anew().lane(), node = network_.node_at(link);
     char* const packet = buffer(link);
     PacketSize load;
     each(run_.first, run_.first + run_.tokens, kLanes, [&](int first_token) {

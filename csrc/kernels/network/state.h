@@ -13,8 +13,6 @@ namespace ep {
 
 inline constexpr int kMostStagingBuffers = 16;  // to a link
 inline constexpr int kMostRelayBlocks = 32;
-// An inline packet is packed, sent and read in turn, while the steps of several rounds overlap.
-inline constexpr int64_t kMostInlineBytes = 256 << 10;
 
 // What comes inline. In a combine the tokens are only their metadata, and the sums are those of the
 // receiver's tokens.
@@ -83,6 +81,7 @@ struct Network {
   uint64_t end_round;
   uint64_t free_round;  // one whose staging buffers are known to be back
   uint64_t claims;
+  uint64_t pollers;    // blocks, at most one
   uint64_t abandoned;  // a Status
   bool has_tasks;      // in this call
   bool has_all_sums;   // they have come with the gateways' headers
@@ -165,8 +164,7 @@ struct PacketLayout {
 
   // The tokens of a rank that can go inline, whatever their routing.
   EP_ANYWHERE int most_inline(int max_tokens, int64_t staging_buffer_bytes) const {
-    const int room = int(smaller(staging_buffer_bytes, kMostInlineBytes)) - inline_at();
-    return smaller(max_tokens, fitting(room));
+    return smaller(max_tokens, fitting(staging_buffer_bytes - inline_at()));
   }
   // The tokens that a packet of that size holds, whatever their routing.
   EP_ANYWHERE int fitting(int64_t bytes) const {

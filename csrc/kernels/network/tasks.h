@@ -91,17 +91,17 @@ class Tasks {
                links_.leads_to_masked(link);
       };
       const auto is_free = [&](int link) { return links_.is_free_for(link, sent); };
-      if (answered < sent && links_.on_all_outward(has_answer) &&
-          claim(workspace, team_.lane() == 0, network_.answered, answered, Task::kFinish, 0)) {
-        return;
-      }
-      if (sent < network_.end_round && (!has_answers || has_free_send_state(sent)) &&
-          links_.on_all_outward(is_free) &&
-          claim(workspace, team_.lane() == 0, network_.sent, sent, Task::kSend, 0)) {
-        return;
-      }
+      const bool has_turn = take_turn();
       bool has_sources = false;
-      if (claim_packet(workspace, has_sources)) return;
+      const bool has_task =
+          (has_turn && answered < sent && links_.on_all_outward(has_answer) &&
+           claim(workspace, team_.lane() == 0, network_.answered, answered, Task::kFinish, 0)) ||
+          (has_turn && sent < network_.end_round && (!has_answers || has_free_send_state(sent)) &&
+           links_.on_all_outward(is_free) &&
+           claim(workspace, team_.lane() == 0, network_.sent, sent, Task::kSend, 0)) ||
+          claim_packet(workspace, has_turn, has_sources);
+      if (has_turn) end_turn();
+      if (has_task) return;
       if (!has_sources && smaller(sent, answered) == network_.end_round) break;
       if (!team_.pause(polls) || team_.block() != 0) continue;
 
@@ -120,6 +120,15 @@ class Tasks {
       team_.sync_warp();
     }
     if (team_.lane() == 0) workspace.task = Task::kNone;
+  }
+
+  // A GPU's loads of one flag in host memory queue up, so one block polls at a time.
+  EP_DEVICE bool take_turn() const {
+    return kLanes == 1 ||
+           any_lane(team_, team_.lane() == 0 && platform::advance_from(network_.pollers, 0));
+  }
+  EP_DEVICE void end_turn() const {
+    if (kLanes > 1 && team_.lane() == 0) platform::atomic_count(network_.pollers, ~uint64_t{0});
   }
 
   EP_DEVICE bool has_free_send_state(uint64_t round) const {
@@ -143,7 +152,7 @@ class Tasks {
   }
 
   // Blocks begin at different sources, and each search at the one after the block's last.
-  EP_DEVICE bool claim_packet(Workspace& workspace, bool& has_sources) const {
+  EP_DEVICE bool claim_packet(Workspace& workspace, bool has_turn, bool& has_sources) const {
     const int sources = links_.all() - links_.outward();
     const int skipped = workspace.link + team_.block() + 1;
     EP_NO_UNROLL
@@ -153,8 +162,9 @@ class Tasks {
       const bool expected = first + team_.lane() < sources && expects(link, round);
       has_sources |= any_lane(team_, expected);
       // The handshake has seen an inline packet land, which saves a load across the bus.
-      LaneMask landed = team_.ballot(
-          expected && (links_.cargo(link) != Cargo::kNone || links_.has_landed(link, round)));
+      LaneMask landed =
+          team_.ballot(has_turn && expected &&
+                       (links_.cargo(link) != Cargo::kNone || links_.has_landed(link, round)));
       for (; landed != 0; landed &= landed - 1) {
         const bool tries = team_.lane() == lowest_lane(landed);
         if (claim(workspace, tries, links_.state(link).served, round, Task::kServe, link))
